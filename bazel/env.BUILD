@@ -1,0 +1,105 @@
+load("@bazel_tools//tools/cpp:unix_cc_toolchain_config.bzl", "cc_toolchain_config")
+
+package(default_visibility = ["//visibility:public"])
+
+PREFIX = "%{prefix}"
+
+TOOLS = "ar cpp dwp gcc gcov ld llvm-cov nm objcopy objdump strip".split(" ")
+
+exports_files([
+    "grpc_cpp_plugin",
+    "protoc",
+    "versions",
+])
+
+cc_toolchain_config(
+    name = "config",
+    abi_libc_version = "2.28",
+    abi_version = "gcc",
+    compile_flags = [
+        "-isystem" + PREFIX + "/include",
+        "-isystem" + PREFIX + "/targets/x86_64-linux/include",
+        "-Wall",
+        "-Wextra",
+        "-Wno-missing-field-initializers",
+        "-Werror",
+        "-DNDEBUG",  # The prebuilt Abseil links only with it: use CHECK, never assert.
+    ],
+    compiler = "gcc",
+    cpu = "k8",
+    cxx_builtin_include_directories = [PREFIX],
+    cxx_flags = ["-std=c++20"],
+    dbg_compile_flags = ["-g"],
+    host_system_name = "local",
+    link_flags = [
+        "-L" + PREFIX + "/lib",
+        "-Wl,-rpath," + PREFIX + "/lib",
+        "-Wl,--disable-new-dtags",
+        "-Wl,--as-needed",
+        "-pthread",
+    ],
+    link_libs = [
+        "-lstdc++",
+        "-lm",
+        "-ldl",
+    ],
+    opt_compile_flags = ["-O2"],
+    target_libc = "glibc",
+    target_system_name = "local",
+    tool_paths = {tool: PREFIX + "/bin/x86_64-conda-linux-gnu-" + tool for tool in TOOLS},
+    toolchain_identifier = "installed",
+    unfiltered_compile_flags = ["-fno-canonical-system-headers"],
+)
+
+filegroup(
+    name = "inputs",
+    srcs = [
+        "versions",
+        "@//bazel:uninstrumented_abi.h",
+    ],
+)
+
+cc_toolchain(
+    name = "cc",
+    all_files = ":inputs",
+    compiler_files = ":inputs",
+    dwp_files = ":inputs",
+    linker_files = ":inputs",
+    objcopy_files = ":inputs",
+    strip_files = ":inputs",
+    toolchain_config = ":config",
+)
+
+toolchain(
+    name = "toolchain",
+    toolchain = ":cc",
+    toolchain_type = "@bazel_tools//tools/cpp:toolchain_type",
+)
+
+# Headers are on the compiler's path, so a library is only its link flags. CUDA and MPI have no
+# entry: they are loaded at run time.
+[cc_library(
+    name = name,
+    linkopts = flags.split(" "),
+    deps = deps,
+) for name, flags, deps in [
+    ("absl", "%{abseil}", []),
+    ("crypto", "-lcrypto", []),
+    ("grpc", "-lgrpc++ -lgrpc -lgpr", [":protobuf"]),
+    ("grpc_reflection", "-lgrpc++_reflection", [":grpc"]),
+    ("protobuf", "-lprotobuf -lutf8_validity", [":absl"]),
+    ("re2", "-lre2", [":absl"]),
+    ("simdjson", "-lsimdjson", []),
+    ("uring", "-luring", []),
+    ("xxhash", "-lxxhash", []),
+]]
+
+cc_library(
+    name = "gtest",
+    testonly = True,
+    linkopts = [
+        "-lgtest_main",
+        "-lgmock",
+        "-lgtest",
+    ],
+)

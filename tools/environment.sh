@@ -1,0 +1,67 @@
+# shellcheck shell=bash
+# Installs and activates the toolchain and the Python packages. Sourced by ./run, which sets $root.
+# Each installation is named after a hash of its inputs, so checkouts can share one cache.
+
+cache=${WEIGHTLIFT_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/weightlift}
+mkdir -p "$cache"
+cache=$(cd "$cache" && pwd)
+export WEIGHTLIFT_CACHE=$cache
+
+say() { echo "run: $*" >&2; }
+
+hash_of() { cat "$@" | sha256sum | cut -c1-12; }
+
+# install_once FOLDER COMMAND...: runs COMMAND unless an earlier run of it completed FOLDER.
+install_once() {
+  local folder=$1
+  shift
+  [[ -e $folder/.complete ]] && return
+  (
+    if command -v flock >/dev/null; then flock 9; fi
+    [[ -e $folder/.complete ]] && exit
+    rm -rf "$folder"
+    "$@"
+    touch "$folder/.complete"
+  ) 9>"$cache/install.lock" >&2 </dev/null
+}
+
+install_toolchain() {
+  local python installer=$cache/installer
+  [[ $(uname -sm) == "Linux x86_64" ]] || { say "weightlift builds on x86-64 Linux only" && exit 1; }
+  python=$(command -v python3 || command -v python) || { say "Python with pip is needed" && exit 1; }
+  say "installing the toolchain (3 GB) into $cache"
+  rm -rf "$installer"
+  PIP_ROOT_USER_ACTION=ignore PIP_USER=false PIP_REQUIRE_VIRTUALENV=false \
+    "$python" -m pip install --quiet --target "$installer" 'py-rattler>=0.20,<0.31'
+  PYTHONPATH=$installer "$python" "${root:?}/tools/install_toolchain.py" \
+    "$root/environment.yml" "$toolchain" "$cache/conda"
+}
+
+use_toolchain() {
+  toolchain=$cache/toolchain-$(hash_of "${root:?}/environment.yml")
+  install_once "$toolchain" install_toolchain
+  export WEIGHTLIFT_TOOLCHAIN=$toolchain PATH=$toolchain/bin:$PATH
+  # Bazel's launcher finds its Java through this variable.
+  export CONDA_PREFIX=$toolchain
+  # Containers run as root, and trying out many ranks on a few cores is the point of the demo.
+  export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+  export PRTE_MCA_rmaps_default_mapping_policy=${PRTE_MCA_rmaps_default_mapping_policy:-:oversubscribe}
+}
+
+install_python() {
+  say "installing the Python packages of requirements/$1.txt"
+  export UV_CACHE_DIR=$cache/uv
+  # uv does not read pip's configuration, which is where a mirror would be named.
+  local index=${PIP_INDEX_URL:-$(python -m pip config get global.index-url 2>/dev/null || true)}
+  uv venv --quiet --python "$toolchain/bin/python" "$2"
+  uv pip install --quiet --python "$2/bin/python" ${index:+--default-index "$index"} \
+    --requirements "$root/requirements/$1.txt"
+}
+
+# use_python NAME: puts a Python that has the packages of requirements/NAME.txt first on PATH.
+use_python() {
+  local venv
+  venv=$cache/python-$1-$(hash_of "$root/environment.yml" "$root"/requirements/*.txt)
+  install_once "$venv" install_python "$1" "$venv"
+  export PATH=$venv/bin:$PATH
+}
