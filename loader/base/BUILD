@@ -1,0 +1,38 @@
+package(default_visibility = ["//visibility:public"])
+
+cc_library(
+    name = "base",
+    srcs = [
+        "machine.cc",
+        "parallel.cc",
+        "status.cc",
+        "text.cc",
+    ],
+    hdrs = [
+        "descriptor.h",
+        "fallbacks.h",
+        "machine.h",
+        "parallel.h",
+        "status.h",
+        "text.h",
+        "units.h",
+    ],
+    deps = ["@env//:absl"],
+)
+
+cc_library(
+    name = "testing",
+    testonly = True,
+    hdrs = ["testing.h"],
+    deps = [
+        ":base",
+        "@env//:gtest",
+    ],
+)
+
+cc_test(
+    name = "text_test",
+    size = "small",
+    srcs = ["text_test.cc"],
+    deps = [":testing"],
+)

@@ -1,0 +1,25 @@
+#include "loader/base/machine.h"
+
+#include <unistd.h>
+
+#include <array>
+#include <climits>
+#include <fstream>
+
+namespace weightlift {
+
+const std::string& MachineId() {
+  static const auto* const id = [] {
+    auto* boot_id = new std::string;
+    if (!(std::ifstream("/proc/sys/kernel/random/boot_id") >> *boot_id)) *boot_id = HostName();
+    return boot_id;
+  }();
+  return *id;
+}
+
+std::string HostName() {
+  std::array<char, HOST_NAME_MAX + 1> name{};
+  return gethostname(name.data(), name.size() - 1) == 0 ? name.data() : "unknown";
+}
+
+}  // namespace weightlift

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+
+namespace weightlift {
+
+// Equal for all processes on one running kernel, whatever their containers, and for no others.
+const std::string& MachineId();
+
+std::string HostName();
+
+}  // namespace weightlift

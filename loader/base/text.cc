@@ -1,0 +1,74 @@
+#include "loader/base/text.h"
+
+#include <array>
+#include <cmath>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
+
+namespace weightlift {
+
+std::string FormatBytes(uint64_t bytes) {
+  constexpr std::array kUnits = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+  auto value = static_cast<double>(bytes);
+  size_t unit = 0;
+  for (; value >= 1024; ++unit) value /= 1024;
+  int decimals = value < 10 ? 2 : 1;
+  if (unit == 0 || value >= 100) decimals = 0;
+  return absl::StrFormat("%.*f %s", decimals, value, kUnits[unit]);
+}
+
+absl::StatusOr<uint64_t> ParseBytes(std::string_view text) {
+  const std::string lower = absl::AsciiStrToLower(absl::StripAsciiWhitespace(text));
+  std::string_view number = lower;
+  absl::ConsumeSuffix(&number, "b");
+  const bool needs_prefix = absl::ConsumeSuffix(&number, "i");
+  int power = 0;
+  if (const size_t at =
+          number.empty() ? std::string_view::npos : std::string_view("kmgt").find(number.back());
+      at != std::string_view::npos) {
+    power = 10 * (static_cast<int>(at) + 1);
+    number.remove_suffix(1);
+  }
+  double value = 0;
+  if ((power > 0 || !needs_prefix) && absl::SimpleAtod(number, &value) && value >= 0) {
+    value = std::ldexp(value, power);
+    if (value < 0x1p62) return static_cast<uint64_t>(value);
+  }
+  return absl::InvalidArgumentError(
+      absl::StrCat(Quote(text), " is not a size; write it like 4096, 512M or 1.5G"));
+}
+
+std::string Count(uint64_t count, std::string_view noun) {
+  return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
+}
+
+std::string Printable(std::string_view text) {
+  std::string out;
+  out.reserve(text.size());
+  for (size_t i = 0; i < text.size(); ++i) {
+    const auto byte = static_cast<unsigned char>(text[i]);
+    const auto next = static_cast<unsigned char>(i + 1 < text.size() ? text[i + 1] : 0);
+    if (byte < 0x20 || byte == 0x7f) {
+      absl::StrAppendFormat(&out, "\\x%02x", byte);
+    } else if (byte == 0xc2 && next >= 0x80 && next < 0xa0) {  // The C1 controls, in UTF-8.
+      absl::StrAppendFormat(&out, "\\u%04x", next);
+      ++i;
+    } else {
+      out += text[i];
+    }
+  }
+  return out;
+}
+
+std::string Quote(std::string_view text) {
+  size_t keep = 300;
+  if (text.size() <= keep) return absl::StrCat("'", Printable(text), "'");
+  while (keep > 0 && (text[keep] & 0xc0) == 0x80) --keep;  // Do not split a character.
+  return absl::StrCat("'", Printable(text.substr(0, keep)), "...'");
+}
+
+}  // namespace weightlift

@@ -1,0 +1,17 @@
+// A manifest as it travels from the worker that scanned it to the coordinator and other workers.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "loader/checkpoint/manifest.h"
+
+namespace weightlift {
+
+std::string EncodeManifest(const Manifest& manifest);
+
+// Validates as Manifest::Create does.
+absl::StatusOr<Manifest> DecodeManifest(std::string_view encoded);
+
+}  // namespace weightlift

@@ -1,0 +1,106 @@
+// Where weights go: a GPU, or host memory. Every error names the device.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "loader/base/fallbacks.h"
+#include "loader/device/device_kind.h"
+
+namespace weightlift {
+
+// In a device's address space. For host memory, a pointer of this process.
+using Address = uint64_t;
+
+// Buffers mapped side by side, so that a shard may span several. Destruction frees them.
+class Region {
+ public:
+  virtual ~Region() = default;
+
+  // A multiple of the page size.
+  virtual Address address() const = 0;
+};
+
+// `rows` runs of `row_bytes` each, from host memory to a device. Pitches are at least `row_bytes`,
+// and mean nothing when there is one row.
+struct Plane {
+  const std::byte* from = nullptr;
+  uint64_t from_pitch = 0;
+  Address to = 0;
+  uint64_t to_pitch = 0;
+  uint64_t row_bytes = 0;
+  uint64_t rows = 1;
+};
+
+// Copies to one device, in order. For one thread at a time. Destruction waits for them.
+class CopyQueue {
+ public:
+  // Stands for all that was put before it. Later ones are larger.
+  using Ticket = uint64_t;
+
+  virtual ~CopyQueue() = default;
+
+  // Starts a copy. Its source must stay as it is until a later ticket is done.
+  virtual absl::Status Put(const Plane& plane) = 0;
+
+  virtual absl::StatusOr<Ticket> Mark() = 0;
+  virtual absl::StatusOr<bool> IsDone(Ticket ticket) = 0;
+  virtual absl::Status Wait(Ticket ticket) = 0;
+};
+
+// Keeps host memory pinned until it is destroyed.
+class Pin {
+ public:
+  virtual ~Pin() = default;
+};
+
+// A supply of memory that allocations draw on.
+struct MemoryPool {
+  // Equal wherever the same supply is meant, across processes and machines.
+  std::string key;
+  // For messages: "memory of cuda:0 (NVIDIA H100)", "the cgroup's memory limit".
+  std::string description;
+  uint64_t free_bytes = 0;
+};
+
+struct DeviceInfo {
+  DeviceKind kind = DeviceKind::kCpu;
+  // As this process knows it: "cuda:2", "cpu:0".
+  std::string name;
+  // "GPU-…", as nvidia-smi prints it. Empty for host memory.
+  std::string uuid;
+  // "NVIDIA H100 80GB HBM3". Empty for host memory.
+  std::string model;
+};
+
+// Thread-safe. It outlives all that it makes.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual const DeviceInfo& info() const = 0;
+
+  // An allocation counts against every one of these.
+  virtual absl::StatusOr<std::vector<MemoryPool>> Pools() = 0;
+
+  // Each size is a positive multiple of BufferGranularity, and there is at least one.
+  // RESOURCE_EXHAUSTED if they do not fit. After an error nothing stays allocated.
+  virtual absl::StatusOr<std::unique_ptr<Region>> Allocate(std::span<const uint64_t> buffer_bytes,
+                                                           Fallbacks& fallbacks) = 0;
+
+  // Makes page-aligned `memory` a source of asynchronous copies for all devices of this kind.
+  // Null where that is needless or refused; copies from it are still right.
+  virtual std::unique_ptr<Pin> PinSource(std::span<std::byte> memory, Fallbacks& fallbacks) = 0;
+
+  virtual absl::StatusOr<std::unique_ptr<CopyQueue>> NewQueue() = 0;
+
+  // Copies back what finished copies have put there.
+  virtual absl::Status Read(Address from, std::span<std::byte> into) = 0;
+};
+
+}  // namespace weightlift

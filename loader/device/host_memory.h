@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "loader/base/fallbacks.h"
+#include "loader/device/device.h"
+
+namespace weightlift {
+
+// Private memory in huge pages, where the system grants them. Pages arrive on first touch.
+class HostMemory {
+ public:
+  // `bytes` is positive. RESOURCE_EXHAUSTED if the address space is refused.
+  static absl::StatusOr<HostMemory> Allocate(uint64_t bytes, Fallbacks& fallbacks);
+
+  HostMemory(HostMemory&& other) noexcept;
+  HostMemory& operator=(HostMemory&& other) noexcept;
+  ~HostMemory();
+
+  std::span<std::byte> span() const { return span_; }
+
+ private:
+  explicit HostMemory(std::span<std::byte> span) : span_(span) {}
+
+  std::span<std::byte> span_;
+};
+
+// What bounds this process's host memory now: the machine, and each cgroup above it that has a
+// limit. Page cache that can be reclaimed counts as free.
+std::vector<MemoryPool> HostMemoryPools();
+
+}  // namespace weightlift

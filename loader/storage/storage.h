@@ -1,0 +1,93 @@
+// Where checkpoints come from. Every error names the path.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "loader/base/fallbacks.h"
+
+namespace weightlift {
+
+// The memory that one read fills, in order.
+using Scatter = std::span<const std::span<std::byte>>;
+
+// The most spans in one Scatter.
+inline constexpr size_t kMaxScatter = 1024;
+
+// The fastest way to read a range.
+enum class Route : uint8_t {
+  kCached,    // It is in memory: File::Read copies it without waiting.
+  kDirect,    // Through a ReadQueue, past the page cache. Offset and spans are whole pages.
+  kBuffered,  // Through a ReadQueue, with any alignment.
+};
+
+// An open file. Thread-safe.
+class File {
+ public:
+  virtual ~File() = default;
+
+  virtual const std::string& path() const = 0;
+
+  // The size when it was opened.
+  virtual uint64_t size() const = 0;
+
+  // Files with equal identities are the same version of the same file, whichever process or
+  // machine opened them. Unequal identities say nothing.
+  virtual const std::string& identity() const = 0;
+
+  // Fills all of `into`. DATA_LOSS if the file ends first or cannot be read.
+  virtual absl::Status Read(uint64_t offset, Scatter into) const = 0;
+
+  absl::Status ReadInto(uint64_t offset, std::span<std::byte> into) const {
+    return Read(offset, {&into, 1});
+  }
+
+  virtual Route RouteFor(uint64_t offset, uint64_t bytes, Fallbacks& fallbacks) const = 0;
+
+  // DATA_LOSS if the file was written to since it was opened.
+  virtual absl::Status CheckUnchanged() const = 0;
+};
+
+// Reads in flight. For one thread. Destruction waits for those that are left.
+class ReadQueue {
+ public:
+  virtual ~ReadQueue() = default;
+
+  // Starts to fill `into` from a file of the same Storage. `tag` is below the queue's depth and not
+  // in flight. The file and the memory outlive the read. A direct read may run past the file's
+  // size to the end of that page.
+  virtual absl::Status Submit(int tag, const File& file, Route route, uint64_t offset,
+                              Scatter into) = 0;
+
+  // Waits for a read, of which at least one is in flight, and returns its tag. Errors are those of
+  // File::Read; after one, the queue is only good for destruction.
+  virtual absl::StatusOr<int> Wait() = 0;
+};
+
+enum class EntryKind : uint8_t { kFile, kFolder };
+
+// Thread-safe. Links are followed.
+class Storage {
+ public:
+  virtual ~Storage() = default;
+
+  // NOT_FOUND (also for a link to nothing, and says so), PERMISSION_DENIED, or INVALID_ARGUMENT
+  // for what is neither file nor folder.
+  virtual absl::StatusOr<EntryKind> Stat(const std::string& path) = 0;
+
+  // The names in a folder, sorted.
+  virtual absl::StatusOr<std::vector<std::string>> List(const std::string& folder) = 0;
+
+  // Errors as Stat; INVALID_ARGUMENT for a folder.
+  virtual absl::StatusOr<std::unique_ptr<File>> Open(const std::string& path) = 0;
+
+  // `fallbacks` outlives the queue.
+  virtual std::unique_ptr<ReadQueue> NewQueue(int depth, Fallbacks& fallbacks) = 0;
+};
+
+}  // namespace weightlift
