@@ -1,0 +1,69 @@
+"""Writes compile_commands.json, for clang-tidy and for editors.
+
+Usage: ./run exec python -m tools.compile_commands
+"""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def bazel(*args: str) -> str:
+    run = subprocess.run(["bazel", *args], cwd=ROOT, capture_output=True, text=True, check=False)
+    if run.returncode != 0:
+        raise RuntimeError(f"bazel {args[0]} failed:\n{run.stderr}")
+    return run.stdout
+
+
+def standard_library_flags() -> list[str]:
+    """Points clang at GCC's C and C++ libraries, which it cannot find by itself."""
+    gcc = Path(os.environ["WEIGHTLIFT_TOOLCHAIN"]) / "bin/x86_64-conda-linux-gnu-g++"
+    sysroot = subprocess.check_output([gcc, "-print-sysroot"], text=True).strip()
+    verbose = subprocess.check_output(
+        [gcc, "-xc++", "-fsyntax-only", "-v", os.devnull], stderr=subprocess.STDOUT, text=True
+    )
+    search_path = verbose.partition("<...> search starts here:")[2].partition("End of search")[0]
+    return [
+        f"--sysroot={os.path.normpath(sysroot)}",
+        "-nostdinc++",
+        *(f"-isystem{os.path.normpath(path)}" for path in search_path.split() if "/c++" in path),
+    ]
+
+
+def for_clang(arguments: list[str]) -> list[str]:
+    """A GCC command line without its outputs and without what clang does not know."""
+    kept = []
+    rest = iter(arguments)
+    for argument in rest:
+        if argument in ("-o", "-MF"):
+            next(rest)
+        elif not argument.startswith(("-MD", "-frandom-seed", "-fno-canonical-system-headers")):
+            kept.append(argument)
+    return kept
+
+
+def write() -> dict[str, list[str]]:
+    """Builds the generated headers and returns each source's command. Paths are from the root."""
+    headers = bazel("query", r'filter("\.h$", kind("generated file", //...))').split()
+    bazel("build", *headers)
+    graph = json.loads(bazel("aquery", "--output=jsonproto", "mnemonic(CppCompile, //...)"))
+    library = standard_library_flags()
+    commands = {}
+    for action in graph["actions"]:
+        arguments = action["arguments"]
+        source = arguments[arguments.index("-c") + 1]
+        if not source.startswith(("bazel-out/", "external/")):
+            commands[source] = for_clang(arguments) + library
+    database = [
+        {"directory": str(ROOT), "file": source, "arguments": arguments}
+        for source, arguments in sorted(commands.items())
+    ]
+    (ROOT / "compile_commands.json").write_text(json.dumps(database, indent=1))
+    return commands
+
+
+if __name__ == "__main__":
+    write()
