@@ -1,5 +1,7 @@
 #include "loader/base/status.h"
 
+#include <system_error>
+
 #include "absl/strings/str_cat.h"
 
 namespace weightlift {
@@ -24,5 +26,7 @@ absl::Status Annotate(const absl::Status& status, std::string_view context) {
   if (status.ok()) return status;
   return {status.code(), absl::StrCat(context, ": ", status.message())};
 }
+
+std::string ErrnoText(int error) { return std::generic_category().message(error); }
 
 }  // namespace weightlift

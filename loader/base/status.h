@@ -5,6 +5,7 @@
 // FAILED_PRECONDITION, RESOURCE_EXHAUSTED or UNIMPLEMENTED. Any other code is a failure on the way.
 #pragma once
 
+#include <string>
 #include <string_view>
 #include <utility>
 
@@ -17,6 +18,9 @@ bool IsRefusal(const absl::Status& status);
 
 // The same error, as "context: message". OK stays OK.
 absl::Status Annotate(const absl::Status& status, std::string_view context);
+
+// "No such file or directory", for an errno.
+std::string ErrnoText(int error);
 
 }  // namespace weightlift
 

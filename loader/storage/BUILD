@@ -1,0 +1,48 @@
+package(default_visibility = ["//loader:users"])
+
+cc_library(
+    name = "storage",
+    hdrs = ["storage.h"],
+    deps = ["//loader/base"],
+)
+
+cc_library(
+    name = "local_file",
+    srcs = [
+        "cache_probe.cc",
+        "local_file.cc",
+        "thread_queue.cc",
+        "uring_queue.cc",
+    ],
+    hdrs = [
+        "cache_probe.h",
+        "local_file.h",
+        "local_queues.h",
+    ],
+    visibility = ["//visibility:private"],
+    deps = [
+        ":storage",
+        "@env//:uring",
+    ],
+)
+
+cc_library(
+    name = "local_storage",
+    srcs = ["local_storage.cc"],
+    hdrs = ["local_storage.h"],
+    deps = [
+        ":local_file",
+        ":storage",
+    ],
+)
+
+cc_test(
+    name = "storage_test",
+    size = "small",
+    srcs = ["storage_test.cc"],
+    deps = [
+        ":local_file",
+        ":local_storage",
+        "//loader/base:testing",
+    ],
+)

@@ -1,0 +1,151 @@
+#include "loader/storage/local_file.h"
+
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/vfs.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "loader/base/machine.h"
+#include "loader/base/status.h"
+#include "loader/base/text.h"
+
+namespace weightlift {
+namespace {
+
+std::vector<iovec> ToIovecs(Scatter scatter) {
+  std::vector<iovec> iovecs;
+  iovecs.reserve(scatter.size());
+  for (const std::span<std::byte> span : scatter) iovecs.push_back({span.data(), span.size()});
+  return iovecs;
+}
+
+uint64_t TotalBytes(const std::vector<iovec>& iovecs) {
+  uint64_t bytes = 0;
+  for (const iovec& part : iovecs) bytes += part.iov_len;
+  return bytes;
+}
+
+void DropFront(std::span<iovec>& iovecs, uint64_t bytes) {
+  for (; !iovecs.empty() && bytes >= iovecs.front().iov_len; iovecs = iovecs.subspan(1)) {
+    bytes -= iovecs.front().iov_len;
+  }
+  if (iovecs.empty()) return;
+  iovecs.front().iov_base = static_cast<std::byte*>(iovecs.front().iov_base) + bytes;
+  iovecs.front().iov_len -= bytes;
+}
+
+bool LivesInMemory(int fd) {
+  struct statfs system{};
+  return fstatfs(fd, &system) == 0 &&
+         (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC);
+}
+
+}  // namespace
+
+LocalFile::LocalFile(std::string path, Descriptor fd, const struct stat& opened)
+    : path_(std::move(path)),
+      fd_(std::move(fd)),
+      opened_(opened),
+      identity_(absl::StrCat(MachineId(), ":", opened.st_dev, ":", opened.st_ino, ":",
+                             opened.st_size, ":", opened.st_mtim.tv_sec, ".",
+                             opened.st_mtim.tv_nsec, ":", opened.st_ctim.tv_sec, ".",
+                             opened.st_ctim.tv_nsec)) {
+  // We keep our own reads in flight. The kernel's read-ahead would fetch other hosts' ranges.
+  posix_fadvise(fd_.get(), 0, 0, POSIX_FADV_RANDOM);
+}
+
+absl::Status LocalFile::Read(uint64_t offset, Scatter into) const {
+  std::vector<iovec> iovecs = ToIovecs(into);
+  const uint64_t end = offset + TotalBytes(iovecs);
+  return ReadRest(offset, std::move(iovecs), 0, end);
+}
+
+absl::Status LocalFile::ReadRest(uint64_t offset, std::vector<iovec> into, uint64_t done,
+                                 uint64_t end) const {
+  std::span<iovec> rest = into;
+  DropFront(rest, done);
+  for (offset += done; offset < end;) {
+    const ssize_t got =
+        preadv(fd_.get(), rest.data(), static_cast<int>(rest.size()), static_cast<off_t>(offset));
+    if (got < 0 && errno == EINTR) continue;
+    if (got < 0) return ReadError(offset, errno);
+    if (got == 0) {
+      return absl::DataLossError(absl::StrCat(
+          Printable(path_), " was truncated while it was being read: it had ", size(),
+          " bytes, and now has none at offset ", offset, "; load it when it is complete"));
+    }
+    offset += got;
+    DropFront(rest, got);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status LocalFile::ReadError(uint64_t offset, int error) const {
+  return absl::DataLossError(absl::StrCat("cannot read ", Printable(path_), " at offset ", offset,
+                                          ": ", ErrnoText(error)));
+}
+
+Route LocalFile::RouteFor(uint64_t offset, uint64_t bytes, Fallbacks& fallbacks) const {
+  std::call_once(probe_once_, [&] {
+    if (!LivesInMemory(fd_.get())) return void(probe_.emplace(fd_.get(), size()));
+    fallbacks.Add("direct I/O does not apply (tmpfs keeps files in memory); copying from there");
+  });
+  const double cached = probe_.has_value() ? probe_->CachedShare(offset, bytes) : 1;
+  if (cached == 1) return Route::kCached;
+  if (cached > 0.5) return Route::kBuffered;
+  std::call_once(direct_once_, [&] { OpenDirect(fallbacks); });
+  return direct_works_ ? Route::kDirect : Route::kBuffered;
+}
+
+void LocalFile::OpenDirect(Fallbacks& fallbacks) const {
+  // Through the descriptor, since the path may name another file by now.
+  const std::string same_file = absl::StrCat("/proc/self/fd/", fd_.get());
+  direct_fd_ = Descriptor(open(same_file.c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT));
+  direct_works_ = direct_fd_.valid();
+  if (!direct_fd_.valid()) GiveUpDirect(errno, fallbacks);
+}
+
+void LocalFile::GiveUpDirect(int error, Fallbacks& fallbacks) const {
+  direct_works_ = false;
+  fallbacks.Add(
+      absl::StrCat("direct I/O refused (", ErrnoText(error), "); reading through the page cache"));
+}
+
+absl::Status LocalFile::CheckUnchanged() const {
+  struct stat now{};
+  if (fstat(fd_.get(), &now) != 0) return ReadError(0, errno);
+  if (now.st_size == opened_.st_size && now.st_mtim.tv_sec == opened_.st_mtim.tv_sec &&
+      now.st_mtim.tv_nsec == opened_.st_mtim.tv_nsec) {
+    return absl::OkStatus();
+  }
+  return absl::DataLossError(
+      absl::StrCat(Printable(path_), now.st_size < opened_.st_size ? " was truncated" : " changed",
+                   " while it was being read; load it when nothing is writing to it"));
+}
+
+LocalRead::LocalRead(const File& file, Route route, uint64_t offset, Scatter into)
+    : file_(&dynamic_cast<const LocalFile&>(file)),
+      direct_(route == Route::kDirect),
+      offset_(offset),
+      into_(ToIovecs(into)) {}
+
+absl::Status LocalRead::Complete(int64_t result, Fallbacks& fallbacks) const {
+  if (result < 0) {
+    const int error = static_cast<int>(-result);
+    // Some file systems accept O_DIRECT on open and refuse it here.
+    if (direct_ && (error == EINVAL || error == EFAULT || error == EOPNOTSUPP)) {
+      file_->GiveUpDirect(error, fallbacks);
+    } else if (error != EINTR && error != EAGAIN && error != ENOMEM && error != ECANCELED) {
+      return file_->ReadError(offset_, error);
+    }
+  }
+  uint64_t end = offset_ + TotalBytes(into_);
+  if (direct_) end = std::min(end, file_->size());
+  return file_->ReadRest(offset_, into_, std::max<int64_t>(result, 0), end);
+}
+
+}  // namespace weightlift

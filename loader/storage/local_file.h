@@ -1,0 +1,76 @@
+#pragma once
+
+#include <sys/stat.h>
+#include <sys/uio.h>
+
+#include <atomic>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "loader/base/descriptor.h"
+#include "loader/storage/cache_probe.h"
+#include "loader/storage/storage.h"
+
+namespace weightlift {
+
+class LocalFile final : public File {
+ public:
+  // `fd` is open on a regular file, which `opened` describes.
+  LocalFile(std::string path, Descriptor fd, const struct stat& opened);
+
+  const std::string& path() const override { return path_; }
+  uint64_t size() const override { return opened_.st_size; }
+  const std::string& identity() const override { return identity_; }
+  absl::Status Read(uint64_t offset, Scatter into) const override;
+  Route RouteFor(uint64_t offset, uint64_t bytes, Fallbacks& fallbacks) const override;
+  absl::Status CheckUnchanged() const override;
+
+ private:
+  friend class LocalRead;
+
+  // Reads what is left of `into` once its first `done` bytes are filled, up to `end`.
+  absl::Status ReadRest(uint64_t offset, std::vector<iovec> into, uint64_t done,
+                        uint64_t end) const;
+  absl::Status ReadError(uint64_t offset, int error) const;
+  void OpenDirect(Fallbacks& fallbacks) const;
+  void GiveUpDirect(int error, Fallbacks& fallbacks) const;
+
+  std::string path_;
+  Descriptor fd_;
+  struct stat opened_;
+  std::string identity_;
+
+  // Set up on first use, since a scan needs neither.
+  mutable std::once_flag probe_once_;
+  mutable std::optional<CacheProbe> probe_;  // Absent for a file that lives in memory.
+  mutable std::once_flag direct_once_;
+  mutable Descriptor direct_fd_;
+  mutable std::atomic<bool> direct_works_ = false;
+};
+
+// One read of a queue: the arguments of its system call, and what becomes of the result.
+class LocalRead {
+ public:
+  LocalRead() = default;
+  // `file` is a LocalFile.
+  LocalRead(const File& file, Route route, uint64_t offset, Scatter into);
+
+  int fd() const { return (direct_ ? file_->direct_fd_ : file_->fd_).get(); }
+  bool direct() const { return direct_; }
+  uint64_t offset() const { return offset_; }
+  const std::vector<iovec>& into() const { return into_; }
+
+  // Takes the bytes read or a negated errno. Whatever the call left undone, through a short count
+  // or by refusing direct I/O, is read now.
+  absl::Status Complete(int64_t result, Fallbacks& fallbacks) const;
+
+ private:
+  const LocalFile* file_ = nullptr;
+  bool direct_ = false;
+  uint64_t offset_ = 0;
+  std::vector<iovec> into_;
+};
+
+}  // namespace weightlift

@@ -1,0 +1,17 @@
+// The two ways of keeping reads of LocalFiles in flight.
+#pragma once
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "loader/storage/storage.h"
+
+namespace weightlift {
+
+// An error, whose message is just the reason, if the system refuses io_uring.
+absl::StatusOr<std::unique_ptr<ReadQueue>> NewUringQueue(int depth, Fallbacks& fallbacks);
+
+// Blocking reads, on a thread each.
+std::unique_ptr<ReadQueue> NewThreadQueue(int depth, Fallbacks& fallbacks);
+
+}  // namespace weightlift
