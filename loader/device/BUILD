@@ -1,0 +1,93 @@
+cc_library(
+    name = "device_kind",
+    hdrs = ["device_kind.h"],
+    visibility = ["//loader:users_of_pure_stages"],
+    deps = ["//loader/base"],
+)
+
+cc_library(
+    name = "device",
+    hdrs = ["device.h"],
+    visibility = ["//loader:users"],
+    deps = [
+        ":device_kind",
+        "//loader/base",
+    ],
+)
+
+cc_library(
+    name = "buffers",
+    hdrs = ["buffers.h"],
+    deps = [":device"],
+)
+
+cc_library(
+    name = "host_limits",
+    srcs = ["host_limits.cc"],
+    hdrs = ["host_limits.h"],
+    deps = [":device"],
+)
+
+cc_library(
+    name = "host_memory",
+    srcs = ["host_memory.cc"],
+    hdrs = ["host_memory.h"],
+    visibility = ["//loader:users"],
+    deps = [
+        ":device",
+        ":host_limits",
+    ],
+)
+
+cc_library(
+    name = "host_device",
+    srcs = ["host_device.cc"],
+    hdrs = ["host_device.h"],
+    deps = [
+        ":buffers",
+        ":host_memory",
+    ],
+)
+
+cc_library(
+    name = "cuda_driver",
+    srcs = ["cuda_driver.cc"],
+    hdrs = ["cuda_driver.h"],
+    visibility = [
+        "//bench:__subpackages__",
+        "//loader/device/stand_in:__pkg__",
+    ],
+    deps = ["//loader/base"],
+)
+
+cc_library(
+    name = "cuda_device",
+    srcs = [
+        "cuda_context.cc",
+        "cuda_context.h",
+        "cuda_device.cc",
+        "cuda_queue.cc",
+        "cuda_queue.h",
+        "cuda_region.cc",
+        "cuda_region.h",
+    ],
+    hdrs = ["cuda_device.h"],
+    deps = [
+        ":buffers",
+        ":cuda_driver",
+    ],
+)
+
+cc_library(
+    name = "devices",
+    srcs = [
+        "device_spec.cc",
+        "divide_devices.cc",
+    ],
+    hdrs = ["device_spec.h"],
+    visibility = ["//loader:users"],
+    deps = [
+        ":cuda_device",
+        ":host_device",
+    ],
+)

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "loader/device/cuda_driver.h"
+
+namespace weightlift {
+
+// A hold on one GPU's primary context, the one that torch and JAX use too. Thread-safe.
+class CudaContext {
+ public:
+  using Calls = absl::FunctionRef<absl::Status(const CudaDriver&)>;
+
+  // `name` starts every error.
+  static absl::StatusOr<std::unique_ptr<CudaContext>> Retain(const CudaDriver& driver,
+                                                             CUdevice device, std::string name);
+
+  CudaContext(const CudaContext&) = delete;
+  CudaContext& operator=(const CudaContext&) = delete;
+  ~CudaContext();
+
+  CUdevice device() const { return device_; }
+
+  // Makes `calls` with this context current, then restores the thread's own.
+  absl::Status Run(Calls calls);
+
+  // Run, for destructors. A failure is logged, unless it is likely the echo of an earlier one.
+  void CleanUp(Calls calls);
+
+ private:
+  CudaContext(const CudaDriver& driver, CUdevice device, CUcontext context, std::string name)
+      : driver_(driver), device_(device), context_(context), name_(std::move(name)) {}
+
+  absl::Status WhileCurrent(Calls calls);
+  void Warn(const absl::Status& status);
+
+  const CudaDriver& driver_;
+  CUdevice device_;
+  CUcontext context_;
+  std::string name_;
+  std::atomic<bool> has_failed_ = false;
+};
+
+}  // namespace weightlift

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "loader/device/device.h"
+
+namespace weightlift {
+
+// The GPUs that this process sees, by ordinal; at least one. Creates no context. NOT_FOUND if there
+// is no driver or no GPU.
+absl::StatusOr<std::vector<DeviceInfo>> ListCudaDevices();
+
+// Opens the GPU with the UUID in `info`.
+absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(const DeviceInfo& info);
+
+}  // namespace weightlift

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "loader/device/cuda_context.h"
+#include "loader/device/device.h"
+
+namespace weightlift {
+
+// A stream of its own, which neither waits for the default stream nor holds it up. `max_pitch` is
+// the largest that the GPU's 2-D copies take. `context` outlives the queue.
+absl::StatusOr<std::unique_ptr<CopyQueue>> NewCudaQueue(CudaContext& context, uint64_t max_pitch);
+
+}  // namespace weightlift

@@ -1,0 +1,87 @@
+#include "loader/device/host_device.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "loader/base/status.h"
+#include "loader/device/buffers.h"
+#include "loader/device/host_memory.h"
+
+namespace weightlift {
+namespace {
+
+std::byte* Pointer(Address address) {
+  return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+class HostRegion final : public Region {
+ public:
+  explicit HostRegion(HostMemory memory) : memory_(std::move(memory)) {}
+
+  Address address() const override { return reinterpret_cast<Address>(memory_.span().data()); }
+
+ private:
+  HostMemory memory_;
+};
+
+class HostQueue final : public CopyQueue {
+ public:
+  absl::Status Put(const Plane& plane) override {
+    if (plane.row_bytes == 0) return absl::OkStatus();
+    for (uint64_t row = 0; row < plane.rows; ++row) {
+      std::memcpy(Pointer(plane.to + row * plane.to_pitch), plane.from + row * plane.from_pitch,
+                  plane.row_bytes);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Ticket> Mark() override { return ++last_ticket_; }
+  absl::StatusOr<bool> IsDone(Ticket /*ticket*/) override { return true; }
+  absl::Status Wait(Ticket /*ticket*/) override { return absl::OkStatus(); }
+
+ private:
+  Ticket last_ticket_ = 0;
+};
+
+class HostDevice final : public Device {
+ public:
+  explicit HostDevice(DeviceInfo info) : info_(std::move(info)) {}
+
+  const DeviceInfo& info() const override { return info_; }
+
+  absl::StatusOr<std::vector<MemoryPool>> Pools() override { return HostMemoryPools(); }
+
+  absl::StatusOr<std::unique_ptr<Region>> Allocate(std::span<const uint64_t> buffer_bytes,
+                                                   Fallbacks& fallbacks) override {
+    WL_ASSIGN_OR_RETURN(const uint64_t bytes, RegionBytes(info_, buffer_bytes));
+    absl::StatusOr<HostMemory> memory = HostMemory::Allocate(bytes, fallbacks);
+    if (!memory.ok()) return Annotate(memory.status(), info_.name);
+    return std::make_unique<HostRegion>(*std::move(memory));
+  }
+
+  std::unique_ptr<Pin> PinSource(std::span<std::byte> /*memory*/,
+                                 Fallbacks& /*fallbacks*/) override {
+    return nullptr;
+  }
+
+  absl::StatusOr<std::unique_ptr<CopyQueue>> NewQueue() override {
+    return std::make_unique<HostQueue>();
+  }
+
+  absl::Status Read(Address from, std::span<std::byte> into) override {
+    std::copy_n(Pointer(from), into.size(), into.data());
+    return absl::OkStatus();
+  }
+
+ private:
+  DeviceInfo info_;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> NewHostDevice(DeviceInfo info) {
+  return std::make_unique<HostDevice>(std::move(info));
+}
+
+}  // namespace weightlift
