@@ -1,0 +1,14 @@
+# What `./run bench` builds.
+filegroup(
+    name = "programs",
+    srcs = [":read_probe"],
+)
+
+cc_binary(
+    name = "read_probe",
+    srcs = ["read_probe.cc"],
+    deps = [
+        "@env//:absl",
+        "@env//:crypto",
+    ],
+)
