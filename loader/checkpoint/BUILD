@@ -1,0 +1,98 @@
+cc_library(
+    name = "manifest",
+    srcs = [
+        "dtype.cc",
+        "manifest.cc",
+        "tiling.cc",
+    ],
+    hdrs = [
+        "dims.h",
+        "dtype.h",
+        "manifest.h",
+        "tiling.h",
+    ],
+    visibility = ["//loader:users_of_pure_stages"],
+    deps = [
+        "//loader/base",
+        "@env//:absl",
+    ],
+)
+
+cc_library(
+    name = "manifest_wire",
+    srcs = ["manifest_wire.cc"],
+    hdrs = ["manifest_wire.h"],
+    visibility = ["//loader:users_of_pure_stages"],
+    deps = [
+        ":manifest",
+        "//loader/base",
+        "//proto:manifest",
+    ],
+)
+
+cc_library(
+    name = "scan_steps",
+    srcs = [
+        "assembly.cc",
+        "formats.cc",
+        "header.cc",
+        "index.cc",
+        "json.cc",
+        "names.cc",
+        "no_weights.cc",
+        "place.cc",
+        "sample.cc",
+        "selection.cc",
+    ],
+    hdrs = [
+        "assembly.h",
+        "formats.h",
+        "header.h",
+        "index.h",
+        "json.h",
+        "messages.h",
+        "names.h",
+        "no_weights.h",
+        "place.h",
+        "sample.h",
+        "selection.h",
+    ],
+    deps = [
+        ":manifest",
+        "//loader/base",
+        "//loader/storage",
+        "@env//:re2",
+        "@env//:simdjson",
+        "@env//:xxhash",
+    ],
+)
+
+cc_library(
+    name = "scan",
+    srcs = [
+        "scan.cc",
+        "verify.cc",
+    ],
+    hdrs = [
+        "scan.h",
+        "verify.h",
+    ],
+    visibility = ["//loader:users"],
+    deps = [
+        ":manifest",
+        ":scan_steps",
+        "//loader/base",
+        "//loader/storage",
+    ],
+)
+
+cc_library(
+    name = "testing",
+    testonly = True,
+    hdrs = ["testing.h"],
+    visibility = ["//loader:users_of_pure_stages"],
+    deps = [
+        ":manifest",
+        "//loader/base:testing",
+    ],
+)

@@ -1,0 +1,22 @@
+// Turns the entries of all headers into the checkpoint's tensors.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "loader/checkpoint/header.h"
+#include "loader/checkpoint/manifest.h"
+#include "loader/checkpoint/selection.h"
+
+namespace weightlift {
+
+// Applies the index and joins the pieces of torch's sharded saves. `files` and `headers` follow
+// `selection.files`. Adds to `warnings`.
+absl::StatusOr<std::vector<StoredTensor>> AssembleTensors(const Selection& selection,
+                                                          std::span<const StoredFile> files,
+                                                          std::vector<Header> headers,
+                                                          std::vector<std::string>& warnings);
+
+}  // namespace weightlift

@@ -1,0 +1,21 @@
+// Recognises what people have in place of safetensors, so that a refusal can name the cure.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace weightlift {
+
+// As much of a file's start as ExplainContent looks at.
+inline constexpr size_t kSniffBytes = 512;
+
+// "it is WHAT; CURE", if `start` begins a known kind of file other than safetensors or JSON. Some
+// signatures are short, so ask only about a file that has failed to be what it should.
+std::optional<std::string> ExplainContent(std::string_view start);
+
+// "WHAT; CURE", if a file or folder of this name belongs to weights of another format.
+std::optional<std::string> ExplainName(std::string_view name);
+
+}  // namespace weightlift

@@ -1,0 +1,36 @@
+// Reads and validates the header of one safetensors file.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "loader/checkpoint/json.h"
+#include "loader/storage/storage.h"
+
+namespace weightlift {
+
+struct Header {
+  // With unique names, in the order of their bytes, which fill the data without hole or overlap.
+  std::vector<Entry> entries;
+  // The length field and the JSON.
+  uint64_t bytes = 0;
+  uint64_t hash = 0;
+  // After the last tensor.
+  uint64_t trailing_bytes = 0;
+  // Names that were declared in differing ways. The last counts, as in the reference reader.
+  std::vector<std::string> redeclared;
+};
+
+// Two reads for a good file. A bad one is INVALID_ARGUMENT, with its path, the cause and the cure.
+// Large headers take turns, so memory is bounded however many threads call this.
+absl::StatusOr<Header> ReadHeader(const File& file);
+
+// What Header::hash would be for a header of `header_bytes`, which lie within the file.
+absl::StatusOr<uint64_t> HashHeader(const File& file, uint64_t header_bytes);
+
+// `bytes` of the file from `offset`, with kJsonPadding to spare.
+absl::StatusOr<std::string> ReadText(const File& file, uint64_t offset, uint64_t bytes);
+
+}  // namespace weightlift

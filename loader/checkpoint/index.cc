@@ -1,0 +1,134 @@
+#include "loader/checkpoint/index.h"
+
+#include <algorithm>
+#include <string_view>
+#include <utility>
+
+#include "absl/container/btree_map.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "loader/base/status.h"
+#include "loader/base/units.h"
+#include "loader/checkpoint/formats.h"
+#include "loader/checkpoint/header.h"
+#include "loader/checkpoint/json.h"
+#include "loader/checkpoint/messages.h"
+#include "loader/checkpoint/place.h"
+
+namespace weightlift {
+namespace {
+
+// Millions of tensors. A larger file is something else.
+constexpr uint64_t kMaxIndexBytes = 512 * kMiB;
+
+// Rewrites UTF-16 or UTF-32 JSON, as Windows tools save it, in ASCII with escapes.
+std::string Narrow(std::string_view text, size_t width, bool big_endian) {
+  std::string out;
+  for (size_t at = 0; at + width <= text.size(); at += width) {
+    uint32_t unit = 0;
+    for (size_t i = 0; i < width; ++i) {
+      unit = unit << 8 | static_cast<unsigned char>(text[at + (big_endian ? i : width - 1 - i)]);
+    }
+    if (unit == 0xfeff && at == 0) continue;
+    if (unit < 0x80) {
+      out += static_cast<char>(unit);
+    } else if (unit < 0x10000) {
+      absl::StrAppendFormat(&out, "\\u%04x", unit);
+    } else {
+      absl::StrAppendFormat(&out, "\\u%04x\\u%04x", 0xd7c0 + (unit >> 10), 0xdc00 + (unit & 0x3ff));
+    }
+  }
+  return out;
+}
+
+std::string ToUtf8(std::string text) {
+  if (text.starts_with("\xef\xbb\xbf")) return text.substr(3);
+  if (text.size() < 4) return text;
+  // The first two characters of a JSON object are ASCII, so their zeros show the encoding.
+  for (const size_t width : {4, 2}) {
+    for (const bool big_endian : {false, true}) {
+      const std::string start = Narrow(std::string_view(text).substr(0, 64), width, big_endian);
+      const size_t first = start.find_first_not_of(" \t\r\n");
+      if (first != std::string::npos && start[first] == '{') return Narrow(text, width, big_endian);
+    }
+  }
+  return text;
+}
+
+// Without "." and doubled slashes. Unset unless it names something below the folder.
+std::optional<std::string> Confine(std::string_view name) {
+  if (name.starts_with('/') || name.find('\0') != std::string_view::npos ||
+      name.find("://") != std::string_view::npos) {
+    return std::nullopt;
+  }
+  std::vector<std::string_view> parts =
+      absl::StrSplit(name, absl::ByAnyChar("/\\"), absl::SkipEmpty());
+  std::erase(parts, ".");
+  if (parts.empty() || std::ranges::find(parts, "..") != parts.end()) return std::nullopt;
+  return absl::StrJoin(parts, "/");
+}
+
+absl::Status Fill(Index& index, std::vector<std::pair<std::string, std::string>> weight_map) {
+  const std::string path = Printable(index.path);
+  if (weight_map.empty()) {
+    return Refusal(path,
+                   " lists no tensors: its weight_map is empty; download it again, or "
+                   "remove it to load the files beside it");
+  }
+  absl::flat_hash_map<std::string_view, std::string> confined;
+  absl::btree_map<std::string, uint32_t> positions;
+  for (const auto& [tensor, file] : weight_map) {
+    if (confined.contains(file)) continue;
+    std::optional<std::string> name = Confine(file);
+    if (!name) {
+      return Refusal(path, " puts tensor ", Quote(tensor), " in ", Quote(file),
+                     ", which is not a relative path within the index's folder; move or link the "
+                     "file into that folder and correct the index");
+    }
+    positions[*name] = 0;
+    confined[file] = *std::move(name);
+  }
+  for (auto& [name, position] : positions) {
+    position = index.files.size();
+    index.files.push_back(name);
+  }
+  index.file_of.reserve(weight_map.size());
+  for (auto& [tensor, file] : weight_map) {
+    const uint32_t position = positions[confined[file]];
+    const auto slot = index.file_of.try_emplace(std::move(tensor), position).first;
+    if (slot->second != position) {
+      return Refusal(path, " lists tensor ", Quote(slot->first), " twice, in ",
+                     Quote(index.files[slot->second]), " and in ", Quote(file),
+                     "; remove the wrong duplicate from the index");
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Index> ReadIndex(Storage& storage, const std::string& path) {
+  WL_ASSIGN_OR_RETURN(const std::unique_ptr<File> file, OpenWithCure(storage, path));
+  absl::StatusOr<IndexJson> json = Refusal("it is too large, at ", FormatBytes(file->size()));
+  if (file->size() <= kMaxIndexBytes) {
+    WL_ASSIGN_OR_RETURN(std::string text, ReadText(*file, 0, file->size()));
+    json = ParseIndexJson(ToUtf8(std::move(text)));
+  }
+  if (json.ok() && json->weight_map) {
+    Index index = {.path = path, .total_size = json->total_size};
+    WL_RETURN_IF_ERROR(Fill(index, *std::move(json->weight_map)));
+    return index;
+  }
+  WL_ASSIGN_OR_RETURN(const std::string start,
+                      ReadText(*file, 0, std::min<uint64_t>(file->size(), kSniffBytes)));
+  const std::string what = absl::StrCat(Printable(path), " is not a safetensors index: ");
+  if (json.ok()) {
+    return Refusal(what, "it has no weight_map (it begins ", Quote(ToUtf8(start).substr(0, 120)),
+                   "); give the checkpoint's folder, or download the index again");
+  }
+  if (const std::optional<std::string> other = ExplainContent(start)) return Refusal(what, *other);
+  return Refusal(what, json.status().message(), "; it may be truncated, so download it again");
+}
+
+}  // namespace weightlift

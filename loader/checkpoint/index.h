@@ -1,0 +1,29 @@
+// Reads an index: the JSON file that says which file holds which tensor.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "loader/storage/storage.h"
+
+namespace weightlift {
+
+struct Index {
+  std::string path;
+  // Unique, not empty, and relative to the index's folder, which they do not leave.
+  std::vector<std::string> files;
+  // By tensor: a position in `files`.
+  absl::flat_hash_map<std::string, uint32_t> file_of;
+  // What it claims. Writers disagree on what this counts.
+  std::optional<uint64_t> total_size;
+};
+
+// Takes UTF-8, UTF-16 and UTF-32. `files` comes sorted. A bad index is a refusal with its path, the
+// cause and the cure.
+absl::StatusOr<Index> ReadIndex(Storage& storage, const std::string& path);
+
+}  // namespace weightlift

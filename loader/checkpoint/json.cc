@@ -1,0 +1,207 @@
+#include "loader/checkpoint/json.h"
+
+#include <simdjson.h>
+
+#include <algorithm>
+#include <array>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
+#include "absl/strings/ascii.h"
+#include "loader/base/status.h"
+#include "loader/checkpoint/messages.h"
+
+namespace weightlift {
+namespace {
+
+namespace od = simdjson::ondemand;
+
+static_assert(kJsonPadding >= simdjson::SIMDJSON_PADDING);
+
+using FieldVisitor = absl::FunctionRef<absl::Status(std::string_view key, od::value value)>;
+
+absl::Status Check(simdjson::error_code error) {
+  if (error == simdjson::SUCCESS) return absl::OkStatus();
+  if (error == simdjson::UTF8_ERROR) return Refusal("it is not valid UTF-8");
+  return Refusal("it is not valid JSON (", simdjson::error_message(error), ")");
+}
+
+// `source` is a document or a value.
+template <typename Source>
+absl::Status ForEachField(Source& source, std::string_view what, FieldVisitor visit) {
+  od::object object;
+  const simdjson::error_code error = source.get_object().get(object);
+  if (error == simdjson::INCORRECT_TYPE) return Refusal(what, " is not a JSON object");
+  WL_RETURN_IF_ERROR(Check(error));
+  for (auto field : object) {
+    std::string_view key;
+    od::value value;
+    WL_RETURN_IF_ERROR(Check(field.unescaped_key().get(key)));
+    WL_RETURN_IF_ERROR(Check(field.value().get(value)));
+    WL_RETURN_IF_ERROR(visit(key, value));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ForEachRootField(std::string& text, FieldVisitor visit) {
+  text.reserve(text.size() + kJsonPadding);
+  od::parser parser;
+  od::document document;
+  WL_RETURN_IF_ERROR(
+      Check(parser.iterate(text.data(), text.size(), text.size() + kJsonPadding).get(document)));
+  WL_RETURN_IF_ERROR(ForEachField(document, "it", visit));
+  return Check(document.at_end() ? simdjson::SUCCESS : simdjson::TRAILING_CONTENT);
+}
+
+bool IsNull(od::value value) {
+  bool null = false;
+  return value.is_null().get(null) == simdjson::SUCCESS && null;
+}
+
+absl::Status ReadNumbers(od::value value, std::string_view what, Dims& numbers) {
+  od::array array;
+  if (value.get_array().get(array) != simdjson::SUCCESS) return Refusal(what, " is not a list");
+  for (auto item : array) {
+    od::value element;
+    WL_RETURN_IF_ERROR(Check(item.get(element)));
+    const std::string_view token = element.raw_json_token();
+    if (element.get_uint64().get(numbers.emplace_back()) != simdjson::SUCCESS) {
+      return Refusal(what, " holds ", Quote(absl::StripAsciiWhitespace(token)),
+                     ", which is not a whole number from 0 to 2^64 - 1");
+    }
+  }
+  return absl::OkStatus();
+}
+
+// Fills an Entry field by field.
+class EntryReader {
+ public:
+  explicit EntryReader(Entry& entry) : entry_(entry) {}
+
+  absl::Status Read(od::value value) {
+    od::array array;
+    // The reference reader also takes the fields as a list, in this order.
+    if (value.raw_json_token().starts_with('[')) {
+      WL_RETURN_IF_ERROR(Check(value.get_array().get(array)));
+      size_t i = 0;
+      for (auto item : array) {
+        od::value element;
+        WL_RETURN_IF_ERROR(Check(item.get(element)));
+        if (i == kFields.size()) return Refusal("it is not a JSON object");
+        WL_RETURN_IF_ERROR(Field(kFields[i++], element));
+      }
+    } else {
+      WL_RETURN_IF_ERROR(ForEachField(value, "it", [this](std::string_view key, od::value field) {
+        return Field(key, field);
+      }));
+    }
+    for (size_t i = 0; i < kFields.size(); ++i) {
+      if (!seen_[i]) return Refusal("it has no ", kFields[i]);
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  static constexpr std::array<std::string_view, 3> kFields = {"dtype", "shape", "data_offsets"};
+
+  absl::Status Field(std::string_view key, od::value value) {
+    const size_t i = std::ranges::find(kFields, key) - kFields.begin();
+    if (i == kFields.size()) return absl::OkStatus();
+    if (std::exchange(seen_[i], true)) return Refusal("it gives its ", key, " twice");
+    if (key == "dtype") return ReadDType(value);
+    if (key == "shape") return ReadNumbers(value, key, entry_.shape);
+    Dims offsets;
+    WL_RETURN_IF_ERROR(ReadNumbers(value, key, offsets));
+    if (offsets.size() != 2) return Refusal("data_offsets does not hold two numbers");
+    entry_.begin = offsets[0];
+    entry_.end = offsets[1];
+    return absl::OkStatus();
+  }
+
+  absl::Status ReadDType(od::value value) {
+    std::string_view name;
+    if (value.get_string().get(name) != simdjson::SUCCESS) return Refusal("dtype is not a string");
+    const std::optional<DType> dtype = ParseDType(name);
+    if (!dtype) return Refusal("its dtype ", Quote(name), " is unknown");
+    entry_.dtype = *dtype;
+    return absl::OkStatus();
+  }
+
+  Entry& entry_;
+  std::array<bool, kFields.size()> seen_ = {};
+};
+
+constexpr std::string_view kShardingKey = "DCP_SHARDING_INFO";
+
+absl::Status ReadMetadata(od::value metadata, std::optional<std::string>& sharding) {
+  if (IsNull(metadata)) return absl::OkStatus();
+  return ForEachField(metadata, "__metadata__", [&](std::string_view key, od::value value) {
+    std::string_view text;
+    if (value.get_string().get(text) != simdjson::SUCCESS) {
+      return Refusal("the __metadata__ value ", Quote(key), " is not a string");
+    }
+    if (key == kShardingKey) sharding = text;
+    return absl::OkStatus();
+  });
+}
+
+// `sharding` reads {"NAME": {"saved_offsets": [...]}, ...}.
+absl::Status ReadOrigins(std::string& sharding, std::vector<Entry>& entries) {
+  absl::flat_hash_map<std::string, Dims> origins;
+  WL_RETURN_IF_ERROR(ForEachRootField(sharding, [&](std::string_view name, od::value record) {
+    const absl::Status status = ForEachField(record, "it", [&](std::string_view key, od::value v) {
+      return key == "saved_offsets" ? ReadNumbers(v, key, origins[name]) : absl::OkStatus();
+    });
+    return status.ok() ? status : Annotate(status, absl::StrCat("tensor ", Quote(name)));
+  }));
+  for (Entry& entry : entries) {
+    const auto found = origins.find(entry.name);
+    if (found != origins.end()) entry.origin = found->second;
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<Entry>> ParseHeaderJson(std::string text) {
+  std::vector<Entry> entries;
+  std::optional<std::string> sharding;
+  WL_RETURN_IF_ERROR(ForEachRootField(text, [&](std::string_view key, od::value value) {
+    if (key == "__metadata__") return ReadMetadata(value, sharding);
+    Entry& entry = entries.emplace_back();
+    entry.name = key;
+    const absl::Status status = EntryReader(entry).Read(value);
+    return status.ok() ? status : Annotate(status, absl::StrCat("tensor ", Quote(key)));
+  }));
+  if (sharding) WL_RETURN_IF_ERROR(Annotate(ReadOrigins(*sharding, entries), kShardingKey));
+  return entries;
+}
+
+absl::StatusOr<IndexJson> ParseIndexJson(std::string text) {
+  IndexJson index;
+  WL_RETURN_IF_ERROR(ForEachRootField(text, [&](std::string_view key, od::value value) {
+    if (key == "metadata" && value.raw_json_token().starts_with('{')) {
+      return ForEachField(value, key, [&](std::string_view name, od::value field) {
+        uint64_t size = 0;
+        if (name == "total_size" && field.get_uint64().get(size) == simdjson::SUCCESS) {
+          index.total_size = size;
+        }
+        return absl::OkStatus();
+      });
+    }
+    if (key != "weight_map") return absl::OkStatus();
+    if (index.weight_map) return Refusal("it gives weight_map twice");
+    auto& weight_map = index.weight_map.emplace();
+    return ForEachField(value, key, [&](std::string_view tensor, od::value field) {
+      std::string_view file;
+      if (field.get_string().get(file) != simdjson::SUCCESS) {
+        return Refusal("the file of tensor ", Quote(tensor), " is not a string");
+      }
+      weight_map.emplace_back(tensor, file);
+      return absl::OkStatus();
+    });
+  }));
+  return index;
+}
+
+}  // namespace weightlift

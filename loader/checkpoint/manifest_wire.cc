@@ -1,0 +1,85 @@
+#include "loader/checkpoint/manifest_wire.h"
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "google/protobuf/arena.h"
+#include "loader/base/text.h"
+#include "weightlift/internal/manifest.pb.h"
+
+namespace weightlift {
+
+std::string EncodeManifest(const Manifest& manifest) {
+  google::protobuf::Arena arena;
+  auto& message = *google::protobuf::Arena::Create<internal::Manifest>(&arena);
+  for (const StoredFile& file : manifest.files()) {
+    auto& out = *message.add_files();
+    out.set_name(file.name);
+    out.set_size(file.size);
+    out.set_header_bytes(file.header_bytes);
+    out.set_identity(file.identity);
+    out.set_header_hash(file.header_hash);
+    if (file.sample_hash) out.set_sample_hash(*file.sample_hash);
+  }
+  for (const StoredTensor& tensor : manifest.tensors()) {
+    auto& out = *message.add_tensors();
+    out.set_name(tensor.name);
+    out.set_dtype(DTypeName(tensor.dtype));
+    out.mutable_shape()->Assign(tensor.shape.begin(), tensor.shape.end());
+    for (const Piece& piece : tensor.pieces) {
+      auto& out_piece = *out.add_pieces();
+      out_piece.set_file(piece.file);
+      out_piece.set_offset(piece.offset);
+      if (tensor.pieces.size() == 1) continue;
+      out_piece.mutable_origin()->Assign(piece.origin.begin(), piece.origin.end());
+      out_piece.mutable_shape()->Assign(piece.shape.begin(), piece.shape.end());
+    }
+  }
+  return message.SerializeAsString();
+}
+
+absl::StatusOr<Manifest> DecodeManifest(std::string_view encoded) {
+  google::protobuf::Arena arena;
+  auto& message = *google::protobuf::Arena::Create<internal::Manifest>(&arena);
+  if (!message.ParseFromString(encoded)) {
+    return absl::InvalidArgumentError("the encoded manifest is malformed");
+  }
+  std::vector<StoredFile> files;
+  files.reserve(message.files_size());
+  for (const auto& file : message.files()) {
+    files.push_back({.name = std::string(file.name()),
+                     .size = file.size(),
+                     .header_bytes = file.header_bytes(),
+                     .identity = std::string(file.identity()),
+                     .header_hash = file.header_hash()});
+    if (file.has_sample_hash()) files.back().sample_hash = file.sample_hash();
+  }
+  std::vector<StoredTensor> tensors;
+  tensors.reserve(message.tensors_size());
+  for (const auto& tensor : message.tensors()) {
+    const std::optional<DType> dtype = ParseDType(tensor.dtype());
+    if (!dtype) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "tensor ", Quote(tensor.name()), " has the unknown dtype ", Quote(tensor.dtype())));
+    }
+    StoredTensor& out = tensors.emplace_back();
+    out.name = tensor.name();
+    out.dtype = *dtype;
+    out.shape.assign(tensor.shape().begin(), tensor.shape().end());
+    out.pieces.reserve(tensor.pieces_size());
+    for (const auto& piece : tensor.pieces()) {
+      const bool whole = piece.shape().empty();
+      out.pieces.push_back(
+          {.file = piece.file(),
+           .offset = piece.offset(),
+           .origin = whole ? Dims(out.shape.size(), 0)
+                           : Dims(piece.origin().begin(), piece.origin().end()),
+           .shape = whole ? out.shape : Dims(piece.shape().begin(), piece.shape().end())});
+    }
+  }
+  return Manifest::Create(std::move(files), std::move(tensors));
+}
+
+}  // namespace weightlift
