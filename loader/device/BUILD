@@ -1,3 +1,5 @@
+load("//loader/device/stand_in:test.bzl", "stand_in_cc_test")
+
 cc_library(
     name = "device_kind",
     hdrs = ["device_kind.h"],
@@ -89,5 +91,30 @@ cc_library(
     deps = [
         ":cuda_device",
         ":host_device",
+    ],
+)
+
+stand_in_cc_test(
+    name = "conformance_test",
+    srcs = ["conformance_test.cc"],
+    visibility = ["//tools:__pkg__"],
+    deps = [
+        ":devices",
+        ":host_memory",
+    ],
+)
+
+stand_in_cc_test(
+    name = "unit_test",
+    srcs = [
+        "cuda_device_test.cc",
+        "device_spec_test.cc",
+        "host_memory_test.cc",
+    ],
+    deps = [
+        ":cuda_driver",
+        ":devices",
+        ":host_limits",
+        ":host_memory",
     ],
 )

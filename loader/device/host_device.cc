@@ -11,9 +11,7 @@
 namespace weightlift {
 namespace {
 
-std::byte* Pointer(Address address) {
-  return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
-}
+std::byte* Pointer(Address address) { return reinterpret_cast<std::byte*>(address); }
 
 class HostRegion final : public Region {
  public:

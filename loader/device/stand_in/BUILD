@@ -1,0 +1,39 @@
+load(":test.bzl", "stand_in_cc_test")
+
+package(default_testonly = True)
+
+# A strict imitation of the NVIDIA driver. Put its folder on LD_LIBRARY_PATH: see docs/gpu.md.
+cc_binary(
+    name = "libcuda.so.1",
+    srcs = [
+        "devices.cc",
+        "memory.cc",
+        "settings.cc",
+        "settings.h",
+        "state.cc",
+        "state.h",
+        "streams.cc",
+        "video_memory.cc",
+        "video_memory.h",
+    ],
+    additional_linker_inputs = ["exports.lds"],
+    linkopts = [
+        "-Wl,-soname,libcuda.so.1",
+        "-Wl,--version-script=$(location exports.lds)",
+    ],
+    linkshared = True,
+    visibility = ["//loader:users"],
+)
+
+cc_library(
+    name = "testing",
+    hdrs = ["testing.h"],
+    visibility = ["//loader:users"],
+    deps = ["//loader/base:testing"],
+)
+
+stand_in_cc_test(
+    name = "stand_in_test",
+    srcs = ["stand_in_test.cc"],
+    deps = ["//loader/device:cuda_driver"],
+)

@@ -1,0 +1,33 @@
+// The stand-in's environment variables. docs/gpu.md lists them.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace weightlift::stand_in {
+
+struct Fault {
+  // Without its version suffix. Empty if nothing is to fail.
+  std::string function;
+  // Counted from 1. 0 means every call.
+  uint64_t call = 0;
+  CUresult result = CUDA_ERROR_UNKNOWN;
+};
+
+struct Settings {
+  // Those that CUDA_VISIBLE_DEVICES leaves, by ordinal.
+  std::vector<CUuuid> devices;
+  uint64_t memory_bytes = 0;
+  uint64_t granularity = 0;
+  uint64_t max_pitch = 0;
+  Fault fault;
+  std::string log_path;
+};
+
+// Aborts on a malformed value, so that a test cannot quietly run without its fault.
+Settings ReadSettings();
+
+}  // namespace weightlift::stand_in

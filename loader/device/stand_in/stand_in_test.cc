@@ -1,0 +1,235 @@
+// The stand-in is only worth having if it catches mistakes, so these tests make them.
+#include <sys/mman.h>
+
+#include <algorithm>
+
+#include "loader/base/units.h"
+#include "loader/device/cuda_driver.h"
+#include "loader/device/stand_in/testing.h"
+
+namespace weightlift {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+constexpr uint64_t kUnit = 2 * kMiB;
+constexpr int kPoison = 0xA5;
+
+// Device 0 is current. Of three reserved units the first is writable and the second only mapped.
+// Of two host pages the first is pinned.
+class StandInTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    WL_ASSERT_OK_AND_ASSIGN(const CudaDriver* driver, LoadCudaDriver());
+    cu = *driver;
+    host = static_cast<uint8_t*>(
+        mmap(nullptr, 2 * kPageBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    Enter(0);
+    Ok(cu.cuMemAddressReserve(&base, 3 * kUnit, 0, 0, 0));
+    Ok(cu.cuMemCreate(&handle, kUnit, &properties, 0));
+    Ok(cu.cuMemMap(base, kUnit, 0, handle, 0));
+    Ok(cu.cuMemMap(base + kUnit, kUnit, 0, handle, 0));
+    Allow(0, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+    Ok(cu.cuMemHostRegister(host, kPageBytes, 0));
+    Ok(cu.cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
+    Ok(cu.cuEventCreate(&event, 0));
+  }
+
+  void TearDown() override {
+    munmap(host, 2 * kPageBytes);
+    std::vector<std::string> violations = stand_in.Finish().problems;
+    std::erase_if(violations, [](const std::string& line) { return line.starts_with("leak"); });
+    ASSERT_EQ(violations.size(), expected.size()) << testing::PrintToString(violations);
+    for (size_t i = 0; i < expected.size(); ++i) EXPECT_THAT(violations[i], HasSubstr(expected[i]));
+  }
+
+  static void Ok(CUresult result) { EXPECT_EQ(result, CUDA_SUCCESS); }
+
+  void Caught(CUresult result, const char* violation) {
+    EXPECT_NE(result, CUDA_SUCCESS) << violation;
+    expected.emplace_back(violation);
+  }
+
+  void Enter(CUdevice device) const {
+    CUcontext context = nullptr;
+    Ok(cu.cuDevicePrimaryCtxRetain(&context, device));
+    Ok(cu.cuCtxPushCurrent(context));
+  }
+
+  void Allow(CUdevice device, CUmemAccess_flags flags) const {
+    const CUmemAccessDesc access = {{CU_MEM_LOCATION_TYPE_DEVICE, device}, flags};
+    Ok(cu.cuMemSetAccess(base, kUnit, &access, 1));
+  }
+
+  int DeviceByte(uint64_t offset) const {
+    uint8_t byte = 0;
+    Ok(cu.cuMemcpyDtoH(&byte, base + offset, 1));
+    return byte;
+  }
+
+  StandIn stand_in;
+  CudaDriver cu;
+  CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                    .location = {CU_MEM_LOCATION_TYPE_DEVICE, 0}};
+  CUdeviceptr base = 0;
+  CUmemGenericAllocationHandle handle = 0;
+  CUstream stream = nullptr;
+  CUevent event = nullptr;
+  uint8_t* host = nullptr;
+  std::vector<std::string> expected;
+};
+
+TEST_F(StandInTest, DeviceMemoryIsPoisonedAndOutOfTheHostsReach) {
+  EXPECT_EQ(DeviceByte(0), kPoison);
+  EXPECT_EQ(DeviceByte(kUnit - 1), kPoison);
+  EXPECT_DEATH(*reinterpret_cast<volatile char*>(base) = 1, "");
+}
+
+TEST_F(StandInTest, PinnedSourceIsReadOnlyOnceWaitedFor) {
+  host[0] = 1;
+  Ok(cu.cuMemcpyHtoDAsync(base, host, 1, stream));
+  Ok(cu.cuEventRecord(event, stream));
+  Ok(cu.cuMemcpyHtoDAsync(base + 1, host, 1, stream));
+  EXPECT_EQ(DeviceByte(0), kPoison);
+  host[0] = 2;
+  Ok(cu.cuEventSynchronize(event));
+  EXPECT_EQ(DeviceByte(0), 2);
+  EXPECT_EQ(DeviceByte(1), kPoison);
+  Ok(cu.cuStreamSynchronize(stream));
+  EXPECT_EQ(DeviceByte(1), 2);
+}
+
+TEST_F(StandInTest, PageableSourceIsReadAtOnceAndCounted) {
+  host[kPageBytes] = 1;
+  Ok(cu.cuMemcpyHtoDAsync(base, host + kPageBytes, 1, stream));
+  host[kPageBytes] = 2;
+  Ok(cu.cuStreamSynchronize(stream));
+  EXPECT_EQ(DeviceByte(0), 1);
+  EXPECT_EQ(stand_in.Finish().pageable_copies, 1);
+}
+
+TEST_F(StandInTest, PollingFinishesCopiesByDegrees) {
+  for (int i = 0; i < 4; ++i) Ok(cu.cuMemcpyHtoDAsync(base + i, host, 1, stream));
+  Ok(cu.cuEventRecord(event, stream));
+  std::vector<int> arrived;
+  while (arrived.size() < 10 && cu.cuEventQuery(event) == CUDA_ERROR_NOT_READY) {
+    arrived.push_back(0);
+    for (int i = 0; i < 4; ++i) arrived.back() += DeviceByte(i) == 0 ? 1 : 0;
+  }
+  EXPECT_THAT(arrived, ElementsAre(0, 2, 3, 4));
+}
+
+TEST_F(StandInTest, CatchesWrongContexts) {
+  Enter(1);
+  Caught(cu.cuMemcpyHtoDAsync(base, host, 1, stream), "stream belongs to another context");
+  Caught(cu.cuMemcpyDtoH(host, base, 1), "no access");
+  CUstream other = nullptr;
+  Ok(cu.cuStreamCreate(&other, CU_STREAM_NON_BLOCKING));
+  Caught(cu.cuEventRecord(event, other), "different contexts");
+  Allow(1, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+  Caught(cu.cuMemcpyHtoDAsync(base, host, 1, other), "pinned for another context");
+  Ok(cu.cuDevicePrimaryCtxRelease(1));
+  Caught(cu.cuEventCreate(&event, 0), "no context");
+  Caught(cu.cuDevicePrimaryCtxRelease(1), "not retained");
+  Ok(cu.cuCtxPopCurrent(nullptr));
+  Ok(cu.cuCtxPopCurrent(nullptr));
+  Caught(cu.cuMemcpyHtoDAsync(base, host, 1, stream), "no context");
+  Caught(cu.cuCtxPopCurrent(nullptr), "no context");
+}
+
+TEST_F(StandInTest, CatchesCopiesOutOfBoundsOrWithoutAccess) {
+  Caught(cu.cuMemcpyHtoDAsync(base - 1, host, 2, stream), "out of bounds");
+  Caught(cu.cuMemcpyHtoDAsync(base + 3 * kUnit - 1, host, 2, stream), "out of bounds");
+  Caught(cu.cuMemcpyHtoDAsync(base + kUnit - 1, host, 2, stream), "no access");
+  Caught(cu.cuMemcpyHtoDAsync(base + 2 * kUnit, host, 1, stream), "not mapped");
+  Caught(cu.cuMemcpyHtoDAsync(base, host + kPageBytes - 1, 2, stream), "over its registration");
+  Caught(cu.cuMemcpyHtoDAsync(base, reinterpret_cast<void*>(base), 1, stream), "device memory");
+  Allow(0, CU_MEM_ACCESS_FLAGS_PROT_READ);
+  EXPECT_EQ(DeviceByte(0), kPoison);
+  Caught(cu.cuMemcpyHtoDAsync(base, host, 1, stream), "no access");
+}
+
+TEST_F(StandInTest, CatchesBadPitches) {
+  const auto copy = [&](uint64_t from_pitch, uint64_t to_pitch) {
+    const CUDA_MEMCPY2D plane = {.srcMemoryType = CU_MEMORYTYPE_HOST,
+                                 .srcHost = host,
+                                 .srcPitch = from_pitch,
+                                 .dstMemoryType = CU_MEMORYTYPE_DEVICE,
+                                 .dstDevice = base,
+                                 .dstPitch = to_pitch,
+                                 .WidthInBytes = 8,
+                                 .Height = 2};
+    return cu.cuMemcpy2DAsync(&plane, stream);
+  };
+  Ok(copy(kPageBytes - 8, kUnit - 8));
+  Caught(copy(kPageBytes - 7, 8), "over its registration");
+  Caught(copy(8, kUnit - 7), "no access");
+  Caught(copy(7, 8), "source pitch");
+  Caught(copy(8, 7), "target pitch");
+  Caught(copy(8, 2 * kGiB), "over the maximum");
+}
+
+TEST_F(StandInTest, CatchesBadMappings) {
+  CUmemGenericAllocationHandle other = 0;
+  Caught(cu.cuMemCreate(&other, kUnit / 2, &properties, 0), "granularity");
+  Caught(cu.cuMemMap(base + 2 * kUnit + kPageBytes, kUnit, 0, handle, 0), "granularity");
+  Caught(cu.cuMemMap(base, kUnit, 0, handle, 0), "already mapped");
+  Caught(cu.cuMemMap(base + 3 * kUnit, kUnit, 0, handle, 0), "reservation");
+  Caught(cu.cuMemSetAccess(base, 3 * kUnit, nullptr, 0), "whole mappings");
+  Caught(cu.cuMemUnmap(base, kUnit / 2), "not the range");
+  Caught(cu.cuMemAddressFree(base, kUnit), "not the range");
+  Caught(cu.cuMemAddressFree(base, 3 * kUnit), "still mapped");
+  Ok(cu.cuMemRelease(handle));
+  Caught(cu.cuMemRelease(handle), "no such handle");
+}
+
+TEST_F(StandInTest, CatchesBadPinning) {
+  Caught(cu.cuMemHostRegister(host, 2 * kPageBytes, 0), "already registered");
+  Caught(cu.cuMemHostRegister(host + kPageBytes + 1, 1, 0), "page-aligned");
+  Caught(cu.cuMemHostRegister(reinterpret_cast<void*>(base), kPageBytes, 0), "not host memory");
+  Caught(cu.cuMemHostUnregister(host + kPageBytes), "no registration");
+  munmap(host, 2 * kPageBytes);
+  Caught(cu.cuMemHostUnregister(host), "freed while registered");
+  host = nullptr;
+}
+
+TEST_F(StandInTest, CatchesFreeingUnderPendingCopies) {
+  Ok(cu.cuMemcpyHtoDAsync(base, host, 1, stream));
+  Caught(cu.cuMemUnmap(base, kUnit), "pending");
+  Caught(cu.cuMemHostUnregister(host), "pending");
+  Caught(cu.cuStreamDestroy(stream), "pending");
+  Caught(cu.cuEventSynchronize(event), "never recorded");
+  Ok(cu.cuStreamSynchronize(stream));
+  Ok(cu.cuMemUnmap(base, kUnit));
+  Ok(cu.cuMemHostUnregister(host));
+  Ok(cu.cuStreamDestroy(stream));
+  Caught(cu.cuStreamSynchronize(stream), "no such stream");
+}
+
+TEST_F(StandInTest, ReportsLeaks) {
+  EXPECT_THAT(stand_in.Finish().problems,
+              ElementsAre("leak: 1 context holds", "leak: 1 memory handles",
+                          "leak: 1 address reservations", "leak: 2 mappings",
+                          "leak: 1 host registrations", "leak: 1 streams", "leak: 1 events"));
+  int count = 0;
+  Caught(cu.cuDeviceGetCount(&count), "cuInit");
+}
+
+std::vector<int> ThreeCalls(const char* fault) {
+  const StandIn stand_in(StandIn::Variables{{"STAND_IN_CUDA_FAIL", fault}});
+  const CudaDriver& cu = *LoadCudaDriver().value();
+  CUuuid uuid{};
+  return {cu.cuDeviceGetUuid(&uuid, 0), cu.cuDeviceGetUuid(&uuid, 0), cu.cuDeviceGetUuid(&uuid, 0)};
+}
+
+TEST(StandInFaultTest, FailsTheChosenCallWithTheChosenError) {
+  EXPECT_THAT(ThreeCalls("cuDeviceGetUuid"), ElementsAre(999, 999, 999));
+  EXPECT_THAT(ThreeCalls("cuDeviceGetUuid:2"), ElementsAre(0, 999, 0));
+  EXPECT_THAT(ThreeCalls("cuDeviceGetUuid:3:2"), ElementsAre(0, 0, 2));
+  EXPECT_THAT(ThreeCalls("cuDeviceGetUuid:0:801"), ElementsAre(801, 801, 801));
+  EXPECT_THAT(ThreeCalls("cuDeviceGet"), ElementsAre(0, 0, 0));
+}
+
+}  // namespace
+}  // namespace weightlift

@@ -1,0 +1,136 @@
+// All that the stand-in driver knows, and the frame around each of its functions.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "loader/device/stand_in/settings.h"
+#include "loader/device/stand_in/video_memory.h"
+
+namespace weightlift::stand_in {
+
+inline constexpr uint64_t kPageBytes = 4096;
+
+struct Mapping {
+  uint64_t bytes = 0;
+  std::shared_ptr<VideoMemory> memory;
+  std::map<CUdevice, CUmemAccess_flags> access;
+};
+
+struct Reservation {
+  uint64_t bytes = 0;
+};
+
+struct Registration {
+  uint64_t bytes = 0;
+  CUdevice device = 0;
+  bool portable = false;
+};
+
+// From host memory to a device.
+struct Copy {
+  uint64_t from = 0;
+  uint64_t from_pitch = 0;
+  uint64_t to = 0;
+  uint64_t to_pitch = 0;
+  uint64_t row_bytes = 0;
+  uint64_t rows = 1;
+
+  // From the first byte to the last.
+  uint64_t from_bytes() const { return (rows - 1) * from_pitch + row_bytes; }
+  uint64_t to_bytes() const { return (rows - 1) * to_pitch + row_bytes; }
+};
+
+struct Stream {
+  CUdevice device = 0;
+  uint64_t finished = 0;
+  std::deque<Copy> pending;
+};
+
+struct Event {
+  CUdevice device = 0;
+  // Null until it is recorded. It is reached once that stream has finished `position` copies.
+  CUstream stream = nullptr;
+  uint64_t position = 0;
+  bool queried = false;
+};
+
+struct State {
+  Settings settings = ReadSettings();
+  bool initialised = false;
+  // Handles are never reused, so a stale one is always caught.
+  uint64_t last_handle = 0;
+  std::map<CUdevice, int> context_holds;
+  std::map<CUmemGenericAllocationHandle, std::shared_ptr<VideoMemory>> handles;
+  // These three by first address.
+  std::map<uint64_t, Reservation> reservations;
+  std::map<uint64_t, Mapping> mappings;
+  std::map<uint64_t, Registration> registrations;
+  std::map<CUstream, Stream> streams;
+  std::map<CUevent, Event> events;
+  std::map<std::string, uint64_t> calls;
+  uint64_t pageable_copies = 0;
+};
+
+// Runs `body` under the driver's one lock, unless this call is set to fail or cuInit is still due.
+// `symbol` is the caller's __func__. `on_fault` runs instead of `body` when a failure is injected.
+CUresult Call(std::string_view symbol, const std::function<CUresult(State&)>& body,
+              const std::function<void(State&)>& on_fault = nullptr);
+
+// Reports a misuse of the function being called. Returns `result`.
+CUresult Violation(CUresult result, std::string_view what);
+
+// The devices whose contexts this thread has pushed.
+std::vector<CUdevice>& ContextStack();
+
+inline bool IsDevice(const State& state, CUdevice device) {
+  return device >= 0 && static_cast<size_t>(device) < state.settings.devices.size();
+}
+
+inline bool HasContext(State& state) {
+  return !ContextStack().empty() && state.context_holds[ContextStack().back()] > 0;
+}
+
+inline bool Overlap(uint64_t a, uint64_t a_bytes, uint64_t b, uint64_t b_bytes) {
+  return a < b + b_bytes && b < a + a_bytes;
+}
+
+// The entry of `ranges` that holds all of the given range, or end().
+template <typename Ranges>
+auto Holding(Ranges& ranges, uint64_t start, uint64_t bytes) {
+  auto range = ranges.upper_bound(start);
+  if (range == ranges.begin()) return ranges.end();
+  --range;
+  const uint64_t offset = start - range->first;
+  const uint64_t size = range->second.bytes;
+  return offset < size && bytes <= size - offset ? range : ranges.end();
+}
+
+template <typename Ranges>
+bool Touches(const Ranges& ranges, uint64_t start, uint64_t bytes) {
+  auto range = ranges.lower_bound(start + bytes);
+  if (range == ranges.begin()) return false;
+  --range;
+  return Overlap(range->first, range->second.bytes, start, bytes);
+}
+
+}  // namespace weightlift::stand_in
+
+#define WL_REQUIRE_OR(condition, result, what)                                \
+  do {                                                                        \
+    if (!(condition)) return ::weightlift::stand_in::Violation(result, what); \
+  } while (false)
+#define WL_REQUIRE(condition, what) WL_REQUIRE_OR(condition, CUDA_ERROR_INVALID_VALUE, what)
+#define WL_REQUIRE_DEVICE(state, device) \
+  WL_REQUIRE_OR(IsDevice(state, device), CUDA_ERROR_INVALID_DEVICE, "no such device")
+#define WL_REQUIRE_CONTEXT(state) \
+  WL_REQUIRE_OR(HasContext(state), CUDA_ERROR_INVALID_CONTEXT, "no context is current")

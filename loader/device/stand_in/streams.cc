@@ -1,0 +1,239 @@
+// Streams, events and copies. A copy from pinned memory happens as late as CUDA allows.
+#include <algorithm>
+
+#include "loader/device/stand_in/state.h"
+
+#define WL_REQUIRE_HANDLE(handles, handle) \
+  WL_REQUIRE_OR((handles).contains(handle), CUDA_ERROR_INVALID_HANDLE, "no such " #handle)
+
+namespace weightlift::stand_in {
+namespace {
+
+// Whether the range lies in one reservation, all of it mapped and open to `device` as `needed`.
+CUresult CheckAccess(State& state, CUdevice device, uint64_t start, uint64_t bytes,
+                     CUmemAccess_flags needed) {
+  WL_REQUIRE(Holding(state.reservations, start, bytes) != state.reservations.end(),
+             "the device range is out of bounds");
+  for (uint64_t next = start; next < start + bytes;) {
+    const auto mapping = Holding(state.mappings, next, 1);
+    WL_REQUIRE(mapping != state.mappings.end(), "the device range is not mapped");
+    WL_REQUIRE(mapping->second.access[device] >= needed, "this device has no access to the range");
+    next = mapping->first + mapping->second.bytes;
+  }
+  return CUDA_SUCCESS;
+}
+
+// Calls `visit(memory, offset in it, offset in the range, bytes)` for each part of a checked range.
+template <typename Visit>
+void ForEachPart(State& state, uint64_t start, uint64_t bytes, Visit visit) {
+  for (uint64_t done = 0; done < bytes;) {
+    const auto& [first, mapping] = *Holding(state.mappings, start + done, 1);
+    const uint64_t offset = start + done - first;
+    const uint64_t part = std::min(bytes - done, mapping.bytes - offset);
+    visit(*mapping.memory, offset, done, part);
+    done += part;
+  }
+}
+
+void Evict(State& state, uint64_t start, uint64_t bytes) {
+  ForEachPart(state, start, bytes,
+              [](VideoMemory& memory, uint64_t, uint64_t, uint64_t) { memory.Evict(); });
+}
+
+void Perform(State& state, const Copy& copy) {
+  for (uint64_t row = 0; row < copy.rows; ++row) {
+    const auto* from = reinterpret_cast<const std::byte*>(copy.from + row * copy.from_pitch);
+    ForEachPart(state, copy.to + row * copy.to_pitch, copy.row_bytes,
+                [&](VideoMemory& memory, uint64_t offset, uint64_t done, uint64_t part) {
+                  memory.Write(offset, from + done, part);
+                });
+  }
+  Evict(state, copy.to, copy.to_bytes());
+}
+
+void Advance(State& state, Stream& stream, uint64_t copies) {
+  for (; copies > 0; --copies, ++stream.finished) {
+    Perform(state, stream.pending.front());
+    stream.pending.pop_front();
+  }
+}
+
+uint64_t CopiesBefore(const State& state, const Event& event) {
+  const auto stream = state.streams.find(event.stream);
+  if (stream == state.streams.end()) return 0;
+  return event.position - std::min(event.position, stream->second.finished);
+}
+
+CUresult Enqueue(State& state, const Copy& copy, CUstream stream) {
+  WL_REQUIRE_CONTEXT(state);
+  WL_REQUIRE_HANDLE(state.streams, stream);
+  Stream& queue = state.streams.at(stream);
+  WL_REQUIRE_OR(queue.device == ContextStack().back(), CUDA_ERROR_INVALID_CONTEXT,
+                "the stream belongs to another context");
+  if (copy.rows == 0 || copy.row_bytes == 0) return CUDA_SUCCESS;
+  const CUresult result = CheckAccess(state, queue.device, copy.to, copy.to_bytes(),
+                                      CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+  if (result != CUDA_SUCCESS) return result;
+  WL_REQUIRE(!Touches(state.reservations, copy.from, copy.from_bytes()),
+             "the source is device memory");
+
+  if (!Touches(state.registrations, copy.from, copy.from_bytes())) {
+    // The driver has finished with a pageable source by the time that it returns.
+    ++state.pageable_copies;
+    queue.pending.push_back(copy);
+    Advance(state, queue, queue.pending.size());
+    return CUDA_SUCCESS;
+  }
+  const auto pinned = Holding(state.registrations, copy.from, copy.from_bytes());
+  WL_REQUIRE(pinned != state.registrations.end(), "the source runs over its registration");
+  WL_REQUIRE(pinned->second.portable || pinned->second.device == queue.device,
+             "the source is pinned for another context only");
+  queue.pending.push_back(copy);
+  return CUDA_SUCCESS;
+}
+
+}  // namespace
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+extern "C" {
+
+CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
+  return Call(__func__, [&](State& state) {
+    WL_REQUIRE_CONTEXT(state);
+    WL_REQUIRE(flags == CU_STREAM_NON_BLOCKING, "the stand-in has only non-blocking streams");
+    *stream = reinterpret_cast<CUstream>(++state.last_handle);
+    state.streams[*stream].device = ContextStack().back();
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuStreamSynchronize(CUstream stream) {
+  const auto body = [&](State& state) {
+    WL_REQUIRE_HANDLE(state.streams, stream);
+    Advance(state, state.streams.at(stream), state.streams.at(stream).pending.size());
+    return CUDA_SUCCESS;
+  };
+  // A stream that cannot be waited for has faulted: its copies are over, and never arrived.
+  const auto abandon = [&](State& state) {
+    if (!state.streams.contains(stream)) return;
+    Stream& queue = state.streams.at(stream);
+    queue.finished += queue.pending.size();
+    queue.pending.clear();
+  };
+  return Call(__func__, body, abandon);
+}
+
+CUresult cuStreamDestroy(CUstream stream) {
+  return Call(__func__, [&](State& state) {
+    WL_REQUIRE_HANDLE(state.streams, stream);
+    WL_REQUIRE(state.streams.at(stream).pending.empty(), "copies are pending");
+    state.streams.erase(stream);
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) {
+  return Call(__func__, [&](State& state) {
+    WL_REQUIRE_CONTEXT(state);
+    *event = reinterpret_cast<CUevent>(++state.last_handle);
+    state.events[*event].device = ContextStack().back();
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  return Call(__func__, [&](State& state) {
+    WL_REQUIRE_HANDLE(state.events, event);
+    WL_REQUIRE_HANDLE(state.streams, stream);
+    const Stream& queue = state.streams.at(stream);
+    WL_REQUIRE_OR(state.events.at(event).device == queue.device, CUDA_ERROR_INVALID_HANDLE,
+                  "the event and the stream belong to different contexts");
+    state.events[event] = {.device = queue.device,
+                           .stream = stream,
+                           .position = queue.finished + queue.pending.size()};
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuEventQuery(CUevent event) {
+  return Call(__func__, [&](State& state) {
+    WL_REQUIRE_HANDLE(state.events, event);
+    Event& mark = state.events.at(event);
+    WL_REQUIRE(mark.stream != nullptr, "the event was never recorded");
+    const uint64_t copies = CopiesBefore(state, mark);
+    if (copies == 0) return CUDA_SUCCESS;
+    // The first query moves nothing and each later one half of what is left, so polling ends soon.
+    if (mark.queried) Advance(state, state.streams.at(mark.stream), (copies + 1) / 2);
+    mark.queried = true;
+    return CUDA_ERROR_NOT_READY;
+  });
+}
+
+CUresult cuEventSynchronize(CUevent event) {
+  return Call(__func__, [&](State& state) {
+    WL_REQUIRE_HANDLE(state.events, event);
+    const Event& mark = state.events.at(event);
+    WL_REQUIRE(mark.stream != nullptr, "the event was never recorded");
+    const uint64_t copies = CopiesBefore(state, mark);
+    if (copies > 0) Advance(state, state.streams.at(mark.stream), copies);
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuEventDestroy(CUevent event) {
+  return Call(__func__, [&](State& state) {
+    WL_REQUIRE_HANDLE(state.events, event);
+    state.events.erase(event);
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
+  return Call(__func__, [&](State& state) {
+    return Enqueue(state, {.from = reinterpret_cast<uint64_t>(from), .to = to, .row_bytes = bytes},
+                   stream);
+  });
+}
+
+CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* copy, CUstream stream) {
+  return Call(__func__, [&](State& state) {
+    WL_REQUIRE(copy->srcMemoryType == CU_MEMORYTYPE_HOST, "the source must be host memory");
+    WL_REQUIRE(copy->dstMemoryType == CU_MEMORYTYPE_DEVICE, "the target must be device memory");
+    WL_REQUIRE(copy->srcPitch >= copy->srcXInBytes + copy->WidthInBytes,
+               "the source pitch is less than the width");
+    WL_REQUIRE(copy->dstPitch >= copy->dstXInBytes + copy->WidthInBytes,
+               "the target pitch is less than the width");
+    WL_REQUIRE(std::max(copy->srcPitch, copy->dstPitch) <= state.settings.max_pitch,
+               "a pitch is over the maximum");
+    const auto host = reinterpret_cast<uint64_t>(copy->srcHost);
+    return Enqueue(state,
+                   {.from = host + copy->srcY * copy->srcPitch + copy->srcXInBytes,
+                    .from_pitch = copy->srcPitch,
+                    .to = copy->dstDevice + copy->dstY * copy->dstPitch + copy->dstXInBytes,
+                    .to_pitch = copy->dstPitch,
+                    .row_bytes = copy->WidthInBytes,
+                    .rows = copy->Height},
+                   stream);
+  });
+}
+
+// Runs on the default stream, so it waits for no copy on a non-blocking one.
+CUresult cuMemcpyDtoH(void* into, CUdeviceptr from, size_t bytes) {
+  return Call(__func__, [&](State& state) {
+    WL_REQUIRE_CONTEXT(state);
+    const CUresult result =
+        CheckAccess(state, ContextStack().back(), from, bytes, CU_MEM_ACCESS_FLAGS_PROT_READ);
+    if (result != CUDA_SUCCESS) return result;
+    ForEachPart(state, from, bytes,
+                [&](VideoMemory& memory, uint64_t offset, uint64_t done, uint64_t part) {
+                  memory.Read(offset, static_cast<std::byte*>(into) + done, part);
+                });
+    Evict(state, from, bytes);
+    return CUDA_SUCCESS;
+  });
+}
+
+}  // extern "C"
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
+
+}  // namespace weightlift::stand_in
