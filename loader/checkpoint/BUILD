@@ -96,3 +96,22 @@ cc_library(
         "//loader/base:testing",
     ],
 )
+
+cc_test(
+    name = "checkpoint_test",
+    size = "small",
+    srcs = [
+        "assembly_test.cc",
+        "header_test.cc",
+        "scan_fixture.h",
+        "selection_test.cc",
+        "verify_test.cc",
+    ],
+    deps = [
+        ":manifest_wire",
+        ":scan",
+        ":scan_steps",
+        ":testing",
+        "//loader/storage:local_storage",
+    ],
+)

@@ -221,6 +221,7 @@ class Assembler {
       // Spread over the first ranks, whose number no axis of a mesh over all ranks could have.
       const Source& source = sources_[i];
       if (source.files != source.last_rank || ranks % source.files == 0) continue;
+      if (tensors_[i].pieces.size() < source.files) continue;  // An empty piece marks its end.
       const uint32_t next = source.last_rank + 1;
       const uint32_t part = parts_[source.first_file];
       if (parts_by_rank_[next].contains(part)) continue;

@@ -10,10 +10,10 @@
 namespace weightlift {
 namespace {
 
-// Latin-1, so that any bytes match a dot.
+// A dot matches any byte.
 class Pattern : public RE2 {
  public:
-  explicit Pattern(const char* pattern) : RE2(pattern, RE2::Latin1) {}
+  explicit Pattern(const char* pattern) : RE2(absl::StrCat("(?s)", pattern), RE2::Latin1) {}
 };
 
 const Pattern kWeights(R"((.+)\.(?i:safetensors|safetensor|sft))");

@@ -119,9 +119,7 @@ class Selector {
     if (sets.size() > 1) {
       const auto counted = [](const Set& set) { return set[0].parts.has_value(); };
       if (standing != Standing::kUnknown || std::ranges::any_of(sets, counted)) {
-        return Refusal(Folder(), " holds several sets of weights and no index: those of ",
-                       ListSome(FirstNames(sets)),
-                       "; give the path of one file, or move the unwanted set away");
+        return RefuseSeveral(sets);
       }
       Warn(Folder(), " has no index, so ", ListSome(FirstNames(sets)),
            " are loaded as one checkpoint; give the path of one file if they are unrelated");
@@ -131,6 +129,12 @@ class Selector {
       for (const WeightsName& name : set) selection_.files.push_back(name.name);
     }
     return absl::OkStatus();
+  }
+
+  absl::Status RefuseSeveral(const std::vector<Set>& sets) const {
+    return Refusal(Folder(), " holds several sets of weights and no index: those of ",
+                   ListSome(FirstNames(sets)),
+                   "; give the path of one file, or move the unwanted set away");
   }
 
   absl::Status RefuseVariant() const {
@@ -150,9 +154,13 @@ class Selector {
 
   absl::Status CheckSeries(const Set& set) {
     const WeightsName& first = set[0];
-    // A lone file that ends in a number is no series.
-    if (!first.part ||
-        (!first.parts && set.size() == 1 && StandingOf(first.stem) == Standing::kUnknown)) {
+    if (!first.part) return absl::OkStatus();
+    if (!first.parts && set.size() == 1) {
+      // Its number may as well be a training step or a version.
+      if (first.part > 1U && StandingOf(first.stem) == Standing::kMain) {
+        Warn(Folder(), " holds only ", Quote(first.name),
+             "; if that is a shard, others are missing");
+      }
       return absl::OkStatus();
     }
     std::set<uint32_t> present;
@@ -164,6 +172,9 @@ class Selector {
         std::max(*present.rbegin(), from_zero && declared > 0 ? declared - 1 : declared);
     const uint32_t absent = last + (from_zero ? 1 : 0) - present.size();
     if (absent == 0) return absl::OkStatus();
+    if (!first.parts && absent > present.size()) {
+      return RefuseSeveral({{first}, {set[1]}});  // Steps or versions rather than shards.
+    }
     uint32_t part = 1;
     while (present.contains(part)) ++part;
     const std::string lacks =

@@ -1,0 +1,128 @@
+#include "loader/checkpoint/verify.h"
+
+#include <array>
+#include <atomic>
+#include <set>
+
+#include "loader/base/units.h"
+#include "loader/checkpoint/sample.h"
+#include "loader/checkpoint/scan_fixture.h"
+
+namespace weightlift {
+namespace {
+
+constexpr auto kDiffers = absl::StatusCode::kFailedPrecondition;
+
+class Verify : public ScanFixture {
+ protected:
+  Verify() {
+    options_.sample = true;
+    for (uint64_t i = 0; i < 40; ++i) {
+      const uint64_t bytes = i % 2 == 0 ? 9001 : 3;
+      tensors_.push_back({absl::StrCat("t", i), DType::kU8, {bytes}, std::string(bytes, 'x')});
+    }
+    WriteSafetensors(folder_, "scanned/model.safetensors", tensors_);
+  }
+
+  // Scans the original, and opens its first file at `at`.
+  absl::StatusOr<std::vector<std::unique_ptr<File>>> Open(std::string_view at) {
+    WL_ASSIGN_OR_RETURN(const Scan scan, ScanAt("scanned"));
+    progress_ = 0;
+    return OpenVerified(*storage_, Path(at), scan.manifest, std::array{0U}, [&] { ++progress_; });
+  }
+
+  absl::Status OpenCopy(const std::vector<TestTensor>& tensors) {
+    WriteSafetensors(folder_, "copy/model.safetensors", tensors);
+    return Open("copy").status();
+  }
+
+  std::vector<TestTensor> tensors_;
+  std::atomic<int> progress_ = 0;
+};
+
+TEST_F(Verify, OnlyACopyIsSampled) {
+  WL_EXPECT_OK(Open("scanned"));
+  EXPECT_EQ(progress_, 1);
+  WL_EXPECT_OK(OpenCopy(tensors_));
+  EXPECT_GT(progress_, 40);
+}
+
+TEST_F(Verify, OtherWaysToNameTheCheckpoint) {
+  WriteSafetensors(folder_, "renamed", tensors_);
+  WriteSafetensors(folder_, "hub/snapshots/r/model.safetensors", tensors_);
+  folder_.Write("hub/refs/main", "r");
+  PutIndex("", "scanned/any.json");
+  for (const char* at : {"renamed", "hub", "scanned/any.json"}) WL_EXPECT_OK(Open(at));
+}
+
+TEST_F(Verify, OpensOnlyWhatIsWanted) {
+  Put("two/part1.safetensors", {"a"});
+  Put("two/part2.safetensors", {"b"});
+  Put("half/part2.safetensors", {"b"});
+  WL_ASSERT_OK_AND_ASSIGN(const Scan scan, ScanAt("two"));
+  const auto open = [&](std::string_view at, uint32_t file) {
+    return OpenVerified(*storage_, Path(at), scan.manifest, std::array{file});
+  };
+  WL_ASSERT_OK_AND_ASSIGN(const auto files, open("half", 1));
+  ASSERT_EQ(files.size(), 2);
+  EXPECT_EQ(files[0], nullptr);
+  EXPECT_EQ(files[1]->path(), Path("half/part2.safetensors"));
+  EXPECT_THAT(open("half", 0), IsError(absl::StatusCode::kNotFound, "half/part1.safetensors"));
+  EXPECT_THAT(open("half/part2.safetensors", 1), IsError(kDiffers, "is one file"));
+}
+
+TEST_F(Verify, AnotherSize) {
+  tensors_.pop_back();
+  EXPECT_THAT(OpenCopy(tensors_), IsError(kDiffers, "its size is"));
+}
+
+TEST_F(Verify, AnotherHeader) {
+  tensors_[7].dtype = DType::kI8;
+  EXPECT_THAT(OpenCopy(tensors_), IsError(kDiffers, "another header"));
+}
+
+TEST_F(Verify, AFineTuneOfAnyOneTensor) {
+  for (size_t i = 0; i < tensors_.size(); ++i) {
+    std::vector<TestTensor> tuned = tensors_;
+    tuned[i].bytes.assign(tuned[i].bytes.size(), 'y');
+    EXPECT_THAT(OpenCopy(tuned), IsError(kDiffers, "other content")) << i;
+  }
+}
+
+TEST_F(Verify, AHeaderOfSeveralBlocks) {
+  tensors_[0].name.assign(2 * kMiB, 'n');
+  WriteSafetensors(folder_, "scanned/model.safetensors", tensors_);
+  WL_EXPECT_OK(OpenCopy(tensors_));
+  tensors_[0].name.back() = 'm';
+  EXPECT_THAT(OpenCopy(tensors_), IsError(kDiffers, "another header"));
+}
+
+TEST(SampleWindows, LieWithinThePieceAndOnePage) {
+  for (const uint64_t bytes : {uint64_t{1}, uint64_t{700}, 2 * kPageBytes, 5 * kGiB + 1}) {
+    for (const uint64_t offset : {8, 4095, 4096}) {
+      const auto windows = SampleWindows(std::array{ByteRange{offset, bytes}});
+      EXPECT_GE(windows.size(), bytes < kPageBytes ? 1 : 16);
+      for (const ByteRange& window : windows) {
+        EXPECT_GT(window.bytes, 0);
+        EXPECT_GE(window.offset, offset);
+        EXPECT_LE(window.offset + window.bytes, offset + bytes);
+        EXPECT_EQ(window.offset / kPageBytes, (window.offset + window.bytes - 1) / kPageBytes);
+      }
+    }
+  }
+}
+
+TEST(SampleWindows, MeetEveryKindOfTensorInRepeatingLayers) {
+  for (const uint64_t period : {2, 3, 8, 9, 16}) {
+    std::vector<ByteRange> pieces(512 * period);
+    for (size_t i = 0; i < pieces.size(); ++i) pieces[i] = {i * 100, 100};
+    const auto windows = SampleWindows(pieces);
+    std::set<uint64_t> kinds;
+    for (const ByteRange& window : windows) kinds.insert(window.offset / 100 % period);
+    EXPECT_EQ(windows.size(), 512);
+    EXPECT_EQ(kinds.size(), period);
+  }
+}
+
+}  // namespace
+}  // namespace weightlift
