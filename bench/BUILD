@@ -7,6 +7,7 @@ filegroup(
 cc_binary(
     name = "read_probe",
     srcs = ["read_probe.cc"],
+    visibility = ["//tools:__pkg__"],
     deps = [
         "@env//:absl",
         "@env//:crypto",

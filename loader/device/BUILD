@@ -94,14 +94,29 @@ cc_library(
     ],
 )
 
-stand_in_cc_test(
-    name = "conformance_test",
+cc_library(
+    name = "conformance",
+    testonly = True,
     srcs = ["conformance_test.cc"],
-    visibility = ["//tools:__pkg__"],
     deps = [
         ":devices",
         ":host_memory",
+        "//loader/device/stand_in:testing",
     ],
+    alwayslink = True,
+)
+
+stand_in_cc_test(
+    name = "conformance_test",
+    deps = [":conformance"],
+)
+
+# The same suite, on whichever driver the machine has.
+cc_binary(
+    name = "device_suite",
+    testonly = True,
+    visibility = ["//tools:__pkg__"],
+    deps = [":conformance"],
 )
 
 stand_in_cc_test(

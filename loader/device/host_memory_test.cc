@@ -33,8 +33,7 @@ TEST(HostMemoryTest, IsUnmappedByItsLastOwner) {
   Fallbacks fallbacks;
   std::optional<HostMemory> first = HostMemory::Allocate(kPageBytes, fallbacks).value();
   void* start = first->span().data();
-  std::optional<HostMemory> second = std::move(*first);
-  first.reset();
+  std::optional<HostMemory> second = std::exchange(first, std::nullopt);
   EXPECT_EQ(msync(start, kPageBytes, MS_ASYNC), 0);
   second.reset();
   EXPECT_NE(msync(start, kPageBytes, MS_ASYNC), 0);

@@ -125,9 +125,11 @@ bool Touches(const Ranges& ranges, uint64_t start, uint64_t bytes) {
 
 }  // namespace weightlift::stand_in
 
-#define WL_REQUIRE_OR(condition, result, what)                                \
-  do {                                                                        \
-    if (!(condition)) return ::weightlift::stand_in::Violation(result, what); \
+#define WL_REQUIRE_OR(condition, result, what)                \
+  do {                                                        \
+    if (const bool wl_holds = (condition); !wl_holds) {       \
+      return ::weightlift::stand_in::Violation(result, what); \
+    }                                                         \
   } while (false)
 #define WL_REQUIRE(condition, what) WL_REQUIRE_OR(condition, CUDA_ERROR_INVALID_VALUE, what)
 #define WL_REQUIRE_DEVICE(state, device) \

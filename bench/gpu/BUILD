@@ -1,0 +1,10 @@
+cc_binary(
+    name = "copy_probe",
+    srcs = ["copy_probe.cc"],
+    visibility = ["//tools:__pkg__"],
+    deps = [
+        "//loader/base",
+        "//loader/device:devices",
+        "//loader/device:host_memory",
+    ],
+)

@@ -1,0 +1,1 @@
+"""The GPU benchmark, which the GPU kit runs."""
