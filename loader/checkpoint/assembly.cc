@@ -99,13 +99,13 @@ class Assembler {
         return !entry.origin || !split.contains(entry.name);
       });
     }
-    if (found < index.file_of.size()) return RefuseAbsent(index, headers);
     if (from_torch && index.total_size > bytes) {
       return Refusal(Printable(index.path), " counts ", *index.total_size,
                      " bytes of tensors, but its files hold ", bytes,
                      ", as when ranks overwrite each other's pieces; save it again with "
-                     "save_distributed=True");
+                     "save_distributed=True, or correct total_size if you edited the index");
     }
+    if (found < index.file_of.size()) return RefuseAbsent(index, headers);
     if (!unlisted.empty()) {
       std::ranges::sort(unlisted);
       unlisted.erase(std::ranges::unique(unlisted).begin(), unlisted.end());
@@ -189,7 +189,7 @@ class Assembler {
 
   absl::Status CheckWhole(const StoredTensor& tensor) const {
     const absl::Status status = CheckTiling(tensor, files_);
-    if (status.ok()) return status;
+    if (status.ok()) return absl::OkStatus();
     const std::optional<uint32_t> absent = FirstAbsentRank();
     return Refusal(Folder(), ": tensor ", Quote(tensor.name),
                    " of a sharded torch save: ", status.message(),

@@ -128,7 +128,8 @@ absl::StatusOr<Index> ReadIndex(Storage& storage, const std::string& path) {
                    "); give the checkpoint's folder, or download the index again");
   }
   if (const std::optional<std::string> other = ExplainContent(start)) return Refusal(what, *other);
-  return Refusal(what, json.status().message(), "; it may be truncated, so download it again");
+  return Refusal(what, json.status().message(),
+                 "; if it is truncated, download it again, and if it was edited, correct it");
 }
 
 }  // namespace weightlift

@@ -10,20 +10,17 @@
 namespace weightlift {
 namespace {
 
-// A dot matches any byte.
-class Pattern : public RE2 {
- public:
-  explicit Pattern(const char* pattern) : RE2(absl::StrCat("(?s)", pattern), RE2::Latin1) {}
-};
-
-const Pattern kWeights(R"((.+)\.(?i:safetensors|safetensor|sft))");
-const Pattern kIndex(R"((.+)\.safetensors\.index(\.[^.]+)?\.json)");
-const Pattern kCounted(R"((.*?)[-_.]?(\d{1,9})[-_]of[-_](\d{1,9})(\..+)?)");
-const Pattern kNumbered(R"((.*?[^-_.\d])[-_.]?(\d{1,6}))");
-const Pattern kRanked(R"(shard-(\d{1,9})-(.+))");
-const Pattern kDotted(R"((.+)\.([^.]*[^.\d][^.]*))");
-const Pattern kUsualVariant(R"((?i)(b?fp?|float|bfloat|int)\d+(_\w+)?|(non?[-_])?ema|\d+bit)");
-const Pattern kPartNumber(R"((.*?)(\d+)((?:[-_]of[-_]\d+.*)|\D*|\.[^.]+\.[^.]+))");
+// With (?s) and Latin-1, a dot matches any byte.
+constexpr LazyRE2 kWeights = {R"((?s)(.+)\.(?i:safetensors|safetensor|sft))", RE2::Latin1};
+constexpr LazyRE2 kIndex = {R"((?s)(.+)\.safetensors\.index(\.[^.]+)?\.json)", RE2::Latin1};
+constexpr LazyRE2 kCounted = {R"((?s)(.*?)[-_.]?(\d{1,9})[-_]of[-_](\d{1,9})(\..+)?)", RE2::Latin1};
+constexpr LazyRE2 kNumbered = {R"((?s)(.*?[^-_.\d])[-_.]?(\d{1,6}))", RE2::Latin1};
+constexpr LazyRE2 kRanked = {R"((?s)shard-(\d{1,9})-(.+))", RE2::Latin1};
+constexpr LazyRE2 kDotted = {R"((?s)(.+)\.([^.]*[^.\d][^.]*))", RE2::Latin1};
+constexpr LazyRE2 kUsualVariant = {
+    R"((?s)(?i)(b?fp?|float|bfloat|int)\d+(_\w+)?|(non?[-_])?ema|\d+bit)", RE2::Latin1};
+constexpr LazyRE2 kPartNumber = {R"((?s)(.*?)(\d+)((?:[-_]of[-_]\d+.*)|\D*|\.[^.]+\.[^.]+))",
+                                 RE2::Latin1};
 
 }  // namespace
 
@@ -41,27 +38,27 @@ std::optional<WeightsName> ParseWeightsName(std::string_view name, std::string_v
   std::string after;
   uint32_t part = 0;
   uint32_t number = 0;
-  if (RE2::FullMatch(name, kIndex, &base, &after)) {
+  if (RE2::FullMatch(name, *kIndex, &base, &after)) {
     out.is_index = true;
     out.variant = absl::StripPrefix(after, ".");
-  } else if (!RE2::FullMatch(name, kWeights, &base)) {
+  } else if (!RE2::FullMatch(name, *kWeights, &base)) {
     return std::nullopt;
-  } else if (RE2::FullMatch(base, kCounted, &before, &part, &number, &after)) {
+  } else if (RE2::FullMatch(base, *kCounted, &before, &part, &number, &after)) {
     out.part = part;
     out.parts = number;
     base = absl::StrCat(absl::StripSuffix(before, ".safetensors"), after);
-    if (RE2::FullMatch(base, kRanked, &number, &after)) {
+    if (RE2::FullMatch(base, *kRanked, &number, &after)) {
       out.rank = number;
       base = after;
     }
   }
-  if (out.variant.empty() && RE2::FullMatch(base, kDotted, &before, &after) &&
+  if (out.variant.empty() && RE2::FullMatch(base, *kDotted, &before, &after) &&
       (after == asked_variant || StandingOf(before) == Standing::kMain ||
-       RE2::FullMatch(after, kUsualVariant))) {
+       RE2::FullMatch(after, *kUsualVariant))) {
     base = before;
     out.variant = after;
   }
-  if (!out.is_index && !out.part && RE2::FullMatch(base, kNumbered, &before, &part)) {
+  if (!out.is_index && !out.part && RE2::FullMatch(base, *kNumbered, &before, &part)) {
     base = before;
     out.part = part;
   }
@@ -85,7 +82,7 @@ std::string NameOfPart(const WeightsName& name, uint32_t part) {
   std::string before;
   std::string digits;
   std::string after;
-  CHECK(RE2::FullMatch(name.name, kPartNumber, &before, &digits, &after)) << name.name;
+  CHECK(RE2::FullMatch(name.name, *kPartNumber, &before, &digits, &after)) << name.name;
   const int width = digits.starts_with('0') ? static_cast<int>(digits.size()) : 0;
   return absl::StrFormat("%s%0*d%s", before, width, part, after);
 }
