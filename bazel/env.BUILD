@@ -85,12 +85,32 @@ toolchain(
 ) for name, flags, deps in [
     ("absl", "%{abseil}", []),
     ("crypto", "-lcrypto", []),
-    ("grpc", "-lgrpc++ -lgrpc -lgpr", [":protobuf"]),
-    ("grpc_reflection", "-lgrpc++_reflection", [":grpc"]),
-    ("protobuf", "-lprotobuf -lutf8_validity", [":absl"]),
-    ("re2", "-lre2", [":absl"]),
+    (
+        "grpc",
+        "-lgrpc++ -lgrpc -lgpr",
+        [":protobuf"],
+    ),
+    (
+        "grpc_reflection",
+        "-lgrpc++_reflection",
+        [":grpc"],
+    ),
+    (
+        "protobuf",
+        "-lprotobuf",
+        [
+            ":absl",
+            ":utf8",
+        ],
+    ),
+    (
+        "re2",
+        "-lre2",
+        [":absl"],
+    ),
     ("simdjson", "-lsimdjson", []),
     ("uring", "-luring", []),
+    ("utf8", "-lutf8_validity", []),
     ("xxhash", "-lxxhash", []),
 ]]
 

@@ -9,6 +9,7 @@ cc_library(
         "text.cc",
     ],
     hdrs = [
+        "clock.h",
         "descriptor.h",
         "fallbacks.h",
         "machine.h",
@@ -16,8 +17,12 @@ cc_library(
         "status.h",
         "text.h",
         "units.h",
+        "waker.h",
     ],
-    deps = ["@env//:absl"],
+    deps = [
+        "@env//:absl",
+        "@env//:utf8",
+    ],
 )
 
 cc_library(

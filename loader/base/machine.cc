@@ -4,6 +4,7 @@
 
 #include <array>
 #include <climits>
+#include <cstdlib>
 #include <fstream>
 
 namespace weightlift {
@@ -20,6 +21,11 @@ const std::string& MachineId() {
 std::string HostName() {
   std::array<char, HOST_NAME_MAX + 1> name{};
   return gethostname(name.data(), name.size() - 1) == 0 ? name.data() : "unknown";
+}
+
+std::string EnvironmentVariable(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): we never set any.
+  return value == nullptr ? "" : value;
 }
 
 }  // namespace weightlift

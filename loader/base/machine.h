@@ -9,4 +9,7 @@ const std::string& MachineId();
 
 std::string HostName();
 
+// Empty if it is not set.
+std::string EnvironmentVariable(const char* name);
+
 }  // namespace weightlift

@@ -23,7 +23,7 @@ bool IsRefusal(const absl::Status& status) {
 }
 
 absl::Status Annotate(const absl::Status& status, std::string_view context) {
-  if (status.ok()) return status;
+  if (status.ok() || context.empty()) return status;
   return {status.code(), absl::StrCat(context, ": ", status.message())};
 }
 

@@ -16,7 +16,7 @@ namespace weightlift {
 
 bool IsRefusal(const absl::Status& status);
 
-// The same error, as "context: message". OK stays OK.
+// The same error, as "context: message". OK stays OK, and an empty context adds nothing.
 absl::Status Annotate(const absl::Status& status, std::string_view context);
 
 // "No such file or directory", for an errno.

@@ -1,12 +1,17 @@
 #include "loader/base/text.h"
 
+#include <utf8_validity.h>
+
+#include <algorithm>
 #include <array>
 #include <cmath>
+#include <span>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 
 namespace weightlift {
@@ -19,6 +24,11 @@ std::string FormatBytes(uint64_t bytes) {
   int decimals = value < 10 ? 2 : 1;
   if (unit == 0 || value >= 100) decimals = 0;
   return absl::StrFormat("%.*f %s", decimals, value, kUnits[unit]);
+}
+
+std::string FormatRate(double bytes_per_second) {
+  return bytes_per_second >= 1e9 ? absl::StrFormat("%.2f GB/s", bytes_per_second / 1e9)
+                                 : absl::StrFormat("%.1f MB/s", bytes_per_second / 1e6);
 }
 
 absl::StatusOr<uint64_t> ParseBytes(std::string_view text) {
@@ -46,17 +56,24 @@ std::string Count(uint64_t count, std::string_view noun) {
   return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
 }
 
+std::string ListSome(const std::vector<std::string>& items) {
+  const size_t shown = std::min<size_t>(items.size(), 8);
+  std::string list = absl::StrJoin(std::span(items).first(shown), ", ");
+  if (shown < items.size()) absl::StrAppend(&list, " and ", items.size() - shown, " more");
+  return list;
+}
+
 std::string Printable(std::string_view text) {
   std::string out;
   out.reserve(text.size());
+  size_t valid_end = 0;
   for (size_t i = 0; i < text.size(); ++i) {
+    if (i >= valid_end) valid_end = i + utf8_range::SpanStructurallyValid(text.substr(i));
     const auto byte = static_cast<unsigned char>(text[i]);
-    const auto next = static_cast<unsigned char>(i + 1 < text.size() ? text[i + 1] : 0);
-    if (byte < 0x20 || byte == 0x7f) {
+    if (i == valid_end || byte < 0x20 || byte == 0x7f) {
       absl::StrAppendFormat(&out, "\\x%02x", byte);
-    } else if (byte == 0xc2 && next >= 0x80 && next < 0xa0) {  // The C1 controls, in UTF-8.
-      absl::StrAppendFormat(&out, "\\u%04x", next);
-      ++i;
+    } else if (byte == 0xc2 && static_cast<unsigned char>(text[i + 1]) < 0xa0) {  // A C1 control.
+      absl::StrAppendFormat(&out, "\\u%04x", static_cast<unsigned char>(text[++i]));
     } else {
       out += text[i];
     }

@@ -28,6 +28,8 @@ TEST(Text, RefusesWhatIsNotASize) {
   }
 }
 
+TEST(Text, EscapesInvalidUtf8) { EXPECT_EQ(Printable("\xe9t\xc3\xa9\xc2"), "\\xe9t\xc3\xa9\\xc2"); }
+
 TEST(Text, EscapesControlCharactersOnly) {
   EXPECT_EQ(Quote("a\x1b[2J\n\xc2\x9b\xc3\xa9"), "'a\\x1b[2J\\x0a\\u009b\xc3\xa9'");
 }

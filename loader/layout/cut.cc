@@ -1,0 +1,56 @@
+#include "loader/layout/cut.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "loader/base/units.h"
+
+namespace weightlift {
+namespace {
+
+struct Chunk {
+  uint64_t begin = 0;
+  uint64_t size = 0;
+};
+
+// The device's chunk of a segment, in elements from the segment's start.
+Chunk ChunkOf(uint64_t segment, const DimSplit& split, uint32_t device) {
+  Chunk chunk{.begin = 0, .size = segment / split.granule};
+  for (const MeshAxis& axis : split.axes) {
+    const uint64_t full = CeilDiv(chunk.size, axis.size);
+    const uint64_t skipped = std::min(chunk.size, full * axis.CoordinateOf(device));
+    chunk = {.begin = chunk.begin + skipped, .size = std::min(full, chunk.size - skipped)};
+  }
+  return {.begin = chunk.begin * split.granule, .size = chunk.size * split.granule};
+}
+
+}  // namespace
+
+Shard Cut::ShardOn(uint32_t global_device) const {
+  Shard shard{.shape = shape};
+  if (ElementCount(shape) > 0) {
+    shard.fills.push_back({.from = Dims(shape.size()), .to = Dims(shape.size()), .extent = shape});
+  }
+  for (const DimSplit& split : splits) {
+    decltype(shard.fills) narrowed;
+    uint64_t segment_begin = 0;
+    uint64_t held = 0;
+    for (const uint64_t segment : split.segments) {
+      if (const Chunk chunk = ChunkOf(segment, split, global_device); chunk.size > 0) {
+        for (Fill fill : shard.fills) {
+          fill.from[split.dim] = segment_begin + chunk.begin;
+          fill.to[split.dim] = held;
+          fill.extent[split.dim] = chunk.size;
+          narrowed.push_back(std::move(fill));
+        }
+        held += chunk.size;
+      }
+      segment_begin += segment;
+    }
+    shard.shape[split.dim] = held;
+    shard.fills = std::move(narrowed);
+  }
+  return shard;
+}
+
+}  // namespace weightlift

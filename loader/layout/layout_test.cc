@@ -1,0 +1,140 @@
+#include "absl/strings/str_cat.h"
+#include "loader/base/testing.h"
+#include "loader/layout/apply.h"
+#include "loader/layout/rules.h"
+#include "loader/layout/testing.h"
+
+namespace weightlift {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+
+auto Refused(const char* text) { return IsError(absl::StatusCode::kInvalidArgument, text); }
+
+absl::StatusOr<Sharding> Apply(const std::vector<TensorSpec>& tensors, std::string_view rules,
+                               std::string_view mesh, uint32_t devices) {
+  WL_ASSIGN_OR_RETURN(const v1::Layout layout,
+                      ParseLayout(absl::StrCat(R"({"rules": [)", rules, "]}")));
+  return ApplyLayout(ManifestOf(tensors), layout, mesh, devices);
+}
+
+absl::StatusOr<Sharding> Split(const Dims& shape, std::string_view splits, std::string_view mesh,
+                               uint32_t devices) {
+  return Apply({{"w", shape}}, absl::StrCat(R"({"match": "w", "split": [)", splits, "]}"), mesh,
+               devices);
+}
+
+// Each device's boxes of the first tensor, as "origin+extent".
+std::vector<std::string> Boxes(const absl::StatusOr<Sharding>& sharding, uint32_t devices) {
+  std::vector<std::string> all(devices);
+  for (uint32_t device = 0; device < devices; ++device) {
+    for (const Fill& fill : sharding.value().cuts[0].ShardOn(device).fills) {
+      absl::StrAppend(&all[device], FormatDims(fill.from), "+", FormatDims(fill.extent));
+    }
+  }
+  return all;
+}
+
+TEST(Split, UnevenChunksLeaveTheLastShortOrEmpty) {
+  EXPECT_THAT(Boxes(Split({5}, R"({"axes": ["x"]})", "", 4), 4),
+              ElementsAre("[0]+[2]", "[2]+[2]", "[4]+[1]", ""));
+}
+
+TEST(Split, AxesOfOneDimensionSplitInTurn) {
+  EXPECT_THAT(Boxes(Split({10}, R"({"axes": ["a", "b"]})", "a=2,b=2", 4), 4),
+              ElementsAre("[0]+[3]", "[3]+[2]", "[5]+[3]", "[8]+[2]"));
+  EXPECT_THAT(Boxes(Split({10}, R"({"axes": ["b", "a"]})", "a=2,b=2", 4), 4),
+              ElementsAre("[0]+[3]", "[5]+[3]", "[3]+[2]", "[8]+[2]"));
+}
+
+TEST(Split, SeveralDimensionsAtOnce) {
+  EXPECT_THAT(
+      Boxes(Split({2, 6}, R"({"dim": -1, "axes": ["a"]}, {"axes": ["b"]})", "a=2,b=2", 4), 4),
+      ElementsAre("[0, 0]+[1, 3]", "[1, 0]+[1, 3]", "[0, 3]+[1, 3]", "[1, 3]+[1, 3]"));
+}
+
+TEST(Split, SegmentsAreCutByThemselvesInGranules) {
+  EXPECT_THAT(Boxes(Split({16}, R"({"axes": ["x"], "segments": [12, 4], "granule": 4})", "", 2), 2),
+              ElementsAre("[0]+[8][12]+[4]", "[8]+[4]"));
+}
+
+TEST(Split, RefusesWhatDoesNotSuitTheTensor) {
+  EXPECT_THAT(Split({4}, R"({"dim": 1, "axes": ["x"]})", "", 2),
+              Refused("'w' of shape [4]: it has no dimension 1"));
+  EXPECT_THAT(Split({10}, R"({"axes": ["x"], "granule": 4})", "", 2), Refused("inside a granule"));
+  EXPECT_THAT(Split({8}, R"({"axes": ["x"], "segments": [2, 6], "granule": 4})", "", 2),
+              Refused("a segment of dimension 0"));
+  EXPECT_THAT(Split({8}, R"({"axes": ["x"], "segments": [9, "18446744073709551615"]})", "", 2),
+              Refused("add up to"));
+  EXPECT_THAT(Split({8}, R"({"axes": ["a"]}, {"dim": -1, "axes": ["b"]})", "a=2,b=1", 2),
+              Refused("split twice"));
+}
+
+TEST(Mesh, MustMatchTheJobAndTheRules) {
+  const char* const split = R"({"axes": ["a", "b"]})";
+  EXPECT_THAT(Split({8}, split, "", 4), Refused("a=N,b=N"));
+  EXPECT_THAT(Split({8}, split, "a=4", 4), Refused("axis 'b'"));
+  EXPECT_THAT(Split({8}, split, "a=4,b=2", 4), Refused("has 8 devices, but the job has 4"));
+  EXPECT_THAT(Split({8}, split, "a=2,a=2", 4), Refused("twice"));
+  EXPECT_THAT(Split({8}, split, "a=65536,b=65536", 4), Refused("more than"));
+  for (const char* mesh : {"a", "a=0", "=4", "a=-4", "a=4,", "a=2x2"}) {
+    EXPECT_THAT(Split({8}, split, mesh, 4), Refused("such as")) << mesh;
+  }
+}
+
+TEST(Rules, TheFirstWholeMatchWinsAndIdleRulesAreNamed) {
+  WL_ASSERT_OK_AND_ASSIGN(const Sharding sharding, Apply({{"a.w", {4}}, {"b.w", {4}}, {"c", {4}}},
+                                                         R"({"match": "a\\..*", "skip": true},
+      {"match": ".*\\.w", "split": [{"axes": ["x"]}]}, {"match": "b.w"}, {"match": "b"})",
+                                                         "", 2));
+  ASSERT_EQ(sharding.targets.size(), 2U);
+  EXPECT_THAT(sharding.cuts[sharding.targets[0].cut].ShardOn(1).shape, ElementsAre(2));
+  EXPECT_THAT(sharding.cuts[sharding.targets[1].cut].ShardOn(1).shape, ElementsAre(4));
+  EXPECT_THAT(sharding.warnings,
+              ElementsAre(HasSubstr("rule 3 ('b.w') matches no tensor that an earlier"),
+                          HasSubstr("rule 4 ('b') matches no tensor;")));
+}
+
+TEST(Rules, FsdpSplitsEveryNameAndReplicatesScalars) {
+  WL_ASSERT_OK_AND_ASSIGN(const Sharding sharding,
+                          ApplyLayout(ManifestOf({{"two\nlines", {4, 3}}, {"scalar", {}}}),
+                                      PresetLayout("fsdp").value_or(v1::Layout()), "", 2));
+  EXPECT_EQ(sharding.mesh, "fsdp=2");
+  EXPECT_THAT(sharding.cuts[0].ShardOn(1).shape, ElementsAre(2, 3));
+  EXPECT_EQ(sharding.cuts[1].BytesOf(sharding.cuts[1].ShardOn(1)), 4U);
+  EXPECT_THAT(sharding.warnings, IsEmpty());
+}
+
+TEST(RuleFile, OpensAsWindowsSavesIt) {
+  WL_ASSERT_OK_AND_ASSIGN(const v1::Layout layout,
+                          ParseLayout("\xef\xbb\xbf{\r\n\"rules\": [{\"match\": \"w\"}]}\r\n"));
+  EXPECT_EQ(layout.rules(0).match(), "w");
+}
+
+TEST(RuleFile, NamesEachMistake) {
+  const std::vector<std::pair<std::string, const char*>> mistakes = {
+      {"", "not valid JSON"},
+      {std::string("\xff\xfe{\0}\0", 6), "UTF-16"},
+      {R"({"rules": [{"match": "a\.b"}]})", "not valid JSON"},
+      {"[]", "must be a JSON object"},
+      {R"({"version": 2, "novel": 1})", "version 2"},
+      {R"({"rules": [], "rules": []})", "given twice"},
+      {R"({"rules": [{"match": "w", "split": [{"axis": "x"}]}]})",
+       "split 1 of rule 1 has the unknown field 'axis'"},
+      {R"({"rules": [{"match": "w", "split": [{"axes": "x"}]}]})", "must be a list"},
+      {R"({"rules": [{"match": "w", "split": [{"dim": null, "axes": ["x"]}]}]})", "is null"},
+      {R"({"rules": [{"match": "w", "split": [{"dim": 0.5, "axes": ["x"]}]}]})", "dim"},
+      {R"({"rules": [{"match": "w", "split": [{"dim": 0}]}]})", "no 'axes'"},
+      {R"({"rules": [{"match": "w", "split": [{"axes": ["x", "x"]}]}]})", "'x' twice"},
+      {R"({"rules": [{"match": "w", "split": [{"axes": ["x"], "granule": 0}]}]})", "at least 1"},
+      {R"({"rules": [{"match": "w", "skip": true, "split": [{"axes": ["x"]}]}]})", "both"},
+      {R"({"rules": [{"match": "*.bias"}]})", "rule 1 ('*.bias'): it is not an RE2 pattern"},
+      {R"({"rules": [{"skip": true}]})", "no 'match'"},
+  };
+  for (const auto& [json, cause] : mistakes) EXPECT_THAT(ParseLayout(json), Refused(cause)) << json;
+}
+
+}  // namespace
+}  // namespace weightlift
