@@ -16,3 +16,24 @@ cc_proto(
     name = "report",
     src = "weightlift/v1/report.proto",
 )
+
+cc_proto(
+    name = "load",
+    src = "weightlift/v1/load.proto",
+    deps = [
+        ":layout",
+        ":report",
+    ],
+)
+
+cc_proto(
+    name = "control",
+    src = "weightlift/internal/control.proto",
+    deps = [":load"],
+)
+
+cc_proto(
+    name = "group",
+    src = "weightlift/internal/group.proto",
+    deps = [":load"],
+)

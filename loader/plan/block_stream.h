@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "loader/plan/host_plan.h"
+#include "loader/plan/placement.h"
+#include "loader/plan/wanted_ranges.h"
+
+namespace weightlift {
+
+// One read, and where its bytes go.
+struct Block {
+  uint32_t file = 0;
+  // Fits a staging slot even when rounded outwards to whole pages.
+  Range range;
+  // From offsets in the file to offsets in the devices' buffers.
+  std::vector<Put> puts;
+};
+
+// A host's one forward pass. Blocks are made on demand, so a checkpoint of any size takes the same
+// memory. They share no page, and add up to HostPlan::storage_bytes.
+class BlockStream {
+ public:
+  // Both outlive the stream.
+  BlockStream(const HostPlan& host, const Placement& placement)
+      : host_(host), placement_(placement) {}
+
+  std::optional<Block> Next();
+
+ private:
+  // Makes `pending_` non-empty, or returns false at the end of the pass.
+  bool Refill();
+  // Moves the front of `pending_`, up to `end`, into the block.
+  void Take(uint64_t end, Block& block);
+
+  const HostPlan& host_;
+  const Placement& placement_;
+
+  size_t next_source_ = 0;
+  const Plan::Source* source_ = nullptr;
+  WantedRanges ranges_;  // Of `source_`.
+  std::optional<uint32_t> file_;
+  Range pending_;  // In `file_`.
+  // For each device, its latest put in the block being made.
+  std::vector<std::optional<size_t>> latest_put_;
+};
+
+}  // namespace weightlift

@@ -1,0 +1,146 @@
+#include "loader/plan/host_plan.h"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "loader/base/status.h"
+#include "loader/base/text.h"
+
+namespace weightlift {
+namespace {
+
+constexpr uint64_t kMaxBuffers = 4096;
+constexpr uint64_t kMaxBlockBytes = 8 * kMiB;
+constexpr uint64_t kMaxSlots = 256;
+
+// The part of `fill` that `piece` holds, with `from` counted from the piece's origin.
+std::optional<Fill> PartIn(const Piece& piece, Fill fill) {
+  for (size_t dim = 0; dim < fill.extent.size(); ++dim) {
+    const uint64_t begin = std::max(fill.from[dim], piece.origin[dim]);
+    const uint64_t end =
+        std::min(fill.from[dim] + fill.extent[dim], piece.origin[dim] + piece.shape[dim]);
+    if (begin >= end) return std::nullopt;
+    fill.to[dim] += begin - fill.from[dim];
+    fill.from[dim] = begin - piece.origin[dim];
+    fill.extent[dim] = end - begin;
+  }
+  return fill;
+}
+
+Staging StagingFor(uint64_t storage_bytes, uint64_t budget) {
+  if (storage_bytes == 0) return {};
+  // A small budget or a small read gets smaller blocks, so that several are still in flight.
+  const uint64_t wanted = std::min(budget / 16, std::max(storage_bytes / 16, 256 * kKiB));
+  const uint64_t block = std::clamp(RoundDown(wanted, kPageBytes), kPageBytes, kMaxBlockBytes);
+  const uint64_t slots = std::min({budget / block, CeilDiv(storage_bytes, block), kMaxSlots});
+  return {.block_bytes = block, .slots = static_cast<uint32_t>(slots)};
+}
+
+}  // namespace
+
+absl::StatusOr<HostPlan> HostPlan::Create(const Plan& plan, uint32_t host) {
+  HostPlan result(plan, host);
+  result.devices_.resize(plan.hosts()[host].devices);
+  WL_RETURN_IF_ERROR(result.CutForms());
+  WL_RETURN_IF_ERROR(result.MeasureDevices());
+  result.MeasureReads();
+  result.staging_ = StagingFor(result.storage_bytes_, plan.options().staging_bytes);
+  return result;
+}
+
+absl::Status HostPlan::CutForms() {
+  const Sharding& sharding = plan_->sharding();
+  shard_bytes_.resize(sharding.cuts.size() * devices_.size());
+  puts_.resize(plan_->forms().size());
+  for (uint32_t device = 0; device < devices_.size(); ++device) {
+    std::vector<Shard> shards;
+    shards.reserve(sharding.cuts.size());
+    for (const Cut& cut : sharding.cuts) {
+      const size_t index = shards.size() * devices_.size() + device;
+      shard_bytes_[index] = cut.BytesOf(shards.emplace_back(cut.ShardOn(first_device() + device)));
+    }
+    for (size_t form = 0; form < puts_.size(); ++form) {
+      const auto [target, piece] = plan_->forms()[form];
+      const StoredTensor& tensor = plan_->TensorOf(target);
+      const Shard& shard = shards[sharding.targets[target].cut];
+      for (const Fill& fill : shard.fills) {
+        const std::optional<Fill> part = PartIn(*piece, fill);
+        if (!part.has_value()) continue;
+        std::optional<StridedCopy> copy =
+            CopyOfBox(part->extent, DTypeBits(tensor.dtype), {piece->shape, part->from},
+                      {shard.shape, part->to});
+        if (!copy.has_value()) {
+          return absl::InvalidArgumentError(absl::StrCat(
+              "cannot split ", Quote(tensor.name), " of shape ", FormatDims(tensor.shape),
+              ": the cut for device ", first_device() + device, " falls inside a byte, since ",
+              DTypeName(tensor.dtype), " packs elements into ", DTypeBits(tensor.dtype),
+              " bits; give its rule a granule of whole bytes, or leave that dimension whole"));
+        }
+        puts_[form].push_back({.device = device, .copy = *std::move(copy)});
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status HostPlan::MeasureDevices() {
+  // The bound must hold in any order of shards, so that measuring never walks the tensors. In host
+  // memory it pads each to the widest element, and adds a page for each large run there could be.
+  const bool host_memory = kind() == DeviceKind::kCpu;
+  const uint64_t padding_unit = host_memory ? 8 : kCudaAlignment;
+  const uint64_t granularity = BufferGranularity(kind());
+  const uint64_t largest = RoundDown(plan_->options().max_buffer_bytes, granularity);
+  for (uint32_t device = 0; device < devices_.size(); ++device) {
+    DeviceNeeds& needs = devices_[device];
+    uint64_t shards = 0;
+    for (size_t cut = 0; cut < plan_->cut_uses().size(); ++cut) {
+      const uint64_t bytes = shard_bytes_[cut * devices_.size() + device];
+      const uint64_t uses = bytes > 0 ? plan_->cut_uses()[cut] : 0;
+      needs.weight_bytes += uses * bytes;
+      needs.bytes += uses * RoundUp(bytes, padding_unit);
+      shards += uses;
+    }
+    if (host_memory) needs.bytes += kPageBytes * std::min(shards, needs.weight_bytes / kLargeRun);
+    needs.bytes = RoundUp(needs.bytes, granularity);
+    if (CeilDiv(needs.bytes, largest) > kMaxBuffers) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("device ", first_device() + device, " would hold ", FormatBytes(needs.bytes),
+                       " in more than ", kMaxBuffers, " buffers; raise --max-buffer-bytes"));
+    }
+    needs.buffers.assign(needs.bytes / largest, largest);
+    if (needs.bytes % largest != 0) needs.buffers.push_back(needs.bytes % largest);
+  }
+  return absl::OkStatus();
+}
+
+void HostPlan::MeasureReads() {
+  struct Reads {
+    Range hull;
+    uint64_t bytes = 0;
+  };
+  std::vector<Reads> by_form(puts_.size());
+  for (size_t form = 0; form < puts_.size(); ++form) {
+    Reads& reads = by_form[form];
+    WantedRanges ranges(puts_[form]);
+    for (Range range = ranges.Next(); !range.empty(); range = ranges.Next()) {
+      reads.hull = {.begin = reads.bytes == 0 ? range.begin : reads.hull.begin, .end = range.end};
+      reads.bytes += range.size();
+    }
+  }
+  uint64_t end = 0;
+  for (const Plan::Source& source : plan_->sources()) {
+    const Reads& reads = by_form[source.form];
+    if (reads.bytes == 0) continue;
+    if (files_.empty() || files_.back() != source.file) {
+      files_.push_back(source.file);
+    } else if (const uint64_t gap = source.offset + reads.hull.begin - end; gap <= kMaxGap) {
+      storage_bytes_ += gap;
+    }
+    storage_bytes_ += reads.bytes;
+    end = source.offset + reads.hull.end;
+  }
+}
+
+}  // namespace weightlift

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "loader/plan/host_plan.h"
+
+namespace weightlift {
+
+// Where each of a host's shards lies in its device's buffers, taken side by side.
+//
+// On a GPU, shards start at multiples of 256 bytes. In host memory they start at multiples of
+// their element size, and a large run of shards that are neighbours in a file keeps its file
+// offset modulo the page size, so that direct reads can land in it.
+class Placement {
+ public:
+  explicit Placement(const HostPlan& host);
+
+  // `device` is local. 0 for an empty shard.
+  uint64_t Offset(uint32_t target, uint32_t device) const { return offsets_[device][target]; }
+
+ private:
+  std::vector<std::vector<uint64_t>> offsets_;
+};
+
+}  // namespace weightlift

@@ -1,0 +1,81 @@
+// A job's plan: a pure function of its manifest, sharding, hosts and options.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "loader/base/units.h"
+#include "loader/checkpoint/manifest.h"
+#include "loader/device/device_kind.h"
+#include "loader/layout/sharding.h"
+
+namespace weightlift {
+
+struct HostShape {
+  DeviceKind kind = DeviceKind::kCpu;
+  uint32_t devices = 1;
+};
+
+struct PlanOptions {
+  // The most host memory that a worker sets aside for blocks in flight.
+  uint64_t staging_bytes = 256 * kMiB;
+  uint64_t max_buffer_bytes = 4 * kGiB;
+};
+
+// Holds what all hosts share. HostPlan works out one host's part from it.
+class Plan {
+ public:
+  // Pieces that are the same box of tensors with the same cut are copied alike, so that is worked
+  // out once for each such form. This is the first piece of a form.
+  struct Form {
+    uint32_t target;
+    const Piece* piece;
+  };
+
+  // A stored piece of a target.
+  struct Source {
+    uint64_t offset;
+    uint32_t file;
+    uint32_t target;
+    uint32_t form;
+  };
+
+  // `sharding` is of this manifest, over these hosts' devices.
+  static absl::StatusOr<Plan> Create(std::shared_ptr<const Manifest> manifest, Sharding sharding,
+                                     std::vector<HostShape> hosts, PlanOptions options);
+
+  const Manifest& manifest() const { return *manifest_; }
+  const Sharding& sharding() const { return sharding_; }
+  const std::vector<HostShape>& hosts() const { return hosts_; }
+  const PlanOptions& options() const { return options_; }
+
+  // The global number of a host's first device.
+  uint32_t FirstDevice(uint32_t host) const { return first_devices_[host]; }
+
+  const StoredTensor& TensorOf(uint32_t target) const {
+    return manifest_->tensors()[sharding_.targets[target].tensor];
+  }
+  const Cut& CutOf(uint32_t target) const { return sharding_.cuts[sharding_.targets[target].cut]; }
+
+  // How many targets have each cut.
+  const std::vector<uint64_t>& cut_uses() const { return cut_uses_; }
+  const std::vector<Form>& forms() const { return forms_; }
+  // By file, then by offset.
+  const std::vector<Source>& sources() const { return sources_; }
+
+ private:
+  Plan() = default;
+
+  std::shared_ptr<const Manifest> manifest_;
+  Sharding sharding_;
+  std::vector<HostShape> hosts_;
+  PlanOptions options_;
+  std::vector<uint32_t> first_devices_;
+  std::vector<uint64_t> cut_uses_;
+  std::vector<Form> forms_;
+  std::vector<Source> sources_;
+};
+
+}  // namespace weightlift

@@ -1,0 +1,99 @@
+#include "loader/plan/spec.h"
+
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "loader/base/status.h"
+#include "loader/base/text.h"
+#include "loader/layout/apply.h"
+#include "loader/layout/rules.h"
+#include "loader/plan/host_plan.h"
+
+namespace weightlift {
+namespace {
+
+absl::StatusOr<v1::Layout> LayoutOf(const v1::LoadSpec& spec) {
+  if (spec.has_rules()) return spec.rules();
+  if (auto preset = PresetLayout(spec.preset().empty() ? "replicate" : spec.preset())) {
+    return *std::move(preset);
+  }
+  return absl::InvalidArgumentError(absl::StrCat("there is no built-in layout ",
+                                                 Quote(spec.preset()),
+                                                 "; use replicate, fsdp or a rule file"));
+}
+
+}  // namespace
+
+absl::Status CheckSpec(const v1::LoadSpec& spec) {
+  if (spec.checkpoint().empty()) return absl::InvalidArgumentError("no checkpoint is named");
+  if (spec.strategy() == "exchange") {
+    return absl::UnimplementedError("the strategy 'exchange' is not available yet; use local");
+  }
+  if (!spec.strategy().empty() && spec.strategy() != "auto" && spec.strategy() != "local") {
+    return absl::InvalidArgumentError(
+        absl::StrCat("there is no strategy ", Quote(spec.strategy()), "; use auto or local"));
+  }
+  WL_ASSIGN_OR_RETURN(const v1::Layout layout, LayoutOf(spec));
+  return CheckLayout(layout);
+}
+
+absl::StatusOr<Plan> MakePlan(std::shared_ptr<const Manifest> manifest, const v1::LoadSpec& spec,
+                              std::vector<HostShape> hosts) {
+  WL_RETURN_IF_ERROR(CheckSpec(spec));
+  uint64_t devices = 0;
+  for (const HostShape& host : hosts) devices += host.devices;
+  if (devices == 0 || devices > kMaxDevices) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("a job has from 1 to ", kMaxDevices, " devices, not ", devices));
+  }
+  WL_ASSIGN_OR_RETURN(const v1::Layout layout, LayoutOf(spec));
+  WL_ASSIGN_OR_RETURN(Sharding sharding, ApplyLayout(*manifest, layout, spec.mesh(), devices));
+  PlanOptions options;
+  if (spec.has_staging_bytes()) options.staging_bytes = spec.staging_bytes();
+  if (spec.has_max_buffer_bytes()) options.max_buffer_bytes = spec.max_buffer_bytes();
+  return Plan::Create(std::move(manifest), std::move(sharding), std::move(hosts), options);
+}
+
+absl::StatusOr<v1::Report> MeasurePlan(const Plan& plan,
+                                       const std::vector<std::string>& scan_warnings) {
+  const Sharding& sharding = plan.sharding();
+  v1::Report report;
+  report.set_strategy("local");
+  report.set_checkpoint_bytes(plan.manifest().bytes());
+  report.set_files(plan.manifest().files().size());
+  report.set_tensors(sharding.targets.size());
+  report.set_skipped_tensors(plan.manifest().tensors().size() - sharding.targets.size());
+  report.set_mesh(sharding.mesh);
+  for (const std::string& warning : scan_warnings) report.add_warnings(Printable(warning));
+  for (const std::string& warning : sharding.warnings) report.add_warnings(warning);
+
+  for (uint32_t index = 0; index < plan.hosts().size(); ++index) {
+    WL_ASSIGN_OR_RETURN(const HostPlan measured, HostPlan::Create(plan, index));
+    v1::HostReport& host = *report.add_hosts();
+    host.set_storage_bytes(measured.storage_bytes());
+    host.set_staging_bytes(measured.staging().bytes());
+    for (const DeviceNeeds& needs : measured.devices()) {
+      const int local = host.devices_size();
+      v1::DeviceReport& device = *host.add_devices();
+      device.set_global_device(measured.first_device() + local);
+      device.set_name(absl::StrCat(DeviceKindName(measured.kind()), ":", local));
+      device.set_bytes(needs.bytes);
+      device.set_weight_bytes(needs.weight_bytes);
+      device.mutable_buffers()->Assign(needs.buffers.begin(), needs.buffers.end());
+    }
+  }
+  return report;
+}
+
+v1::Error ToError(const absl::Status& status) {
+  v1::Error error;
+  error.set_code(status.raw_code());
+  error.set_message(Printable(status.message()));
+  return error;
+}
+
+absl::Status FromError(const v1::Error& error) {
+  return {static_cast<absl::StatusCode>(error.code()), error.message()};
+}
+
+}  // namespace weightlift

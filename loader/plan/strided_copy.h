@@ -1,0 +1,64 @@
+// Copies of boxes between row-major arrays. A box stays strided: nothing lists its rows.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/functional/function_ref.h"
+#include "loader/checkpoint/dims.h"
+
+namespace weightlift {
+
+// The bytes from `begin` up to `end`.
+struct Range {
+  uint64_t begin = 0;
+  uint64_t end = 0;
+
+  uint64_t size() const { return end - begin; }
+  bool empty() const { return end <= begin; }
+  bool operator==(const Range&) const = default;
+};
+
+// `count` repeats, `from` bytes apart in the source and `to` bytes apart in the destination.
+struct Stride {
+  uint64_t count = 1;
+  uint64_t from = 0;
+  uint64_t to = 0;
+};
+
+// A run of bytes, repeated along nested strides. Runs rise through the source without overlap.
+struct StridedCopy {
+  uint64_t from = 0;
+  uint64_t to = 0;
+  uint64_t run_bytes = 0;
+  // Outermost first. Each count is at least 2.
+  absl::InlinedVector<Stride, 1> strides;
+
+  bool contiguous() const { return strides.empty(); }
+  uint64_t bytes() const;
+  // From the first byte that it reads to the last.
+  Range SourceHull() const;
+};
+
+// Where a box lies in an array.
+struct BoxIn {
+  const Dims& shape;
+  const Dims& origin;
+};
+
+// The copy of a non-empty box of elements of `bits`, with as few strides as can be. Nothing if a
+// run would start or end inside a byte.
+std::optional<StridedCopy> CopyOfBox(const Dims& extent, uint64_t bits, BoxIn from, BoxIn to);
+
+// Emits, in order, copies that together do just the part of `copy` that reads within `window`:
+// at most two for each stride, and one more.
+void Clip(const StridedCopy& copy, Range window, absl::FunctionRef<void(StridedCopy)> emit);
+
+// The same source, with the gaps of up to `max_gap` between runs filled. Not for copying.
+StridedCopy Bridged(StridedCopy copy, uint64_t max_gap);
+
+// The source bytes of the first run that ends after `position`, from there on. Empty if none does.
+Range NextRun(const StridedCopy& copy, uint64_t position);
+
+}  // namespace weightlift

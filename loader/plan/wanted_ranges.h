@@ -1,0 +1,37 @@
+// Which bytes of a piece a host reads.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "loader/base/units.h"
+#include "loader/plan/strided_copy.h"
+
+namespace weightlift {
+
+// Reads run across gaps up to this size, which cost about as much as starting another read. It is
+// more than two pages, so ranges that direct I/O rounds outwards never overlap.
+inline constexpr uint64_t kMaxGap = 64 * kKiB;
+
+// A copy to one of a host's devices.
+struct Put {
+  uint32_t device = 0;
+  StridedCopy copy;
+};
+
+// Walks the union of the sources of some puts, with small gaps filled.
+class WantedRanges {
+ public:
+  WantedRanges() = default;
+  explicit WantedRanges(std::span<const Put> puts);
+
+  // In rising order, more than kMaxGap apart. Empty after the last.
+  Range Next();
+
+ private:
+  std::vector<StridedCopy> sources_;
+  uint64_t position_ = 0;
+};
+
+}  // namespace weightlift
