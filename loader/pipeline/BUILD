@@ -1,0 +1,40 @@
+package(default_visibility = ["//loader:users"])
+
+cc_library(
+    name = "pipeline",
+    srcs = [
+        "digest.cc",
+        "landing.cc",
+        "landing.h",
+        "lane.cc",
+        "lane.h",
+        "pipeline.cc",
+        "weights.cc",
+    ],
+    hdrs = [
+        "digest.h",
+        "pipeline.h",
+        "progress.h",
+        "weights.h",
+    ],
+    deps = [
+        "//loader/device",
+        "//loader/device:host_memory",
+        "//loader/plan",
+        "//loader/storage",
+        "@env//:crypto",
+    ],
+)
+
+cc_test(
+    name = "pipeline_test",
+    size = "small",
+    srcs = ["pipeline_test.cc"],
+    deps = [
+        ":pipeline",
+        "//loader/base:testing",
+        "//loader/device:devices",
+        "//loader/layout:rules",
+        "//loader/layout:testing",
+    ],
+)

@@ -1,0 +1,114 @@
+#include "loader/pipeline/lane.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "loader/base/status.h"
+
+namespace weightlift {
+namespace {
+
+constexpr std::chrono::seconds kSlowRead(2);
+
+}  // namespace
+
+Lane::Lane(const PipelineArgs& args, std::span<std::byte> staging, NextBlock next_block)
+    : args_(args), next_block_(std::move(next_block)), copies_(args.weights.devices().size()) {
+  for (uint32_t device = 0; device < copies_.size(); ++device) {
+    regions_.push_back(args.weights.RegionAddress(device));
+  }
+  const uint64_t slot_bytes = args.weights.plan().staging().block_bytes;
+  for (uint64_t at = 0; at < staging.size(); at += slot_bytes) {
+    free_.push_back(static_cast<int>(slots_.size()));
+    slots_.push_back({.memory = &staging[at]});
+    slots_.back().tickets.resize(copies_.size());
+  }
+}
+
+absl::Status Lane::Run() {
+  while (true) {
+    WL_RETURN_IF_ERROR(FreeSlots(/*wait=*/free_.empty() && reading_ == 0));
+    if (free_.empty() || reading_ >= depth_) {
+      WL_RETURN_IF_ERROR(FinishRead());
+      continue;
+    }
+    std::optional<Block> block = next_block_();
+    if (!block.has_value()) break;
+    WL_RETURN_IF_ERROR(StartRead(*std::move(block)));
+  }
+  while (reading_ > 0) WL_RETURN_IF_ERROR(FinishRead());
+  while (!copying_.empty()) WL_RETURN_IF_ERROR(FreeSlots(/*wait=*/true));
+  return absl::OkStatus();
+}
+
+absl::Status Lane::StartRead(Block block) {
+  const int slot = free_.back();
+  free_.pop_back();
+  const File& file = *args_.files[block.file];
+  const Route route = file.RouteFor(block.range.begin, block.range.size(), args_.fallbacks);
+  const Landing& landing = slots_[slot].landing =
+      Landing(std::move(block), route, slots_[slot].memory, args_.weights.plan().kind(), regions_);
+
+  const Range window = landing.window();
+  counts_.ByRoute(route) += std::min(window.end, file.size()) - window.begin;
+  counts_.in_place += landing.in_place_bytes();
+  if (route == Route::kCached) {
+    WL_RETURN_IF_ERROR(file.Read(window.begin, landing.scatter()));
+    return StartCopies(slot);
+  }
+  if (reads_ == nullptr) {
+    reads_ = args_.storage.NewQueue(static_cast<int>(slots_.size()), args_.fallbacks);
+  }
+  ++reading_;
+  slots_[slot].submitted = std::chrono::steady_clock::now();
+  return reads_->Submit(slot, file, route, window.begin, landing.scatter());
+}
+
+absl::Status Lane::FinishRead() {
+  WL_ASSIGN_OR_RETURN(const int slot, reads_->Wait());
+  --reading_;
+  const bool quick = std::chrono::steady_clock::now() - slots_[slot].submitted < kSlowRead;
+  depth_ = std::clamp(quick ? 2 * depth_ : depth_ - 1, 1, static_cast<int>(slots_.size()));
+  return StartCopies(slot);
+}
+
+absl::Status Lane::StartCopies(int slot) {
+  const Landing& landing = slots_[slot].landing;
+  std::vector<bool> used(copies_.size());
+  WL_RETURN_IF_ERROR(landing.ForEachPlane([&](uint32_t device, const Plane& plane) -> absl::Status {
+    if (copies_[device] == nullptr) {
+      WL_ASSIGN_OR_RETURN(copies_[device], args_.weights.devices()[device]->NewQueue());
+    }
+    used[device] = true;
+    return copies_[device]->Put(plane);
+  }));
+  for (size_t device = 0; device < copies_.size(); ++device) {
+    if (!used[device]) continue;
+    WL_ASSIGN_OR_RETURN(slots_[slot].tickets[device], copies_[device]->Mark());
+  }
+  copying_.push_back(slot);
+  args_.progress.bytes += landing.block().range.size();
+  ++args_.progress.steps;
+  return absl::OkStatus();
+}
+
+absl::Status Lane::FreeSlots(bool wait) {
+  for (; !copying_.empty(); wait = false) {
+    for (size_t device = 0; device < copies_.size(); ++device) {
+      std::optional<CopyQueue::Ticket>& ticket = slots_[copying_.front()].tickets[device];
+      if (!ticket.has_value()) continue;
+      if (wait) {
+        WL_RETURN_IF_ERROR(copies_[device]->Wait(*ticket));
+      } else {
+        WL_ASSIGN_OR_RETURN(const bool done, copies_[device]->IsDone(*ticket));
+        if (!done) return absl::OkStatus();
+      }
+      ticket.reset();
+    }
+    free_.push_back(copying_.front());
+    copying_.pop_front();
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace weightlift

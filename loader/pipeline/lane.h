@@ -1,0 +1,68 @@
+// One thread's share of the pipeline.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "loader/pipeline/landing.h"
+#include "loader/pipeline/pipeline.h"
+
+namespace weightlift {
+
+// Takes blocks from the pass that all lanes share, and sees each through a staging slot of its own:
+// free, being read, being copied from, free again. Lanes share nothing else, so none waits for
+// another.
+class Lane {
+ public:
+  // Empty at the end of the pass, and from the moment that the load is to stop.
+  using NextBlock = std::function<std::optional<Block>()>;
+
+  // `staging` is a whole number of the plan's slots. All arguments outlive the lane.
+  Lane(const PipelineArgs& args, std::span<std::byte> staging, NextBlock next_block);
+
+  // Returns when all the blocks that it took are on their devices, or at the first error.
+  // Destruction then waits for whatever is still in flight.
+  absl::Status Run();
+
+  const ReadCounts& counts() const { return counts_; }
+
+ private:
+  struct Slot {
+    std::byte* memory = nullptr;
+    Landing landing;
+    std::chrono::steady_clock::time_point submitted;
+    // By device: the copies from it are done when these are.
+    std::vector<std::optional<CopyQueue::Ticket>> tickets;
+  };
+
+  absl::Status StartRead(Block block);
+  absl::Status FinishRead();
+  absl::Status StartCopies(int slot);
+  // Frees the slots whose copies are done. With `wait`, at least one.
+  absl::Status FreeSlots(bool wait);
+
+  const PipelineArgs& args_;
+  NextBlock next_block_;
+  std::vector<Address> regions_;
+  std::vector<Slot> slots_;
+  std::vector<int> free_;    // A stack, so that the slot reused is still in the CPU's cache.
+  std::deque<int> copying_;  // Oldest first.
+  int reading_ = 0;
+  // How many reads may be in flight. It opens up while they are quick. On slow storage it stays
+  // small, so that blocks keep arriving one by one and a cancel has little to wait for.
+  int depth_ = 2;
+  ReadCounts counts_;
+  // Made on first use. They come last, since what is in flight refers to the slots.
+  std::unique_ptr<ReadQueue> reads_;
+  std::vector<std::unique_ptr<CopyQueue>> copies_;
+};
+
+}  // namespace weightlift

@@ -1,0 +1,84 @@
+#include "loader/pipeline/pipeline.h"
+
+#include <algorithm>
+#include <mutex>
+#include <optional>
+
+#include "absl/log/check.h"
+#include "loader/base/parallel.h"
+#include "loader/base/status.h"
+#include "loader/device/host_memory.h"
+#include "loader/pipeline/lane.h"
+
+namespace weightlift {
+namespace {
+
+// Enough to copy out of the page cache as fast as a PCIe 5 link takes it.
+constexpr int kMaxLanes = 16;
+
+// What the lanes share.
+class Pass {
+ public:
+  explicit Pass(const PipelineArgs& args)
+      : stop_(args.stop), blocks_(args.weights.plan(), args.weights.placement()) {}
+
+  std::optional<Block> Next() {
+    const std::scoped_lock lock(mutex_);
+    if (stop_.stop_requested()) status_.Update(absl::CancelledError("the load was cancelled"));
+    return status_.ok() ? blocks_.Next() : std::nullopt;
+  }
+
+  void EndLane(const absl::Status& status, const ReadCounts& counts) {
+    const std::scoped_lock lock(mutex_);
+    status_.Update(status);
+    counts_.cached += counts.cached;
+    counts_.direct += counts.direct;
+    counts_.buffered += counts.buffered;
+    counts_.in_place += counts.in_place;
+  }
+
+  // Once all lanes have ended.
+  absl::StatusOr<ReadCounts> Result() const {
+    WL_RETURN_IF_ERROR(status_);
+    return counts_;
+  }
+
+ private:
+  std::stop_token stop_;
+  std::mutex mutex_;
+  BlockStream blocks_;
+  absl::Status status_;
+  ReadCounts counts_;
+};
+
+}  // namespace
+
+absl::StatusOr<ReadCounts> RunPipeline(const PipelineArgs& args) {
+  const HostPlan& plan = args.weights.plan();
+  const Staging& staging = plan.staging();
+  if (staging.slots == 0) return ReadCounts{};
+  WL_ASSIGN_OR_RETURN(const HostMemory ring, HostMemory::Allocate(staging.bytes(), args.fallbacks));
+  const std::unique_ptr<Pin> pin =
+      args.weights.devices().front()->PinSource(ring.span(), args.fallbacks);
+
+  // Two slots a lane let it read into one while a device copies from the other.
+  const int lanes =
+      std::clamp(static_cast<int>(staging.slots / 2), 1, std::min(UsableCores(), kMaxLanes));
+  const auto slots_before = [&](size_t lane) { return staging.slots * lane / lanes; };
+  Pass pass(args);
+  CHECK_OK(ParallelFor(lanes, lanes, [&](size_t i) {
+    Lane lane(args,
+              ring.span().subspan(slots_before(i) * staging.block_bytes,
+                                  (slots_before(i + 1) - slots_before(i)) * staging.block_bytes),
+              [&] { return pass.Next(); });
+    const absl::Status status = lane.Run();
+    pass.EndLane(status, lane.counts());
+    return absl::OkStatus();
+  }));
+
+  WL_ASSIGN_OR_RETURN(const ReadCounts counts, pass.Result());
+  for (const uint32_t file : plan.files()) WL_RETURN_IF_ERROR(args.files[file]->CheckUnchanged());
+  return counts;
+}
+
+}  // namespace weightlift

@@ -1,0 +1,47 @@
+// Carries out a host's plan: one pass over its files, onto its devices.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <stop_token>
+
+#include "absl/status/statusor.h"
+#include "loader/base/fallbacks.h"
+#include "loader/pipeline/progress.h"
+#include "loader/pipeline/weights.h"
+#include "loader/storage/storage.h"
+
+namespace weightlift {
+
+// Bytes read from storage.
+struct ReadCounts {
+  uint64_t cached = 0;
+  uint64_t direct = 0;
+  uint64_t buffered = 0;
+  // Of all those, how many went straight to their final place.
+  uint64_t in_place = 0;
+
+  uint64_t total() const { return cached + direct + buffered; }
+
+  uint64_t& ByRoute(Route route) {
+    if (route == Route::kCached) return cached;
+    return route == Route::kDirect ? direct : buffered;
+  }
+};
+
+struct PipelineArgs {
+  Storage& storage;
+  // By their index in the manifest. Those that the plan reads are open.
+  std::span<const std::unique_ptr<File>> files;
+  const Weights& weights;
+  Progress& progress;
+  Fallbacks& fallbacks;
+  std::stop_token stop;
+};
+
+// OK only if every byte is on its device and no file changed meanwhile. Else the first error, or
+// CANCELLED, and the weights are undefined. Either way nothing is in flight on return.
+absl::StatusOr<ReadCounts> RunPipeline(const PipelineArgs& args);
+
+}  // namespace weightlift

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+namespace weightlift {
+
+// Counted up by the threads of a load, and read by any other.
+struct Progress {
+  // Towards HostPlan::storage_bytes.
+  std::atomic<uint64_t> bytes = 0;
+  // Rises with any work at all, so that a slow load can be told from a stalled one.
+  std::atomic<uint64_t> steps = 0;
+};
+
+}  // namespace weightlift

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "loader/base/fallbacks.h"
+#include "loader/device/device.h"
+#include "loader/plan/host_plan.h"
+#include "loader/plan/placement.h"
+
+namespace weightlift {
+
+// The memory of one host's shards. Device numbers are local.
+class Weights {
+ public:
+  // Takes the planned buffers on every device, or nothing. The plan and the devices, of which
+  // there are as many as planned, outlive the result.
+  static absl::StatusOr<Weights> Allocate(const HostPlan& plan, std::span<Device* const> devices,
+                                          Fallbacks& fallbacks);
+
+  const HostPlan& plan() const { return *plan_; }
+  const Placement& placement() const { return placement_; }
+  std::span<Device* const> devices() const { return devices_; }
+
+  // 0 for a device whose shards are all empty.
+  Address RegionAddress(uint32_t device) const {
+    return regions_[device] == nullptr ? 0 : regions_[device]->address();
+  }
+
+  Address ShardAddress(uint32_t target, uint32_t device) const {
+    return RegionAddress(device) + placement_.Offset(target, device);
+  }
+
+ private:
+  Weights(const HostPlan& plan, std::span<Device* const> devices)
+      : plan_(&plan),
+        placement_(plan),
+        devices_(devices.begin(), devices.end()),
+        regions_(devices.size()) {}
+
+  const HostPlan* plan_;
+  Placement placement_;
+  std::vector<Device*> devices_;
+  std::vector<std::unique_ptr<Region>> regions_;
+};
+
+}  // namespace weightlift
