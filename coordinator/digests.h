@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "loader/plan/plan.h"
+#include "weightlift/v1/report.pb.h"
+
+namespace weightlift {
+
+// The digests of a job's shards. They are kept as bare hashes and described on demand, since a
+// large job has many millions.
+class Digests {
+ public:
+  explicit Digests(Plan plan);
+
+  // `hashes` is as in WorkerMessage.Staged.
+  absl::Status Set(uint32_t host, const std::string& hashes);
+
+  size_t size() const { return hashes_.size() * plan_.sharding().targets.size(); }
+
+  // By device, then by tensor. All hosts have been set.
+  v1::ShardReport operator[](size_t index) const;
+
+ private:
+  Plan plan_;
+  std::vector<std::string> hashes_;  // By global device.
+};
+
+}  // namespace weightlift

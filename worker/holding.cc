@@ -1,0 +1,89 @@
+#include "worker/holding.h"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+#include "loader/base/status.h"
+#include "loader/checkpoint/manifest_wire.h"
+#include "loader/checkpoint/verify.h"
+#include "loader/pipeline/pipeline.h"
+#include "loader/plan/spec.h"
+
+namespace weightlift {
+namespace {
+
+uint64_t PeakMemoryBytes() {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return usage.ru_maxrss * kKiB;
+}
+
+}  // namespace
+
+Holding::Holding(const Host& host, std::unique_ptr<const Plan> plan, HostPlan host_plan,
+                 Progress& progress)
+    : host_(host), plan_(std::move(plan)), host_plan_(std::move(host_plan)), progress_(progress) {}
+
+absl::StatusOr<std::unique_ptr<Holding>> Holding::Prepare(const Host& host,
+                                                          const internal::Command::Prepare& command,
+                                                          Progress& progress) {
+  const internal::LoadRecord& record = command.record();
+  std::vector<HostShape> shapes;
+  for (const internal::Command::Prepare::Host& shape : command.hosts()) {
+    shapes.push_back({shape.cuda() ? DeviceKind::kCuda : DeviceKind::kCpu, shape.devices()});
+  }
+  const size_t index =
+      std::ranges::find(record.workers(), host.worker_id) - record.workers().begin();
+  if (std::cmp_not_equal(shapes.size(), record.workers_size()) || index >= shapes.size() ||
+      shapes[index].devices != host.devices.size() ||
+      shapes[index].kind != host.devices.front()->info().kind) {
+    return absl::AbortedError("the load was planned for other devices than this worker has");
+  }
+
+  WL_ASSIGN_OR_RETURN(Manifest manifest, DecodeManifest(command.manifest()));
+  WL_ASSIGN_OR_RETURN(Plan made, MakePlan(std::make_shared<const Manifest>(std::move(manifest)),
+                                          record.request().spec(), std::move(shapes)));
+  auto plan = std::make_unique<const Plan>(std::move(made));
+  WL_ASSIGN_OR_RETURN(HostPlan host_plan, HostPlan::Create(*plan, index));
+  std::unique_ptr<Holding> holding(
+      new Holding(host, std::move(plan), std::move(host_plan), progress));
+  WL_ASSIGN_OR_RETURN(
+      holding->files_,
+      OpenVerified(*host.storage, host.CheckpointOf(record), holding->plan_->manifest(),
+                   holding->host_plan_.files(), [&] { ++progress.steps; }));
+  return holding;
+}
+
+absl::StatusOr<Footprint> Holding::Allocate() {
+  started_ = std::chrono::steady_clock::now();
+  WL_ASSIGN_OR_RETURN(Weights weights, Weights::Allocate(host_plan_, host_.devices, fallbacks_));
+  weights_ = std::make_unique<const Weights>(std::move(weights));
+  Footprint footprint{.staging_bytes = host_plan_.staging().bytes(),
+                      .storage_bytes = host_plan_.storage_bytes()};
+  for (const DeviceNeeds& needs : host_plan_.devices()) {
+    footprint.device_bytes.push_back(needs.bytes);
+  }
+  return footprint;
+}
+
+absl::StatusOr<v1::HostReport> Holding::Fill(const std::stop_token& stop) {
+  const std::vector<std::unique_ptr<File>> files = std::move(files_);
+  WL_ASSIGN_OR_RETURN(const ReadCounts counts,
+                      RunPipeline({*host_.storage, files, *weights_, progress_, fallbacks_, stop}));
+  v1::HostReport report;
+  report.set_seconds(
+      std::chrono::duration<double>(std::chrono::steady_clock::now() - started_).count());
+  report.set_storage_bytes(counts.total());
+  report.set_cached_bytes(counts.cached);
+  report.set_direct_bytes(counts.direct);
+  report.set_buffered_bytes(counts.buffered);
+  report.set_in_place_bytes(counts.in_place);
+  report.set_peak_memory_bytes(PeakMemoryBytes());
+  for (std::string& note : fallbacks_.notes()) report.add_fallbacks(std::move(note));
+  return report;
+}
+
+}  // namespace weightlift

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <stop_token>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "loader/device/device.h"
+#include "loader/pipeline/progress.h"
+#include "loader/pipeline/weights.h"
+#include "loader/storage/storage.h"
+#include "weightlift/internal/control.pb.h"
+
+namespace weightlift {
+
+// What a worker loads with. The storage and the devices outlive all who use this.
+struct Host {
+  std::string worker_id;
+  Storage* storage = nullptr;
+  // At least one, all of a kind.
+  std::vector<Device*> devices;
+  // If set, the path by which this host reaches the checkpoint, whatever the request calls it.
+  std::string own_checkpoint;
+
+  const std::string& CheckpointOf(const internal::LoadRecord& record) const {
+    return own_checkpoint.empty() ? record.request().spec().checkpoint() : own_checkpoint;
+  }
+};
+
+// The memory that a part takes.
+struct Footprint {
+  std::vector<uint64_t> device_bytes;
+  uint64_t staging_bytes = 0;
+  uint64_t storage_bytes = 0;
+};
+
+// One host's plan, files and weights for one load. Its steps come in the order given here.
+class Holding {
+ public:
+  // Works out the host's part, and opens and checks its files. Takes no device memory.
+  static absl::StatusOr<std::unique_ptr<Holding>> Prepare(const Host& host,
+                                                          const internal::Command::Prepare& command,
+                                                          Progress& progress);
+
+  absl::StatusOr<Footprint> Allocate();
+
+  // Reads and puts, and closes the files. Returns the measured fields of the host's report.
+  absl::StatusOr<v1::HostReport> Fill(const std::stop_token& stop);
+
+  const Weights& weights() const { return *weights_; }
+
+ private:
+  Holding(const Host& host, std::unique_ptr<const Plan> plan, HostPlan host_plan,
+          Progress& progress);
+
+  const Host& host_;
+  std::unique_ptr<const Plan> plan_;
+  HostPlan host_plan_;
+  Progress& progress_;
+  Fallbacks fallbacks_;
+  std::vector<std::unique_ptr<File>> files_;
+  std::unique_ptr<const Weights> weights_;
+  std::chrono::steady_clock::time_point started_;
+};
+
+}  // namespace weightlift

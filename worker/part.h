@@ -1,0 +1,70 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "loader/pipeline/progress.h"
+#include "weightlift/internal/control.pb.h"
+#include "worker/holding.h"
+
+namespace weightlift {
+
+// A worker's share of one load. A thread of its own takes it through the phases of
+// internal::Part as the coordinator's commands allow. Thread-safe.
+class Part {
+ public:
+  // `changed` is called from any thread when there is something new to report.
+  Part(const Host& host, internal::LoadRecord record, std::function<void()> changed);
+
+  const internal::LoadRecord& record() const { return record_; }
+
+  // A command that comes again, early or late does no harm.
+  void Handle(std::shared_ptr<const internal::Command> command);
+
+  // Nothing once it has been dropped and has freed everything.
+  std::optional<internal::Part> State() const;
+
+  // Host memory that it has been given and has yet to touch.
+  uint64_t PromisedHostBytes() const;
+
+  // The answers that are ready and were asked for since the last call.
+  std::vector<internal::WorkerMessage> TakeAnswers();
+
+ private:
+  using Phase = internal::Part::Phase;
+
+  void Run(const std::stop_token& stop);
+  absl::Status Load(const std::stop_token& stop);
+  absl::Status Scan(const internal::Command::Scan& scan);
+  absl::Status Stage(const std::stop_token& stop);
+  absl::Status Await(const std::stop_token& stop, const std::function<bool()>& condition);
+  void Enter(Phase phase, std::optional<internal::WorkerMessage> answer = std::nullopt);
+
+  const Host& host_;
+  const internal::LoadRecord record_;
+  const std::function<void()> changed_;
+  Progress progress_;
+  std::unique_ptr<Holding> holding_;  // Only for the part's thread.
+
+  mutable std::mutex mutex_;
+  std::condition_variable_any commanded_;
+  std::shared_ptr<const internal::Command> scan_;
+  std::shared_ptr<const internal::Command> prepare_;
+  bool may_stage_ = false;
+  Phase phase_ = internal::Part::SCANNING;
+  absl::Status error_;
+  Footprint footprint_;
+  bool gone_ = false;
+  std::optional<internal::WorkerMessage> answer_;
+  bool answer_wanted_ = false;
+
+  std::jthread thread_;  // Last: it uses all of the above.
+};
+
+}  // namespace weightlift
