@@ -1,0 +1,89 @@
+cc_library(
+    name = "flags",
+    srcs = ["flags.cc"],
+    hdrs = ["flags.h"],
+    copts = ["-O0"],  # CLI11 takes most of a minute to optimise, to save microseconds.
+    deps = ["//loader/base"],
+)
+
+cc_library(
+    name = "output",
+    srcs = [
+        "console.cc",
+        "progress_display.cc",
+        "report_output.cc",
+        "table.cc",
+    ],
+    hdrs = [
+        "console.h",
+        "progress_display.h",
+        "report_output.h",
+        "table.h",
+    ],
+    deps = [
+        "//loader/base",
+        "//proto:load",
+    ],
+)
+
+cc_library(
+    name = "request",
+    srcs = ["request.cc"],
+    hdrs = ["request.h"],
+    deps = [
+        ":flags",
+        ":output",
+        "//loader/device:devices",
+        "//loader/plan:spec",
+    ],
+)
+
+cc_library(
+    name = "signals",
+    srcs = ["signals.cc"],
+    hdrs = ["signals.h"],
+    deps = ["//loader/base"],
+)
+
+cc_library(
+    name = "dry_run",
+    srcs = ["dry_run.cc"],
+    hdrs = ["dry_run.h"],
+    deps = [
+        ":request",
+        "//loader/checkpoint:scan",
+        "//loader/storage:local_storage",
+    ],
+)
+
+cc_library(
+    name = "launch",
+    srcs = [
+        "group_job.cc",
+        "group_job.h",
+        "launch.cc",
+        "roll_call.cc",
+        "roll_call.h",
+    ],
+    hdrs = ["launch.h"],
+    deps = [
+        ":request",
+        ":signals",
+        "//coordinator",
+        "//coordinator:group",
+        "//loader/storage:local_storage",
+        "//proto:group",
+        "//worker",
+        "@env//:xxhash",
+    ],
+)
+
+cc_binary(
+    name = "weightlift",
+    srcs = ["main.cc"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":dry_run",
+        ":launch",
+    ],
+)

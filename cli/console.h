@@ -1,0 +1,22 @@
+// Results go to stdout; all else goes to stderr, a line at a time.
+#pragma once
+
+#include <string_view>
+
+#include "absl/status/status.h"
+
+namespace weightlift {
+
+void Say(std::string_view message);
+void Warn(std::string_view message);
+
+// Writes to stdout. Finish reports any failure.
+void Print(std::string_view text);
+
+// 0, 2 for a refusal, or 1.
+int ExitStatusOf(const absl::Status& status);
+
+// Flushes stdout, prints the error if there is one, and returns the exit status.
+int Finish(absl::Status status);
+
+}  // namespace weightlift

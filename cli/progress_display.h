@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "absl/time/time.h"
+#include "weightlift/v1/load.pb.h"
+
+namespace weightlift {
+
+// Shows a load's progress on stderr: a bar on a terminal, a line every few seconds in a log.
+class ProgressDisplay {
+ public:
+  ProgressDisplay();
+
+  // Call it as often as you like. The report's warnings are printed once, as soon as it has any.
+  void Show(const v1::Model& model, const v1::Report& report, absl::Time now);
+
+ private:
+  void ShowBytes(const v1::Model& model, absl::Time now);
+
+  std::optional<int> columns_;  // Of the terminal, if stderr ends up on one.
+  std::string detail_;
+  bool warned_ = false;
+  std::optional<absl::Time> started_;
+  absl::Time next_ = absl::InfinitePast();
+  bool bar_is_last_line_ = false;
+  bool complete_ = false;
+};
+
+}  // namespace weightlift

@@ -1,0 +1,127 @@
+#include "cli/report_output.h"
+
+#include <google/protobuf/json/json.h>
+
+#include <algorithm>
+#include <map>
+#include <string>
+
+#include "absl/log/check.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "cli/console.h"
+#include "cli/table.h"
+#include "loader/base/text.h"
+
+namespace weightlift {
+namespace {
+
+std::string ToJson(const google::protobuf::Message& message) {
+  google::protobuf::json::PrintOptions options;
+  options.preserve_proto_field_names = true;
+  options.always_print_fields_with_no_presence = true;
+  std::string json;
+  CHECK_OK(google::protobuf::json::MessageToJsonString(message, &json, options));
+  return json;
+}
+
+void PrintReportJson(const v1::Report& report, const ShardList& shards) {
+  const std::string json = ToJson(report);
+  constexpr std::string_view kOpening = R"("shards":[)";
+  const size_t inside = json.find(kOpening) + kOpening.size();
+  Print(std::string_view(json).substr(0, inside));
+  for (size_t i = 0; i < shards.size; ++i) {
+    Print(absl::StrCat(i == 0 ? "" : ",", ToJson(shards.at(i))));
+  }
+  Print(absl::StrCat(std::string_view(json).substr(inside), "\n"));
+}
+
+std::string Span(const std::string& low, const std::string& high) {
+  return low == high ? low : absl::StrCat(low, "-", high);
+}
+
+// All but the host's number.
+Row HostCells(const v1::HostReport& host, bool loaded) {
+  const auto [least, most] =
+      std::ranges::minmax_element(host.devices(), {}, &v1::DeviceReport::bytes);
+  const std::string& name = host.devices(0).name();
+  Row cells = {absl::StrCat(host.devices_size(), " x ", name.substr(0, name.find(':'))),
+               Span(FormatBytes(least->bytes()), FormatBytes(most->bytes())),
+               Span(absl::StrCat(least->buffers_size()), absl::StrCat(most->buffers_size())),
+               FormatBytes(host.staging_bytes()), FormatBytes(host.storage_bytes())};
+  if (loaded) {
+    const uint64_t cached = host.cached_bytes() * 100 / std::max<uint64_t>(host.storage_bytes(), 1);
+    cells.push_back(absl::StrCat(cached, "%"));
+    cells.push_back(absl::StrFormat("%.2f s", host.seconds()));
+  }
+  return cells;
+}
+
+// Neighbours that look alike share a row.
+void PrintHosts(const v1::Report& report, bool loaded) {
+  std::vector<Row> rows = {{"HOST", "DEVICES", "PER DEVICE", "BUFFERS", "STAGING", "READ"}};
+  if (loaded) rows[0].insert(rows[0].end(), {"CACHED", "TIME"});
+  for (int first = 0, end = 0; first < report.hosts_size(); first = end) {
+    Row cells = HostCells(report.hosts(end++), loaded);
+    while (end < report.hosts_size() && HostCells(report.hosts(end), loaded) == cells) ++end;
+    cells.insert(cells.begin(), Span(absl::StrCat(first), absl::StrCat(end - 1)));
+    rows.push_back(std::move(cells));
+  }
+  PrintTable(rows, "llrrrrrr");
+}
+
+void PrintFallbacks(const v1::Report& report) {
+  std::map<std::string, std::vector<std::string>> hosts_by_note;
+  for (int i = 0; i < report.hosts_size(); ++i) {
+    for (const std::string& note : report.hosts(i).fallbacks()) {
+      hosts_by_note[note].push_back(absl::StrCat(i));
+    }
+  }
+  for (const auto& [note, hosts] : hosts_by_note) {
+    Print(absl::StrCat(hosts.size() == 1 ? "Host " : "Hosts ", ListSome(hosts), ": ",
+                       Printable(note), "\n"));
+  }
+}
+
+void PrintSummary(const v1::Report& report, bool loaded) {
+  uint64_t read = 0;
+  uint64_t devices = 0;
+  for (const v1::HostReport& host : report.hosts()) {
+    read += host.storage_bytes();
+    devices += host.devices_size();
+  }
+  const std::string skipped =
+      report.skipped_tensors() == 0 ? "" : absl::StrCat(", ", report.skipped_tensors(), " skipped");
+  Print(absl::StrCat("\n", loaded ? "Loaded " : "Would load ", Count(report.tensors(), "tensor"),
+                     " (checkpoint ", FormatBytes(report.checkpoint_bytes()), skipped, ") onto ",
+                     Count(devices, "device"), " of ", Count(report.hosts_size(), "host"),
+                     ", mesh ", Printable(report.mesh()),
+                     loaded ? absl::StrFormat(", in %.2f s", report.seconds()) : "", ".\n"));
+  const auto bytes = static_cast<double>(read);
+  Print(
+      absl::StrFormat("Strategy %s %s %s, %.2f times the checkpoint%s.\n", report.strategy(),
+                      loaded ? "read" : "would read", FormatBytes(read),
+                      bytes / static_cast<double>(std::max<uint64_t>(report.checkpoint_bytes(), 1)),
+                      loaded ? absl::StrCat(", at ", FormatRate(bytes / report.seconds())) : ""));
+}
+
+}  // namespace
+
+void PrintJson(const google::protobuf::Message& message) { Print(ToJson(message) + "\n"); }
+
+void PrintReport(const v1::Report& report, const ShardList& shards, bool json) {
+  if (json) return PrintReportJson(report, shards);
+  for (size_t i = 0; i < shards.size; ++i) {
+    const v1::ShardReport shard = shards.at(i);
+    Print(absl::StrCat(shard.sha256(), "  device ", shard.global_device(), "  ",
+                       Printable(shard.name()), "  ", shard.dtype(), " [",
+                       absl::StrJoin(shard.shape(), ", "), i + 1 < shards.size ? "]\n" : "]\n\n"));
+  }
+  const bool loaded = report.seconds() > 0;
+  PrintHosts(report, loaded);
+  PrintSummary(report, loaded);
+  PrintFallbacks(report);
+}
+
+}  // namespace weightlift

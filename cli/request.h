@@ -1,0 +1,17 @@
+// From flags to what the engine takes.
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "cli/flags.h"
+#include "loader/device/device_spec.h"
+#include "weightlift/v1/load.pb.h"
+
+namespace weightlift {
+
+// Reads the layout file, if there is one.
+absl::StatusOr<v1::LoadSpec> SpecFrom(const Flags& flags);
+
+// With `aloud`, says which devices it chose where the flags name none.
+absl::StatusOr<DeviceSpec> DevicesFrom(const Flags& flags, bool aloud);
+
+}  // namespace weightlift

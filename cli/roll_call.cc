@@ -1,0 +1,82 @@
+#include "cli/roll_call.h"
+
+#include <xxhash.h>
+
+#include <utility>
+
+#include "absl/log/check.h"
+#include "absl/strings/str_cat.h"
+#include "cli/request.h"
+#include "loader/base/machine.h"
+#include "loader/base/status.h"
+#include "loader/base/text.h"
+#include "loader/plan/spec.h"
+#include "weightlift/internal/group.pb.h"
+
+namespace weightlift {
+namespace {
+
+// Fills in the spec, and all the devices that this rank could use.
+absl::Status Introduce(const Flags& flags, bool aloud, Assignment& own, internal::Hello& hello) {
+  WL_RETURN_IF_ERROR(flags.error);
+  WL_ASSIGN_OR_RETURN(own.spec, SpecFrom(flags));
+  WL_ASSIGN_OR_RETURN(const DeviceSpec spec, DevicesFrom(flags, aloud));
+  WL_ASSIGN_OR_RETURN(own.devices, ListDevices(spec));
+
+  // Each rank may reach the checkpoint by a path of its own, and name its own devices. But a rank
+  // that finds no GPU must not quietly take host memory while the others take GPUs.
+  v1::LoadSpec shared = own.spec;
+  shared.set_checkpoint(flags.devices.empty() ? DeviceKindName(spec.kind) : "");
+  const std::string options = shared.SerializeAsString();
+  hello.set_options_hash(XXH3_64bits(options.data(), options.size()));
+  hello.set_device_count(spec.count);
+  for (const DeviceInfo& info : own.devices) {
+    internal::Hello::Device& device = *hello.add_devices();
+    device.set_cuda(info.kind == DeviceKind::kCuda);
+    device.set_name(info.name);
+    device.set_uuid(info.uuid);
+  }
+  return absl::OkStatus();
+}
+
+DeviceOffer OfferOf(const internal::Hello& hello) {
+  DeviceOffer offer{.count = static_cast<int>(hello.device_count())};
+  for (const internal::Hello::Device& device : hello.devices()) {
+    offer.devices.push_back({.kind = device.cuda() ? DeviceKind::kCuda : DeviceKind::kCpu,
+                             .name = device.name(),
+                             .uuid = device.uuid()});
+  }
+  return offer;
+}
+
+}  // namespace
+
+absl::StatusOr<Assignment> RollCall(Group& group, const Flags& flags) {
+  Assignment own;
+  if (group.size() > 1)
+    own.label = absl::StrCat("rank ", group.rank(), " on ", Printable(HostName()));
+  internal::Hello hello;
+  hello.set_label(own.label);
+  *hello.mutable_error() = ToError(Introduce(flags, group.rank() == 0, own, hello));
+
+  std::vector<DeviceOffer> offers;
+  internal::Hello first;
+  for (const std::string& bytes : group.AllGather(hello.SerializeAsString())) {
+    CHECK(hello.ParseFromString(bytes));
+    WL_RETURN_IF_ERROR(Annotate(FromError(hello.error()), hello.label()));
+    if (offers.empty()) first = hello;
+    if (hello.options_hash() != first.options_hash()) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          hello.label(), ": its options, layout file or default devices differ from those of ",
+          first.label(), "; only the checkpoint's path and --devices may differ between ranks"));
+    }
+    offers.push_back(OfferOf(hello));
+  }
+
+  WL_ASSIGN_OR_RETURN(const std::vector<std::vector<int>> shares, DivideDevices(offers));
+  const std::vector<DeviceInfo> offered = std::exchange(own.devices, {});
+  for (const int index : shares[group.rank()]) own.devices.push_back(offered[index]);
+  return own;
+}
+
+}  // namespace weightlift
