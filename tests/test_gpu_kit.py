@@ -1,0 +1,58 @@
+"""Rehearses the GPU kit, so that it works on the day that it meets a GPU."""
+
+import os
+import subprocess
+
+import pytest
+
+from tools import bundle, gpu_kit
+
+
+@pytest.fixture(scope="module")
+def kit(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kit")
+    gpu_kit.assemble(folder / "packed")
+    return (folder / "packed").rename(folder / "moved elsewhere")
+
+
+def run(kit, folder, *flags, **env):
+    return subprocess.run(
+        [kit / "run", *flags],
+        cwd=folder,
+        env={**os.environ, **env},
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
+    )
+
+
+def test_programs_take_their_libraries_from_the_kit(kit):
+    for program in gpu_kit.PROGRAMS.values():
+        folders = {path.resolve().parent for path in bundle.libraries_of(kit / program).values()}
+        assert folders == {(kit / "lib").resolve()}
+    assert not list(kit.glob("lib/libcuda*"))
+
+
+def test_rehearsal_passes_and_says_what_it_is(kit, tmp_path):
+    result = run(kit, tmp_path, "--rehearse")
+    assert result.returncode == 0, result.stdout + result.stderr
+    lines = result.stdout.splitlines()
+    assert lines[0].startswith("REHEARSAL")
+    assert {"suite: passed", "digests: passed", "benchmark: passed"} <= set(lines)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_digests_catch_copies_that_never_arrive(kit, tmp_path):
+    # Result 0 makes the call report success and do nothing.
+    fault = "cuMemcpyHtoDAsync:2:0"
+    result = run(kit, tmp_path, "--rehearse", "--only", "digests", STAND_IN_CUDA_FAIL=fault)
+    assert result.returncode == 1
+    assert "are wrong" in result.stdout
+    assert "digests: FAILED" in result.stdout
+
+
+def test_the_stand_in_cannot_pass_for_a_gpu(kit, tmp_path):
+    result = run(kit, tmp_path, LD_LIBRARY_PATH=str(kit / "stand_in"))
+    assert result.returncode == 1
+    assert "the driver is the stand-in" in result.stdout

@@ -1,0 +1,126 @@
+"""Runs the device suite, the digest check and the benchmark on all visible GPUs."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from bench import checkpoints, report
+from bench.gpu import race
+from bench.process import measure
+from tools.gpu_kit_files import digests
+
+KIT = Path(__file__).resolve().parents[3]
+STEPS = ["suite", "digests", "benchmark"]
+STAND_IN_MODEL = "Stand-in GPU"
+REHEARSAL = "REHEARSAL on the stand-in driver: no GPU is used, and the speeds mean nothing."
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="run", description=__doc__)
+    parser.add_argument("--only", choices=STEPS, help="run this step alone")
+    parser.add_argument(
+        "--folder",
+        type=Path,
+        default=Path(),
+        help="where to write 2.5 GB for a while, on the storage to measure (default: here)",
+    )
+    parser.add_argument(
+        "--rehearse",
+        action="store_true",
+        help="try out the kit itself on the stand-in driver, without a GPU",
+    )
+    args = parser.parse_args()
+    if not args.folder.is_dir() or not os.access(args.folder, os.W_OK):
+        parser.error(f"--folder: {args.folder} is not a writable folder")
+    return args
+
+
+def use_stand_in(log: Path) -> None:
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    os.environ["LD_LIBRARY_PATH"] = str(KIT / "stand_in")
+    os.environ["STAND_IN_CUDA_LOG"] = str(log)
+
+
+def check_stand_in_log(log: Path) -> None:
+    lines = log.read_text().splitlines()
+    if problems := [line for line in lines if line.startswith(("violation:", "leak:"))]:
+        raise RuntimeError("\n".join(problems))
+    print("No violation and no leak.")
+
+
+def find_gpus(folder: Path, rehearse: bool) -> int:
+    """Names the GPUs that a load gets, and returns their number."""
+    tiny = checkpoints.generate(folder, {"tiny": [1]})
+    load = measure(["weightlift", "load", str(tiny.path), "--devices", "cuda", "--json"])
+    devices = load.output["hosts"][0]["devices"]
+    for device in devices:
+        print(f"{device['name']}: {device['model']}, {device['uuid']}")
+    if devices[0]["model"] == STAND_IN_MODEL and not rehearse:
+        raise RuntimeError("the driver is the stand-in: clear LD_LIBRARY_PATH, or pass --rehearse")
+    return len(devices)
+
+
+def run_suite(folder: Path) -> None:
+    env = {**os.environ, "TEST_TMPDIR": str(folder)}
+    status = subprocess.run(["device_suite", "--gtest_brief=1"], env=env, check=False)
+    if status.returncode != 0:
+        raise RuntimeError(f"the device suite ended with status {status.returncode}")
+
+
+def passes(name: str, step: Callable[[], None]) -> bool:
+    print(f"\n## {name}\n")
+    try:
+        step()
+    except (RuntimeError, OSError) as error:
+        print(f"FAILED: {error}")
+        return False
+    return True
+
+
+def run_steps(folder: Path, only: str | None, rehearse: bool) -> dict[str, bool]:
+    log = folder / "stand-in.log"
+    if rehearse:
+        use_stand_in(log)
+    print(report.machine(folder))
+    driver = report.find(r"NVRM version:.*? (\d+\.[\d.]+)", "/proc/driver/nvidia/version")
+    print(f"NVIDIA kernel module: {driver}")
+    try:
+        gpus = find_gpus(folder, rehearse)
+    except RuntimeError as error:
+        print(f"FAILED: {error}")
+        return {"first load": False}
+
+    steps: dict[str, Callable[[], None]] = {
+        "suite": lambda: run_suite(folder),
+        "digests": lambda: digests.run(folder, gpus),
+        "benchmark": lambda: race.run(folder, gpus, rounds=1 if rehearse else 5, small=rehearse),
+    }
+    results = {name: passes(name, step) for name, step in steps.items() if only in (None, name)}
+    if rehearse:
+        results["stand-in log"] = passes("stand-in log", lambda: check_stand_in_log(log))
+    return results
+
+
+def main() -> int:
+    args = parse_arguments()
+    if args.rehearse:
+        print(REHEARSAL)
+    with tempfile.TemporaryDirectory(prefix="gpu-kit-", dir=args.folder.resolve()) as folder:
+        results = run_steps(Path(folder), args.only, args.rehearse)
+    print("\n## summary\n")
+    for name, passed in results.items():
+        print(f"{name}: {'passed' if passed else 'FAILED'}")
+    if args.rehearse:
+        print(REHEARSAL)
+    return 0 if all(results.values()) else 1
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)
