@@ -1,0 +1,62 @@
+"""Holds a load of a cached file at one read, until the test says how that read ends."""
+
+import os
+import socket
+import struct
+import tempfile
+
+from tests.support.command import BUILT, TIMEOUT
+
+
+class HeldRead:
+    def __init__(self, connection):
+        self._connection = connection
+        peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
+        self.pid = struct.unpack("3i", peer)[0]
+        connection.settimeout(TIMEOUT)
+        self.rank = connection.recv(1)[0]
+
+    def wait_for_exit(self):
+        """Returns once the process that was never answered has ended."""
+        assert self._connection.recv(1) == b""
+
+    def release(self):
+        self._connection.sendall(b"\0")
+
+    def fail(self, error_number):
+        self._connection.sendall(bytes([error_number]))
+
+
+class ReadGate:
+    def __init__(self):
+        # Not pytest's folder, whose path can be too long for a socket.
+        self._folder = tempfile.TemporaryDirectory(prefix="gate-")
+        self._path = os.path.join(self._folder.name, "socket")
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(self._path)
+        self._listener.listen()
+        self._listener.settimeout(TIMEOUT)
+        self._connections = []
+
+    def at(self, offset):
+        """Words to put before a command, so that it stops before reading the byte at `offset`."""
+        return [
+            "env",
+            f"LD_PRELOAD={BUILT / 'tests/libread_gate.so'}",
+            f"READ_GATE_SOCKET={self._path}",
+            f"READ_GATE_OFFSET={offset}",
+        ]
+
+    def wait(self):
+        """Returns the next read that reaches the gate. Raises if none does."""
+        self._connections.append(self._listener.accept()[0])
+        return HeldRead(self._connections[-1])
+
+    def open(self):
+        """Lets all later reads pass, such as the retry of a short one."""
+        self._listener.close()
+
+    def close(self):
+        for connection in [self._listener, *self._connections]:
+            connection.close()
+        self._folder.cleanup()

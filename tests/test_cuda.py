@@ -1,0 +1,61 @@
+"""The CUDA back end under the whole command, on the stand-in driver."""
+
+import pytest
+
+from tests.support.checkpoints import MIB
+from tests.support.command import devices_of, load, total, weightlift
+from tests.support.oracle import FSDP, assert_shards
+
+
+def test_gpus_are_the_default_where_there_are_any(model, stand_in):
+    report = weightlift("load", model, "--json", env=stand_in.env(devices=3)).report()
+    assert [device["name"] for device in devices_of(report)] == ["cuda:0", "cuda:1", "cuda:2"]
+
+
+def test_without_a_gpu_the_default_is_host_memory_and_is_said(model, stand_in):
+    result = weightlift("load", model, "--json", env=stand_in.env(devices=0))
+    assert [device["name"] for device in devices_of(result.report())] == ["cpu:0"]
+    assert "cpu" in result.stderr
+
+
+def test_chosen_gpus(model, stand_in):
+    report = load(model, "--layout", "fsdp", devices="cuda:1,3", env=stand_in.env()).report()
+    assert [device["name"] for device in devices_of(report)] == ["cuda:1", "cuda:3"]
+    assert_shards(report, model, FSDP, {"fsdp": 2})
+
+
+@pytest.mark.parametrize(("devices", "present"), [("cuda", 0), ("cuda:4", 4), ("8xcuda", 4)])
+def test_gpus_that_are_not_there(model, stand_in, devices, present):
+    load(model, devices=devices, env=stand_in.env(devices=present)).refused("GPU")
+
+
+def test_one_read_serves_every_gpu_through_a_small_ring(large_file, stand_in):
+    flags = ["--staging-bytes", "4M", "--max-buffer-bytes", "6M"]
+    report = load(large_file, *flags, devices="cuda", env=stand_in.env()).report()
+    assert total(report, "storage_bytes") == int(report["checkpoint_bytes"])
+    assert total(report, "staging_bytes") <= 4 * MIB
+    # Each 16 MiB shard lies across buffers.
+    assert {tuple(device["buffers"]) for device in devices_of(report)} == {(str(6 * MIB),) * 8}
+    assert stand_in.calls("cuMemCreate") == 4 * 8
+    assert_shards(report, large_file, mesh={"replicate": 4})
+    stand_in.assert_used_correctly()
+
+
+def test_refused_pinning_is_noted_and_done_without(large_file, stand_in):
+    env = stand_in.env(fail="cuMemHostRegister")
+    report = load(large_file, "--layout", "fsdp", devices="2xcuda", env=env).report()
+    assert stand_in.entries("injected")
+    assert any("pinning" in note for note in report["hosts"][0]["fallbacks"])
+    assert_shards(report, large_file, FSDP, {"fsdp": 2})
+    stand_in.assert_used_correctly()
+
+
+@pytest.mark.parametrize(
+    "fail", ["cuMemCreate:2", "cuMemMap:2", "cuMemcpyHtoDAsync:3", "cuEventRecord:2"]
+)
+def test_a_failed_driver_call_fails_the_load_and_is_named(large_file, stand_in, fail):
+    unknown_error = 999
+    result = load(large_file, devices="2xcuda", env=stand_in.env(fail=f"{fail}:{unknown_error}"))
+    assert stand_in.entries("injected")
+    result.failed("cuda:", fail.partition(":")[0])
+    assert stand_in.entries("violation") == []

@@ -1,0 +1,75 @@
+"""Published models, loaded from the Hugging Face cache's own snapshot folders."""
+
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+
+from tests.support.checkpoints import make_cold, split, write_layout
+from tests.support.command import load, total, weightlift
+from tests.support.oracle import FSDP, assert_shards, expected_shards, mesh_flag, reported_shards
+
+# GPT-2 stores its matrices as [in, out], with query, key and value fused.
+GPT2_RULES = [
+    {"match": r"h\.\d+\.attn\.bias", "skip": True},
+    split(r".*\.c_attn\.(weight|bias)", -1, "tp", segments=[768, 768, 768], granule=64),
+    split(r".*\.attn\.c_proj\.weight", 0, "tp", granule=64),
+    split(r".*\.c_fc\.(weight|bias)", -1, "tp"),
+    split(r".*\.mlp\.c_proj\.weight", 0, "tp"),
+    split(r"wte\.weight", 0, "tp"),
+]
+
+
+def download(name):
+    return Path(snapshot_download(name, allow_patterns=["model.safetensors"]))
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    return download("openai-community/gpt2")
+
+
+@pytest.fixture(scope="module")
+def minilm():
+    return download("sentence-transformers/all-MiniLM-L6-v2")
+
+
+def test_gpt2_fsdp_on_four_ranks_from_a_cold_disk(gpt2):
+    command = ["load", gpt2, "--devices", "2xcpu", "--layout", "fsdp", "--digest"]
+    make_cold(gpt2)
+    report = weightlift(*command, "--json", ranks=4).report()
+    expected = expected_shards(gpt2, FSDP, {"fsdp": 8})
+    assert reported_shards(report) == expected
+    assert 1 <= total(report, "storage_bytes") / int(report["checkpoint_bytes"]) < 1.1
+
+    readable = weightlift(*command, ranks=4).succeeded().stdout
+    assert all(digest in readable for _, _, digest in expected.values())
+
+
+def test_gpt2_tensor_parallel_with_uneven_heads(gpt2, tmp_path):
+    layout = write_layout(tmp_path, GPT2_RULES)
+    result = load(gpt2, "--layout", layout, devices="4xcpu", ranks=2)
+    report = result.report()
+    assert_shards(report, gpt2, GPT2_RULES, {"tp": 8})
+    shards = reported_shards(report)
+    widths = [shards["h.0.attn.c_attn.weight", device][1][1] for device in range(8)]
+    assert widths == [3 * 64 * heads for heads in (2, 2, 2, 2, 2, 2, 0, 0)]
+    assert int(report["skipped_tensors"]) == 12
+    assert result.messages("warning") == []
+
+
+def test_minilm_whole(minilm):
+    assert_shards(load(minilm).report(), minilm)
+
+
+def test_minilm_on_a_mesh_of_gpus(minilm, stand_in, tmp_path):
+    both = [{"dim": 0, "axes": ["fsdp"]}, {"dim": 1, "axes": ["tp"]}]
+    rules = [
+        split(r".*\.(query|key|value)\.(weight|bias)", 0, "tp", "fsdp", granule=32),
+        {"match": r".*(dense|_embeddings)\.weight", "split": both},
+    ]
+    mesh = {"fsdp": 2, "tp": 2}
+    flags = [mesh_flag(mesh), "--layout", write_layout(tmp_path, rules)]
+    report = load(minilm, *flags, devices="cuda", ranks=2, env=stand_in.env()).report()
+    assert_shards(report, minilm, rules, mesh)
+    stand_in.assert_used_correctly()
