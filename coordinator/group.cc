@@ -1,6 +1,7 @@
 #include "coordinator/group.h"
 
 #include <climits>
+#include <cstdlib>
 #include <list>
 #include <numeric>
 #include <thread>
@@ -118,12 +119,25 @@ int NumberIn(const char* variable) {
   return absl::SimpleAtoi(EnvironmentVariable(variable), &number) ? number : 0;
 }
 
+// Open MPI spends over a second looking for networks, of which ranks on one machine need none.
+void PreferSharedMemory() {
+  if (!EnvironmentVariable("OMPI_MCA_pml").empty() ||
+      !EnvironmentVariable("OMPI_MCA_btl").empty()) {
+    return;
+  }
+  // NOLINTBEGIN(concurrency-mt-unsafe): there is one thread so far.
+  setenv("OMPI_MCA_pml", "ob1", 1);
+  setenv("OMPI_MCA_btl", "^tcp,ofi,uct,openib,usnic", 1);
+  // NOLINTEND(concurrency-mt-unsafe)
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Group>> JoinGroup() {
   const int ranks = NumberIn("OMPI_COMM_WORLD_SIZE");
   if (ranks > 1 || (ranks == 0 && !EnvironmentVariable("PMIX_RANK").empty())) {
     WL_ASSIGN_OR_RETURN(const MpiLibrary mpi, LoadMpi());
+    if (ranks > 1 && ranks == NumberIn("OMPI_COMM_WORLD_LOCAL_SIZE")) PreferSharedMemory();
     auto group = std::make_unique<MpiGroup>(mpi);
     if (ranks == 0 || group->size() == ranks) return group;
     return absl::FailedPreconditionError(

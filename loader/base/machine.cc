@@ -24,7 +24,7 @@ std::string HostName() {
 }
 
 std::string EnvironmentVariable(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): we never set any.
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): only start-up sets any.
   return value == nullptr ? "" : value;
 }
 
