@@ -9,7 +9,7 @@ import sys
 from dataclasses import dataclass, field
 from importlib.metadata import version
 
-from bench import checkpoints, page_cache, report
+from bench import checkpoints, free_memory, page_cache, report
 from bench.checkpoints import Checkpoint
 from bench.process import Finished, measure
 from bench.settings import ROOT, Settings
@@ -91,6 +91,7 @@ def race(checkpoint: Checkpoint, state: str, rounds: int) -> list[Entry]:
         first = number * max(1, len(entries) // rounds) % len(entries)
         for entry in entries[first:] + entries[:first]:
             PREPARE[state](checkpoint.path)
+            free_memory.warm(checkpoint.tensor_bytes * 3 // 2)
             entry.runs.append(measure(entry.command, entry.env))
             report.progress(
                 f"{state} {number + 1}/{rounds}: {entry.rates(checkpoint)[-1]:6.2f} GB/s  "
