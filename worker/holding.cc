@@ -1,9 +1,8 @@
 #include "worker/holding.h"
 
-#include <sys/resource.h>
-
 #include <algorithm>
 #include <chrono>
+#include <fstream>
 #include <utility>
 
 #include "loader/base/status.h"
@@ -15,10 +14,14 @@
 namespace weightlift {
 namespace {
 
+// Not from getrusage, which counts the peak of whatever process started this one.
 uint64_t PeakMemoryBytes() {
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-  return usage.ru_maxrss * kKiB;
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word && word != "VmHWM:";) {
+  }
+  uint64_t kibibytes = 0;
+  status >> kibibytes;
+  return kibibytes * kKiB;
 }
 
 }  // namespace

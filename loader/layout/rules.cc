@@ -7,6 +7,7 @@
 #include <set>
 #include <string>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -125,12 +126,14 @@ absl::StatusOr<v1::Layout> ParseLayout(std::string_view json) {
   v1::Layout layout;
   // Of the two parsers, only this one says on which line it stopped.
   const absl::Status parsed = google::protobuf::json::JsonStringToMessage(json, &layout);
+  std::string problem = Printable(parsed.message());
+  absl::RemoveExtraAsciiWhitespace(&problem);
   if (syntax != simdjson::SUCCESS) {
     return absl::InvalidArgumentError(absl::StrCat(
-        "it is not valid JSON (", parsed.ok() ? "" : Printable(parsed.message()) + "; ",
+        "it is not valid JSON (", parsed.ok() ? "" : problem + "; ",
         "JSON has no comments, single quotes or trailing commas, and writes \\. as \\\\.)"));
   }
-  if (!parsed.ok()) return absl::InvalidArgumentError(Printable(parsed.message()));
+  if (!parsed.ok()) return absl::InvalidArgumentError(problem);
   WL_RETURN_IF_ERROR(CheckLayout(layout));
   return layout;
 }
