@@ -6,6 +6,14 @@ PREFIX = "%{prefix}"
 
 TOOLS = "ar cpp dwp gcc gcov ld llvm-cov nm objcopy objdump strip".split(" ")
 
+SYSTEM_FOLDERS = [
+    "bin",
+    "include",
+    "lib",
+    "targets",
+    "x86_64-conda-linux-gnu",
+]
+
 exports_files([
     "grpc_cpp_plugin",
     "protoc",
@@ -27,7 +35,8 @@ cc_toolchain_config(
     ],
     compiler = "gcc",
     cpu = "k8",
-    cxx_builtin_include_directories = [PREFIX],
+    # Bazel tracks no header under these, and its own output base is in PREFIX/share.
+    cxx_builtin_include_directories = [PREFIX + "/" + folder for folder in SYSTEM_FOLDERS],
     cxx_flags = ["-std=c++20"],
     dbg_compile_flags = ["-g"],
     host_system_name = "local",
