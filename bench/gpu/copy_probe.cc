@@ -55,7 +55,8 @@ absl::Status Probe(std::string_view devices_text, std::string_view bytes_text) {
   std::vector<Target> targets;
   for (const auto& device : devices) {
     Target& target = targets.emplace_back();
-    WL_ASSIGN_OR_RETURN(target.region, device->Allocate({&kCopyBytes, 1}, fallbacks));
+    WL_ASSIGN_OR_RETURN(target.region,
+                        device->Allocate({&kCopyBytes, 1}, Sharing::kPrivate, fallbacks));
     WL_ASSIGN_OR_RETURN(target.queue, device->NewQueue());
   }
 

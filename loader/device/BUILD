@@ -43,7 +43,11 @@ cc_library(
 
 cc_library(
     name = "host_device",
-    srcs = ["host_device.cc"],
+    srcs = [
+        "host_device.cc",
+        "shared_host_region.cc",
+        "shared_host_region.h",
+    ],
     hdrs = ["host_device.h"],
     deps = [
         ":buffers",
@@ -58,6 +62,7 @@ cc_library(
     visibility = [
         "//bench:__subpackages__",
         "//loader/device/stand_in:__pkg__",
+        "//worker/client:__pkg__",
     ],
     deps = ["//loader/base"],
 )
@@ -74,6 +79,7 @@ cc_library(
         "cuda_region.h",
     ],
     hdrs = ["cuda_device.h"],
+    visibility = ["//worker/client:__pkg__"],
     deps = [
         ":buffers",
         ":cuda_driver",
@@ -97,7 +103,10 @@ cc_library(
 cc_library(
     name = "conformance",
     testonly = True,
-    srcs = ["conformance_test.cc"],
+    srcs = [
+        "conformance_test.cc",
+        "sharing_conformance_test.cc",
+    ],
     deps = [
         ":devices",
         ":host_memory",
@@ -125,8 +134,10 @@ stand_in_cc_test(
         "cuda_device_test.cc",
         "device_spec_test.cc",
         "host_memory_test.cc",
+        "shared_host_region_test.cc",
     ],
     deps = [
+        ":cuda_device",
         ":cuda_driver",
         ":devices",
         ":host_limits",

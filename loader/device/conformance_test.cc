@@ -55,7 +55,7 @@ class DeviceTest : public testing::TestWithParam<Setting> {
   }
 
   absl::StatusOr<std::unique_ptr<Region>> Allocate(Device& on, const std::vector<uint64_t>& sizes) {
-    return on.Allocate(sizes, fallbacks);
+    return on.Allocate(sizes, Sharing::kPrivate, fallbacks);
   }
 
   void Randomise(std::byte* bytes, uint64_t count) {

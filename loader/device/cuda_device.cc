@@ -62,9 +62,15 @@ class CudaDevice final : public Device {
   }
 
   absl::StatusOr<std::unique_ptr<Region>> Allocate(std::span<const uint64_t> buffer_bytes,
-                                                   Fallbacks& fallbacks) override {
+                                                   Sharing sharing, Fallbacks& fallbacks) override {
     WL_RETURN_IF_ERROR(RegionBytes(info_, buffer_bytes).status());
-    return NewCudaRegion(*context_, buffer_bytes, fallbacks);
+    return NewCudaRegion(*context_, buffer_bytes, sharing, fallbacks);
+  }
+
+  absl::StatusOr<std::unique_ptr<Region>> Import(std::span<const uint64_t> buffer_bytes,
+                                                 Access access, NextDescriptor next) override {
+    WL_RETURN_IF_ERROR(RegionBytes(info_, buffer_bytes).status());
+    return ImportCudaRegion(*context_, buffer_bytes, access, next);
   }
 
   std::unique_ptr<Pin> PinSource(std::span<std::byte> memory, Fallbacks& fallbacks) override {
@@ -161,6 +167,20 @@ absl::StatusOr<std::vector<DeviceInfo>> ListCudaDevices() {
   devices.reserve(gpus.size());
   for (const Gpu& gpu : gpus) devices.push_back(gpu.info);
   return devices;
+}
+
+absl::StatusOr<std::optional<DeviceInfo>> CurrentCudaDevice() {
+  WL_ASSIGN_OR_RETURN(const CudaDriver* driver, LoadCudaDriver());
+  CUcontext context = nullptr;
+  WL_RETURN_IF_ERROR(WL_CUDA(*driver, cuCtxGetCurrent, &context));
+  if (context == nullptr) return std::nullopt;
+  CUdevice device = 0;
+  WL_RETURN_IF_ERROR(WL_CUDA(*driver, cuCtxGetDevice, &device));
+  WL_ASSIGN_OR_RETURN(const std::vector<Gpu> gpus, ListGpus(*driver));
+  for (const Gpu& gpu : gpus) {
+    if (gpu.device == device) return gpu.info;
+  }
+  return absl::InternalError("the current CUDA context is on none of the visible GPUs");
 }
 
 absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(const DeviceInfo& info) {

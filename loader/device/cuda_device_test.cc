@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "loader/base/units.h"
+#include "loader/device/cuda_device.h"
 #include "loader/device/cuda_driver.h"
 #include "loader/device/device_spec.h"
 #include "loader/device/host_memory.h"
@@ -26,11 +27,21 @@ absl::StatusOr<std::unique_ptr<Device>> OpenGpu() {
   return OpenDevice(infos[0]);
 }
 
-// Uses every driver function, and leaves a copy pending. DATA_LOSS if wrong bytes arrive.
+absl::StatusOr<std::unique_ptr<Region>> Share(Device& device, Region& region) {
+  WL_ASSIGN_OR_RETURN(std::vector<SharedBuffer> shared, region.Export(Access::kRead));
+  std::vector<uint64_t> sizes(shared.size());
+  std::ranges::transform(shared, sizes.begin(), &SharedBuffer::bytes);
+  auto next = shared.begin();
+  return device.Import(sizes, Access::kRead, [&] { return std::move(next++->fd); });
+}
+
+// Uses every driver function but those of CurrentCudaDevice, and leaves a copy pending. DATA_LOSS
+// if wrong bytes arrive.
 absl::Status SmallLoad(Fallbacks& fallbacks) {
   WL_ASSIGN_OR_RETURN(const auto device, OpenGpu());
   WL_RETURN_IF_ERROR(device->Pools().status());
-  WL_ASSIGN_OR_RETURN(const auto region, device->Allocate(std::vector(3, kBuffer), fallbacks));
+  WL_ASSIGN_OR_RETURN(const auto region,
+                      device->Allocate(std::vector(3, kBuffer), Sharing::kShareable, fallbacks));
   Fallbacks of_the_host;
   WL_ASSIGN_OR_RETURN(const HostMemory staging, HostMemory::Allocate(kPageBytes, of_the_host));
   std::byte* source = staging.span().data();
@@ -47,8 +58,11 @@ absl::Status SmallLoad(Fallbacks& fallbacks) {
   WL_RETURN_IF_ERROR(queue->Wait(second));
 
   std::string arrived(10, ' ');
-  WL_RETURN_IF_ERROR(device->Read(to, std::as_writable_bytes(std::span(arrived))));
+  WL_ASSIGN_OR_RETURN(auto imported, Share(*device, *region));
+  const Address from = imported->address() + (to - region->address());
+  WL_RETURN_IF_ERROR(device->Read(from, std::as_writable_bytes(std::span(arrived))));
   if (arrived != "abcdefghij") return absl::DataLossError(arrived);
+  imported.reset();
   WL_RETURN_IF_ERROR(queue->Put({.from = source, .to = to, .row_bytes = 1}));
   return queue->Mark().status();
 }
@@ -75,8 +89,10 @@ TEST(CudaDeviceTest, EveryFailingCallIsReportedAndLeaksNothing) {
 #define WL_NAME(function) #function,
   std::set<std::string> functions = {WL_CUDA_FUNCTIONS(WL_NAME)};
 #undef WL_NAME
-  functions.erase("cuGetErrorName");
-  functions.erase("cuGetErrorString");
+  for (const char* other :
+       {"cuCtxGetCurrent", "cuCtxGetDevice", "cuGetErrorName", "cuGetErrorString"}) {
+    functions.erase(other);
+  }
   ASSERT_EQ(clean.log.calls.size(), functions.size()) << "the load misses a function";
 
   // What these fail to free stays, whatever the caller does. So does all that needed the context.
@@ -154,12 +170,50 @@ TEST(CudaDeviceTest, FreeMemoryFollowsRegions) {
   WL_ASSERT_OK_AND_ASSIGN(const auto device, OpenGpu());
   const auto free_bytes = [&] { return device->Pools().value().at(0).free_bytes; };
   Fallbacks fallbacks;
-  WL_ASSERT_OK_AND_ASSIGN(auto region, device->Allocate(std::vector(2, kBuffer), fallbacks));
-  EXPECT_THAT(device->Allocate(std::vector(2, kBuffer), fallbacks),
+  WL_ASSERT_OK_AND_ASSIGN(auto region,
+                          device->Allocate(std::vector(2, kBuffer), Sharing::kPrivate, fallbacks));
+  EXPECT_THAT(device->Allocate(std::vector(2, kBuffer), Sharing::kPrivate, fallbacks),
               IsError(StatusCode::kResourceExhausted, "CUDA_ERROR_OUT_OF_MEMORY"));
   EXPECT_EQ(free_bytes(), kBuffer);
   region.reset();
   EXPECT_EQ(free_bytes(), 3 * kBuffer);
+}
+
+TEST(CudaDeviceTest, RefusesToShareOnAGpuThatCannot) {
+  const Outcome outcome = LoadWith({{"STAND_IN_CUDA_CAN_SHARE", "0"}});
+  EXPECT_THAT(outcome.status, IsError(StatusCode::kFailedPrecondition, "cannot share memory"));
+  EXPECT_THAT(outcome.log.problems, IsEmpty());
+}
+
+TEST(CudaDeviceTest, AReaderHasNoWriteAccess) {
+  StandIn stand_in;
+  {
+    WL_ASSERT_OK_AND_ASSIGN(const auto device, OpenGpu());
+    Fallbacks fallbacks;
+    const auto region = device->Allocate({&kBuffer, 1}, Sharing::kShareable, fallbacks).value();
+    WL_ASSERT_OK_AND_ASSIGN(const auto reader, Share(*device, *region));
+    const std::byte byte{};
+    EXPECT_FALSE(device->NewQueue()
+                     .value()
+                     ->Put({.from = &byte, .to = reader->address(), .row_bytes = 1})
+                     .ok());
+  }
+  EXPECT_THAT(stand_in.Finish().problems, ElementsAre(HasSubstr("no access")));
+}
+
+TEST(CudaDeviceTest, TellsTheCurrentDeviceOrWhyItCannot) {
+  for (const std::string fault : {"", "cuCtxGetCurrent", "cuCtxGetDevice"}) {
+    const StandIn stand_in(Variables{{"STAND_IN_CUDA_FAIL", fault}});
+    WL_ASSERT_OK_AND_ASSIGN(const CudaDriver* driver, LoadCudaDriver());
+    CUcontext own = nullptr;
+    WL_ASSERT_OK(WL_CUDA(*driver, cuDevicePrimaryCtxRetain, &own, 3));
+    WL_ASSERT_OK(WL_CUDA(*driver, cuCtxPushCurrent, own));
+    if (fault.empty()) {
+      EXPECT_EQ(CurrentCudaDevice().value()->name, "cuda:3");
+    } else {
+      EXPECT_THAT(CurrentCudaDevice(), IsError(StatusCode::kInternal, fault));
+    }
+  }
 }
 
 TEST(CudaDeviceTest, LeavesTheCallersContextCurrent) {

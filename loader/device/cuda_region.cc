@@ -1,5 +1,7 @@
 #include "loader/device/cuda_region.h"
 
+#include <fcntl.h>
+
 #include <vector>
 
 #include "absl/algorithm/container.h"
@@ -7,9 +9,14 @@
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/base/units.h"
+#include "loader/device/buffers.h"
 
 namespace weightlift {
 namespace {
+
+using Handle = CUmemGenericAllocationHandle;
+
+constexpr CUmemAllocationHandleType kHandleType = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
 // Moves the end of each buffer up to a multiple of `granularity`, and drops those left empty.
 // Rounding each size instead would waste up to a granule a buffer, not one in all.
@@ -27,6 +34,14 @@ std::vector<uint64_t> FitToGranularity(std::span<const uint64_t> buffer_bytes,
   return sizes;
 }
 
+absl::StatusOr<uint64_t> Granularity(const CudaDriver& driver,
+                                     const CUmemAllocationProp& properties) {
+  size_t granularity = 0;
+  WL_RETURN_IF_ERROR(WL_CUDA(driver, cuMemGetAllocationGranularity, &granularity, &properties,
+                             CU_MEM_ALLOC_GRANULARITY_MINIMUM));
+  return granularity;
+}
+
 class CudaRegion final : public Region {
  public:
   explicit CudaRegion(CudaContext& context) : context_(context) {}
@@ -36,7 +51,9 @@ class CudaRegion final : public Region {
   ~CudaRegion() override {
     if (address_ == 0) return;
     context_.CleanUp([&](const CudaDriver& driver) {
-      absl::Status status;
+      // The program's own kernels may still be using it, and unmapping need not wait for them.
+      absl::Status status = imported_ ? driver.Check(driver.cuCtxSynchronize(), "cuCtxSynchronize")
+                                      : absl::OkStatus();
       for (const Buffer& buffer : buffers_) {
         if (buffer.mapped_at != 0) {
           status.Update(WL_CUDA(driver, cuMemUnmap, buffer.mapped_at, buffer.bytes));
@@ -50,46 +67,106 @@ class CudaRegion final : public Region {
 
   Address address() const override { return address_; }
 
-  // After an error, the destructor frees as much as was taken.
-  absl::Status Build(const CudaDriver& driver, std::span<const uint64_t> buffer_bytes,
-                     Fallbacks& fallbacks) {
-    const CUmemLocation location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = context_.device()};
-    const CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
-                                            .location = location};
-    size_t granularity = 0;
-    WL_RETURN_IF_ERROR(WL_CUDA(driver, cuMemGetAllocationGranularity, &granularity, &properties,
-                               CU_MEM_ALLOC_GRANULARITY_MINIMUM));
+  absl::StatusOr<std::vector<SharedBuffer>> Export(Access /*access*/) override {
+    if (!shareable_) return NotShareable();
+    std::vector<SharedBuffer> shared;
+    WL_RETURN_IF_ERROR(context_.Run([&](const CudaDriver& driver) {
+      for (const Buffer& buffer : buffers_) {
+        int fd = -1;
+        WL_RETURN_IF_ERROR(
+            WL_CUDA(driver, cuMemExportToShareableHandle, &fd, buffer.handle, kHandleType, 0));
+        shared.push_back({.fd = Descriptor(fd), .bytes = buffer.bytes});
+        fcntl(fd, F_SETFD, FD_CLOEXEC);
+      }
+      return absl::OkStatus();
+    }));
+    return shared;
+  }
+
+  // After an error in either of these two, the destructor frees as much as was taken.
+  absl::Status Create(const CudaDriver& driver, std::span<const uint64_t> buffer_bytes,
+                      Sharing sharing, Fallbacks& fallbacks) {
+    shareable_ = sharing == Sharing::kShareable;
+    if (shareable_) WL_RETURN_IF_ERROR(CheckCanShare(driver));
+    const CUmemAllocationProp properties = Properties(sharing);
+    WL_ASSIGN_OR_RETURN(const uint64_t granularity, Granularity(driver, properties));
     const std::vector<uint64_t> sizes = FitToGranularity(buffer_bytes, granularity);
     if (!absl::c_equal(sizes, buffer_bytes)) {
       fallbacks.Add(absl::StrCat("planned buffer sizes refused (the GPU allocates in units of ",
                                  FormatBytes(granularity), "); rounding them up"));
     }
+    return Map(driver, sizes, granularity, Access::kWrite, [&](Handle& handle, uint64_t bytes) {
+      return WL_CUDA(driver, cuMemCreate, &handle, bytes, &properties, 0);
+    });
+  }
 
+  absl::Status Import(const CudaDriver& driver, std::span<const uint64_t> buffer_bytes,
+                      Access access, NextDescriptor next) {
+    WL_RETURN_IF_ERROR(CheckCanShare(driver));
+    WL_ASSIGN_OR_RETURN(const uint64_t granularity,
+                        Granularity(driver, Properties(Sharing::kShareable)));
+    const auto import = [&](Handle& handle, uint64_t /*bytes*/) -> absl::Status {
+      WL_ASSIGN_OR_RETURN(const Descriptor fd, next());
+      // The descriptor goes in place of the pointer, and stays ours to close.
+      void* value = reinterpret_cast<void*>(static_cast<intptr_t>(fd.get()));
+      return WL_CUDA(driver, cuMemImportFromShareableHandle, &handle, value, kHandleType);
+    };
+    WL_RETURN_IF_ERROR(Map(driver, buffer_bytes, granularity, access, import));
+    imported_ = true;
+    return absl::OkStatus();
+  }
+
+ private:
+  struct Buffer {
+    Handle handle = 0;
+    uint64_t bytes = 0;
+    CUdeviceptr mapped_at = 0;
+  };
+
+  CUmemLocation Location() const {
+    return {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = context_.device()};
+  }
+
+  CUmemAllocationProp Properties(Sharing sharing) const {
+    return {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+            .requestedHandleTypes =
+                sharing == Sharing::kShareable ? kHandleType : CU_MEM_HANDLE_TYPE_NONE,
+            .location = Location()};
+  }
+
+  absl::Status CheckCanShare(const CudaDriver& driver) const {
+    int supported = 0;
+    WL_RETURN_IF_ERROR(WL_CUDA(driver, cuDeviceGetAttribute, &supported,
+                               CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
+                               context_.device()));
+    if (supported != 0) return absl::OkStatus();
+    return absl::FailedPreconditionError("this GPU cannot share memory through file descriptors");
+  }
+
+  absl::Status Map(const CudaDriver& driver, std::span<const uint64_t> sizes, uint64_t granularity,
+                   Access access, absl::FunctionRef<absl::Status(Handle&, uint64_t)> obtain) {
     bytes_ = absl::c_accumulate(sizes, uint64_t{0});
     CUdeviceptr next = 0;
     WL_RETURN_IF_ERROR(WL_CUDA(driver, cuMemAddressReserve, &next, bytes_, granularity, 0, 0));
     address_ = next;
     for (const uint64_t bytes : sizes) {
-      CUmemGenericAllocationHandle handle = 0;
-      WL_RETURN_IF_ERROR(WL_CUDA(driver, cuMemCreate, &handle, bytes, &properties, 0));
+      Handle handle = 0;
+      WL_RETURN_IF_ERROR(obtain(handle, bytes));
       buffers_.push_back({.handle = handle, .bytes = bytes});
       WL_RETURN_IF_ERROR(WL_CUDA(driver, cuMemMap, next, bytes, 0, handle, 0));
       buffers_.back().mapped_at = next;
       next += bytes;
     }
-    const CUmemAccessDesc access = {.location = location,
-                                    .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    return WL_CUDA(driver, cuMemSetAccess, address_, bytes_, &access, 1);
+    const CUmemAccessDesc description = {.location = Location(),
+                                         .flags = access == Access::kWrite
+                                                      ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+                                                      : CU_MEM_ACCESS_FLAGS_PROT_READ};
+    return WL_CUDA(driver, cuMemSetAccess, address_, bytes_, &description, 1);
   }
 
- private:
-  struct Buffer {
-    CUmemGenericAllocationHandle handle = 0;
-    uint64_t bytes = 0;
-    CUdeviceptr mapped_at = 0;
-  };
-
   CudaContext& context_;
+  bool shareable_ = false;
+  bool imported_ = false;
   CUdeviceptr address_ = 0;
   uint64_t bytes_ = 0;
   std::vector<Buffer> buffers_;
@@ -99,11 +176,21 @@ class CudaRegion final : public Region {
 
 absl::StatusOr<std::unique_ptr<Region>> NewCudaRegion(CudaContext& context,
                                                       std::span<const uint64_t> buffer_bytes,
-                                                      Fallbacks& fallbacks) {
+                                                      Sharing sharing, Fallbacks& fallbacks) {
   auto region = std::make_unique<CudaRegion>(context);
   WL_RETURN_IF_ERROR(context.Run([&](const CudaDriver& driver) {
-    return Annotate(region->Build(driver, buffer_bytes, fallbacks),
+    return Annotate(region->Create(driver, buffer_bytes, sharing, fallbacks),
                     "allocating " + FormatBytes(absl::c_accumulate(buffer_bytes, uint64_t{0})));
+  }));
+  return region;
+}
+
+absl::StatusOr<std::unique_ptr<Region>> ImportCudaRegion(CudaContext& context,
+                                                         std::span<const uint64_t> buffer_bytes,
+                                                         Access access, NextDescriptor next) {
+  auto region = std::make_unique<CudaRegion>(context);
+  WL_RETURN_IF_ERROR(context.Run([&](const CudaDriver& driver) {
+    return region->Import(driver, buffer_bytes, access, next);
   }));
   return region;
 }

@@ -15,6 +15,11 @@ namespace weightlift {
 // `context` outlives the region.
 absl::StatusOr<std::unique_ptr<Region>> NewCudaRegion(CudaContext& context,
                                                       std::span<const uint64_t> buffer_bytes,
-                                                      Fallbacks& fallbacks);
+                                                      Sharing sharing, Fallbacks& fallbacks);
+
+// Device::Import, likewise.
+absl::StatusOr<std::unique_ptr<Region>> ImportCudaRegion(CudaContext& context,
+                                                         std::span<const uint64_t> buffer_bytes,
+                                                         Access access, NextDescriptor next);
 
 }  // namespace weightlift

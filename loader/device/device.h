@@ -8,7 +8,9 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "loader/base/descriptor.h"
 #include "loader/base/fallbacks.h"
 #include "loader/device/device_kind.h"
 
@@ -17,13 +19,36 @@ namespace weightlift {
 // In a device's address space. For host memory, a pointer of this process.
 using Address = uint64_t;
 
-// Buffers mapped side by side, so that a shard may span several. Destruction frees them.
+// Whether a region can be handed to other processes.
+enum class Sharing : uint8_t { kPrivate, kShareable };
+
+// What another process may do with it.
+enum class Access : uint8_t { kRead, kWrite };
+
+// A memfd, or a CUDA virtual-memory handle. Closed on exec.
+struct SharedBuffer {
+  Descriptor fd;
+  uint64_t bytes = 0;
+};
+
+// Gives the descriptor of one buffer after another.
+using NextDescriptor = absl::FunctionRef<absl::StatusOr<Descriptor>()>;
+
+// Buffers mapped side by side, so that a shard may span several. Destruction frees them, except for
+// those that are still held through Export.
 class Region {
  public:
   virtual ~Region() = default;
 
   // A multiple of the page size.
   virtual Address address() const = 0;
+
+  // Fresh descriptors for the buffers of a kShareable region, in order; FAILED_PRECONDITION for any
+  // other. A GPU may have rounded their sizes up. kRead seals host memory against writing for
+  // good: nothing may be put there afterwards, and kWrite is FAILED_PRECONDITION. It does not take
+  // back what an earlier kWrite gave. On a GPU the importer sets its own access. Thread-safe, and
+  // its time does not grow with the bytes.
+  virtual absl::StatusOr<std::vector<SharedBuffer>> Export(Access access) = 0;
 };
 
 // `rows` runs of `row_bytes` each, from host memory to a device. Pitches are at least `row_bytes`,
@@ -89,9 +114,17 @@ class Device {
   virtual absl::StatusOr<std::vector<MemoryPool>> Pools() = 0;
 
   // Each size is a positive multiple of BufferGranularity, and there is at least one.
-  // RESOURCE_EXHAUSTED if they do not fit. After an error nothing stays allocated.
+  // RESOURCE_EXHAUSTED if they do not fit. After an error nothing stays allocated. Shareable host
+  // memory is resident on return; private host memory arrives on first touch.
   virtual absl::StatusOr<std::unique_ptr<Region>> Allocate(std::span<const uint64_t> buffer_bytes,
+                                                           Sharing sharing,
                                                            Fallbacks& fallbacks) = 0;
+
+  // Maps what a region of the same device has exported, in any process, with the sizes that Export
+  // gave. Each descriptor is closed before the next is asked for. The result outlasts the exporter,
+  // and on a GPU its destruction first waits for all work in the primary context.
+  virtual absl::StatusOr<std::unique_ptr<Region>> Import(std::span<const uint64_t> buffer_bytes,
+                                                         Access access, NextDescriptor next) = 0;
 
   // Makes page-aligned `memory` a source of asynchronous copies for all devices of this kind.
   // Null where that is needless or refused; copies from it are still right.

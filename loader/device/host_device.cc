@@ -7,6 +7,7 @@
 #include "loader/base/status.h"
 #include "loader/device/buffers.h"
 #include "loader/device/host_memory.h"
+#include "loader/device/shared_host_region.h"
 
 namespace weightlift {
 namespace {
@@ -18,6 +19,10 @@ class HostRegion final : public Region {
   explicit HostRegion(HostMemory memory) : memory_(std::move(memory)) {}
 
   Address address() const override { return reinterpret_cast<Address>(memory_.span().data()); }
+
+  absl::StatusOr<std::vector<SharedBuffer>> Export(Access /*access*/) override {
+    return NotShareable();
+  }
 
  private:
   HostMemory memory_;
@@ -51,10 +56,25 @@ class HostDevice final : public Device {
   absl::StatusOr<std::vector<MemoryPool>> Pools() override { return HostMemoryPools(); }
 
   absl::StatusOr<std::unique_ptr<Region>> Allocate(std::span<const uint64_t> buffer_bytes,
-                                                   Fallbacks& fallbacks) override {
+                                                   Sharing sharing, Fallbacks& fallbacks) override {
     WL_ASSIGN_OR_RETURN(const uint64_t bytes, RegionBytes(info_, buffer_bytes));
+    if (sharing == Sharing::kShareable) {
+      auto region = NewSharedHostRegion(info_.name, buffer_bytes, bytes, fallbacks);
+      if (!region.ok()) return Annotate(region.status(), info_.name);
+      return region;
+    }
     absl::StatusOr<HostMemory> memory = HostMemory::Allocate(bytes, fallbacks);
     if (!memory.ok()) return Annotate(memory.status(), info_.name);
+    return std::make_unique<HostRegion>(*std::move(memory));
+  }
+
+  absl::StatusOr<std::unique_ptr<Region>> Import(std::span<const uint64_t> buffer_bytes,
+                                                 Access access, NextDescriptor next) override {
+    WL_ASSIGN_OR_RETURN(const uint64_t bytes, RegionBytes(info_, buffer_bytes));
+    absl::StatusOr<HostMemory> memory = HostMemory::Reserve(bytes);
+    if (!memory.ok()) return Annotate(memory.status(), info_.name);
+    WL_RETURN_IF_ERROR(
+        Annotate(MapSharedBuffers(memory->span(), buffer_bytes, access, next), info_.name));
     return std::make_unique<HostRegion>(*std::move(memory));
   }
 

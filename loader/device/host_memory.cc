@@ -12,6 +12,7 @@
 
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
+#include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/base/units.h"
 #include "loader/device/host_limits.h"
@@ -38,22 +39,27 @@ std::optional<std::string> AskForHugePages(std::span<std::byte> memory) {
 
 }  // namespace
 
-absl::StatusOr<HostMemory> HostMemory::Allocate(uint64_t bytes, Fallbacks& fallbacks) {
+absl::StatusOr<HostMemory> HostMemory::Map(uint64_t bytes, int protection) {
   CHECK_GT(bytes, 0U);
   if (bytes > std::numeric_limits<int64_t>::max()) return Refused(bytes, ENOMEM);
 
   // mmap aligns only to small pages, so take a huge page too much and trim both ends.
   const uint64_t kept = RoundUp(bytes, kPageBytes);
-  void* mapping = mmap(nullptr, kept + kHugePageBytes, PROT_READ | PROT_WRITE,
-                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* mapping =
+      mmap(nullptr, kept + kHugePageBytes, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping == MAP_FAILED) return Refused(bytes, errno);
   const auto address = reinterpret_cast<uintptr_t>(mapping);
   const uint64_t head = RoundUp(address, kHugePageBytes) - address;
   std::byte* start = static_cast<std::byte*>(mapping) + head;
   if (head > 0) munmap(mapping, head);
   munmap(start + kept, kHugePageBytes - head);
+  return HostMemory({start, bytes});
+}
 
-  HostMemory memory({start, bytes});
+absl::StatusOr<HostMemory> HostMemory::Reserve(uint64_t bytes) { return Map(bytes, PROT_NONE); }
+
+absl::StatusOr<HostMemory> HostMemory::Allocate(uint64_t bytes, Fallbacks& fallbacks) {
+  WL_ASSIGN_OR_RETURN(HostMemory memory, Map(bytes, PROT_READ | PROT_WRITE));
   if (const auto why = AskForHugePages(memory.span())) {
     fallbacks.Add(absl::StrCat("huge pages refused (", *why, "); using 4 KiB pages"));
   }

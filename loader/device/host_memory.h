@@ -17,6 +17,10 @@ class HostMemory {
   // `bytes` is positive. RESOURCE_EXHAUSTED if the address space is refused.
   static absl::StatusOr<HostMemory> Allocate(uint64_t bytes, Fallbacks& fallbacks);
 
+  // Only the addresses, aligned for huge pages and inaccessible. Whatever the caller maps over them
+  // is unmapped with them.
+  static absl::StatusOr<HostMemory> Reserve(uint64_t bytes);
+
   HostMemory(HostMemory&& other) noexcept;
   HostMemory& operator=(HostMemory&& other) noexcept;
   ~HostMemory();
@@ -25,6 +29,8 @@ class HostMemory {
 
  private:
   explicit HostMemory(std::span<std::byte> span) : span_(span) {}
+
+  static absl::StatusOr<HostMemory> Map(uint64_t bytes, int protection);
 
   std::span<std::byte> span_;
 };

@@ -115,6 +115,9 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
       case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
         *value = 1;
         return CUDA_SUCCESS;
+      case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
+        *value = state.settings.can_share ? 1 : 0;
+        return CUDA_SUCCESS;
       default:
         return Violation(CUDA_ERROR_INVALID_VALUE, "the stand-in lacks this attribute");
     }
@@ -136,6 +139,21 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
     WL_REQUIRE_OR(state.context_holds[device] > 0, CUDA_ERROR_INVALID_CONTEXT,
                   "the context is not retained");
     --state.context_holds[device];
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  return Call(__func__, [&](State&) {
+    *context = ContextStack().empty() ? nullptr : ContextOf(ContextStack().back());
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuCtxGetDevice(CUdevice* device) {
+  return Call(__func__, [&](State& state) {
+    WL_REQUIRE_CONTEXT(state);
+    *device = ContextStack().back();
     return CUDA_SUCCESS;
   });
 }

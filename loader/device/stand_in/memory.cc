@@ -3,12 +3,16 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 #include <set>
+#include <utility>
 
 #include "loader/device/stand_in/state.h"
 
 namespace weightlift::stand_in {
 namespace {
+
+constexpr CUmemAllocationHandleType kDescriptor = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
 // Memory lives until its handle is released and its last mapping is gone.
 uint64_t FreeBytes(const State& state, CUdevice device) {
@@ -80,9 +84,49 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes,
     WL_REQUIRE(IsDeviceMemory(state, *properties), "the properties name no device memory");
     WL_REQUIRE(bytes > 0 && bytes % state.settings.granularity == 0,
                "the size is not a multiple of the granularity");
-    if (bytes > FreeBytes(state, properties->location.id)) return CUDA_ERROR_OUT_OF_MEMORY;
+    const bool shareable = properties->requestedHandleTypes != CU_MEM_HANDLE_TYPE_NONE;
+    WL_REQUIRE_OR(
+        !shareable || (properties->requestedHandleTypes == kDescriptor && state.settings.can_share),
+        CUDA_ERROR_NOT_SUPPORTED, "the device lacks this type of handle");
+    const CUdevice device = properties->location.id;
+    if (bytes > FreeBytes(state, device)) return CUDA_ERROR_OUT_OF_MEMORY;
     *handle = ++state.last_handle;
-    state.handles[*handle] = std::make_shared<VideoMemory>(properties->location.id, bytes);
+    state.handles[*handle] = std::make_shared<VideoMemory>(
+        device, VideoMemory::Label{state.settings.devices[device], bytes}, shareable);
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuMemExportToShareableHandle(void* out, CUmemGenericAllocationHandle handle,
+                                      CUmemAllocationHandleType type, unsigned long long flags) {
+  return Call(__func__, [&](State& state) {
+    WL_REQUIRE(flags == 0, "flags must be 0");
+    WL_REQUIRE(state.handles.contains(handle), "no such handle");
+    WL_REQUIRE(type == kDescriptor && state.handles.at(handle)->shareable(),
+               "the memory was not created for this type of handle");
+    const int fd = state.handles.at(handle)->Export();
+    if (fd < 0) return CUDA_ERROR_OPERATING_SYSTEM;
+    *static_cast<int*>(out) = fd;
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* value,
+                                        CUmemAllocationHandleType type) {
+  return Call(__func__, [&](State& state) {
+    WL_REQUIRE_CONTEXT(state);
+    WL_REQUIRE_OR(type == kDescriptor && state.settings.can_share, CUDA_ERROR_NOT_SUPPORTED,
+                  "the device lacks this type of handle");
+    const auto number = reinterpret_cast<intptr_t>(value);
+    const int fd = std::in_range<int>(number) ? static_cast<int>(number) : -1;
+    const std::optional<VideoMemory::Label> label = VideoMemory::ReadLabel(fd);
+    WL_REQUIRE(label.has_value(), "not the descriptor of exported memory");
+    // The importer may number the GPUs differently.
+    const CUuuid& current = state.settings.devices[ContextStack().back()];
+    WL_REQUIRE_OR(std::memcmp(&current, &label->uuid, sizeof(current)) == 0,
+                  CUDA_ERROR_INVALID_DEVICE, "the memory is on another GPU than the context");
+    *handle = ++state.last_handle;
+    state.handles[*handle] = std::make_shared<VideoMemory>(ContextStack().back(), label->bytes, fd);
     return CUDA_SUCCESS;
   });
 }

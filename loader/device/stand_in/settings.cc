@@ -91,6 +91,7 @@ Settings ReadSettings() {
           .memory_bytes = NumberVariable("STAND_IN_CUDA_MEMORY", uint64_t{8} << 30U),
           .granularity = NumberVariable("STAND_IN_CUDA_GRANULARITY", uint64_t{2} << 20U),
           .max_pitch = NumberVariable("STAND_IN_CUDA_MAX_PITCH", std::numeric_limits<int>::max()),
+          .can_share = NumberVariable("STAND_IN_CUDA_CAN_SHARE", 1) != 0,
           .fault = ReadFault(),
           .log_path = Variable("STAND_IN_CUDA_LOG").value_or("")};
 }

@@ -23,6 +23,7 @@ struct Settings {
   uint64_t memory_bytes = 0;
   uint64_t granularity = 0;
   uint64_t max_pitch = 0;
+  bool can_share = true;
   Fault fault;
   std::string log_path;
 };

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "loader/base/descriptor.h"
 #include "loader/base/units.h"
 #include "loader/device/cuda_driver.h"
 #include "loader/device/stand_in/testing.h"
@@ -182,6 +183,22 @@ TEST_F(StandInTest, CatchesBadMappings) {
   Caught(cu.cuMemAddressFree(base, 3 * kUnit), "still mapped");
   Ok(cu.cuMemRelease(handle));
   Caught(cu.cuMemRelease(handle), "no such handle");
+}
+
+TEST_F(StandInTest, CatchesBadSharing) {
+  constexpr auto kType = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  int fd = -1;
+  Caught(cu.cuMemExportToShareableHandle(&fd, handle, kType, 0), "not created for");
+  properties.requestedHandleTypes = kType;
+  Ok(cu.cuMemCreate(&handle, kUnit, &properties, 0));
+  Ok(cu.cuMemExportToShareableHandle(&fd, handle, kType, 0));
+  const Descriptor exported(fd);
+  void* value = reinterpret_cast<void*>(static_cast<intptr_t>(fd));
+  Caught(cu.cuMemImportFromShareableHandle(&handle, &fd, kType), "not the descriptor");
+  Ok(cu.cuMemImportFromShareableHandle(&handle, value, kType));
+  Caught(cu.cuMemExportToShareableHandle(&fd, handle, kType, 0), "not created for");
+  Enter(1);
+  Caught(cu.cuMemImportFromShareableHandle(&handle, value, kType), "another GPU");
 }
 
 TEST_F(StandInTest, CatchesBadPinning) {

@@ -123,6 +123,16 @@ CUresult cuStreamSynchronize(CUstream stream) {
   return Call(__func__, body, abandon);
 }
 
+CUresult cuCtxSynchronize() {
+  return Call(__func__, [&](State& state) {
+    WL_REQUIRE_CONTEXT(state);
+    for (auto& [handle, stream] : state.streams) {
+      if (stream.device == ContextStack().back()) Advance(state, stream, stream.pending.size());
+    }
+    return CUDA_SUCCESS;
+  });
+}
+
 CUresult cuStreamDestroy(CUstream stream) {
   return Call(__func__, [&](State& state) {
     WL_REQUIRE_HANDLE(state.streams, stream);
