@@ -3,10 +3,27 @@ filegroup(
     name = "programs",
     testonly = True,
     srcs = [
+        ":attach_probe",
         ":libread_gate.so",
         ":restrict",
+        "//examples:attach",
         "//loader/device/stand_in:libcuda.so.1",
         "//tools:gpu_kit_programs",
+    ],
+)
+
+cc_binary(
+    name = "attach_probe",
+    testonly = True,
+    srcs = ["support/attach_probe.cc"],
+    visibility = [
+        "//bench:__subpackages__",
+        "//tools:__pkg__",
+    ],
+    deps = [
+        "//loader/device:devices",
+        "//worker/client",
+        "@env//:crypto",
     ],
 )
 

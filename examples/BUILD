@@ -1,0 +1,6 @@
+cc_binary(
+    name = "attach",
+    srcs = ["attach.cc"],
+    visibility = ["//tests:__pkg__"],
+    deps = ["//worker/client"],
+)

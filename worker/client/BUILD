@@ -1,0 +1,42 @@
+load("//loader/device/stand_in:test.bzl", "stand_in_cc_test")
+
+cc_library(
+    name = "wire",
+    srcs = ["wire.cc"],
+    hdrs = ["wire.h"],
+    visibility = ["//worker:__subpackages__"],
+    deps = ["//loader/base"],
+)
+
+cc_library(
+    name = "client",
+    srcs = [
+        "attach.cc",
+        "device_choice.cc",
+        "device_choice.h",
+        "shard_table.cc",
+        "shard_table.h",
+    ],
+    hdrs = ["attach.h"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":wire",
+        "//loader/checkpoint:manifest",
+        "//loader/device:cuda_device",
+        "//loader/device:devices",
+        "//proto:attach",
+    ],
+)
+
+stand_in_cc_test(
+    name = "client_test",
+    srcs = [
+        "attach_test.cc",
+        "scripted_worker.h",
+        "wire_test.cc",
+    ],
+    deps = [
+        ":client",
+        "//loader/device:cuda_driver",
+    ],
+)
