@@ -111,7 +111,7 @@ class Assembler {
       unlisted.erase(std::ranges::unique(unlisted).begin(), unlisted.end());
       warnings_.push_back(absl::StrCat(
           Printable(index.path), " does not list ", Count(unlisted.size(), "tensor"),
-          " of its files, left out: ", ListSome(unlisted), "; add to the index what should load"));
+          " of its files, left out: ", QuoteSome(unlisted), "; add to the index what should load"));
     }
     return absl::OkStatus();
   }
@@ -152,6 +152,7 @@ class Assembler {
                    .origin = entry.origin.value_or(Dims(entry.shape.size(), 0)),
                    .shape = entry.shape};
     if (entry.origin) {
+      has_pieces_ = true;
       if (entry.dtype != tensor.dtype || entry.shape.size() != tensor.shape.size()) {
         return Refusal(Folder(), ": the pieces of tensor ", Quote(entry.name),
                        " differ in dtype or dimensions: ", DTypeName(tensor.dtype), " ",
@@ -213,7 +214,14 @@ class Assembler {
 
   // Looks for losses that leave no gap.
   absl::Status CheckRanks() {
-    if (parts_by_rank_.empty()) return absl::OkStatus();
+    if (parts_by_rank_.empty()) {
+      if (!has_pieces_) return absl::OkStatus();
+      warnings_.push_back(absl::StrCat(
+          Folder(), " holds pieces of a sharded torch save, in ", Count(files_.size(), "file"),
+          " whose names give no rank; torch records no full shapes, so check that every rank's "
+          "files are included"));
+      return absl::OkStatus();
+    }
     const uint32_t ranks = parts_by_rank_.rbegin()->first;
     const bool spans_all =
         std::ranges::any_of(sources_, [&](const Source& source) { return source.files == ranks; });
@@ -241,6 +249,7 @@ class Assembler {
   const Selection& selection_;
   const std::span<const StoredFile> files_;
   std::vector<std::string>& warnings_;
+  bool has_pieces_ = false;
   // By file, from its name; 0 for none.
   std::vector<uint32_t> ranks_;
   std::vector<uint32_t> parts_;

@@ -51,6 +51,11 @@ TEST_F(TorchSave, JoinsPiecesWithEmptyOnesScalarsAndWholeTensors) {
   EXPECT_EQ(w.pieces[1].file, 1);
 }
 
+TEST_F(TorchSave, RenamedFilesStillGetTheWarning) {
+  Save("rank0.safetensors", {{"w", {0, 0}, {2, 4}}});
+  ExpectLoads({"w"}, "check that every rank's files are included");
+}
+
 TEST_F(TorchSave, OffsetsOfF4CountPairs) {
   Save(FileName(1), {{"w", {0}, {4}, DType::kF4}});
   Save(FileName(2), {{"w", {2}, {4}, DType::kF4}});

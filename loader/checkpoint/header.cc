@@ -173,7 +173,7 @@ absl::StatusOr<Header> ReadHeader(const File& file) {
     const std::string duplicates =
         header.redeclared.empty()
             ? ""
-            : absl::StrCat(", and it has duplicate keys: ", ListSome(header.redeclared));
+            : absl::StrCat(", and it has duplicate keys: ", QuoteSome(header.redeclared));
     return Refusal(Printable(file.path()), " has a bad header: ", needed.status().message(),
                    duplicates, kFetchOrSaveAgain);
   }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <new>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
@@ -22,6 +23,7 @@ using FieldVisitor = absl::FunctionRef<absl::Status(std::string_view key, od::va
 
 absl::Status Check(simdjson::error_code error) {
   if (error == simdjson::SUCCESS) return absl::OkStatus();
+  if (error == simdjson::MEMALLOC) throw std::bad_alloc();  // As any other allocation would.
   if (error == simdjson::UTF8_ERROR) return Refusal("it is not valid UTF-8");
   return Refusal("it is not valid JSON (", simdjson::error_message(error), ")");
 }

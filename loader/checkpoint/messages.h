@@ -22,7 +22,7 @@ absl::Status Refusal(const Parts&... parts) {
 }
 
 // "'a', 'b' and 7 more".
-inline std::string ListSome(std::span<const std::string> names, size_t most = 5) {
+inline std::string QuoteSome(std::span<const std::string> names, size_t most = 5) {
   std::string out;
   for (size_t i = 0; i < names.size(); ++i) {
     if (i == most) return absl::StrCat(out, " and ", names.size() - most, " more");

@@ -76,7 +76,7 @@ absl::Status RefuseFolderWithoutWeights(Storage& storage, const Place& place) {
     const bool pipeline = std::ranges::binary_search(place.listing, "model_index.json");
     return refuse(pipeline ? ": it is a diffusers pipeline, with weights in "
                            : " itself, but there are weights in ",
-                  ListSome(subfolders, 12), "; give one subfolder, such as ",
+                  QuoteSome(subfolders, 12), "; give one subfolder, such as ",
                   Printable(JoinPath(place.folder, subfolders[0])));
   }
   if (HasUnfinishedDownload(storage, place)) {
@@ -88,7 +88,7 @@ absl::Status RefuseFolderWithoutWeights(Storage& storage, const Place& place) {
       return refuse(": ", *other);
     }
   }
-  return refuse(place.listing.empty() ? ": it is empty" : ", only ", ListSome(place.listing),
+  return refuse(place.listing.empty() ? ": it is empty" : ", only ", QuoteSome(place.listing),
                 "; check the path, and that the weights were downloaded");
 }
 

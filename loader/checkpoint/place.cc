@@ -14,10 +14,8 @@ namespace weightlift {
 namespace {
 
 absl::Status WithCure(const absl::Status& status, std::string_view if_not_found) {
-  std::string_view cure;
-  if (absl::IsNotFound(status)) cure = if_not_found;
-  if (absl::IsPermissionDenied(status)) cure = "; give this user read access to it";
-  return {status.code(), absl::StrCat(status.message(), cure)};
+  if (!absl::IsNotFound(status)) return status;
+  return absl::NotFoundError(absl::StrCat(status.message(), if_not_found));
 }
 
 std::string CureForMissingPath(Storage& storage, const std::string& path) {
@@ -57,7 +55,7 @@ absl::StatusOr<std::string> CurrentSnapshot(Storage& storage, const std::string&
   if (absl::IsNotFound(ref.status())) {
     if (revisions.size() == 1) return JoinPath(snapshots, revisions[0]);
     return Refusal(Printable(repository), " has no refs/main to choose among the snapshots ",
-                   ListSome(revisions), "; give the folder of one, under snapshots/");
+                   QuoteSome(revisions), "; give the folder of one, under snapshots/");
   }
   WL_RETURN_IF_ERROR(ref.status());
   WL_ASSIGN_OR_RETURN(std::string revision,
@@ -66,7 +64,7 @@ absl::StatusOr<std::string> CurrentSnapshot(Storage& storage, const std::string&
   if (!std::ranges::binary_search(revisions, revision)) {
     return Refusal(Printable((*ref)->path()), " names the snapshot ", Quote(revision),
                    ", which is missing; run `hf download` again, or give the folder of ",
-                   ListSome(revisions), " under snapshots/");
+                   QuoteSome(revisions), " under snapshots/");
   }
   return JoinPath(snapshots, revision);
 }

@@ -44,8 +44,8 @@ void WarnOfHeaders(const Selection& selection, std::span<const Header> headers,
   }
   if (files.empty()) return;
   warnings.push_back(
-      absl::StrCat(Printable(selection.folder), ": the header of ", ListSome(files),
-                   " has duplicate keys, of which the last counts: ", ListSome(names)));
+      absl::StrCat(Printable(selection.folder), ": the header of ", QuoteSome(files),
+                   " has duplicate keys, of which the last counts: ", QuoteSome(names)));
 }
 
 // Files are opened anew, since thousands may not be open at once.

@@ -98,6 +98,8 @@ class Selector {
                                !std::ranges::all_of(names_, accessory))) {
       return RefuseVariant();
     }
+    // First, so that an optimiser's index does not outrank the model's one file.
+    if (!std::ranges::all_of(candidates, accessory)) std::erase_if(candidates, accessory);
     if (std::ranges::any_of(candidates, &WeightsName::is_index)) {
       std::erase_if(candidates, [](const WeightsName& name) { return !name.is_index; });
     }
@@ -113,7 +115,7 @@ class Selector {
   absl::Status TakeSets(const std::vector<Set>& sets, Standing standing) {
     if (sets[0][0].is_index) {
       if (sets.size() == 1) return TakeIndex(sets[0][0].name);
-      return Refusal(Folder(), " holds several indexes: ", ListSome(FirstNames(sets)),
+      return Refusal(Folder(), " holds several indexes: ", QuoteSome(FirstNames(sets)),
                      "; give the path of one");
     }
     if (sets.size() > 1) {
@@ -121,7 +123,7 @@ class Selector {
       if (standing != Standing::kUnknown || std::ranges::any_of(sets, counted)) {
         return RefuseSeveral(sets);
       }
-      Warn(Folder(), " has no index, so ", ListSome(FirstNames(sets)),
+      Warn(Folder(), " has no index, so ", QuoteSome(FirstNames(sets)),
            " are loaded as one checkpoint; give the path of one file if they are unrelated");
     }
     for (const Set& set : sets) {
@@ -133,7 +135,7 @@ class Selector {
 
   absl::Status RefuseSeveral(const std::vector<Set>& sets) const {
     return Refusal(Folder(), " holds several sets of weights and no index: those of ",
-                   ListSome(FirstNames(sets)),
+                   QuoteSome(FirstNames(sets)),
                    "; give the path of one file, or move the unwanted set away");
   }
 
@@ -148,7 +150,7 @@ class Selector {
       return absl::NotFoundError(lacks + ", only plain weights; leave out --variant");
     }
     return absl::NotFoundError(absl::StrCat(
-        lacks, "; choose among its variants ", ListSome(variants, 12), ", as with --variant ",
+        lacks, "; choose among its variants ", QuoteSome(variants, 12), ", as with --variant ",
         Printable(variants[0]), plain ? ", or leave that out for the plain weights" : ""));
   }
 
@@ -200,7 +202,7 @@ class Selector {
     if (!missing.empty()) {
       return absl::NotFoundError(
           absl::StrCat(Printable(index.path), " names ", Count(missing.size(), "missing file"),
-                       ": ", ListSome(missing),
+                       ": ", QuoteSome(missing),
                        "; the checkpoint is incomplete, so finish the download or copy (or "
                        "remove the index, if it is left from another save)"));
     }
@@ -233,13 +235,13 @@ class Selector {
       }
     }
     if (!left.empty()) {
-      Warn(Folder(), " also holds ", ListSome(left), ", left out as not part of ",
+      Warn(Folder(), " also holds ", QuoteSome(left), ", left out as not part of ",
            selection_.index ? "the index" : "the set of " + Quote(selection_.files[0]),
            "; give the path of a file or an index to load other weights");
     }
     if (!IsListed("model_index.json")) return;
     if (const auto components = SubfoldersWithWeights(storage_, place_); !components.empty()) {
-      Warn(Folder(), " is a diffusers pipeline, whose components in ", ListSome(components, 12),
+      Warn(Folder(), " is a diffusers pipeline, whose components in ", QuoteSome(components, 12),
            " are left out; give a subfolder to load one");
     }
   }

@@ -71,6 +71,14 @@ TEST_F(Folder, MainWeightsWinOverOtherSets) {
   ExpectLoads({"a"}, "'adapter_model.safetensors' and 'consolidated.safetensors'");
 }
 
+TEST_F(Folder, AnOptimisersIndexDoesNotOutrankTheModel) {
+  Put("model.safetensors", {"a"});
+  Put("optimizer.safetensors", {"moment"});
+  folder_.Write("optimizer.safetensors.index.json",
+                R"({"weight_map": {"moment": "optimizer.safetensors"}})");
+  ExpectLoads({"a"}, "'optimizer.safetensors'");
+}
+
 TEST_F(Folder, LooseFilesAreMergedAloudUnlessTheyClash) {
   Put("head.safetensors", {"a"});
   Put("body.safetensors", {"b"});
