@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <filesystem>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -56,6 +57,21 @@ LocalFile::LocalFile(std::string path, Descriptor fd, const struct stat& opened)
                              opened.st_ctim.tv_nsec)) {
   // We keep our own reads in flight. The kernel's read-ahead would fetch other hosts' ranges.
   posix_fadvise(fd_.get(), 0, 0, POSIX_FADV_RANDOM);
+}
+
+absl::StatusOr<std::string> LocalFile::RealPath() const {
+  std::error_code error;
+  std::string real =
+      std::filesystem::read_symlink(absl::StrCat("/proc/self/fd/", fd_.get()), error);
+  // The kernel also has a name for a file that was removed, or is in another mount namespace.
+  struct stat named{};
+  if (!error && lstat(real.c_str(), &named) == 0 && named.st_dev == opened_.st_dev &&
+      named.st_ino == opened_.st_ino) {
+    return real;
+  }
+  return absl::FailedPreconditionError(absl::StrCat(
+      "cannot tell where ", Printable(path_),
+      " lies: ", error ? "/proc is not mounted" : "it was moved or replaced while being opened"));
 }
 
 absl::Status LocalFile::Read(uint64_t offset, Scatter into) const {
@@ -118,8 +134,13 @@ void LocalFile::GiveUpDirect(int error, Fallbacks& fallbacks) const {
 absl::Status LocalFile::CheckUnchanged() const {
   struct stat now{};
   if (fstat(fd_.get(), &now) != 0) return ReadError(0, errno);
-  if (now.st_size == opened_.st_size && now.st_mtim.tv_sec == opened_.st_mtim.tv_sec &&
-      now.st_mtim.tv_nsec == opened_.st_mtim.tv_nsec) {
+  const auto same = [](const timespec& a, const timespec& b) {
+    return a.tv_sec == b.tv_sec && a.tv_nsec == b.tv_nsec;
+  };
+  // A writer can put mtime back, as `cp -p` does, but not ctime. That also moves when the file
+  // gains or loses a name, which is harmless: a new checkpoint may be renamed over this one.
+  if (now.st_size == opened_.st_size && same(now.st_mtim, opened_.st_mtim) &&
+      (same(now.st_ctim, opened_.st_ctim) || now.st_nlink != opened_.st_nlink)) {
     return absl::OkStatus();
   }
   return absl::DataLossError(

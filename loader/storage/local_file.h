@@ -21,6 +21,7 @@ class LocalFile final : public File {
   LocalFile(std::string path, Descriptor fd, const struct stat& opened);
 
   const std::string& path() const override { return path_; }
+  absl::StatusOr<std::string> RealPath() const override;
   uint64_t size() const override { return opened_.st_size; }
   const std::string& identity() const override { return identity_; }
   absl::Status Read(uint64_t offset, Scatter into) const override;

@@ -31,7 +31,7 @@ absl::Status PathError(const std::string& path, int error) {
     case EACCES:
     case EPERM:
       return absl::PermissionDeniedError(
-          absl::StrCat("no permission to read ", name, "; check its owner and mode"));
+          absl::StrCat("no permission to read ", name, "; give this user read access to it"));
     case ELOOP:
     case ENAMETOOLONG:
       return absl::InvalidArgumentError(absl::StrCat("cannot open ", name, ": ", ErrnoText(error)));

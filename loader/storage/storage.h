@@ -33,6 +33,9 @@ class File {
 
   virtual const std::string& path() const = 0;
 
+  // Where the open file itself lies, with no links, whatever `path` leads to by now.
+  virtual absl::StatusOr<std::string> RealPath() const { return path(); }
+
   // The size when it was opened.
   virtual uint64_t size() const = 0;
 
@@ -49,7 +52,7 @@ class File {
 
   virtual Route RouteFor(uint64_t offset, uint64_t bytes, Fallbacks& fallbacks) const = 0;
 
-  // DATA_LOSS if the file was written to since it was opened.
+  // DATA_LOSS if the file may have been written to since it was opened.
   virtual absl::Status CheckUnchanged() const = 0;
 };
 

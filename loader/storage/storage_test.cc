@@ -148,6 +148,20 @@ TEST_P(StorageTest, NoticesARewrite) {
   EXPECT_NE(storage_->Open(path_).value()->identity(), file_->identity());
 }
 
+TEST_P(StorageTest, NoticesARewriteThatKeepsTheTimeOfModification) {
+  const auto before = std::filesystem::last_write_time(path_);
+  do {  // Until the file system's clock has ticked.
+    folder_.Write("data", std::string(kFileBytes, 'x'));
+    std::filesystem::last_write_time(path_, before);
+  } while (storage_->Open(path_).value()->identity() == file_->identity());
+  EXPECT_THAT(file_->CheckUnchanged(), IsError(StatusCode::kDataLoss, "changed"));
+}
+
+TEST_P(StorageTest, AFileRenamedOverItIsNoChange) {
+  std::filesystem::rename(folder_.Write("next", "other"), path_);
+  WL_EXPECT_OK(file_->CheckUnchanged());
+}
+
 INSTANTIATE_TEST_SUITE_P(Local, StorageTest, testing::Values(Queue::kDefault, Queue::kThreads));
 
 }  // namespace
