@@ -1,6 +1,7 @@
 """Checks formatting and runs every linter, on all files that git does not ignore."""
 
 import argparse
+import re
 import subprocess
 import sys
 import time
@@ -45,6 +46,21 @@ def command(*words: str) -> Linter:
     return lambda files: subprocess.run([*words, *files], cwd=ROOT, check=False).returncode == 0
 
 
+def types_are_unique(headers: list[str]) -> bool:
+    """Two types of one name link without complaint, and then share their inline functions."""
+    homes: dict[tuple[str, str], str] = {}
+    unique = True
+    for header in headers:
+        text = (ROOT / header).read_text()
+        namespace = "".join(re.findall(r"^namespace (\S+) \{", text, re.MULTILINE)[:1])
+        for name in re.findall(r"^(?:class|struct|enum class) (\w+) [^;]*?\{", text, re.MULTILINE):
+            home = homes.setdefault((namespace, name), header)
+            if home != header:
+                print(f"{header}: {namespace}::{name} is also defined in {home}")
+                unique = False
+    return unique
+
+
 def linters(files: list[str], fix: bool) -> list[tuple[str, list[str], Linter]]:
     """Each linter's name, files and function, the quickest first."""
 
@@ -70,6 +86,7 @@ def linters(files: list[str], fix: bool) -> list[tuple[str, list[str], Linter]]:
             starlark,
             command("buildifier", "--mode=check", "--lint=warn", BUILDIFIER_WARNINGS),
         ),
+        ("unique types", ending(".h"), types_are_unique),
         ("shellcheck", list(filter(is_shell, files)), command("shellcheck", "--external-sources")),
         ("ruff format", python, command("ruff", "format", "--quiet", *either("--diff", ""))),
         ("ruff check", python, command("ruff", "check", "--quiet", *either("", "--fix"))),
