@@ -37,3 +37,34 @@ cc_proto(
     src = "weightlift/internal/group.proto",
     deps = [":load"],
 )
+
+cc_proto(
+    name = "attach",
+    src = "weightlift/v1/attach.proto",
+    deps = [":load"],
+)
+
+cc_proto(
+    name = "coordinator",
+    src = "weightlift/v1/coordinator.proto",
+    deps = [":load"],
+)
+
+cc_proto(
+    name = "coordinator_grpc",
+    src = "weightlift/v1/coordinator.proto",
+    grpc = True,
+    deps = [":coordinator"],
+)
+
+cc_proto(
+    name = "fleet",
+    src = "weightlift/internal/fleet.proto",
+)
+
+cc_proto(
+    name = "fleet_grpc",
+    src = "weightlift/internal/fleet.proto",
+    grpc = True,
+    deps = [":fleet"],
+)

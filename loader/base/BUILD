@@ -5,6 +5,7 @@ cc_library(
     srcs = [
         "machine.cc",
         "parallel.cc",
+        "small_file.cc",
         "status.cc",
         "text.cc",
     ],
@@ -12,8 +13,10 @@ cc_library(
         "clock.h",
         "descriptor.h",
         "fallbacks.h",
+        "limits.h",
         "machine.h",
         "parallel.h",
+        "small_file.h",
         "status.h",
         "text.h",
         "units.h",

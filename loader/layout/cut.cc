@@ -53,4 +53,16 @@ Shard Cut::ShardOn(uint32_t global_device) const {
   return shard;
 }
 
+Dims Cut::OriginOn(uint32_t global_device) const {
+  Dims origin(shape.size());
+  for (const DimSplit& split : splits) {
+    for (const uint64_t segment : split.segments) {
+      const Chunk chunk = ChunkOf(segment, split, global_device);
+      origin[split.dim] += chunk.size > 0 ? chunk.begin : segment;
+      if (chunk.size > 0) break;
+    }
+  }
+  return origin;
+}
+
 }  // namespace weightlift

@@ -44,6 +44,10 @@ struct Cut {
 
   Shard ShardOn(uint32_t global_device) const;
 
+  // Where the shard starts in the tensor; with segments, where its first box does. As in DTensor, a
+  // dimension of which the device has nothing starts at its end.
+  Dims OriginOn(uint32_t global_device) const;
+
   // Rounded down, which matters only for a shard that planning refuses.
   uint64_t BytesOf(const Shard& shard) const {
     return ElementCount(shard.shape) * DTypeBits(dtype) / 8;

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "loader/base/limits.h"
 #include "loader/base/text.h"
 
 namespace weightlift {

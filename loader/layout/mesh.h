@@ -11,8 +11,6 @@
 
 namespace weightlift {
 
-inline constexpr uint64_t kMaxDevices = 1 << 20;
-
 struct MeshAxis {
   uint32_t size = 1;
   // The distance between the global devices of neighbours along the axis.

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "loader/base/limits.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/layout/apply.h"
