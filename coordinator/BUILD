@@ -4,25 +4,40 @@ package(default_visibility = [
 ])
 
 cc_library(
-    name = "load",
+    name = "coordinator",
     srcs = [
         "admission.cc",
+        "coordinator.cc",
         "digests.cc",
         "fleet.cc",
+        "listing.cc",
         "load.cc",
+        "membership.cc",
+        "membership.h",
         "model_view.cc",
+        "recovery.cc",
+        "recovery.h",
+        "registry.cc",
+        "requests.cc",
+        "scheduler.cc",
     ],
     hdrs = [
         "admission.h",
+        "coordinator.h",
         "digests.h",
         "fleet.h",
+        "listing.h",
         "load.h",
         "model_view.h",
+        "registry.h",
+        "requests.h",
+        "scheduler.h",
     ],
     deps = [
         "//loader/checkpoint:manifest_wire",
         "//loader/plan:spec",
         "//proto:control",
+        "//proto:coordinator",
     ],
 )
 
@@ -35,11 +50,4 @@ cc_library(
     ],
     hdrs = ["group.h"],
     deps = ["//loader/base"],
-)
-
-cc_library(
-    name = "coordinator",
-    srcs = ["coordinator.cc"],
-    hdrs = ["coordinator.h"],
-    deps = [":load"],
 )

@@ -1,75 +1,209 @@
 #include "coordinator/coordinator.h"
 
 #include <algorithm>
+#include <ranges>
+#include <set>
 #include <utility>
 
-#include "coordinator/admission.h"
+#include "absl/strings/str_cat.h"
+#include "coordinator/model_view.h"
+#include "coordinator/requests.h"
 #include "loader/base/status.h"
-#include "loader/plan/spec.h"
+#include "loader/base/text.h"
 
 namespace weightlift {
+namespace {
 
-absl::StatusOr<uint64_t> Coordinator::Submit(const v1::LoadRequest& request, absl::Time now) {
-  WL_RETURN_IF_ERROR(CheckSpec(request.spec()));
-  const uint64_t id = loads_.size() + 1;
-  internal::LoadRecord record;
-  record.set_id(id);
-  *record.mutable_request() = request;
-  loads_.try_emplace(id, fleet_, timeouts_, std::move(record), now);
-  return id;
+using Phase = Load::Phase;
+
+constexpr int kMaxRunningLoads = 256;
+constexpr size_t kMaxRequestIds = 4096;
+// Planning holds up all else, so what can be asked for with no workers to back it is bounded.
+constexpr uint64_t kMaxImaginedDevices = 1 << 15;
+constexpr absl::Duration kRememberWorkers = absl::Hours(1);
+
+absl::Status Stopping() { return absl::UnavailableError("the coordinator is shutting down"); }
+
+}  // namespace
+
+absl::StatusOr<Coordinator::Ticket> Coordinator::Submit(const v1::LoadRequest& request,
+                                                        absl::Time now) {
+  WL_RETURN_IF_ERROR(CheckName("name", request.name()));
+  WL_RETURN_IF_ERROR(CheckRequest(request));
+  const std::string& id = request.request_id();
+  const LoadEntries named = registry_.Named(request.name());
+  // One that is being recovered is not joined until it is known to have survived.
+  auto earlier = std::ranges::find_if(named, [&](const auto& entry) {
+    return entry->request_ids.contains(id) && !entry->abandoned() &&
+           entry->load.phase() != Phase::kRecovering;
+  });
+  const bool by_id = earlier != named.end();
+  if (!by_id) {
+    earlier = std::ranges::find_if(
+        named, [](const auto& entry) { return entry->running() && !entry->recovered; });
+  }
+  if (earlier == named.end()) {
+    WL_RETURN_IF_ERROR(CheckRoom());
+    return AddRequest(request, now);
+  }
+  LoadEntry& entry = **earlier;
+  if (!IsSameLoad(entry.load.request(), request)) {
+    return absl::AlreadyExistsError(
+        by_id ? absl::StrCat("the request id ", Quote(id), " belongs to a different load")
+              : absl::StrCat("a different load of ", Quote(request.name()),
+                             " is running; wait for it, or cancel it"));
+  }
+  if (!id.empty() && entry.request_ids.size() < kMaxRequestIds) entry.request_ids.insert(id);
+  return *earlier;
 }
 
-void Coordinator::Abort(uint64_t load, absl::Status cause, absl::Time now) {
-  loads_.at(load).Release(std::move(cause), now);
+absl::StatusOr<Coordinator::Ticket> Coordinator::SubmitPlan(const v1::PlanRequest& plan,
+                                                            absl::Time now) {
+  v1::LoadRequest request;
+  *request.mutable_spec() = plan.spec();
+  request.mutable_spec()->clear_digest();
+  request.set_hosts(plan.hosts());
+  *request.mutable_workers() = plan.workers();
+  if (plan.has_wait_seconds()) request.set_wait_seconds(plan.wait_seconds());
+  WL_RETURN_IF_ERROR(CheckRequest(request));
+  WL_RETURN_IF_ERROR(CheckRoom());
+  if (plan.imagined_case() == v1::PlanRequest::IMAGINED_NOT_SET) return AddRequest(request, now);
+
+  const HostShape shape{.kind = plan.has_cuda_devices() ? DeviceKind::kCuda : DeviceKind::kCpu,
+                        .devices = plan.cuda_devices() + plan.cpu_devices()};
+  const uint64_t devices = uint64_t{plan.hosts()} * shape.devices;
+  if (devices == 0 || devices > kMaxImaginedDevices || !plan.workers().empty()) {
+    return absl::InvalidArgumentError(absl::StrCat("imagined hosts are given by number, with 1 to ",
+                                                   kMaxImaginedDevices, " devices in all"));
+  }
+  request.set_hosts(1);  // To read the headers.
+  const std::shared_ptr<LoadEntry> entry = AddRequest(request, now);
+  entry->load.Imagine(std::vector(plan.hosts(), shape));
+  return entry;
+}
+
+absl::Status Coordinator::CheckRoom() const {
+  if (draining_) return Stopping();
+  if (std::ranges::count_if(std::views::values(registry_.all()), &LoadEntry::running) <
+      kMaxRunningLoads) {
+    return absl::OkStatus();
+  }
+  return absl::ResourceExhaustedError(
+      absl::StrCat(kMaxRunningLoads, " loads are running or waiting; try again when one ends"));
+}
+
+std::shared_ptr<LoadEntry> Coordinator::AddRequest(const v1::LoadRequest& request, absl::Time now) {
+  internal::LoadRecord record;
+  record.set_id(next_id_++);
+  *record.mutable_request() = request;
+  record.mutable_request()->DiscardUnknownFields();
+  return Add(std::move(record), now);
+}
+
+std::shared_ptr<LoadEntry> Coordinator::Add(internal::LoadRecord record, absl::Time now) {
+  auto entry = std::make_shared<LoadEntry>(Load(fleet_, timeouts_, std::move(record), now));
+  if (const std::string& id = entry->load.request().request_id(); !id.empty()) {
+    entry->request_ids.insert(id);
+  }
+  registry_.Add(entry);
+  return entry;
+}
+
+absl::StatusOr<Coordinator::Ticket> Coordinator::Cancel(const std::string& name, absl::Status cause,
+                                                        absl::Time now) {
+  const LoadEntries named = registry_.Named(name);
+  if (named.empty()) return NoSuchModel(name);
+  Load& load = named.front()->load;
+  if (load.phase() < Phase::kRecovering) load.Release(std::move(cause), now);
+  if (absl::IsCancelled(load.outcome())) return named.front();
+  return absl::FailedPreconditionError(
+      absl::StrCat("no load of ", Quote(name), " can be cancelled: the latest ",
+                   named.front()->live() ? "is past its commit; unload it instead" : "has ended"));
+}
+
+absl::StatusOr<Coordinator::Ticket> Coordinator::Unload(const std::string& name, absl::Time now) {
+  LoadEntries named = registry_.Named(name);
+  std::erase_if(named, [&](const auto& entry) { return !IsListed(*entry, fleet_); });
+  if (named.empty()) return NoSuchModel(name);
+  for (const std::shared_ptr<LoadEntry>& entry : named) {
+    entry->load.Release(entry->load.phase() < Phase::kRecovering
+                            ? absl::CancelledError("the load was cancelled by an unload")
+                            : absl::OkStatus(),
+                        now);
+  }
+  return named.front();
+}
+
+void Coordinator::Drain(absl::Time now) {
+  draining_ = true;
+  for (const auto& [id, entry] : registry_.all()) {
+    if (entry->load.phase() == Phase::kWaiting) entry->load.Release(Stopping(), now);
+  }
 }
 
 void Coordinator::Receive(const std::string& worker, internal::WorkerMessage message,
                           absl::Time now) {
-  if (message.has_state()) fleet_.Update(std::move(*message.mutable_state()));
-  if (message.has_scanned()) {
-    loads_.at(message.scanned().load()).Receive(worker, message.scanned(), now);
-  }
-  if (message.has_staged()) {
-    loads_.at(message.staged().load()).Receive(worker, message.staged(), now);
+  if (message.has_state()) {
+    if (message.state().id() == worker && !message.state().devices().empty()) {
+      fleet_.Update(std::move(*message.mutable_state()));
+    }
+  } else if (message.has_scanned()) {
+    LoadEntry* entry = registry_.Find(message.scanned().load());
+    if (entry != nullptr) entry->load.Receive(worker, message.scanned(), now);
+  } else if (message.has_staged()) {
+    LoadEntry* entry = registry_.Find(message.staged().load());
+    if (entry != nullptr) entry->load.Receive(worker, message.staged(), now);
+  } else if (message.has_record() && registry_.Find(message.record().id()) == nullptr) {
+    const std::shared_ptr<LoadEntry> entry = Add(std::move(*message.mutable_record()), now);
+    entry->recovered = true;
+    entry->load.Adopt(now);
   }
 }
 
 std::vector<Outgoing> Coordinator::Advance(absl::Time now) {
-  for (auto& [id, load] : loads_) {
-    Load::Phase before = load.phase();
-    do {
-      before = load.phase();
-      Step(load, now);
-      load.Advance(now);
-    } while (load.phase() != before);
+  AskAboutUnknownParts(now);
+  // One load's step may be what another waits for.
+  for (bool moved = true; moved;) {
+    moved = false;
+    for (const auto& [id, entry] : registry_.all()) {
+      const auto before = std::pair(entry->load.phase(), entry->was_whole);
+      entry->load.Advance(now);
+      scheduler_.Decide(*entry, now);
+      entry->load.Advance(now);
+      moved = moved || before != std::pair(entry->load.phase(), entry->was_whole);
+    }
   }
+  registry_.Prune(fleet_);
+  ForgetOldWorkers(now);
   return fleet_.TakeOutbox();
 }
 
-void Coordinator::Step(Load& load, absl::Time now) {
-  const auto& workers = load.request().workers();
-  switch (load.phase()) {
-    case Load::Phase::kWaiting:
-      if (std::ranges::all_of(workers,
-                              [&](const auto& id) { return fleet_.Find(id) != nullptr; })) {
-        load.Start({workers.begin(), workers.end()}, 1, workers.size() > 1, now);
-      }
-      return;
-    case Load::Phase::kPlanned:
-      if (absl::Status fit = CheckFit(load.report(), fleet_, {}); !fit.ok()) {
-        return load.Release(std::move(fit), now);
-      }
-      return load.Admit({}, now);
-    case Load::Phase::kPrepared:
-      return load.Stage(now);
-    default:
-      return;
+void Coordinator::AskAboutUnknownParts(absl::Time now) {
+  std::erase_if(asked_, [&](const auto& asked) { return now - asked.second > timeouts_.retry; });
+  for (const auto& [id, member] : fleet_.members()) {
+    if (!member.connected()) continue;
+    for (const internal::Part& part : member.state.parts()) {
+      if (registry_.Find(part.load()) != nullptr || !asked_.emplace(part.load(), now).second)
+        continue;
+      auto describe = std::make_shared<internal::Command>();
+      describe->set_load(part.load());
+      describe->mutable_describe();
+      fleet_.Send(id, std::move(describe));
+    }
   }
 }
 
-const Load* Coordinator::Find(uint64_t load) const {
-  const auto found = loads_.find(load);
-  return found == loads_.end() ? nullptr : &found->second;
+void Coordinator::ForgetOldWorkers(absl::Time now) {
+  std::set<std::string> old;
+  for (const auto& [id, member] : fleet_.members()) {
+    if (member.LostFor(now) > kRememberWorkers) old.insert(id);
+  }
+  if (old.empty()) return;
+  for (const auto& [id, entry] : registry_.all()) {
+    if (entry->load.phase() == Phase::kEnded) continue;
+    for (const std::string& worker : entry->load.record().workers()) old.erase(worker);
+  }
+  for (const std::string& id : old) fleet_.Forget(id);
 }
 
 }  // namespace weightlift

@@ -3,43 +3,66 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "coordinator/fleet.h"
-#include "coordinator/load.h"
+#include "coordinator/registry.h"
+#include "coordinator/scheduler.h"
+#include "weightlift/v1/coordinator.pb.h"
 
 namespace weightlift {
 
-// Takes loads through their lives. It does no I/O and reads no clock: an adapter feeds it messages
-// and the time, and delivers its commands. Not thread-safe.
+// Takes loads through their lives, under mpirun and as a service alike. It does no I/O, reads no
+// clock and keeps nothing that its workers could not tell a successor: an adapter feeds it messages
+// and the time, and delivers its commands. Not thread-safe. Errors are those of coordinator.proto.
 class Coordinator {
  public:
-  explicit Coordinator(Timeouts timeouts) : timeouts_(timeouts) {}
+  // Follows a load for as long as it is kept, which is at most as long as the coordinator.
+  using Ticket = std::shared_ptr<const LoadEntry>;
+
+  // `first_id` is far from that of any other coordinator that these workers have known.
+  Coordinator(Timeouts timeouts, uint64_t first_id) : timeouts_(timeouts), next_id_(first_id) {}
   Coordinator(const Coordinator&) = delete;
   Coordinator& operator=(const Coordinator&) = delete;
 
-  // Returns the load's id.
-  absl::StatusOr<uint64_t> Submit(const v1::LoadRequest& request, absl::Time now);
-  void Abort(uint64_t load, absl::Status cause, absl::Time now);
+  absl::StatusOr<Ticket> Submit(const v1::LoadRequest& request, absl::Time now);
+  absl::StatusOr<Ticket> SubmitPlan(const v1::PlanRequest& request, absl::Time now);
+  absl::StatusOr<Ticket> Cancel(const std::string& name, absl::Status cause, absl::Time now);
+  absl::StatusOr<Ticket> Unload(const std::string& name, absl::Time now);
+  // Refuses new loads from now on, and ends those that still wait for hosts.
+  void Drain(absl::Time now);
 
+  // `worker` is the id that the connection was opened with.
   void Receive(const std::string& worker, internal::WorkerMessage message, absl::Time now);
+  void Disconnect(const std::string& worker, absl::Time now) { fleet_.Disconnect(worker, now); }
 
   // Moves every load on, and returns the commands to send. Call it after any of the above, and
   // several times a second.
   std::vector<Outgoing> Advance(absl::Time now);
 
-  const Load* Find(uint64_t load) const;
+  const Registry& registry() const { return registry_; }
   const Fleet& fleet() const { return fleet_; }
+  PoolBytes Reserved() const { return scheduler_.Reserved(); }
 
  private:
-  void Step(Load& load, absl::Time now);
+  absl::Status CheckRoom() const;
+  std::shared_ptr<LoadEntry> Add(internal::LoadRecord record, absl::Time now);
+  std::shared_ptr<LoadEntry> AddRequest(const v1::LoadRequest& request, absl::Time now);
+  void AskAboutUnknownParts(absl::Time now);
+  void ForgetOldWorkers(absl::Time now);
 
   const Timeouts timeouts_;
+  uint64_t next_id_;
+  bool draining_ = false;
   Fleet fleet_;
-  std::map<uint64_t, Load> loads_;
+  Registry registry_;
+  Scheduler scheduler_{registry_, fleet_, timeouts_};
+  // When each load that is unknown here was last asked about.
+  std::map<uint64_t, absl::Time> asked_;
 };
 
 }  // namespace weightlift

@@ -36,6 +36,11 @@ const Member* Fleet::FindConnected(const std::string& id) const {
   return member != nullptr && member->connected() ? member : nullptr;
 }
 
+const internal::Part* Fleet::PartOn(const std::string& id, uint64_t load) const {
+  const Member* member = FindConnected(id);
+  return member == nullptr ? nullptr : member->PartOf(load);
+}
+
 std::string Fleet::LabelOf(const std::string& id) const {
   const Member* member = Find(id);
   return Printable(member != nullptr ? member->state.label() : absl::StrCat("worker ", id));

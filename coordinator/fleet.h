@@ -39,12 +39,15 @@ class Fleet {
   // Ignores a state that is older than the one held.
   void Update(internal::WorkerState state);
   void Disconnect(const std::string& id, absl::Time now);
+  void Forget(const std::string& id) { members_.erase(id); }
 
   const std::map<std::string, Member>& members() const { return members_; }
   // Null for a worker that was never heard of.
   const Member* Find(const std::string& id) const;
   // Null too if it is not connected.
   const Member* FindConnected(const std::string& id) const;
+  // Null unless the worker is connected and has one.
+  const internal::Part* PartOn(const std::string& id, uint64_t load) const;
   // For messages.
   std::string LabelOf(const std::string& id) const;
 

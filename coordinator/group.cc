@@ -120,15 +120,21 @@ int NumberIn(const char* variable) {
 }
 
 // Open MPI spends over a second looking for networks, of which ranks on one machine need none.
-void PreferSharedMemory() {
-  if (!EnvironmentVariable("OMPI_MCA_pml").empty() ||
-      !EnvironmentVariable("OMPI_MCA_btl").empty()) {
-    return;
+std::unique_ptr<MpiGroup> StartMpi(const MpiLibrary& mpi, bool one_machine) {
+  constexpr const char* kPml = "OMPI_MCA_pml";
+  constexpr const char* kBtl = "OMPI_MCA_btl";
+  if (!one_machine || !EnvironmentVariable(kPml).empty() || !EnvironmentVariable(kBtl).empty()) {
+    return std::make_unique<MpiGroup>(mpi);
   }
-  // NOLINTBEGIN(concurrency-mt-unsafe): there is one thread so far.
-  setenv("OMPI_MCA_pml", "ob1", 1);
-  setenv("OMPI_MCA_btl", "^tcp,ofi,uct,openib,usnic", 1);
+  // NOLINTBEGIN(concurrency-mt-unsafe): we have started no thread so far.
+  setenv(kPml, "ob1", 1);
+  setenv(kBtl, "^tcp,ofi,uct,openib,usnic", 1);
+  auto group = std::make_unique<MpiGroup>(mpi);
+  // A command that runs after the load makes its own choice.
+  unsetenv(kPml);
+  unsetenv(kBtl);
   // NOLINTEND(concurrency-mt-unsafe)
+  return group;
 }
 
 }  // namespace
@@ -137,8 +143,7 @@ absl::StatusOr<std::unique_ptr<Group>> JoinGroup() {
   const int ranks = NumberIn("OMPI_COMM_WORLD_SIZE");
   if (ranks > 1 || (ranks == 0 && !EnvironmentVariable("PMIX_RANK").empty())) {
     WL_ASSIGN_OR_RETURN(const MpiLibrary mpi, LoadMpi());
-    if (ranks > 1 && ranks == NumberIn("OMPI_COMM_WORLD_LOCAL_SIZE")) PreferSharedMemory();
-    auto group = std::make_unique<MpiGroup>(mpi);
+    auto group = StartMpi(mpi, ranks > 1 && ranks == NumberIn("OMPI_COMM_WORLD_LOCAL_SIZE"));
     if (ranks == 0 || group->size() == ranks) return group;
     return absl::FailedPreconditionError(
         absl::StrCat("mpirun started ", ranks, " ranks, but the MPI library sees ", group->size(),

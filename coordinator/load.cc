@@ -15,6 +15,8 @@ namespace {
 using internal::Command;
 using internal::Part;
 
+constexpr absl::Duration kLongPause = absl::Milliseconds(500);
+
 std::shared_ptr<const Command> Simple(uint64_t load, Command::Empty* (Command::*action)()) {
   auto command = std::make_shared<Command>();
   command->set_load(load);
@@ -37,10 +39,12 @@ void Load::Enter(Phase phase, std::shared_ptr<const Command> command, absl::Time
   }
 }
 
-void Load::Start(std::vector<std::string> workers, uint64_t version, bool sample, absl::Time now) {
+void Load::Start(std::vector<std::string> workers, uint64_t version, uint64_t order,
+                 absl::Time now) {
   CHECK(phase_ == Phase::kWaiting);
   started_ = now;
   record_.set_version(version);
+  record_.set_order(order);
   for (std::string& worker : workers) {
     seats_.push_back({.incarnation = fleet_.Find(worker)->state.incarnation()});
     record_.add_workers(std::move(worker));
@@ -48,8 +52,15 @@ void Load::Start(std::vector<std::string> workers, uint64_t version, bool sample
   auto scan = std::make_shared<Command>();
   scan->set_load(record_.id());
   *scan->mutable_scan()->mutable_record() = record_;
-  scan->mutable_scan()->set_sample(sample);
+  // Samples are for other hosts to compare with, and a dry run reads nothing but headers.
+  scan->mutable_scan()->set_sample(seats_.size() > 1 && !request().name().empty());
   Enter(Phase::kScanning, std::move(scan), now);
+}
+
+void Load::Adopt(absl::Time now) {
+  CHECK(phase_ == Phase::kWaiting);
+  seats_.resize(record_.workers_size());
+  Enter(Phase::kRecovering, nullptr, now);
 }
 
 void Load::Receive(const std::string& worker, const internal::WorkerMessage::Scanned& scanned,
@@ -76,11 +87,16 @@ absl::Status Load::PlanFrom(const internal::WorkerMessage::Scanned& scanned) {
     shapes.push_back({host.cuda() ? DeviceKind::kCuda : DeviceKind::kCpu, host.devices()});
   }
 
+  if (!imagined_.empty()) shapes = imagined_;
+
   WL_ASSIGN_OR_RETURN(Manifest manifest, DecodeManifest(scanned.manifest()));
   WL_ASSIGN_OR_RETURN(Plan plan, MakePlan(std::make_shared<const Manifest>(std::move(manifest)),
                                           request().spec(), std::move(shapes)));
   WL_ASSIGN_OR_RETURN(report_,
                       MeasurePlan(plan, {scanned.warnings().begin(), scanned.warnings().end()}));
+  if (!imagined_.empty()) return absl::OkStatus();
+  report_.set_name(request().name());
+  if (!request().name().empty()) report_.set_version(record_.version());
   if (request().spec().digest()) digests_ = std::make_shared<Digests>(std::move(plan));
 
   for (int i = 0; i < report_.hosts_size(); ++i) {
@@ -99,6 +115,7 @@ absl::Status Load::PlanFrom(const internal::WorkerMessage::Scanned& scanned) {
 
 void Load::Admit(const std::vector<uint64_t>& replaces, absl::Time now) {
   CHECK(phase_ == Phase::kPlanned);
+  admitted_ = true;
   prepare_->mutable_prepare()->mutable_replaces()->Assign(replaces.begin(), replaces.end());
   Enter(Phase::kPreparing, std::move(prepare_), now);
 }
@@ -106,6 +123,11 @@ void Load::Admit(const std::vector<uint64_t>& replaces, absl::Time now) {
 void Load::Stage(absl::Time now) {
   CHECK(phase_ == Phase::kPrepared);
   Enter(Phase::kStaging, Simple(record_.id(), &Command::mutable_stage), now);
+}
+
+void Load::Commit(absl::Time now) {
+  CHECK(phase_ == Phase::kStaging || phase_ == Phase::kRecovering);
+  Enter(Phase::kCommitting, Simple(record_.id(), &Command::mutable_commit), now);
 }
 
 void Load::Receive(const std::string& worker, const internal::WorkerMessage::Staged& staged,
@@ -116,7 +138,9 @@ void Load::Receive(const std::string& worker, const internal::WorkerMessage::Sta
     const absl::Status set = digests_->Set(host, staged.digests());
     if (!set.ok()) return Release(Annotate(set, fleet_.LabelOf(worker)), now);
   }
-  report_.mutable_hosts(static_cast<int>(host))->MergeFrom(staged.report());
+  v1::HostReport& report = *report_.mutable_hosts(static_cast<int>(host));
+  report.MergeFrom(staged.report());
+  report.set_worker_id(worker);
   seats_[host].staged = true;
 }
 
@@ -129,7 +153,11 @@ void Load::Release(absl::Status outcome, absl::Time now) {
 }
 
 void Load::Advance(absl::Time now) {
-  for (size_t host = 0; host < seats_.size() && phase_ < Phase::kCommitting; ++host) {
+  // While the coordinator itself was paused, it could not hear of any host's progress.
+  if (const absl::Duration pause = now - std::exchange(advanced_, now); pause > kLongPause) {
+    for (Seat& seat : seats_) seat.progressed = std::min(seat.progressed + pause, now);
+  }
+  for (size_t host = 0; host < seats_.size() && phase_ < Phase::kRecovering; ++host) {
     if (const absl::Status health = CheckHost(host, now); !health.ok()) {
       Release(Annotate(health, fleet_.LabelOf(record_.workers(static_cast<int>(host)))), now);
     }
@@ -165,8 +193,7 @@ void Load::FinishPhase(absl::Time now) {
     case Phase::kPreparing:
       return Enter(Phase::kPrepared, nullptr, now);
     case Phase::kStaging:
-      Enter(Phase::kCommitting, Simple(record_.id(), &Command::mutable_commit), now);
-      return Advance(now);
+      return Commit(now);
     // These two keep their commands, for a host that was away.
     case Phase::kCommitting:
       return Enter(Phase::kResident, command_, now);
@@ -219,6 +246,9 @@ bool Load::IsDone(size_t host, absl::Time now) const {
     case Phase::kStaging:
       return phase == Part::STAGED && seats_[host].staged && member->connected();
     case Phase::kCommitting:
+      // After a restart, hosts come back one by one.
+      if (member == nullptr) return now - phase_since_ > timeouts_.reconnect;
+      [[fallthrough]];
     case Phase::kResident:
       // A part that is gone, or whose host is, cannot hold up the others: it shows as missing.
       return phase != Part::STAGED || member->LostFor(now) > timeouts_.reconnect;
@@ -241,15 +271,14 @@ bool Load::IsBusy(size_t host) const {
   }
 }
 
-void Load::AddReserved(PoolBytes& bytes) const {
-  if (phase_ < Phase::kPreparing || phase_ > Phase::kReleasing) return;
+void Load::ForEachReservation(absl::FunctionRef<void(const v1::HostReport&)> visit) const {
+  if (!admitted_ || phase_ == Phase::kEnded) return;
   for (int host = 0; host < report_.hosts_size(); ++host) {
     const Part::Phase phase = PhaseOf(host);
     // A load that is releasing may still have a command to allocate on its way.
-    const bool unallocated =
-        phase_ < Phase::kCommitting ? phase < Part::READING : phase == Part::PREPARED;
-    if (!unallocated) continue;
-    AddPlanned(fleet_.Find(record_.workers(host))->state, report_.hosts(host), bytes);
+    if (phase_ < Phase::kCommitting ? phase < Part::READING : phase == Part::PREPARED) {
+      visit(report_.hosts(host));
+    }
   }
 }
 

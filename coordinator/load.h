@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/time/time.h"
-#include "coordinator/admission.h"
 #include "coordinator/digests.h"
 #include "coordinator/fleet.h"
 
@@ -22,6 +22,8 @@ struct Timeouts {
   absl::Duration reconnect = absl::Seconds(5);
   // How long the outcome of a load that is ending waits for its hosts to free their parts.
   absl::Duration release = absl::Seconds(5);
+  // How long a refusal waits for a change that a worker may be about to report.
+  absl::Duration news = absl::Milliseconds(200);
   // Between repeats of a command.
   absl::Duration retry = absl::Seconds(2);
 };
@@ -36,6 +38,7 @@ class Load {
     kPreparing,   // Every host checks its files.
     kPrepared,    // For Stage.
     kStaging,     // Every host allocates, reads and puts.
+    kRecovering,  // Found on the workers after a restart. For Commit or Release.
     kCommitting,  // There is no way back: some host may have made its part visible.
     kResident,
     kReleasing,
@@ -56,10 +59,16 @@ class Load {
   // Why it is releasing or has ended. OK if it was unloaded.
   const absl::Status& outcome() const { return outcome_; }
 
-  // The workers are connected. With `sample`, hosts compare samples of their files' contents.
-  void Start(std::vector<std::string> workers, uint64_t version, bool sample, absl::Time now);
+  // For a dry run: plans for these hosts, not for the one that reads the headers.
+  void Imagine(std::vector<HostShape> hosts) { imagined_ = std::move(hosts); }
+
+  // The workers are connected.
+  void Start(std::vector<std::string> workers, uint64_t version, uint64_t order, absl::Time now);
+  // Instead of Start, for a record that comes from a worker.
+  void Adopt(absl::Time now);
   void Admit(const std::vector<uint64_t>& replaces, absl::Time now);
   void Stage(absl::Time now);
+  void Commit(absl::Time now);
   // Frees it on every host. The first outcome stands.
   void Release(absl::Status outcome, absl::Time now);
 
@@ -71,8 +80,8 @@ class Load {
   // Looks at the hosts' latest states, moves on if they allow, and repeats what they have missed.
   void Advance(absl::Time now);
 
-  // Adds the memory that it was admitted with and its hosts have yet to allocate.
-  void AddReserved(PoolBytes& bytes) const;
+  // Visits each host that the load is admitted to and that has yet to allocate.
+  void ForEachReservation(absl::FunctionRef<void(const v1::HostReport&)> visit) const;
 
  private:
   struct Seat {
@@ -101,7 +110,10 @@ class Load {
   Phase phase_ = Phase::kWaiting;
   absl::Time phase_since_;
   absl::Time started_;
+  absl::Time advanced_ = absl::InfiniteFuture();
   std::vector<Seat> seats_;
+  std::vector<HostShape> imagined_;
+  bool admitted_ = false;
   std::shared_ptr<const internal::Command> command_;  // The one of this phase, if it has one.
   std::unique_ptr<internal::Command> prepare_;        // While kPlanned.
   v1::Report report_;

@@ -1,5 +1,6 @@
 #include "coordinator/model_view.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
@@ -18,12 +19,15 @@ std::string_view Defect(const Load& load, const Fleet& fleet, const std::string&
   return part->phase() == internal::Part::COMMITTED ? "" : "has not committed its part";
 }
 
+}  // namespace
+
 v1::Model::State StateOf(const Load& load, const Fleet& fleet) {
   switch (load.phase()) {
     case Load::Phase::kWaiting:
       return v1::Model::WAITING;
     case Load::Phase::kStaging:
       return v1::Model::LOADING;
+    case Load::Phase::kRecovering:
     case Load::Phase::kCommitting:
       return v1::Model::COMMITTING;
     case Load::Phase::kResident:
@@ -38,8 +42,6 @@ v1::Model::State StateOf(const Load& load, const Fleet& fleet) {
   }
 }
 
-}  // namespace
-
 bool IsWhole(const Load& load, const Fleet& fleet) {
   return load.phase() == Load::Phase::kResident &&
          std::ranges::all_of(load.record().workers(), [&](const std::string& worker) {
@@ -47,7 +49,12 @@ bool IsWhole(const Load& load, const Fleet& fleet) {
          });
 }
 
-v1::Model ViewOf(const Load& load, const Fleet& fleet) {
+bool IsListed(const LoadEntry& entry, const Fleet& fleet) {
+  return entry.load.phase() != Load::Phase::kEnded || IsHeld(entry.load, fleet);
+}
+
+v1::Model ViewOf(const LoadEntry& entry, const Fleet& fleet) {
+  const Load& load = entry.load;
   v1::Model model;
   model.set_name(load.request().name());
   model.set_version(load.record().version());
@@ -65,8 +72,7 @@ v1::Model ViewOf(const Load& load, const Fleet& fleet) {
         model.state() == v1::Model::INCOMPLETE && !defect.empty()) {
       defects.push_back(absl::StrCat(fleet.LabelOf(worker), " ", defect));
     }
-    const Member* member = fleet.FindConnected(worker);
-    const internal::Part* part = member == nullptr ? nullptr : member->PartOf(load.record().id());
+    const internal::Part* part = fleet.PartOn(worker, entry.id());
     if (part == nullptr) continue;
     host.set_bytes(std::reduce(part->device_bytes().begin(), part->device_bytes().end()));
     host.set_clients(part->clients());
@@ -75,7 +81,32 @@ v1::Model ViewOf(const Load& load, const Fleet& fleet) {
   }
   if (model.state() == v1::Model::READY) model.set_total_bytes(model.done_bytes());
   model.set_detail(ListSome(defects));
+  if (model.state() == v1::Model::WAITING && !entry.missing.empty()) {
+    model.set_detail(absl::StrCat("waiting for ", entry.missing));
+  }
   return model;
+}
+
+v1::Model ViewWithReport(const LoadEntry& entry, const Fleet& fleet) {
+  v1::Model model = ViewOf(entry, fleet);
+  if (!entry.load.report().hosts().empty()) *model.mutable_report() = entry.load.report();
+  return model;
+}
+
+absl::Status ResultOf(const v1::Model& model) {
+  if (model.state() == v1::Model::READY) return absl::OkStatus();
+  if (model.has_error()) return FromError(model.error());
+  return absl::AbortedError(
+      absl::StrCat("version ", model.version(), " of ", Quote(model.name()),
+                   model.state() == v1::Model::INCOMPLETE
+                       ? " is incomplete: " + model.detail() + "; load it again"
+                       : " has been unloaded or superseded"));
+}
+
+absl::Status NoSuchModel(const std::string& name, uint64_t version) {
+  return absl::NotFoundError(absl::StrCat(
+      "there is no ", version == 0 ? "model" : absl::StrCat("version ", version, " of"), " ",
+      Quote(name)));
 }
 
 }  // namespace weightlift

@@ -1,0 +1,68 @@
+#include "coordinator/requests.h"
+
+#include <google/protobuf/util/message_differencer.h>
+
+#include <algorithm>
+#include <set>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "loader/base/limits.h"
+#include "loader/base/status.h"
+#include "loader/base/text.h"
+#include "loader/plan/spec.h"
+
+namespace weightlift {
+
+absl::Status CheckName(std::string_view what, std::string_view name) {
+  constexpr size_t kLongest = 128;
+  constexpr std::string_view kPunctuation = "._-/:@";
+  if (!name.empty() && name.size() <= kLongest && std::ranges::all_of(name, [&](char c) {
+        return absl::ascii_isalnum(c) || absl::StrContains(kPunctuation, c);
+      })) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(absl::StrCat("the ", what, " ", Quote(name), " must be 1 to ",
+                                                 kLongest, " letters, digits or characters of ",
+                                                 kPunctuation));
+}
+
+absl::Status CheckRequest(const v1::LoadRequest& request) {
+  WL_RETURN_IF_ERROR(CheckSpec(request.spec()));
+  if (!request.request_id().empty()) {
+    WL_RETURN_IF_ERROR(CheckName("request id", request.request_id()));
+  }
+  const uint32_t listed = request.workers_size();
+  const uint32_t hosts = std::max(request.hosts(), listed);
+  if (hosts == 0 || hosts > kMaxHosts) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("give from 1 to ", kMaxHosts, " hosts, by number or as a list of workers"));
+  }
+  if (listed > 0 && request.hosts() > 0 && listed != request.hosts()) {
+    return absl::InvalidArgumentError(absl::StrCat("the request is for ",
+                                                   Count(request.hosts(), "host"), ", but lists ",
+                                                   Count(listed, "worker")));
+  }
+  std::set<std::string_view> seen;
+  for (const std::string& worker : request.workers()) {
+    WL_RETURN_IF_ERROR(CheckName("worker id", worker));
+    if (seen.insert(worker).second) continue;
+    return absl::InvalidArgumentError(
+        absl::StrCat("the worker ", Quote(worker), " is listed twice"));
+  }
+  return absl::OkStatus();
+}
+
+bool IsSameLoad(v1::LoadRequest a, v1::LoadRequest b) {
+  for (v1::LoadRequest* request : {&a, &b}) {
+    request->clear_request_id();
+    request->clear_wait_seconds();
+    v1::LoadSpec& spec = *request->mutable_spec();
+    if (spec.preset() == "replicate") spec.clear_layout();
+    if (spec.strategy() == "auto") spec.clear_strategy();
+  }
+  return google::protobuf::util::MessageDifferencer::Equals(a, b);
+}
+
+}  // namespace weightlift

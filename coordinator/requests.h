@@ -1,0 +1,21 @@
+// What a request must be like, whatever the state of the cluster.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "weightlift/v1/load.pb.h"
+
+namespace weightlift {
+
+// For the names of models, workers and requests. `what` is for the message.
+absl::Status CheckName(std::string_view what, std::string_view name);
+
+// All but the name, which a dry run lacks.
+absl::Status CheckRequest(const v1::LoadRequest& request);
+
+// Whether they ask for the same thing, whoever asks and however long they would wait.
+bool IsSameLoad(v1::LoadRequest a, v1::LoadRequest b);
+
+}  // namespace weightlift

@@ -1,0 +1,170 @@
+#include "coordinator/scheduler.h"
+
+#include <algorithm>
+#include <ranges>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "coordinator/membership.h"
+#include "coordinator/model_view.h"
+#include "coordinator/recovery.h"
+#include "loader/base/text.h"
+
+namespace weightlift {
+namespace {
+
+using Phase = Load::Phase;
+
+constexpr uint32_t kDefaultWaitSeconds = 300;
+
+bool ShareRequest(const LoadEntry& a, const LoadEntry& b) {
+  return std::ranges::any_of(a.request_ids,
+                             [&](const std::string& id) { return b.request_ids.contains(id); });
+}
+
+}  // namespace
+
+void Scheduler::Decide(LoadEntry& entry, absl::Time now) const {
+  switch (entry.load.phase()) {
+    case Phase::kWaiting:
+      return Start(entry, now);
+    case Phase::kPlanned:
+      return Admit(entry, now);
+    case Phase::kPrepared:
+      return Stage(entry, now);
+    case Phase::kRecovering:
+      return Recover(entry.load, fleet_, timeouts_, now);
+    case Phase::kResident:
+      return Supersede(entry, now);
+    default:
+      return;
+  }
+}
+
+void Scheduler::Start(LoadEntry& entry, absl::Time now) const {
+  Load& load = entry.load;
+  const v1::LoadRequest& request = load.request();
+  HostChoice choice = ChooseHosts(request, fleet_);
+  entry.missing = choice.missing;
+  if (choice.workers.empty()) {
+    const auto wait =
+        absl::Seconds(request.has_wait_seconds() ? request.wait_seconds() : kDefaultWaitSeconds);
+    if (now - load.phase_since() < wait) return;
+    return load.Release(
+        absl::DeadlineExceededError(
+            absl::StrCat("still missing after ", absl::FormatDuration(wait), ": ", choice.missing)),
+        now);
+  }
+
+  // After a restart, what the hosts already hold must be known and settled first: it decides the
+  // version, and may be this very request.
+  for (const std::string& worker : choice.workers) {
+    for (const internal::Part& part : fleet_.Find(worker)->state.parts()) {
+      if (registry_.Find(part.load()) == nullptr) return;
+    }
+  }
+  uint64_t version = 1;
+  uint64_t order = absl::ToUnixMicros(now);
+  for (const std::shared_ptr<LoadEntry>& other : registry_.Named(entry.name())) {
+    if (other.get() == &entry) continue;
+    if (other->running()) return;
+    if (ShareRequest(entry, *other) && !other->abandoned()) {
+      entry.same_as = other;
+      return load.Release(absl::AlreadyExistsError("it repeats an earlier request"), now);
+    }
+    version = std::max(version, other->load.record().version() + 1);
+    order = std::max(order, other->load.record().order() + 1);
+  }
+  if (absl::Status gpus = CheckGpusDistinct(choice.workers, fleet_); !gpus.ok()) {
+    return load.Release(std::move(gpus), now);
+  }
+  load.Start(std::move(choice.workers), version, order, now);
+}
+
+void Scheduler::Admit(LoadEntry& entry, absl::Time now) const {
+  Load& load = entry.load;
+  if (entry.name().empty()) return load.Release(absl::OkStatus(), now);
+  const LoadEntries replaced = Replaced(entry);
+  Ledger ledger{.reserved = Reserved()};
+  std::vector<uint64_t> replaced_ids;
+  for (const std::shared_ptr<LoadEntry>& old : replaced) {
+    replaced_ids.push_back(old->id());
+    for (const std::string& worker : old->load.record().workers()) {
+      const internal::Part* part = fleet_.PartOn(worker, old->id());
+      if (part != nullptr) AddHeld(fleet_.Find(worker)->state, *part, ledger.replaced);
+    }
+  }
+  absl::Status verdict = CheckUnattached(replaced);
+  verdict.Update(CheckFit(load.report(), fleet_, ledger));
+  if (verdict.ok()) return load.Admit(replaced_ids, now);
+
+  const bool freeing = std::ranges::any_of(
+      std::views::values(registry_.all()),
+      [](const auto& other) { return other->load.phase() == Phase::kReleasing; });
+  // Memory may be on its way back, and so may the news that a program has let go.
+  const absl::Duration patience = freeing ? timeouts_.release : timeouts_.news;
+  if (now - load.phase_since() >= patience) load.Release(std::move(verdict), now);
+}
+
+void Scheduler::Stage(LoadEntry& entry, absl::Time now) const {
+  Load& load = entry.load;
+  const LoadEntries replaced = Replaced(entry);
+  if (absl::Status attached = CheckUnattached(replaced); !attached.ok()) {
+    return load.Release(std::move(attached), now);
+  }
+  for (const std::shared_ptr<LoadEntry>& old : replaced) old->load.Release(absl::OkStatus(), now);
+  if (load.request().replace() && now - load.phase_since() < timeouts_.stall) {
+    for (const std::shared_ptr<LoadEntry>& old : registry_.Named(entry.name())) {
+      if (old.get() == &entry) continue;
+      for (const std::string& worker : old->load.record().workers()) {
+        const internal::Part* part = fleet_.PartOn(worker, old->id());
+        if (part != nullptr && part->phase() != internal::Part::RETIRED) return;
+      }
+    }
+  }
+  load.Stage(now);
+}
+
+void Scheduler::Supersede(LoadEntry& entry, absl::Time now) const {
+  entry.was_whole = entry.was_whole || IsWhole(entry.load, fleet_);
+  for (const std::shared_ptr<LoadEntry>& later : registry_.Named(entry.name())) {
+    if (later->load.record().order() <= entry.load.record().order()) continue;
+    // One that was unloaded counts too: this one was away when the name was dropped.
+    const bool unloaded = !later->live() && later->load.outcome().ok();
+    if (later->was_whole || unloaded) return entry.load.Release(absl::OkStatus(), now);
+  }
+}
+
+LoadEntries Scheduler::Replaced(const LoadEntry& entry) const {
+  if (!entry.load.request().replace()) return {};
+  LoadEntries replaced = registry_.Named(entry.name());
+  std::erase_if(replaced,
+                [&](const auto& other) { return other.get() == &entry || !other->live(); });
+  return replaced;
+}
+
+absl::Status Scheduler::CheckUnattached(const LoadEntries& replaced) const {
+  for (const std::shared_ptr<LoadEntry>& old : replaced) {
+    for (const std::string& worker : old->load.record().workers()) {
+      const internal::Part* part = fleet_.PartOn(worker, old->id());
+      if (part == nullptr || part->clients() == 0) continue;
+      return absl::FailedPreconditionError(absl::StrCat(
+          "cannot replace version ", old->load.record().version(), " of ", Quote(old->name()),
+          ": it is attached by ", Count(part->clients(), "program"), " on ", fleet_.LabelOf(worker),
+          "; end them, or load without --replace"));
+    }
+  }
+  return absl::OkStatus();
+}
+
+PoolBytes Scheduler::Reserved() const {
+  PoolBytes reserved;
+  for (const auto& [id, entry] : registry_.all()) {
+    entry->load.ForEachReservation([&](const v1::HostReport& host) {
+      AddPlanned(fleet_.Find(host.worker_id())->state, host, reserved);
+    });
+  }
+  return reserved;
+}
+
+}  // namespace weightlift

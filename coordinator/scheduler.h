@@ -1,0 +1,41 @@
+// The decisions that one load cannot make by itself: when it starts, whether it fits beside the
+// others, and which of them it displaces.
+#pragma once
+
+#include <cstdint>
+
+#include "absl/time/time.h"
+#include "coordinator/admission.h"
+#include "coordinator/fleet.h"
+#include "coordinator/registry.h"
+
+namespace weightlift {
+
+class Scheduler {
+ public:
+  // All outlive the scheduler.
+  Scheduler(const Registry& registry, const Fleet& fleet, const Timeouts& timeouts)
+      : registry_(registry), fleet_(fleet), timeouts_(timeouts) {}
+
+  // Makes the decision that the load's phase waits for, if it can be made yet.
+  void Decide(LoadEntry& entry, absl::Time now) const;
+
+  // What all admitted loads have yet to allocate.
+  PoolBytes Reserved() const;
+
+ private:
+  void Start(LoadEntry& entry, absl::Time now) const;
+  void Admit(LoadEntry& entry, absl::Time now) const;
+  void Stage(LoadEntry& entry, absl::Time now) const;
+  void Supersede(LoadEntry& entry, absl::Time now) const;
+
+  // The versions that the load frees before it allocates.
+  LoadEntries Replaced(const LoadEntry& entry) const;
+  absl::Status CheckUnattached(const LoadEntries& replaced) const;
+
+  const Registry& registry_;
+  const Fleet& fleet_;
+  const Timeouts& timeouts_;
+};
+
+}  // namespace weightlift

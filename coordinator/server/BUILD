@@ -1,0 +1,22 @@
+cc_library(
+    name = "server",
+    srcs = [
+        "api_service.cc",
+        "fleet_service.cc",
+        "follow.cc",
+        "follow.h",
+        "hub.cc",
+        "hub.h",
+        "server.cc",
+        "services.h",
+    ],
+    hdrs = ["server.h"],
+    visibility = ["//cli:__pkg__"],
+    deps = [
+        "//coordinator",
+        "//proto:coordinator_grpc",
+        "//proto:fleet_grpc",
+        "//rpc:connection",
+        "@env//:grpc_reflection",
+    ],
+)

@@ -1,0 +1,61 @@
+#include <system_error>
+#include <thread>
+#include <utility>
+
+#include "coordinator/server/services.h"
+#include "loader/base/status.h"
+#include "rpc/connection.h"
+#include "rpc/frames.h"
+#include "weightlift/internal/fleet.grpc.pb.h"
+
+namespace weightlift {
+namespace {
+
+class FleetService final : public internal::Fleet::Service {
+ public:
+  using Stream = grpc::ServerReaderWriter<internal::Frame, internal::Frame>;
+
+  FleetService(Hub& hub, const Endpoint& endpoint) : hub_(hub), endpoint_(endpoint) {}
+
+  grpc::Status Join(grpc::ServerContext* call, Stream* stream) override {
+    return ToGrpc(Serve(*call, *stream));
+  }
+
+ private:
+  absl::Status Serve(grpc::ServerContext& call, Stream& stream) {
+    WL_RETURN_IF_ERROR(Authenticate(endpoint_, call));
+    internal::WorkerMessage message;
+    if (!ReadFramed(stream, message) || !message.has_state()) {
+      return absl::InvalidArgumentError("a worker must begin with its state");
+    }
+    WL_ASSIGN_OR_RETURN(const std::shared_ptr<Hub::Link> link, hub_.Connect(message));
+    std::jthread writer;
+    try {
+      writer = std::jthread([&] {
+        // The empty command tells the worker that it is registered.
+        auto command = std::make_shared<const internal::Command>();
+        while (command != nullptr && WriteFramed(stream, *command))
+          command = hub_.NextCommand(*link);
+        call.TryCancel();
+      });
+    } catch (const std::system_error&) {
+      hub_.Close(*link);
+      return absl::ResourceExhaustedError("the coordinator cannot start another thread");
+    }
+    while (ReadFramed(stream, message)) hub_.Receive(*link, std::exchange(message, {}));
+    hub_.Close(*link);
+    call.TryCancel();
+    return absl::OkStatus();
+  }
+
+  Hub& hub_;
+  const Endpoint& endpoint_;
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> NewFleetService(Hub& hub, const Endpoint& endpoint) {
+  return std::make_unique<FleetService>(hub, endpoint);
+}
+
+}  // namespace weightlift

@@ -1,0 +1,93 @@
+#include "coordinator/server/follow.h"
+
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "coordinator/model_view.h"
+#include "loader/base/status.h"
+
+namespace weightlift {
+namespace {
+
+using Phase = Load::Phase;
+
+constexpr absl::Duration kProgressInterval = absl::Milliseconds(100);
+constexpr size_t kShardBytesPerEvent = 512 * kKiB;
+
+absl::Status Gone() { return absl::CancelledError("the client has gone"); }
+
+// It includes the versions that the load displaced, so that a client who is told the result finds
+// their memory free.
+bool IsSettled(const LoadEntry& entry, const Registry& registry) {
+  if (entry.load.phase() != Phase::kResident && entry.load.phase() != Phase::kEnded) return false;
+  return std::ranges::none_of(registry.Named(entry.name()), [](const auto& other) {
+    return other->load.phase() == Phase::kReleasing;
+  });
+}
+
+absl::Status SendDigests(const Digests& digests,
+                         absl::FunctionRef<bool(const v1::LoadEvent&)> send) {
+  v1::LoadEvent event;
+  size_t bytes = 0;
+  for (size_t i = 0; i < digests.size(); ++i) {
+    bytes += (*event.add_shards() = digests[i]).ByteSizeLong();
+    if (bytes < kShardBytesPerEvent && i + 1 < digests.size()) continue;
+    if (!send(event)) return Gone();
+    event.Clear();
+    bytes = 0;
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status StreamLoad(Hub& hub, Coordinator::Ticket ticket, IsGone is_gone,
+                        absl::FunctionRef<bool(const v1::LoadEvent&)> send) {
+  std::optional<Phase> seen;
+  std::string sent;
+  bool sent_plan = false;
+  while (true) {
+    bool settled = false;
+    hub.Await(kProgressInterval, [&](const Coordinator& coordinator) {
+      return ticket->load.phase() != seen || IsSettled(*ticket, coordinator.registry());
+    });
+    v1::LoadEvent event;
+    std::shared_ptr<const Digests> digests;
+    bool changed = false;
+    hub.Look([&](const Coordinator& coordinator) {
+      if (ticket->same_as != nullptr) ticket = Coordinator::Ticket(ticket->same_as);
+      const Load& load = ticket->load;
+      seen = load.phase();
+      settled = IsSettled(*ticket, coordinator.registry());
+      v1::Model& model = *event.mutable_model() = ViewOf(*ticket, coordinator.fleet());
+      // READY is the last word, so it waits for the digests and the versions that it displaced.
+      if (!settled && load.phase() == Phase::kResident) model.set_state(v1::Model::COMMITTING);
+      const std::string before = std::exchange(sent, model.SerializeAsString());
+      changed = settled || sent != before;
+      if (!load.report().hosts().empty() && (!std::exchange(sent_plan, true) || settled)) {
+        *model.mutable_report() = load.report();
+        changed = true;
+      }
+      if (model.state() == v1::Model::READY) digests = load.digests();
+    });
+    if (digests != nullptr) WL_RETURN_IF_ERROR(SendDigests(*digests, send));
+    if (is_gone() || (changed && !send(event))) return Gone();
+    if (settled) return ResultOf(event.model());
+  }
+}
+
+absl::StatusOr<v1::Model> AwaitEnd(Hub& hub, const Coordinator::Ticket& ticket, IsGone is_gone) {
+  v1::Model model;
+  while (!hub.Await(kProgressInterval, [&](const Coordinator& coordinator) {
+    if (!IsSettled(*ticket, coordinator.registry())) return false;
+    model = ViewWithReport(*ticket, coordinator.fleet());
+    return true;
+  })) {
+    if (is_gone()) return Gone();
+  }
+  return model;
+}
+
+}  // namespace weightlift

@@ -1,0 +1,153 @@
+#include "coordinator/server/hub.h"
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "coordinator/model_view.h"
+#include "coordinator/requests.h"
+#include "loader/base/clock.h"
+#include "loader/base/status.h"
+#include "loader/base/text.h"
+
+namespace weightlift {
+namespace {
+
+constexpr std::chrono::milliseconds kTick(50);
+// Workers dial five times a second.
+constexpr absl::Duration kReturnTime = absl::Milliseconds(600);
+
+}  // namespace
+
+Hub::Hub(Timeouts timeouts, Log log)
+    : log_(std::move(log)),
+      started_(SteadyNow()),
+      coordinator_(timeouts, absl::ToUnixNanos(started_)),
+      thread_([this](const std::stop_token& stop) { Run(stop); }) {}
+
+absl::StatusOr<std::shared_ptr<Hub::Link>> Hub::Connect(internal::WorkerMessage first) {
+  const internal::WorkerState& state = first.state();
+  WL_RETURN_IF_ERROR(CheckName("worker id", state.id()));
+  if (state.devices().empty()) return absl::InvalidArgumentError("the worker has no devices");
+  auto link = std::make_shared<Link>(state.id(), state.incarnation());
+
+  const std::scoped_lock lock(mutex_);
+  std::shared_ptr<Link>& held = links_[link->worker];
+  if (held != nullptr) {
+    if (held->incarnation != link->incarnation) {
+      return absl::AlreadyExistsError(
+          absl::StrCat("another process is already connected as worker ", link->worker,
+                       "; give each its own --worker-id"));
+    }
+    held->Close();
+  }
+  held = link;
+  const Member* known = coordinator_.fleet().Find(link->worker);
+  const bool restarted = known != nullptr && known->state.incarnation() != link->incarnation;
+  log_(absl::StrCat("worker ", link->worker, restarted ? " restarted" : " connected", " with ",
+                    Count(state.devices_size(), "device")));
+  coordinator_.Receive(link->worker, std::move(first), SteadyNow());
+  Advance();
+  return link;
+}
+
+void Hub::Receive(const Link& link, internal::WorkerMessage message) {
+  const std::scoped_lock lock(mutex_);
+  if (link.closed) return;
+  coordinator_.Receive(link.worker, std::move(message), SteadyNow());
+  // Left to the hub's thread, so that a burst from many workers costs one pass over the loads.
+  news_ = true;
+  has_news_.notify_one();
+}
+
+std::shared_ptr<const internal::Command> Hub::NextCommand(Link& link) {
+  std::unique_lock lock(mutex_);
+  link.changed.wait(lock, [&] { return link.closed || !link.commands.empty(); });
+  if (link.closed) return nullptr;
+  std::shared_ptr<const internal::Command> command = std::move(link.commands.front());
+  link.commands.pop_front();
+  return command;
+}
+
+void Hub::Close(Link& link) {
+  const std::scoped_lock lock(mutex_);
+  if (link.closed) return;
+  link.Close();
+  links_.erase(link.worker);
+  log_(absl::StrCat("worker ", link.worker, " disconnected"));
+  coordinator_.Disconnect(link.worker, SteadyNow());
+  Advance();
+}
+
+void Hub::CloseAll() {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [worker, link] : std::exchange(links_, {})) link->Close();
+}
+
+void Hub::Look(absl::FunctionRef<void(const Coordinator&)> look) {
+  const std::scoped_lock lock(mutex_);
+  look(coordinator_);
+}
+
+void Hub::Act(absl::FunctionRef<void(Coordinator&, absl::Time)> action) {
+  const std::scoped_lock lock(mutex_);
+  action(coordinator_, SteadyNow());
+  Advance();
+}
+
+bool Hub::Await(absl::Duration timeout, absl::FunctionRef<bool(const Coordinator&)> look) {
+  std::unique_lock lock(mutex_);
+  return advanced_.wait_for(lock, absl::ToChronoNanoseconds(timeout),
+                            [&] { return look(coordinator_); });
+}
+
+void Hub::AwaitReturningWorkers() const { absl::SleepFor(started_ + kReturnTime - SteadyNow()); }
+
+void Hub::Run(const std::stop_token& stop) {
+  std::unique_lock lock(mutex_);
+  while (!stop.stop_requested()) {
+    has_news_.wait_for(lock, stop, kTick, [&] { return news_; });
+    Advance();
+  }
+}
+
+void Hub::Advance() {
+  news_ = false;
+  for (Outgoing& out : coordinator_.Advance(SteadyNow())) {
+    const auto link = links_.find(out.worker);
+    if (link == links_.end()) continue;
+    auto& commands = link->second->commands;
+    // Repeats do not pile up behind a worker that has stopped reading.
+    if (std::ranges::find(commands, out.command) != commands.end()) continue;
+    commands.push_back(std::move(out.command));
+    link->second->changed.notify_all();
+  }
+  LogChanges();
+  advanced_.notify_all();
+}
+
+void Hub::LogChanges() {
+  const Registry& registry = coordinator_.registry();
+  std::erase_if(logged_,
+                [&](const auto& logged) { return registry.Find(logged.first) == nullptr; });
+  for (const auto& [id, entry] : registry.all()) {
+    if (entry->name().empty() || entry->same_as != nullptr) continue;
+    const v1::Model::State state = StateOf(entry->load, coordinator_.fleet());
+    if (std::exchange(logged_[id], state) == state) continue;
+    if (state == v1::Model::CHECKING || state == v1::Model::COMMITTING ||
+        state == v1::Model::RELEASING) {
+      continue;
+    }
+    const v1::Model model = ViewOf(*entry, coordinator_.fleet());
+    const std::string& why = model.has_error() ? model.error().message() : model.detail();
+    const std::string version =
+        model.version() == 0 ? "" : absl::StrCat(" version ", model.version());
+    const std::string word = absl::AsciiStrToLower(v1::Model::State_Name(state));
+    log_(absl::StrCat(model.name(), version, ": ", why.starts_with(word) ? "" : word,
+                      why.empty() || why.starts_with(word) ? "" : ": ", why));
+  }
+}
+
+}  // namespace weightlift

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <thread>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "coordinator/coordinator.h"
+
+namespace weightlift {
+
+// A Coordinator for many threads: it adds the lock, the clock and a queue for each worker.
+class Hub {
+ public:
+  using Log = std::function<void(std::string_view)>;
+
+  // One connection of a worker.
+  struct Link {
+    std::string worker;
+    uint64_t incarnation = 0;
+    bool closed = false;
+    std::deque<std::shared_ptr<const internal::Command>> commands;
+    std::condition_variable changed;
+
+    void Close() {
+      closed = true;
+      changed.notify_all();
+    }
+  };
+
+  Hub(Timeouts timeouts, Log log);
+
+  // Closes any earlier link of the same process. ALREADY_EXISTS if another process has its id.
+  absl::StatusOr<std::shared_ptr<Link>> Connect(internal::WorkerMessage first);
+  void Receive(const Link& link, internal::WorkerMessage message);
+  // Waits for one. Null once the link is closed.
+  std::shared_ptr<const internal::Command> NextCommand(Link& link);
+  void Close(Link& link);
+  // For shutting down. The coordinator is not told, so results still on their way stand.
+  void CloseAll();
+
+  // Calls `action` under the lock, and sends whatever follows from it.
+  void Act(absl::FunctionRef<void(Coordinator&, absl::Time now)> action);
+
+  void Look(absl::FunctionRef<void(const Coordinator&)> look);
+
+  // Calls `look` under the lock, now and after each change, until it returns true or the time is
+  // up.
+  bool Await(absl::Duration timeout, absl::FunctionRef<bool(const Coordinator&)> look);
+
+  // Returns once the workers of an earlier coordinator have had time to come back, so that no
+  // client is told that their models are gone.
+  void AwaitReturningWorkers() const;
+
+ private:
+  void Run(const std::stop_token& stop);
+  void Advance();
+  void LogChanges();
+
+  const Log log_;
+  const absl::Time started_;
+  std::mutex mutex_;
+  Coordinator coordinator_;
+  std::map<std::string, std::shared_ptr<Link>> links_;
+  std::map<uint64_t, v1::Model::State> logged_;
+  bool news_ = false;
+  std::condition_variable_any has_news_;
+  std::condition_variable advanced_;
+  std::jthread thread_;  // Last: it uses all of the above.
+};
+
+}  // namespace weightlift

@@ -1,0 +1,62 @@
+#include "coordinator/server/server.h"
+
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/health_check_service_interface.h>
+
+#include <algorithm>
+#include <chrono>
+#include <ranges>
+
+#include "absl/strings/str_cat.h"
+#include "coordinator/server/services.h"
+#include "rpc/connection.h"
+
+namespace weightlift {
+namespace {
+
+bool IsIdle(const Coordinator& coordinator) {
+  return std::ranges::none_of(std::views::values(coordinator.registry().all()),
+                              [](const auto& entry) {
+                                // A successor can recover a load just as well.
+                                return (entry->running() && !entry->recovered) ||
+                                       entry->load.phase() == Load::Phase::kReleasing;
+                              });
+}
+
+}  // namespace
+
+absl::Status RunCoordinatorServer(const ServerOptions& options) {
+  Hub hub(options.timeouts, options.log);
+  const std::unique_ptr<grpc::Service> api = NewApiService(hub, options.endpoint);
+  const std::unique_ptr<grpc::Service> fleet = NewFleetService(hub, options.endpoint);
+
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  grpc::ServerBuilder builder;
+  int port = 0;
+  Listen(options.endpoint, builder, port);
+  builder.RegisterService(api.get()).RegisterService(fleet.get());
+  const std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
+  NetworkAddress address = options.endpoint.address;
+  if (server == nullptr) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("cannot listen on ", address.ToString(),
+                     ": the port is in use or privileged, or the address is not this machine's"));
+  }
+  server->GetHealthCheckService()->SetServingStatus("weightlift.v1.Coordinator", true);
+  address.port = port;
+  options.log(absl::StrCat("listening on ", address.ToString()));
+
+  options.await_stop();
+  server->GetHealthCheckService()->Shutdown();
+  hub.Act([](Coordinator& coordinator, absl::Time now) { coordinator.Drain(now); });
+  options.log("draining: finishing the running loads");
+  while (!hub.Await(absl::Minutes(1), IsIdle)) {
+  }
+  // Clients get a while to read their results. Workers would never hang up by themselves.
+  hub.CloseAll();
+  server->Shutdown(std::chrono::system_clock::now() + std::chrono::seconds(10));
+  return absl::OkStatus();
+}
+
+}  // namespace weightlift

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <functional>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "coordinator/load.h"
+#include "rpc/endpoint.h"
+
+namespace weightlift {
+
+struct ServerOptions {
+  Endpoint endpoint;
+  Timeouts timeouts;
+  // Called from any thread.
+  std::function<void(std::string_view)> log;
+  // Returns when the server is to shut down.
+  std::function<void()> await_stop;
+};
+
+// Serves the API and the workers over gRPC. Once told to stop, it refuses new loads, lets the
+// running ones end, and returns.
+absl::Status RunCoordinatorServer(const ServerOptions& options);
+
+}  // namespace weightlift

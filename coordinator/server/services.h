@@ -1,0 +1,19 @@
+// The gRPC handlers, which only translate. The hub and the endpoint outlive them.
+#pragma once
+
+#include <grpcpp/impl/service_type.h>
+
+#include <memory>
+
+#include "coordinator/server/hub.h"
+#include "rpc/endpoint.h"
+
+namespace weightlift {
+
+// weightlift.v1.Coordinator, for clients.
+std::unique_ptr<grpc::Service> NewApiService(Hub& hub, const Endpoint& endpoint);
+
+// weightlift.internal.Fleet, for workers.
+std::unique_ptr<grpc::Service> NewFleetService(Hub& hub, const Endpoint& endpoint);
+
+}  // namespace weightlift

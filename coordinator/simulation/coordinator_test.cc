@@ -1,0 +1,154 @@
+#include "coordinator/coordinator.h"
+
+#include "coordinator/listing.h"
+#include "coordinator/model_view.h"
+#include "coordinator/simulation/chaos.h"
+#include "coordinator/simulation/cluster.h"
+#include "loader/base/testing.h"
+
+namespace weightlift {
+namespace {
+
+using ::absl::StatusCode;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using Ticket = Coordinator::Ticket;
+
+TEST(Simulation, KeepsEveryRuleOnAThousandSeeds) {
+  std::map<std::string, int> counts;
+  for (uint64_t seed = 0; seed < 1000; ++seed) WL_EXPECT_OK(RunChaos(seed, counts));
+  for (const char* event : {"lost", "duplicated", "coordinator restarted", "worker restarted",
+                            "read failed", "attached", "cancelled", "unloaded", "conflict",
+                            "did not fit", "ready", "commit finished after a restart"}) {
+    EXPECT_GE(counts[event], 50) << event;
+  }
+}
+
+class CoordinatorTest : public testing::Test {
+ protected:
+  Ticket Submit(const v1::LoadRequest& request) {
+    return cluster_.coordinator().Submit(request, cluster_.now()).value();
+  }
+  v1::Model View(const Ticket& ticket) { return ViewOf(*ticket, cluster_.coordinator().fleet()); }
+  absl::Status Finish(const Ticket& ticket) {
+    cluster_.Run(absl::Seconds(20));
+    return ResultOf(View(ticket));
+  }
+  v1::Model Get(const std::string& name) {
+    v1::ModelRequest request;
+    request.set_name(name);
+    return View(FindModel(cluster_.coordinator(), request, Prefer::kResident).value());
+  }
+  uint64_t UsedMiB(int host) { return cluster_.hosts()[host].worker.used_bytes() / kMiB; }
+  void RestartCoordinator() {
+    cluster_.RestartCoordinator();
+    for (int host = 0; host < 11; ++host) cluster_.Connect(host);
+  }
+
+  SimulatedCluster cluster_{/*seed=*/1, /*workers=*/11, /*capacity=*/10 * kMiB};
+};
+
+TEST_F(CoordinatorTest, OrdersIdsAsNumbers) {
+  v1::LoadRequest request = ModelRequest("m", 2, {});
+  request.set_hosts(3);
+  const Ticket ticket = Submit(request);
+  WL_ASSERT_OK(Finish(ticket));
+  EXPECT_THAT(ticket->load.record().workers(), ElementsAre("w0", "w1", "w2"));
+}
+
+TEST_F(CoordinatorTest, WaitsForTheHostIndexesThatAreMissing) {
+  cluster_.hosts()[7].worker.host_index = 0;
+  cluster_.hosts()[2].worker.host_index = 2;
+  cluster_.Run(absl::Seconds(1));
+  v1::LoadRequest request = ModelRequest("m", 2, {});
+  request.set_hosts(3);
+  const Ticket ticket = Submit(request);
+  cluster_.Run(absl::Minutes(1));
+  EXPECT_EQ(View(ticket).detail(), "waiting for host 1");
+  cluster_.hosts()[5].worker.host_index = 1;
+  WL_ASSERT_OK(Finish(ticket));
+  EXPECT_THAT(ticket->load.record().workers(), ElementsAre("w7", "w5", "w2"));
+}
+
+TEST_F(CoordinatorTest, NamesAStalledHostAndFreesTheOthers) {
+  cluster_.on_command = [&](const ModelWorker& worker, const internal::Command& command) {
+    if (worker.id() == "w1" && command.has_stage()) cluster_.hosts()[1].stuck = true;
+    return true;
+  };
+  EXPECT_THAT(Finish(Submit(ModelRequest("m", 2, {"w0", "w1"}))),
+              IsError(StatusCode::kDeadlineExceeded, "worker w1: it has stalled"));
+  EXPECT_EQ(UsedMiB(0), 0U);
+}
+
+TEST_F(CoordinatorTest, AdmitsOnlyOneOfTwoThatDoNotFitTogether) {
+  const Ticket first = Submit(ModelRequest("first", 6, {"w0", "w1"}));
+  const Ticket second = Submit(ModelRequest("second", 6, {"w0", "w2"}));
+  WL_EXPECT_OK(Finish(first));
+  EXPECT_THAT(Finish(second), IsError(StatusCode::kResourceExhausted, "shortfall of 2.00 MiB"));
+  EXPECT_EQ(UsedMiB(2), 0U);
+}
+
+TEST_F(CoordinatorTest, ReplacesOnlyWhatIsNotAttached) {
+  v1::LoadRequest request = ModelRequest("m", 8, {"w0"});
+  WL_ASSERT_OK(Finish(Submit(request)));
+  EXPECT_THAT(Finish(Submit(request)), IsError(StatusCode::kResourceExhausted, "worker w0"));
+  request.set_replace(true);
+  ASSERT_TRUE(cluster_.hosts()[0].worker.Attach());
+  EXPECT_THAT(Finish(Submit(request)), IsError(StatusCode::kFailedPrecondition, "attached"));
+  EXPECT_EQ(Get("m").version(), 1U);
+  cluster_.hosts()[0].worker.DetachAll();
+  cluster_.Run(absl::Seconds(1));
+  WL_EXPECT_OK(Finish(Submit(request)));
+  EXPECT_EQ(UsedMiB(0), 8U);
+}
+
+TEST_F(CoordinatorTest, FinishesACommitThatOneHostHasSeen) {
+  v1::LoadRequest request = ModelRequest("m", 2, {"w0", "w1"});
+  request.set_request_id("once");
+  int withheld = 0;
+  cluster_.on_command = [&](const ModelWorker& worker, const internal::Command& command) {
+    return worker.id() == "w0" || !command.has_commit() || ++withheld == 0;
+  };
+  Submit(request);
+  while (withheld < 2) cluster_.Tick();
+  cluster_.on_command = nullptr;
+  RestartCoordinator();
+
+  const Ticket repeat = Submit(request);
+  cluster_.Run(absl::Seconds(5));
+  ASSERT_NE(repeat->same_as, nullptr);
+  WL_EXPECT_OK(ResultOf(View(repeat->same_as)));
+  EXPECT_EQ(Get("m").version(), 1U);
+}
+
+TEST_F(CoordinatorTest, DropsWhatNoHostHadCommittedAndKeepsTheOldVersion) {
+  const v1::LoadRequest request = ModelRequest("m", 2, {"w0", "w1"});
+  WL_ASSERT_OK(Finish(Submit(request)));
+  bool withheld = false;
+  cluster_.on_command = [&](const ModelWorker& /*worker*/, const internal::Command& command) {
+    withheld = withheld || command.has_commit();
+    return !command.has_commit();
+  };
+  Submit(request);
+  while (!withheld) cluster_.Tick();
+  cluster_.on_command = nullptr;
+  RestartCoordinator();
+  cluster_.Run(absl::Seconds(5));
+  EXPECT_EQ(Get("m").state(), v1::Model::READY);
+  EXPECT_EQ(Get("m").version(), 1U);
+  EXPECT_EQ(UsedMiB(1), 2U);
+}
+
+TEST_F(CoordinatorTest, ARestartedWorkerLeavesItsModelsIncomplete) {
+  const v1::LoadRequest request = ModelRequest("m", 2, {"w0", "w1"});
+  WL_ASSERT_OK(Finish(Submit(request)));
+  cluster_.RestartWorker(1);
+  cluster_.Connect(1);
+  EXPECT_EQ(Get("m").state(), v1::Model::INCOMPLETE);
+  EXPECT_THAT(Get("m").detail(), HasSubstr("w1 has lost its part"));
+  WL_EXPECT_OK(Finish(Submit(request)));
+  EXPECT_EQ(UsedMiB(0), 2U);
+}
+
+}  // namespace
+}  // namespace weightlift

@@ -1,0 +1,49 @@
+package(default_visibility = [
+    "//cli:__pkg__",
+    "//coordinator/server:__pkg__",
+    "//worker/link:__pkg__",
+])
+
+cc_library(
+    name = "endpoint",
+    srcs = ["endpoint.cc"],
+    hdrs = ["endpoint.h"],
+    deps = [
+        "//loader/base",
+        "@env//:crypto",
+    ],
+)
+
+cc_library(
+    name = "connection",
+    srcs = ["connection.cc"],
+    hdrs = [
+        "connection.h",
+        "frames.h",
+    ],
+    deps = [
+        ":endpoint",
+        "//proto:fleet",
+        "@env//:grpc",
+    ],
+)
+
+cc_library(
+    name = "client",
+    srcs = ["client.cc"],
+    hdrs = ["client.h"],
+    deps = [
+        ":connection",
+        "//proto:coordinator_grpc",
+    ],
+)
+
+cc_test(
+    name = "endpoint_test",
+    size = "small",
+    srcs = ["endpoint_test.cc"],
+    deps = [
+        ":endpoint",
+        "//loader/base:testing",
+    ],
+)

@@ -1,0 +1,92 @@
+#include "rpc/client.h"
+
+#include <chrono>
+
+#include "absl/strings/str_cat.h"
+#include "loader/base/clock.h"
+#include "loader/base/status.h"
+#include "rpc/connection.h"
+#include "weightlift/v1/coordinator.grpc.pb.h"
+
+namespace weightlift {
+namespace {
+
+using Stub = v1::Coordinator::Stub;
+
+constexpr absl::Duration kFirstContact = absl::Seconds(3);
+constexpr absl::Duration kRestart = absl::Minutes(2);
+constexpr absl::Duration kPause = absl::Milliseconds(200);
+
+absl::Status Unreachable(const Endpoint& endpoint, const absl::Status& status) {
+  return Annotate(status, absl::StrCat("the coordinator at ", endpoint.address.ToString(),
+                                       " is not running, or its TLS settings differ"));
+}
+
+template <typename Request, typename Response>
+absl::StatusOr<Response> Call(const Endpoint& endpoint,
+                              grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                           Response*),
+                              const Request& request) {
+  for (const absl::Time deadline = SteadyNow() + kFirstContact;; absl::SleepFor(kPause)) {
+    Response response;
+    const std::shared_ptr<grpc::Channel> channel = Dial(endpoint);
+    const absl::Status status =
+        FromGrpc((Stub(channel).*method)(NewCall(endpoint).get(), request, &response));
+    if (status.ok()) return response;
+    if (!absl::IsUnavailable(status) || channel->GetState(false) == GRPC_CHANNEL_READY) {
+      return status;
+    }
+    if (SteadyNow() > deadline) return Unreachable(endpoint, status);
+  }
+}
+
+v1::NameRequest Named(const std::string& name) {
+  v1::NameRequest request;
+  request.set_name(name);
+  return request;
+}
+
+}  // namespace
+
+absl::StatusOr<v1::Report> CoordinatorClient::Plan(const v1::PlanRequest& request) const {
+  return Call(endpoint_, &Stub::Plan, request);
+}
+
+absl::StatusOr<v1::ListResponse> CoordinatorClient::List() const {
+  return Call(endpoint_, &Stub::List, v1::ListRequest());
+}
+
+absl::StatusOr<v1::Model> CoordinatorClient::Cancel(const std::string& name) const {
+  return Call(endpoint_, &Stub::Cancel, Named(name));
+}
+
+absl::StatusOr<v1::Model> CoordinatorClient::Unload(const std::string& name) const {
+  return Call(endpoint_, &Stub::Unload, Named(name));
+}
+
+absl::Status CoordinatorClient::Load(const v1::LoadRequest& request, const Observer& observer,
+                                     const std::stop_token& stop) const {
+  for (absl::Time deadline = SteadyNow() + kFirstContact;; absl::SleepFor(kPause)) {
+    const std::unique_ptr<grpc::ClientContext> call = NewCall(endpoint_);
+    const std::stop_callback cancel(stop, [&] { call->TryCancel(); });
+    const std::shared_ptr<grpc::Channel> channel = Dial(endpoint_);
+    Stub stub(channel);
+    const auto events = stub.Load(call.get(), request);
+    bool heard = false;
+    bool failed = false;
+    for (v1::LoadEvent event; events->Read(&event); heard = true) {
+      failed = event.model().has_error();
+      observer.on_event(event);
+    }
+    const absl::Status status = FromGrpc(events->Finish());
+    if (!absl::IsUnavailable(status) || failed) return status;
+    if (heard) {
+      observer.on_lost();
+      deadline = SteadyNow() + kRestart;
+    }
+    if (SteadyNow() < deadline) continue;
+    return channel->GetState(false) == GRPC_CHANNEL_READY ? status : Unreachable(endpoint_, status);
+  }
+}
+
+}  // namespace weightlift

@@ -1,0 +1,151 @@
+#include "worker/link/link.h"
+
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "loader/base/clock.h"
+#include "rpc/connection.h"
+#include "rpc/frames.h"
+#include "weightlift/internal/fleet.grpc.pb.h"
+
+namespace weightlift {
+namespace {
+
+// A coordinator that has just started counts on hearing from its workers this soon.
+constexpr absl::Duration kRedial = absl::Milliseconds(200);
+constexpr absl::Duration kRedialAfterRefusal = absl::Seconds(1);
+// A load that a draining worker has finished must be seen ready before the worker is seen gone.
+constexpr absl::Duration kLinger = absl::Milliseconds(500);
+
+using Commands = std::vector<std::shared_ptr<const internal::Command>>;
+
+// One connection. A thread of its own receives, since gRPC's reads block.
+class Connection {
+ public:
+  Connection(const Endpoint& coordinator, const Waker& waker)
+      : call_(NewCall(coordinator)),
+        stub_(Dial(coordinator)),
+        stream_(stub_.Join(call_.get())),
+        reader_([this, &waker] { Read(waker); }) {}
+
+  void Send(const internal::WorkerMessage& message) {
+    WriteFramed(*stream_, message);  // If it fails, so does the reader.
+  }
+
+  // False once the connection has ended. What came before is then void, as it must be: a
+  // coordinator that has restarted assumes that no command of its predecessor is still to come.
+  bool Receive(Commands& commands) {
+    const std::scoped_lock lock(mutex_);
+    commands = std::exchange(received_, {});
+    return open_;
+  }
+
+  absl::Status Close() {
+    call_->TryCancel();
+    reader_.join();
+    return FromGrpc(stream_->Finish());
+  }
+
+  // Why it ended, once Receive has said that it has.
+  absl::Status Result() {
+    reader_.join();
+    stream_->WritesDone();
+    return FromGrpc(stream_->Finish());
+  }
+
+ private:
+  void Read(const Waker& waker) {
+    for (bool open = true; open; waker.Wake()) {
+      auto command = std::make_shared<internal::Command>();
+      open = ReadFramed(*stream_, *command);
+      const std::scoped_lock lock(mutex_);
+      open_ = open;
+      if (open) received_.push_back(std::move(command));
+    }
+  }
+
+  std::unique_ptr<grpc::ClientContext> call_;
+  internal::Fleet::Stub stub_;
+  std::unique_ptr<grpc::ClientReaderWriter<internal::Frame, internal::Frame>> stream_;
+  std::mutex mutex_;
+  Commands received_;
+  bool open_ = true;
+  std::jthread reader_;  // Last: it uses all of the above.
+};
+
+class Link {
+ public:
+  Link(Worker& worker, const Waker& waker, const LinkOptions& options)
+      : worker_(worker), waker_(waker), options_(options) {}
+
+  void Run() {
+    while (!options_.should_stop()) {
+      const absl::Status ended = Serve();
+      if (draining_) return;
+      const bool refused = !absl::IsUnavailable(ended) && !absl::IsCancelled(ended);
+      if (std::exchange(logged_, ended.code()) != ended.code()) {
+        options_.log(absl::StrCat(refused ? "refused by" : "cannot reach", " the coordinator at ",
+                                  options_.coordinator.address.ToString(), " (", ended.message(),
+                                  "); trying again"));
+      }
+      const absl::Time redial = SteadyNow() + (refused ? kRedialAfterRefusal : kRedial);
+      while (SteadyNow() < redial && !options_.should_stop()) {
+        worker_.Collect(SteadyNow());  // For nobody, but it clears away what has been freed.
+        waker_.Wait(redial - SteadyNow());
+      }
+    }
+  }
+
+ private:
+  absl::Status Serve() {
+    Connection connection(options_.coordinator, waker_);
+    worker_.Reconnected();
+    for (Commands commands; connection.Receive(commands); waker_.Wait(Worker::kPollInterval)) {
+      for (std::shared_ptr<const internal::Command>& command : commands) Handle(std::move(command));
+      const bool drained = IsDrained();
+      for (const internal::WorkerMessage& message : worker_.Collect(SteadyNow())) {
+        connection.Send(message);
+      }
+      if (drained) return connection.Close();
+    }
+    return connection.Result();
+  }
+
+  void Handle(std::shared_ptr<const internal::Command> command) {
+    if (command->action_case() != internal::Command::ACTION_NOT_SET) {
+      return worker_.Handle(std::move(command));
+    }
+    logged_ = absl::StatusCode::kOk;
+    options_.log(absl::StrCat("worker ", options_.worker_id, " registered with ",
+                              options_.coordinator.address.ToString()));
+  }
+
+  bool IsDrained() {
+    if (!options_.should_stop()) return false;
+    if (!std::exchange(draining_, true)) {
+      worker_.Drain();
+      options_.log("draining: finishing the running loads");
+    }
+    if (worker_.IsBusy()) busy_at_ = SteadyNow();
+    return SteadyNow() - busy_at_ > kLinger;
+  }
+
+  Worker& worker_;
+  const Waker& waker_;
+  const LinkOptions& options_;
+  absl::StatusCode logged_ = absl::StatusCode::kOk;
+  bool draining_ = false;
+  absl::Time busy_at_ = absl::InfinitePast();
+};
+
+}  // namespace
+
+void ServeCoordinator(Worker& worker, const Waker& waker, const LinkOptions& options) {
+  Link(worker, waker, options).Run();
+}
+
+}  // namespace weightlift

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "loader/base/waker.h"
+#include "rpc/endpoint.h"
+#include "worker/worker.h"
+
+namespace weightlift {
+
+struct LinkOptions {
+  Endpoint coordinator;
+  // For the log.
+  std::string worker_id;
+  std::function<void(std::string_view)> log;
+  // Once it returns true, the worker drains.
+  std::function<bool()> should_stop;
+};
+
+// Keeps `worker`, which wakes `waker`, connected to its coordinator over gRPC, through any number
+// of restarts and refusals. Returns when it has drained.
+void ServeCoordinator(Worker& worker, const Waker& waker, const LinkOptions& options);
+
+}  // namespace weightlift
