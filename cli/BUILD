@@ -3,7 +3,10 @@ cc_library(
     srcs = ["flags.cc"],
     hdrs = ["flags.h"],
     copts = ["-O0"],  # CLI11 takes most of a minute to optimise, to save microseconds.
-    deps = ["//loader/base"],
+    deps = [
+        "//loader/base",
+        "//rpc:endpoint",
+    ],
 )
 
 cc_library(
@@ -33,6 +36,7 @@ cc_library(
     deps = [
         ":flags",
         ":output",
+        "//coordinator",
         "//loader/device:devices",
         "//loader/plan:spec",
     ],
@@ -59,6 +63,8 @@ cc_library(
 cc_library(
     name = "launch",
     srcs = [
+        "child.cc",
+        "child.h",
         "group_job.cc",
         "group_job.h",
         "launch.cc",
@@ -69,12 +75,55 @@ cc_library(
     deps = [
         ":request",
         ":signals",
+        ":station",
         "//coordinator",
         "//coordinator:group",
         "//loader/storage:local_storage",
         "//proto:group",
         "//worker",
         "@env//:xxhash",
+    ],
+)
+
+cc_library(
+    name = "station",
+    srcs = ["station.cc"],
+    hdrs = ["station.h"],
+    deps = [
+        "//loader/device:devices",
+        "//worker",
+        "//worker:share_server",
+    ],
+)
+
+cc_library(
+    name = "serve",
+    srcs = ["serve.cc"],
+    hdrs = ["serve.h"],
+    deps = [
+        ":request",
+        ":signals",
+        ":station",
+        "//coordinator/server",
+        "//loader/storage:local_storage",
+        "//worker:allowed_storage",
+        "//worker/link",
+        "@env//:xxhash",
+    ],
+)
+
+cc_library(
+    name = "remote",
+    srcs = [
+        "remote.cc",
+        "status_output.cc",
+        "status_output.h",
+    ],
+    hdrs = ["remote.h"],
+    deps = [
+        ":request",
+        ":signals",
+        "//rpc:client",
     ],
 )
 
@@ -85,5 +134,7 @@ cc_binary(
     deps = [
         ":dry_run",
         ":launch",
+        ":remote",
+        ":serve",
     ],
 )

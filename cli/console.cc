@@ -3,7 +3,12 @@
 #include <cerrno>
 #include <cstdio>
 
+#include "absl/log/globals.h"
+#include "absl/log/initialize.h"
+#include "absl/log/log_sink.h"
+#include "absl/log/log_sink_registry.h"
 #include "absl/strings/str_cat.h"
+#include "loader/base/machine.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 
@@ -14,6 +19,22 @@ void Say(std::string_view message) {
 }
 
 void Warn(std::string_view message) { Say(absl::StrCat("warning: ", message)); }
+
+void RouteLibraryLogs() {
+  class Sink final : public absl::LogSink {
+    void Send(const absl::LogEntry& entry) override {
+      if (entry.log_severity() == absl::LogSeverity::kWarning &&
+          entry.source_filename().starts_with("loader/")) {
+        Warn(entry.text_message());
+      }
+    }
+  };
+  if (!EnvironmentVariable("GRPC_VERBOSITY").empty()) return;
+  absl::InitializeLog();
+  absl::SetStderrThreshold(absl::LogSeverity::kFatal);
+  static auto* const sink = new Sink;
+  absl::AddLogSink(sink);
+}
 
 void Print(std::string_view text) { std::fwrite(text.data(), 1, text.size(), stdout); }
 

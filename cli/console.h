@@ -10,6 +10,10 @@ namespace weightlift {
 void Say(std::string_view message);
 void Warn(std::string_view message);
 
+// Turns the engine's logged warnings into ours. gRPC's logs repeat what its errors say, and are
+// dropped unless GRPC_VERBOSITY is set.
+void RouteLibraryLogs();
+
 // Writes to stdout. Finish reports any failure.
 void Print(std::string_view text);
 

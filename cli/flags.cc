@@ -1,15 +1,18 @@
 #include "cli/flags.h"
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
+#include <span>
+#include <string_view>
 
 #include "absl/strings/str_cat.h"
+#include "loader/base/limits.h"
 #include "loader/base/text.h"
 
 namespace weightlift {
 namespace {
 
 constexpr const char* kVersion = "weightlift 0.1.0";
-constexpr uint32_t kMaxHosts = 1 << 16;
 
 void AddSize(CLI::App& app, const std::string& name, std::optional<uint64_t>& size,
              const std::string& help) {
@@ -32,8 +35,8 @@ void AddSeconds(CLI::App& app, const std::string& name, absl::Duration& duration
       ->option_text("SECONDS");
 }
 
-CLI::App& AddSubcommand(CLI::App& app, Flags& flags, Subcommand subcommand, const std::string& name,
-                        const std::string& help) {
+CLI::App& AddSubcommand(CLI::App& app, Flags& flags, Subcommand subcommand, const char* name,
+                        const char* help) {
   return *app.add_subcommand(name, help)->callback([&flags, subcommand] {
     flags.subcommand = subcommand;
   });
@@ -63,7 +66,40 @@ void AddStallTimeout(CLI::App& app, Flags& flags) {
              "Fail when a host makes no progress for this long. Default: 120");
 }
 
-void AddLoadFlags(CLI::App& app, Flags& flags) {
+// Returns the options, which are of use only with a coordinator.
+std::vector<CLI::Option*> AddSecurity(CLI::App& app, SecurityFlags& flags, bool listening) {
+  const auto file = [&](const char* name, std::string& path, const char* help) {
+    return app.add_option(name, path, help)->option_text("FILE");
+  };
+  std::vector<CLI::Option*> options = {
+      file("--tls-cert", flags.tls_cert, "This process's certificate, in PEM"),
+      file("--tls-key", flags.tls_key, "Its private key"),
+      file("--tls-ca", flags.tls_ca,
+           listening ? "Admit callers with a certificate from this authority"
+                     : "Use TLS, and trust this authority"),
+      file("--token-file", flags.token_file,
+           listening ? "Admit callers with this bearer token" : "Send this bearer token"),
+      app.add_flag("--insecure", flags.insecure, "Allow unprotected traffic beyond loopback")};
+  if (!listening) {
+    options.push_back(app.add_flag("--tls", flags.tls, "Use TLS with the system's authorities"));
+  }
+  for (CLI::Option* option : options) option->group("SECURITY");
+  return options;
+}
+
+CLI::Option* AddCoordinator(CLI::App& app, Flags& flags) {
+  CLI::Option* coordinator =
+      app.add_option("--coordinator", flags.coordinator, "The coordinator's HOST:PORT")
+          ->option_text("ADDR")
+          ->check([](const std::string& text) { return text.empty() ? "it is empty" : ""; });
+  for (CLI::Option* option : AddSecurity(app, flags.security, /*listening=*/false)) {
+    option->needs(coordinator);
+  }
+  return coordinator;
+}
+
+// Returns --coordinator.
+CLI::Option* AddLoadFlags(CLI::App& app, Flags& flags) {
   AddCheckpointFlags(app, flags);
   AddDevices(app, flags);
   app.add_option("--layout", flags.layout,
@@ -82,13 +118,24 @@ void AddLoadFlags(CLI::App& app, Flags& flags) {
           "The largest single buffer on a device. Default: 4G");
   app.add_flag("--digest", flags.digest, "Read each shard back and report its SHA-256");
   AddStallTimeout(app, flags);
+
+  // With a coordinator, devices and time-outs are set where its processes are started.
+  CLI::Option* coordinator = AddCoordinator(app, flags)->excludes("--devices", "--stall-timeout");
+  app.add_option("--hosts", flags.hosts, "The number of workers")
+      ->check(CLI::Range(1U, kMaxHosts))
+      ->option_text("N");
+  app.add_option("--workers", flags.workers, "The coordinator's workers to use, in order")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->option_text("ID,ID")
+      ->needs(coordinator);
+  app.add_option("--wait", flags.wait_seconds, "How long to wait for missing workers. Default: 300")
+      ->option_text("SECONDS")
+      ->needs(coordinator);
+  return coordinator;
 }
 
-void Define(CLI::App& app, Flags& flags) {
-  app.set_version_flag("--version", kVersion);
-  app.require_subcommand(0, 1);
-  app.footer("Exit status: 0 done, 2 bad input or a load that cannot fit, 1 any other failure.");
-
+void DefineLoading(CLI::App& app, Flags& flags) {
   CLI::App& inspect = AddSubcommand(app, flags, Subcommand::kInspect, "inspect",
                                     "Check a checkpoint and list its tensors");
   AddCheckpointFlags(inspect, flags);
@@ -96,17 +143,77 @@ void Define(CLI::App& app, Flags& flags) {
   CLI::App& plan = AddSubcommand(app, flags, Subcommand::kPlan, "plan",
                                  "Work out a load's memory and reads from the headers alone");
   AddLoadFlags(plan, flags);
-  plan.add_option("--hosts", flags.hosts, "The number of workers. Default: 1")
-      ->check(CLI::Range(1U, kMaxHosts))
-      ->option_text("N");
   plan.footer("Example:\n  weightlift plan MODEL --hosts 16 --devices 8xcuda --layout fsdp");
 
-  CLI::App& load = AddSubcommand(app, flags, Subcommand::kLoad, "load",
-                                 "Load a checkpoint onto devices, alone or under mpirun");
-  AddLoadFlags(load, flags);
+  CLI::App& load = AddSubcommand(
+      app, flags, Subcommand::kLoad, "load",
+      "Load a checkpoint onto devices: alone, under mpirun, or through a coordinator");
+  CLI::Option* coordinator = AddLoadFlags(load, flags);
+  load.get_option("--hosts")->needs(coordinator);
+  load.add_option("--name", flags.name, "What programs attach to. Default: the checkpoint's name")
+      ->option_text("NAME");
+  load.add_flag("--replace", flags.replace, "Free the old version of this name first")
+      ->needs(coordinator);
   load.footer(
+      "After --, a command is run on each rank with the weights resident, for it to attach to.\n\n"
       "Examples:\n  weightlift load MODEL\n"
-      "  mpirun -np 4 weightlift load MODEL --devices 2xcpu --layout fsdp --digest");
+      "  mpirun -np 4 weightlift load MODEL --devices 2xcpu --layout fsdp --digest\n"
+      "  mpirun -np 4 weightlift load MODEL --layout fsdp -- ./trainer\n"
+      "  weightlift load MODEL --coordinator node0:7717 --hosts 4 --name llama");
+}
+
+void DefineWorker(CLI::App& app, Flags& flags) {
+  CLI::App& worker = AddSubcommand(app, flags, Subcommand::kWorker, "worker",
+                                   "Load for a coordinator, and keep the weights resident");
+  AddCoordinator(worker, flags)->required();
+  AddDevices(worker, flags);
+  worker.add_option("--socket", flags.socket, "The Unix socket where programs attach")
+      ->required()
+      ->option_text("PATH");
+  worker.add_option("--allow", flags.allow, "The folders that checkpoints may be read from")
+      ->required()
+      ->option_text("PREFIX...");
+  worker.add_option("--socket-group", flags.socket_group, "Let this group attach too")
+      ->option_text("GROUP");
+  worker.add_option("--worker-id", flags.worker_id, "Default: from the host name and the socket")
+      ->option_text("ID");
+  worker
+      .add_option("--host-index", flags.host_index,
+                  "Its place in a job. Default: $JOB_COMPLETION_INDEX or $SLURM_PROCID, else by id")
+      ->option_text("I");
+  AddSize(worker, "--memory-limit", flags.memory_limit, "The most that each device may hold");
+}
+
+void DefineService(CLI::App& app, Flags& flags) {
+  CLI::App& coordinator = AddSubcommand(app, flags, Subcommand::kCoordinator, "coordinator",
+                                        "Serve the gRPC API, and direct the workers");
+  coordinator
+      .add_option("--listen", flags.listen,
+                  "HOST:PORT, or a port on loopback; port 0 picks one. Default: 127.0.0.1:7717")
+      ->option_text("ADDR");
+  AddStallTimeout(coordinator, flags);
+  AddSecurity(coordinator, flags.security, /*listening=*/true);
+
+  DefineWorker(app, flags);
+
+  CLI::App& status = AddSubcommand(app, flags, Subcommand::kStatus, "status",
+                                   "List a coordinator's models and workers");
+  AddCoordinator(status, flags)->required();
+  status.add_flag("--json", flags.json, "Print the result as JSON");
+
+  for (CLI::App* named :
+       {&AddSubcommand(app, flags, Subcommand::kCancel, "cancel", "End a model's running load"),
+        &AddSubcommand(app, flags, Subcommand::kUnload, "unload", "Free a resident model")}) {
+    named->add_option("NAME", flags.name, "The model's name")->required()->type_name("");
+    AddCoordinator(*named, flags)->required();
+  }
+}
+
+std::string CheckCommand(const Flags& flags) {
+  if (flags.subcommand != Subcommand::kLoad || !flags.coordinator.empty()) {
+    return "only a load without --coordinator runs a command after --";
+  }
+  return flags.command.empty() ? "no command follows --" : "";
 }
 
 }  // namespace
@@ -114,11 +221,21 @@ void Define(CLI::App& app, Flags& flags) {
 Flags ParseFlags(int argc, const char* const* argv) {
   Flags flags;
   CLI::App app("Loads safetensors checkpoints onto the devices of many hosts.", "weightlift");
-  Define(app, flags);
-  std::string problem = "no command is given";
+  app.set_version_flag("--version", kVersion);
+  app.require_subcommand(0, 1);
+  app.footer("Exit status: 0 done, 2 bad input or a load that cannot fit, 1 any other failure.");
+  DefineLoading(app, flags);
+  DefineService(app, flags);
+
+  const std::span words(argv, argc);
+  const auto dashes = std::ranges::find(words, std::string_view("--"));
+  if (dashes != words.end()) flags.command.assign(dashes + 1, words.end());
+  std::string problem;
   try {
-    app.parse(argc, argv);
-    if (flags.subcommand != Subcommand::kNone) return flags;
+    app.parse(static_cast<int>(dashes - words.begin()), argv);
+    if (dashes != words.end()) problem = CheckCommand(flags);
+    if (flags.subcommand == Subcommand::kNone) problem = "no command is given";
+    if (problem.empty()) return flags;
   } catch (const CLI::CallForVersion&) {
     return {.help = absl::StrCat(kVersion, "\n")};
   } catch (const CLI::Success&) {

@@ -4,13 +4,25 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "rpc/endpoint.h"
 
 namespace weightlift {
 
-enum class Subcommand : uint8_t { kNone, kInspect, kPlan, kLoad };
+enum class Subcommand : uint8_t {
+  kNone,
+  kInspect,
+  kPlan,
+  kLoad,
+  kCoordinator,
+  kWorker,
+  kStatus,
+  kCancel,
+  kUnload
+};
 
 struct Flags {
   // kNone if the command line asked for help, which is then in `help`, or is wrong.
@@ -32,6 +44,23 @@ struct Flags {
   absl::Duration stall_timeout = absl::Seconds(120);
   bool digest = false;
   bool json = false;
+  std::string name;
+  // What follows "--".
+  std::vector<std::string> command;
+
+  std::string coordinator;
+  SecurityFlags security;
+  std::vector<std::string> workers;
+  std::optional<uint32_t> wait_seconds;
+  bool replace = false;
+
+  std::string listen = "127.0.0.1:7717";
+  std::string socket;
+  std::string socket_group;
+  std::vector<std::string> allow;
+  std::string worker_id;
+  std::optional<uint32_t> host_index;
+  std::optional<uint64_t> memory_limit;
 };
 
 Flags ParseFlags(int argc, const char* const* argv);

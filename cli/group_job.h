@@ -5,6 +5,7 @@
 
 #include "cli/flags.h"
 #include "cli/progress_display.h"
+#include "cli/roll_call.h"
 #include "coordinator/coordinator.h"
 #include "coordinator/group.h"
 #include "loader/base/waker.h"
@@ -21,17 +22,20 @@ class GroupJob {
       : group_(group), worker_(worker), waker_(waker), flags_(flags) {}
 
   // Returns the exit status, which is the same on all ranks.
-  int Run(const v1::LoadSpec& spec, const std::string& label);
+  int Run(const Assignment& own);
 
  private:
-  enum Tag : uint8_t { kCommand, kWorkerMessage, kInterrupted, kVerdict };
+  enum Tag : uint8_t { kCommand, kWorkerMessage, kInterrupted, kAlive, kConcluding, kVerdict };
 
-  void Submit(const v1::LoadSpec& spec);
+  void Submit(const Assignment& own);
   // To any rank, this one too.
   void Send(int to, Tag tag, std::shared_ptr<const std::string> bytes);
+  void Broadcast(Tag tag, const std::shared_ptr<const std::string>& bytes);
+  void WatchCoordinator(absl::Duration turn, const std::string& label);
   void Deliver(int from, int tag, const std::string& bytes);
   void Coordinate();
-  void Conclude(const Load& load);
+  void Conclude();
+  void Report() const;
 
   Group& group_;
   Worker& worker_;
@@ -39,11 +43,14 @@ class GroupJob {
   const Flags& flags_;
   bool active_ = false;  // Whether any message has moved in this turn.
   std::optional<int> exit_status_;
+  // How long rank 0 has not been heard from. Absent once it may be busy printing.
+  std::optional<absl::Duration> silence_ = absl::ZeroDuration();
 
   // On rank 0.
   std::unique_ptr<Coordinator> coordinator_;
-  uint64_t load_ = 0;
+  Coordinator::Ticket ticket_;
   int signal_ = 0;
+  absl::Time next_sign_of_life_ = absl::InfinitePast();
   ProgressDisplay display_;
 };
 

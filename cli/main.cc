@@ -1,9 +1,17 @@
 #include <sys/resource.h>
 
+#include <cstdio>
+#include <cstdlib>
+#include <exception>
+#include <new>
+#include <string>
+
 #include "cli/console.h"
 #include "cli/dry_run.h"
 #include "cli/flags.h"
 #include "cli/launch.h"
+#include "cli/remote.h"
+#include "cli/serve.h"
 
 namespace weightlift {
 namespace {
@@ -17,14 +25,37 @@ void RaiseOpenFileLimit() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
+// Any thread can run out of memory, and none can go on from there.
+[[noreturn]] void ExplainUncaughtException() {
+  try {
+    if (std::current_exception() != nullptr) throw;
+  } catch (const std::bad_alloc&) {
+    std::fputs("weightlift: error: out of host memory\n", stderr);
+    std::_Exit(1);
+  } catch (const std::exception& error) {
+    Say(std::string("error: ") + error.what());
+  }
+  std::abort();
+}
+
 int Run(const Flags& flags) {
   switch (flags.subcommand) {
     case Subcommand::kInspect:
       return Finish(RunInspect(flags));
     case Subcommand::kPlan:
-      return Finish(RunPlan(flags));
+      return Finish(flags.coordinator.empty() ? RunPlan(flags) : RunRemotePlan(flags));
     case Subcommand::kLoad:
-      return RunLaunchedLoad(flags);
+      return flags.coordinator.empty() ? RunLaunchedLoad(flags) : RunRemoteLoad(flags);
+    case Subcommand::kCoordinator:
+      return Finish(RunCoordinator(flags));
+    case Subcommand::kWorker:
+      return Finish(RunWorker(flags));
+    case Subcommand::kStatus:
+      return Finish(RunStatus(flags));
+    case Subcommand::kCancel:
+      return Finish(RunCancel(flags));
+    case Subcommand::kUnload:
+      return Finish(RunUnload(flags));
     case Subcommand::kNone:
       break;
   }
@@ -37,6 +68,8 @@ int Run(const Flags& flags) {
 }  // namespace weightlift
 
 int main(int argc, char** argv) {
+  std::set_terminate(weightlift::ExplainUncaughtException);
+  weightlift::RouteLibraryLogs();
   weightlift::RaiseOpenFileLimit();
   return weightlift::Run(weightlift::ParseFlags(argc, argv));
 }

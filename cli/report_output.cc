@@ -31,8 +31,9 @@ void PrintReportJson(const v1::Report& report, const ShardList& shards) {
   constexpr std::string_view kOpening = R"("shards":[)";
   const size_t inside = json.find(kOpening) + kOpening.size();
   Print(std::string_view(json).substr(0, inside));
+  // A line each: mpirun takes minutes to pass on a line of many megabytes.
   for (size_t i = 0; i < shards.size; ++i) {
-    Print(absl::StrCat(i == 0 ? "" : ",", ToJson(shards.at(i))));
+    Print(absl::StrCat(i == 0 ? "\n" : ",\n", ToJson(shards.at(i))));
   }
   Print(absl::StrCat(std::string_view(json).substr(inside), "\n"));
 }

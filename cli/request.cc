@@ -1,13 +1,12 @@
 #include "cli/request.h"
 
-#include <fcntl.h>
-
-#include <cerrno>
+#include <filesystem>
 #include <string>
 
 #include "absl/strings/str_cat.h"
 #include "cli/console.h"
-#include "loader/base/descriptor.h"
+#include "coordinator/requests.h"
+#include "loader/base/small_file.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/layout/rules.h"
@@ -16,24 +15,12 @@
 namespace weightlift {
 namespace {
 
-constexpr size_t kMaxLayoutBytes = 16 * kMiB;
-
-// Not through Storage, since this may be a pipe.
 absl::StatusOr<std::string> ReadLayoutFile(const std::string& path) {
-  const Descriptor fd(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  std::string text;
-  std::string chunk(64 * kKiB, '\0');
-  while (fd.valid() && text.size() <= kMaxLayoutBytes) {
-    const ssize_t got = read(fd.get(), chunk.data(), chunk.size());
-    if (got == 0) return text;
-    if (got < 0) break;
-    text.append(chunk, 0, got);
-  }
-  const std::string why = text.size() > kMaxLayoutBytes
-                              ? absl::StrCat("it is over ", FormatBytes(kMaxLayoutBytes))
-                              : ErrnoText(errno);
-  return absl::InvalidArgumentError(absl::StrCat(
-      "the layout ", Quote(path), " is not replicate, fsdp or a readable rule file (", why, ")"));
+  absl::StatusOr<std::string> text = ReadSmallFile(path);
+  if (text.ok()) return text;
+  return absl::InvalidArgumentError(
+      absl::StrCat("the layout ", Quote(path), " is not replicate, fsdp or a readable rule file (",
+                   text.status().message(), ")"));
 }
 
 }  // namespace
@@ -58,6 +45,30 @@ absl::StatusOr<v1::LoadSpec> SpecFrom(const Flags& flags) {
   }
   WL_RETURN_IF_ERROR(CheckSpec(spec));
   return spec;
+}
+
+absl::StatusOr<std::string> NameFrom(const Flags& flags) {
+  if (!flags.name.empty()) {
+    WL_RETURN_IF_ERROR(CheckName("name", flags.name));
+    return flags.name;
+  }
+  std::error_code ignored;
+  std::filesystem::path path =
+      std::filesystem::absolute(flags.checkpoint, ignored).lexically_normal();
+  if (!path.has_filename()) path = path.parent_path();
+  std::string name = path.filename().string().substr(0, 128);
+  for (char& c : name) {
+    if (!CheckName("name", {&c, 1}).ok()) c = '_';
+  }
+  return name.empty() ? "model" : name;
+}
+
+std::vector<DeviceInfo> Pick(const std::vector<DeviceInfo>& devices,
+                             const std::vector<int>& share) {
+  std::vector<DeviceInfo> picked;
+  picked.reserve(share.size());
+  for (const int index : share) picked.push_back(devices[index]);
+  return picked;
 }
 
 absl::StatusOr<DeviceSpec> DevicesFrom(const Flags& flags, bool aloud) {

@@ -1,6 +1,9 @@
 // From flags to what the engine takes.
 #pragma once
 
+#include <string>
+#include <vector>
+
 #include "absl/status/statusor.h"
 #include "cli/flags.h"
 #include "loader/device/device_spec.h"
@@ -10,6 +13,12 @@ namespace weightlift {
 
 // Reads the layout file, if there is one.
 absl::StatusOr<v1::LoadSpec> SpecFrom(const Flags& flags);
+
+// --name, or else the last part of the checkpoint's path.
+absl::StatusOr<std::string> NameFrom(const Flags& flags);
+
+// `share` is from DivideDevices.
+std::vector<DeviceInfo> Pick(const std::vector<DeviceInfo>& devices, const std::vector<int>& share);
 
 // With `aloud`, says which devices it chose where the flags name none.
 absl::StatusOr<DeviceSpec> DevicesFrom(const Flags& flags, bool aloud);

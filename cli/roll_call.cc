@@ -27,8 +27,9 @@ absl::Status Introduce(const Flags& flags, bool aloud, Assignment& own, internal
   // that finds no GPU must not quietly take host memory while the others take GPUs.
   v1::LoadSpec shared = own.spec;
   shared.set_checkpoint(flags.devices.empty() ? DeviceKindName(spec.kind) : "");
-  const std::string options = shared.SerializeAsString();
+  const std::string options = shared.SerializeAsString() + flags.name;
   hello.set_options_hash(XXH3_64bits(options.data(), options.size()));
+  WL_ASSIGN_OR_RETURN(*hello.mutable_name(), NameFrom(flags));
   hello.set_device_count(spec.count);
   for (const DeviceInfo& info : own.devices) {
     internal::Hello::Device& device = *hello.add_devices();
@@ -74,8 +75,8 @@ absl::StatusOr<Assignment> RollCall(Group& group, const Flags& flags) {
   }
 
   WL_ASSIGN_OR_RETURN(const std::vector<std::vector<int>> shares, DivideDevices(offers));
-  const std::vector<DeviceInfo> offered = std::exchange(own.devices, {});
-  for (const int index : shares[group.rank()]) own.devices.push_back(offered[index]);
+  own.devices = Pick(own.devices, shares[group.rank()]);
+  own.name = first.name();
   return own;
 }
 

@@ -14,6 +14,7 @@ namespace weightlift {
 
 struct Assignment {
   v1::LoadSpec spec;
+  std::string name;
   // This rank's own.
   std::vector<DeviceInfo> devices;
   // "rank 2 on node7".

@@ -1,0 +1,170 @@
+#include "cli/remote.h"
+
+#include <atomic>
+#include <filesystem>
+#include <random>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "cli/console.h"
+#include "cli/progress_display.h"
+#include "cli/report_output.h"
+#include "cli/request.h"
+#include "cli/signals.h"
+#include "cli/status_output.h"
+#include "loader/base/clock.h"
+#include "loader/base/status.h"
+#include "loader/base/text.h"
+#include "rpc/client.h"
+
+namespace weightlift {
+namespace {
+
+absl::StatusOr<CoordinatorClient> ClientFrom(const Flags& flags) {
+  WL_ASSIGN_OR_RETURN(Endpoint endpoint, DialingEndpoint(flags.coordinator, flags.security));
+  return CoordinatorClient(std::move(endpoint));
+}
+
+// For a LoadRequest or a PlanRequest.
+template <typename Request>
+absl::StatusOr<Request> RequestFrom(const Flags& flags) {
+  if (flags.hosts == 0 && flags.workers.empty()) {
+    return absl::InvalidArgumentError("--coordinator needs --hosts N or --workers");
+  }
+  Request request;
+  WL_ASSIGN_OR_RETURN(*request.mutable_spec(), SpecFrom(flags));
+  // The workers' current folders are not this one.
+  std::error_code ignored;
+  if (!flags.checkpoint.empty() && flags.checkpoint.find("://") == std::string::npos) {
+    request.mutable_spec()->set_checkpoint(
+        Printable(std::filesystem::absolute(flags.checkpoint, ignored).string()));
+  }
+  request.set_hosts(flags.hosts);
+  for (const std::string& worker : flags.workers) request.add_workers(Printable(worker));
+  if (flags.wait_seconds.has_value()) request.set_wait_seconds(*flags.wait_seconds);
+  return request;
+}
+
+// What a load's events add up to.
+struct Outcome {
+  v1::Model model;
+  std::vector<v1::ShardReport> shards;
+};
+
+absl::Status Watch(const CoordinatorClient& client, const v1::LoadRequest& request,
+                   Outcome& outcome) {
+  ProgressDisplay display;
+  const CoordinatorClient::Observer observer{
+      .on_event =
+          [&](const v1::LoadEvent& event) {
+            outcome.shards.insert(outcome.shards.end(), event.shards().begin(),
+                                  event.shards().end());
+            if (!event.has_model()) return;
+            outcome.model = event.model();
+            display.Show(event.model(), event.model().report(), SteadyNow());
+          },
+      .on_lost =
+          [&] {
+            Warn("lost the coordinator; waiting for it to come back");
+            outcome = {};
+            display = ProgressDisplay();
+          }};
+
+  const Waker& waker = CatchSignals();
+  absl::Status status;
+  std::atomic<bool> done = false;
+  std::jthread caller([&](const std::stop_token& stop) {
+    status = client.Load(request, observer, stop);
+    done = true;
+    waker.Wake();
+  });
+  while (!done && CaughtSignal() == 0) waker.Wait(absl::Hours(1));
+  caller.request_stop();
+  caller.join();
+  return status;
+}
+
+absl::Status LoadAndReport(const Flags& flags) {
+  WL_ASSIGN_OR_RETURN(const CoordinatorClient client, ClientFrom(flags));
+  WL_ASSIGN_OR_RETURN(auto request, RequestFrom<v1::LoadRequest>(flags));
+  WL_ASSIGN_OR_RETURN(*request.mutable_name(), NameFrom(flags));
+  request.set_replace(flags.replace);
+  std::random_device random;
+  request.set_request_id(absl::StrFormat("%08x%08x%08x", random(), random(), random()));
+
+  Outcome outcome;
+  const absl::Status status = Watch(client, request, outcome);
+  if (!status.ok() && CaughtSignal() != 0) {
+    return absl::CancelledError(absl::StrCat(
+        "interrupted; the load goes on until `weightlift cancel ", request.name(), "` ends it"));
+  }
+  WL_RETURN_IF_ERROR(status);
+  const std::string ready =
+      absl::StrCat("version ", outcome.model.version(), " of ", Quote(request.name()), " is ready");
+  if (outcome.model.has_report()) {
+    PrintReport(outcome.model.report(),
+                {outcome.shards.size(), [&](size_t i) { return outcome.shards[i]; }}, flags.json);
+    Say(ready);
+    return absl::OkStatus();
+  }
+  const std::string lost = ready + ", but its report was lost when the coordinator restarted";
+  if (flags.digest) return absl::DataLossError(lost + "; load it again for the digests");
+  Warn(lost);
+  v1::Report report;
+  report.set_name(request.name());
+  report.set_version(outcome.model.version());
+  if (flags.json) PrintJson(report);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+int RunRemoteLoad(const Flags& flags) {
+  const int exit_status = Finish(LoadAndReport(flags));
+  return exit_status != 0 && CaughtSignal() != 0 ? ExitStatusOfSignal(CaughtSignal()) : exit_status;
+}
+
+absl::Status RunRemotePlan(const Flags& flags) {
+  WL_ASSIGN_OR_RETURN(const CoordinatorClient client, ClientFrom(flags));
+  WL_ASSIGN_OR_RETURN(const auto request, RequestFrom<v1::PlanRequest>(flags));
+  WL_ASSIGN_OR_RETURN(const v1::Report report, client.Plan(request));
+  for (const std::string& warning : report.warnings()) Warn(warning);
+  PrintReport(report, {}, flags.json);
+  return absl::OkStatus();
+}
+
+absl::Status RunStatus(const Flags& flags) {
+  WL_ASSIGN_OR_RETURN(const CoordinatorClient client, ClientFrom(flags));
+  WL_ASSIGN_OR_RETURN(const v1::ListResponse list, client.List());
+  if (flags.json) {
+    PrintJson(list);
+  } else {
+    PrintStatus(list);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RunCancel(const Flags& flags) {
+  WL_ASSIGN_OR_RETURN(const CoordinatorClient client, ClientFrom(flags));
+  WL_RETURN_IF_ERROR(client.Cancel(Printable(flags.name)).status());
+  Print(absl::StrCat("Cancelled the load of ", Quote(flags.name), ".\n"));
+  return absl::OkStatus();
+}
+
+absl::Status RunUnload(const Flags& flags) {
+  WL_ASSIGN_OR_RETURN(const CoordinatorClient client, ClientFrom(flags));
+  WL_ASSIGN_OR_RETURN(const v1::Model model, client.Unload(Printable(flags.name)));
+  const Holdings held = HoldingsOf(model);
+  Print(absl::StrCat("Unloaded ", Quote(flags.name), ".",
+                     held.clients == 0
+                         ? ""
+                         : absl::StrCat(" ", FormatBytes(held.bytes), " stays held by ",
+                                        Count(held.clients, "attached program"), "."),
+                     "\n"));
+  return absl::OkStatus();
+}
+
+}  // namespace weightlift

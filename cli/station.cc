@@ -1,0 +1,44 @@
+#include "cli/station.h"
+
+#include <chrono>
+#include <cstdlib>
+#include <thread>
+#include <utility>
+
+#include "loader/base/parallel.h"
+#include "loader/base/status.h"
+#include "loader/device/device_spec.h"
+
+namespace weightlift {
+
+absl::StatusOr<Station> Station::Open(std::unique_ptr<Storage> storage,
+                                      const std::vector<DeviceInfo>& devices,
+                                      Worker::Options options, const Waker& waker,
+                                      const std::optional<SocketOptions>& socket) {
+  Station station{.storage = std::move(storage)};
+  station.devices.resize(devices.size());
+  WL_RETURN_IF_ERROR(ParallelFor(devices.size(), UsableCores(), [&](size_t i) -> absl::Status {
+    WL_ASSIGN_OR_RETURN(station.devices[i], OpenDevice(devices[i]));
+    return absl::OkStatus();
+  }));
+  options.host.storage = station.storage.get();
+  for (const std::unique_ptr<Device>& device : station.devices) {
+    options.host.devices.push_back(device.get());
+  }
+  options.host.sharing = socket.has_value() ? Sharing::kShareable : Sharing::kPrivate;
+  options.wake = [&waker] { waker.Wake(); };
+  station.worker = std::make_unique<Worker>(std::move(options));
+  if (socket.has_value()) {
+    WL_ASSIGN_OR_RETURN(station.share_server, ShareServer::Start(*station.worker, *socket));
+  }
+  return station;
+}
+
+void ExitSoonWhateverHappens(int exit_status) {
+  std::thread([exit_status] {
+    std::this_thread::sleep_for(std::chrono::seconds(3));
+    std::_Exit(exit_status);
+  }).detach();
+}
+
+}  // namespace weightlift

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "loader/base/waker.h"
+#include "worker/share_server.h"
+#include "worker/worker.h"
+
+namespace weightlift {
+
+// A worker with all that it needs, torn down in the right order.
+struct Station {
+  // Fills in the storage, devices and waking of `options`. With a `socket`, weights are shareable
+  // and served there.
+  static absl::StatusOr<Station> Open(std::unique_ptr<Storage> storage,
+                                      const std::vector<DeviceInfo>& devices,
+                                      Worker::Options options, const Waker& waker,
+                                      const std::optional<SocketOptions>& socket);
+
+  std::unique_ptr<Storage> storage;
+  std::vector<std::unique_ptr<Device>> devices;
+  std::unique_ptr<Worker> worker;
+  std::unique_ptr<ShareServer> share_server;
+};
+
+// A read from storage that hangs cannot be called off, and tearing down waits for it. This ends the
+// process in a few seconds regardless.
+void ExitSoonWhateverHappens(int exit_status);
+
+}  // namespace weightlift
