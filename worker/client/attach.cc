@@ -10,7 +10,7 @@
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/device/device_spec.h"
-#include "proto/weightlift/v1/attach.pb.h"
+#include "weightlift/v1/attach.pb.h"
 #include "worker/client/device_choice.h"
 #include "worker/client/shard_table.h"
 #include "worker/client/wire.h"
@@ -98,7 +98,7 @@ struct Attachment::State {
     const bool first_will_do = choice.kind != DeviceKind::kCuda && choice.number.value_or(0) == 0;
     if (!first_will_do) request.set_uuid("none");
     WL_RETURN_IF_ERROR(lease.Ask(request, response));
-    const absl::Status refusal = ErrorOf(response);
+    absl::Status refusal = ErrorOf(response);
     const std::vector<std::string> uuids(response.worker_uuids().begin(),
                                          response.worker_uuids().end());
     if (refusal.ok() && (!first_will_do || !uuids.empty())) {

@@ -12,7 +12,7 @@
 #include "absl/log/check.h"
 #include "loader/base/units.h"
 #include "loader/device/device_spec.h"
-#include "proto/weightlift/v1/attach.pb.h"
+#include "weightlift/v1/attach.pb.h"
 #include "worker/client/wire.h"
 
 namespace weightlift {

@@ -7,7 +7,7 @@
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/checkpoint/dtype.h"
-#include "proto/weightlift/v1/attach.pb.h"
+#include "weightlift/v1/attach.pb.h"
 
 namespace weightlift {
 namespace {
