@@ -39,17 +39,19 @@ def test_rehearsal_passes_and_says_what_it_is(kit, tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     lines = result.stdout.splitlines()
     assert lines[0].startswith("REHEARSAL")
-    assert {"suite: passed", "digests: passed", "benchmark: passed"} <= set(lines)
+    steps = ("suite", "digests", "attach", "benchmark")
+    assert {f"{step}: passed" for step in steps} <= set(lines)
     assert list(tmp_path.iterdir()) == []
 
 
-def test_digests_catch_copies_that_never_arrive(kit, tmp_path):
+@pytest.mark.parametrize("step", ["digests", "attach"])
+def test_checks_catch_copies_that_never_arrive(kit, tmp_path, step):
     # Result 0 makes the call report success and do nothing.
     fault = "cuMemcpyHtoDAsync:2:0"
-    result = run(kit, tmp_path, "--rehearse", "--only", "digests", STAND_IN_CUDA_FAIL=fault)
+    result = run(kit, tmp_path, "--rehearse", "--only", step, STAND_IN_CUDA_FAIL=fault)
     assert result.returncode == 1
     assert "are wrong" in result.stdout
-    assert "digests: FAILED" in result.stdout
+    assert f"{step}: FAILED" in result.stdout
 
 
 def test_the_stand_in_cannot_pass_for_a_gpu(kit, tmp_path):

@@ -20,6 +20,7 @@ PROGRAMS = {
     "cli/weightlift": "bin/weightlift",
     "loader/device/device_suite": "bin/device_suite",
     "loader/device/stand_in/libcuda.so.1": "stand_in/libcuda.so.1",
+    "tests/attach_probe": "bin/attach_probe",
 }
 MODULES = ["bench/*.py", "bench/gpu/*.py", "tools/gpu_kit_files/*.py"]
 

@@ -105,6 +105,11 @@ def load(checkpoint: Path, flags: list[str]) -> Shards:
     }
 
 
+def compare(title: str, actual: Shards, expected: Shards) -> None:
+    if wrong := sorted(k for k in expected | actual if expected.get(k) != actual.get(k)):
+        raise RuntimeError(f"{title}: these (tensor, GPU) are wrong: {wrong}")
+
+
 def run(folder: Path, gpus: int) -> None:
     """RuntimeError if a load fails or a shard is wrong, missing or unasked for."""
     checkpoint = folder / "digests"
@@ -117,9 +122,7 @@ def run(folder: Path, gpus: int) -> None:
         }
         for memory in ([], SMALL_MEMORY):
             title = " ".join([layout.title, *memory])
-            actual = load(checkpoint, [*layout.flags, *memory])
-            if wrong := sorted(k for k in expected | actual if expected.get(k) != actual.get(k)):
-                raise RuntimeError(f"{title}: these (tensor, GPU) are wrong: {wrong}")
+            compare(title, load(checkpoint, [*layout.flags, *memory]), expected)
             print(f"{title}: all {len(expected)} shards are right")
     if gpus == 1:
         print("With one GPU no tensor is split, so only the device suite made strided copies.")

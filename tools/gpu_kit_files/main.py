@@ -1,4 +1,4 @@
-"""Runs the device suite, the digest check and the benchmark on all visible GPUs."""
+"""Runs the device suite, the digest and attach checks and the benchmark on all visible GPUs."""
 
 import argparse
 import os
@@ -11,10 +11,10 @@ from pathlib import Path
 from bench import checkpoints, report
 from bench.gpu import race
 from bench.process import measure
-from tools.gpu_kit_files import digests
+from tools.gpu_kit_files import attach, digests
 
 KIT = Path(__file__).resolve().parents[3]
-STEPS = ["suite", "digests", "benchmark"]
+STEPS = ["suite", "digests", "attach", "benchmark"]
 STAND_IN_MODEL = "Stand-in GPU"
 REHEARSAL = "REHEARSAL on the stand-in driver: no GPU is used, and the speeds mean nothing."
 
@@ -52,8 +52,8 @@ def check_stand_in_log(log: Path) -> None:
     print("No violation and no leak.")
 
 
-def find_gpus(folder: Path, rehearse: bool) -> int:
-    """Names the GPUs that a load gets, and returns their number."""
+def find_gpus(folder: Path, rehearse: bool) -> list[str]:
+    """Names the GPUs that a load gets, and returns their UUIDs."""
     tiny = checkpoints.generate(folder, {"tiny": [1]})
     load = measure(["weightlift", "load", str(tiny.path), "--devices", "cuda", "--json"])
     devices = load.output["hosts"][0]["devices"]
@@ -61,7 +61,7 @@ def find_gpus(folder: Path, rehearse: bool) -> int:
         print(f"{device['name']}: {device['model']}, {device['uuid']}")
     if devices[0]["model"] == STAND_IN_MODEL and not rehearse:
         raise RuntimeError("the driver is the stand-in: clear LD_LIBRARY_PATH, or pass --rehearse")
-    return len(devices)
+    return [device["uuid"] for device in devices]
 
 
 def run_suite(folder: Path) -> None:
@@ -89,14 +89,16 @@ def run_steps(folder: Path, only: str | None, rehearse: bool) -> dict[str, bool]
     driver = report.find(r"NVRM version:.*? (\d+\.[\d.]+)", "/proc/driver/nvidia/version")
     print(f"NVIDIA kernel module: {driver}")
     try:
-        gpus = find_gpus(folder, rehearse)
+        uuids = find_gpus(folder, rehearse)
     except RuntimeError as error:
         print(f"FAILED: {error}")
         return {"first load": False}
 
+    gpus = len(uuids)
     steps: dict[str, Callable[[], None]] = {
         "suite": lambda: run_suite(folder),
         "digests": lambda: digests.run(folder, gpus),
+        "attach": lambda: attach.run(folder, uuids),
         "benchmark": lambda: race.run(folder, gpus, rounds=1 if rehearse else 5, small=rehearse),
     }
     results = {name: passes(name, step) for name, step in steps.items() if only in (None, name)}
