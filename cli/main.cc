@@ -1,3 +1,4 @@
+#include <malloc.h>
 #include <sys/resource.h>
 
 #include <cstdio>
@@ -23,6 +24,13 @@ void RaiseOpenFileLimit() {
   if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
   limit.rlim_cur = limit.rlim_max;
   setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+// Planning goes from thread to thread, and frees far more than it keeps. By default each thread
+// would hold on to its own peak.
+void ShareOneHeap() {
+  mallopt(M_ARENA_MAX, 1);             // NOLINT(concurrency-mt-unsafe): there is one thread.
+  mallopt(M_MMAP_THRESHOLD, 2 << 20);  // NOLINT(concurrency-mt-unsafe)
 }
 
 // Any thread can run out of memory, and none can go on from there.
@@ -69,6 +77,7 @@ int Run(const Flags& flags) {
 
 int main(int argc, char** argv) {
   std::set_terminate(weightlift::ExplainUncaughtException);
+  weightlift::ShareOneHeap();
   weightlift::RouteLibraryLogs();
   weightlift::RaiseOpenFileLimit();
   return weightlift::Run(weightlift::ParseFlags(argc, argv));

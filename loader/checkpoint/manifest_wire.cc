@@ -1,19 +1,24 @@
 #include "loader/checkpoint/manifest_wire.h"
 
+#include <climits>
 #include <optional>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "google/protobuf/arena.h"
+#include "google/protobuf/io/zero_copy_stream_impl_lite.h"
+#include "google/protobuf/util/delimited_message_util.h"
 #include "loader/base/text.h"
 #include "weightlift/internal/manifest.pb.h"
 
 namespace weightlift {
 
+using google::protobuf::util::ParseDelimitedFromZeroCopyStream;
+using google::protobuf::util::SerializeDelimitedToZeroCopyStream;
+
 std::string EncodeManifest(const Manifest& manifest) {
-  google::protobuf::Arena arena;
-  auto& message = *google::protobuf::Arena::Create<internal::Manifest>(&arena);
+  internal::Manifest message;
+  message.set_tensors(manifest.tensors().size());
   for (const StoredFile& file : manifest.files()) {
     auto& out = *message.add_files();
     out.set_name(file.name);
@@ -23,8 +28,12 @@ std::string EncodeManifest(const Manifest& manifest) {
     out.set_header_hash(file.header_hash);
     if (file.sample_hash) out.set_sample_hash(*file.sample_hash);
   }
+  std::string encoded;
+  google::protobuf::io::StringOutputStream stream(&encoded);
+  SerializeDelimitedToZeroCopyStream(message, &stream);
+  internal::Manifest::Tensor out;
   for (const StoredTensor& tensor : manifest.tensors()) {
-    auto& out = *message.add_tensors();
+    out.Clear();
     out.set_name(tensor.name);
     out.set_dtype(DTypeName(tensor.dtype));
     out.mutable_shape()->Assign(tensor.shape.begin(), tensor.shape.end());
@@ -36,16 +45,23 @@ std::string EncodeManifest(const Manifest& manifest) {
       out_piece.mutable_origin()->Assign(piece.origin.begin(), piece.origin.end());
       out_piece.mutable_shape()->Assign(piece.shape.begin(), piece.shape.end());
     }
+    SerializeDelimitedToZeroCopyStream(out, &stream);
   }
-  return message.SerializeAsString();
+  return encoded;
 }
 
 absl::StatusOr<Manifest> DecodeManifest(std::string_view encoded) {
-  google::protobuf::Arena arena;
-  auto& message = *google::protobuf::Arena::Create<internal::Manifest>(&arena);
-  if (!message.ParseFromString(encoded)) {
+  const auto malformed = [] {
     return absl::InvalidArgumentError("the encoded manifest is malformed");
-  }
+  };
+  if (encoded.size() > INT_MAX) return malformed();
+  google::protobuf::io::ArrayInputStream stream(encoded.data(), static_cast<int>(encoded.size()));
+  const auto read = [&](google::protobuf::Message& part) {
+    part.Clear();
+    return ParseDelimitedFromZeroCopyStream(&part, &stream, nullptr);
+  };
+  internal::Manifest message;
+  if (!read(message) || message.tensors() > encoded.size()) return malformed();
   std::vector<StoredFile> files;
   files.reserve(message.files_size());
   for (const auto& file : message.files()) {
@@ -57,8 +73,9 @@ absl::StatusOr<Manifest> DecodeManifest(std::string_view encoded) {
     if (file.has_sample_hash()) files.back().sample_hash = file.sample_hash();
   }
   std::vector<StoredTensor> tensors;
-  tensors.reserve(message.tensors_size());
-  for (const auto& tensor : message.tensors()) {
+  tensors.reserve(message.tensors());
+  for (internal::Manifest::Tensor tensor; tensors.size() < message.tensors();) {
+    if (!read(tensor)) return malformed();
     const std::optional<DType> dtype = ParseDType(tensor.dtype());
     if (!dtype) {
       return absl::InvalidArgumentError(absl::StrCat(
