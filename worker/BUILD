@@ -1,18 +1,32 @@
+load("//loader/device/stand_in:test.bzl", "stand_in_cc_test")
+
 package(default_visibility = [
     "//cli:__subpackages__",
     "//tests:__subpackages__",
+    "//worker:__subpackages__",
 ])
 
 cc_library(
     name = "worker",
     srcs = [
+        "catalog.cc",
+        "description.cc",
+        "description.h",
         "holding.cc",
         "part.cc",
         "part.h",
+        "part_steps.cc",
+        "pools.cc",
+        "pools.h",
+        "residence.cc",
+        "residence_afresh.cc",
+        "residence_leases.cc",
         "worker.cc",
     ],
     hdrs = [
+        "catalog.h",
         "holding.h",
+        "residence.h",
         "worker.h",
     ],
     deps = [
@@ -21,6 +35,51 @@ cc_library(
         "//loader/device:host_memory",
         "//loader/pipeline",
         "//loader/plan:spec",
+        "//proto:attach",
         "//proto:control",
+    ],
+)
+
+cc_library(
+    name = "share_server",
+    srcs = [
+        "connection.cc",
+        "connection.h",
+        "listener.cc",
+        "listener.h",
+        "share_server.cc",
+    ],
+    hdrs = ["share_server.h"],
+    deps = [
+        ":worker",
+        "//worker/client:wire",
+    ],
+)
+
+cc_library(
+    name = "allowed_storage",
+    srcs = ["allowed_storage.cc"],
+    hdrs = ["allowed_storage.h"],
+    deps = ["//loader/storage"],
+)
+
+stand_in_cc_test(
+    name = "worker_test",
+    srcs = [
+        "allowed_storage_test.cc",
+        "faulty_storage.h",
+        "residence_test.cc",
+        "share_server_test.cc",
+        "worker_fixture.h",
+        "worker_test.cc",
+    ],
+    deps = [
+        ":allowed_storage",
+        ":share_server",
+        ":worker",
+        "//loader/checkpoint:testing",
+        "//loader/device:devices",
+        "//loader/storage:local_storage",
+        "//worker/client:wire",
     ],
 )

@@ -5,11 +5,14 @@
 #include <fstream>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "loader/base/status.h"
+#include "loader/base/text.h"
 #include "loader/checkpoint/manifest_wire.h"
 #include "loader/checkpoint/verify.h"
 #include "loader/pipeline/pipeline.h"
 #include "loader/plan/spec.h"
+#include "worker/description.h"
 
 namespace weightlift {
 namespace {
@@ -28,12 +31,16 @@ uint64_t PeakMemoryBytes() {
 
 Holding::Holding(const Host& host, std::unique_ptr<const Plan> plan, HostPlan host_plan,
                  Progress& progress)
-    : host_(host), plan_(std::move(plan)), host_plan_(std::move(host_plan)), progress_(progress) {}
+    : host_(host),
+      plan_(std::move(plan)),
+      host_plan_(std::move(host_plan)),
+      progress_(progress),
+      descriptions_(host.devices.size()) {}
 
 absl::StatusOr<std::unique_ptr<Holding>> Holding::Prepare(const Host& host,
+                                                          const internal::LoadRecord& record,
                                                           const internal::Command::Prepare& command,
                                                           Progress& progress) {
-  const internal::LoadRecord& record = command.record();
   std::vector<HostShape> shapes;
   for (const internal::Command::Prepare::Host& shape : command.hosts()) {
     shapes.push_back({shape.cuda() ? DeviceKind::kCuda : DeviceKind::kCpu, shape.devices()});
@@ -57,13 +64,24 @@ absl::StatusOr<std::unique_ptr<Holding>> Holding::Prepare(const Host& host,
       holding->files_,
       OpenVerified(*host.storage, host.CheckpointOf(record), holding->plan_->manifest(),
                    holding->host_plan_.files(), [&] { ++progress.steps; }));
+  holding->origins_.resize(holding->files_.size());
+  for (const uint32_t i : holding->host_plan_.files()) {
+    const File& file = *holding->files_[i];
+    // A known identity vouches for the file, but not for what the manifest says of it.
+    if (file.size() != holding->plan_->manifest().files()[i].size) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("the manifest has the wrong size for ", Printable(file.path())));
+    }
+    holding->origins_[i] = {.path = file.path(), .identity = file.identity()};
+  }
   return holding;
 }
 
 absl::StatusOr<Footprint> Holding::Allocate() {
   started_ = std::chrono::steady_clock::now();
-  WL_ASSIGN_OR_RETURN(Weights weights, Weights::Allocate(host_plan_, host_.devices, fallbacks_));
-  weights_ = std::make_unique<const Weights>(std::move(weights));
+  WL_ASSIGN_OR_RETURN(Weights weights,
+                      Weights::Allocate(host_plan_, host_.devices, host_.sharing, fallbacks_));
+  weights_ = std::make_unique<Weights>(std::move(weights));
   Footprint footprint{.staging_bytes = host_plan_.staging().bytes(),
                       .storage_bytes = host_plan_.storage_bytes()};
   for (const DeviceNeeds& needs : host_plan_.devices()) {
@@ -87,6 +105,35 @@ absl::StatusOr<v1::HostReport> Holding::Fill(const std::stop_token& stop) {
   report.set_peak_memory_bytes(PeakMemoryBytes());
   for (std::string& note : fallbacks_.notes()) report.add_fallbacks(std::move(note));
   return report;
+}
+
+const std::string& Holding::Describe(uint32_t device) const {
+  Description& description = descriptions_[device];
+  std::call_once(description.once, [&] {
+    description.bytes = DescribeDevice(host_plan_, weights_->placement(), device);
+  });
+  return description.bytes;
+}
+
+absl::StatusOr<std::vector<std::unique_ptr<File>>> Holding::Reopen(const HostPlan& plan) const {
+  std::vector<std::unique_ptr<File>> files(origins_.size());
+  for (const uint32_t i : plan.files()) {
+    absl::StatusOr<std::unique_ptr<File>> file = host_.storage->Open(origins_[i].path);
+    // These two pass, and say nothing about the file.
+    if (absl::IsResourceExhausted(file.status()) || absl::IsUnavailable(file.status())) {
+      return file.status();
+    }
+    if (!file.ok()) {
+      return absl::FailedPreconditionError(
+          absl::StrCat(file.status().message(), "; load it again"));
+    }
+    if ((*file)->identity() != origins_[i].identity) {
+      return absl::FailedPreconditionError(absl::StrCat(
+          Printable(origins_[i].path), " has changed since the model was loaded; load it again"));
+    }
+    files[i] = *std::move(file);
+  }
+  return files;
 }
 
 }  // namespace weightlift

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <stop_token>
 #include <string>
 #include <vector>
@@ -24,6 +25,8 @@ struct Host {
   std::vector<Device*> devices;
   // If set, the path by which this host reaches the checkpoint, whatever the request calls it.
   std::string own_checkpoint;
+  // Programs can attach only to shareable weights.
+  Sharing sharing = Sharing::kPrivate;
 
   const std::string& CheckpointOf(const internal::LoadRecord& record) const {
     return own_checkpoint.empty() ? record.request().spec().checkpoint() : own_checkpoint;
@@ -42,6 +45,7 @@ class Holding {
  public:
   // Works out the host's part, and opens and checks its files. Takes no device memory.
   static absl::StatusOr<std::unique_ptr<Holding>> Prepare(const Host& host,
+                                                          const internal::LoadRecord& record,
                                                           const internal::Command::Prepare& command,
                                                           Progress& progress);
 
@@ -52,7 +56,30 @@ class Holding {
 
   const Weights& weights() const { return *weights_; }
 
+  std::unique_ptr<Region> TakeRegion(uint32_t device) { return weights_->TakeRegion(device); }
+
+  // The rest are thread-safe, once the regions are taken.
+
+  const HostPlan& plan() const { return host_plan_; }
+
+  // A serialized v1::AttachResponse with the device's place in the job and its shards. It is built
+  // on first use.
+  const std::string& Describe(uint32_t device) const;
+
+  // Opens the files that `plan`, which is of one of this host's devices, reads. FAILED_PRECONDITION
+  // unless they are the very ones first loaded.
+  absl::StatusOr<std::vector<std::unique_ptr<File>>> Reopen(const HostPlan& plan) const;
+
  private:
+  struct Origin {
+    std::string path;
+    std::string identity;
+  };
+  struct Description {
+    std::once_flag once;
+    std::string bytes;
+  };
+
   Holding(const Host& host, std::unique_ptr<const Plan> plan, HostPlan host_plan,
           Progress& progress);
 
@@ -62,7 +89,9 @@ class Holding {
   Progress& progress_;
   Fallbacks fallbacks_;
   std::vector<std::unique_ptr<File>> files_;
-  std::unique_ptr<const Weights> weights_;
+  std::vector<Origin> origins_;  // Of `files_`.
+  std::unique_ptr<Weights> weights_;
+  mutable std::vector<Description> descriptions_;
   std::chrono::steady_clock::time_point started_;
 };
 

@@ -1,24 +1,48 @@
+// What a part is told, and what it reports.
 #include "worker/part.h"
 
-#include <numeric>
+#include <algorithm>
+#include <system_error>
 #include <utility>
 
-#include "loader/base/status.h"
-#include "loader/base/text.h"
-#include "loader/checkpoint/manifest_wire.h"
-#include "loader/checkpoint/scan.h"
-#include "loader/pipeline/digest.h"
+#include "absl/strings/str_cat.h"
 #include "loader/plan/spec.h"
+#include "worker/catalog.h"
 
 namespace weightlift {
 
 using internal::Command;
 
-Part::Part(const Host& host, internal::LoadRecord record, std::function<void()> changed)
-    : host_(host),
+Part::Part(Context context, uint64_t load, internal::LoadRecord record, absl::Status refusal)
+    : host_(context.host),
+      catalog_(context.catalog),
+      load_(load),
       record_(std::move(record)),
-      changed_(std::move(changed)),
-      thread_([this](const std::stop_token& stop) { Run(stop); }) {}
+      changed_(std::move(context.changed)),
+      residence_(std::make_shared<Residence>(host_, record_, context.patience, changed_)) {
+  if (refusal.ok()) {
+    try {
+      thread_ = std::jthread([this](const std::stop_token& stop) { Run(stop); });
+      catalog_.Add(load_, residence_);
+      return;
+    } catch (const std::system_error& error) {
+      refusal = absl::ResourceExhaustedError(absl::StrCat(
+          "cannot start a thread: ", error.code().message(), "; raise the limit on processes"));
+    }
+  }
+  error_ = std::move(refusal);
+  phase_ = internal::Part::FAILED;
+}
+
+Part::~Part() {
+  Abandon();
+  catalog_.Remove(load_);
+}
+
+void Part::Abandon() {
+  residence_->Abandon();
+  thread_.request_stop();
+}
 
 void Part::Handle(std::shared_ptr<const Command> command) {
   {
@@ -35,10 +59,14 @@ void Part::Handle(std::shared_ptr<const Command> command) {
         may_stage_ = answer_wanted_ = true;
         break;
       case Command::kCommit:
-        if (phase_ == internal::Part::STAGED) phase_ = internal::Part::COMMITTED;
+        if (phase_ != internal::Part::STAGED) break;
+        phase_ = internal::Part::COMMITTED;
+        residence_->Commit();
         break;
       case Command::kDrop:
-        phase_ = std::max(phase_, internal::Part::DROPPING);
+        phase_ = internal::Part::DROPPING;
+        gone_ = gone_ || !thread_.joinable();
+        residence_->Drop();
         break;
       default:
         break;
@@ -51,27 +79,39 @@ void Part::Handle(std::shared_ptr<const Command> command) {
 std::optional<internal::Part> Part::State() const {
   const std::scoped_lock lock(mutex_);
   if (gone_) return std::nullopt;
+  const Residence::Usage usage =
+      residence_->usage().value_or(Residence::Usage{.device_bytes = footprint_.device_bytes});
   internal::Part state;
-  state.set_load(record_.id());
-  state.set_phase(phase_);
+  state.set_load(load_);
+  state.set_phase(usage.retired ? internal::Part::RETIRED : phase_);
   if (!error_.ok()) *state.mutable_error() = ToError(error_);
   state.set_done_bytes(progress_.bytes);
   state.set_steps(progress_.steps);
-  state.mutable_device_bytes()->Assign(footprint_.device_bytes.begin(),
-                                       footprint_.device_bytes.end());
+  state.mutable_device_bytes()->Assign(usage.device_bytes.begin(), usage.device_bytes.end());
+  state.set_clients(usage.clients);
+  state.set_dirty(usage.dirty);
   return state;
 }
 
-uint64_t Part::PromisedHostBytes() const {
+Footprint Part::Promised() const {
   const std::scoped_lock lock(mutex_);
-  if (phase_ != internal::Part::READING || footprint_.storage_bytes == 0) return 0;
-  uint64_t bytes = footprint_.staging_bytes;
-  if (host_.devices.front()->info().kind == DeviceKind::kCpu) {
-    bytes = std::reduce(footprint_.device_bytes.begin(), footprint_.device_bytes.end(), bytes);
-  }
+  if (std::optional<Residence::Usage> usage = residence_->usage())
+    return std::move(usage->promised);
+  if (phase_ != internal::Part::READING || footprint_.storage_bytes == 0) return {};
   const double done =
       static_cast<double>(progress_.bytes) / static_cast<double>(footprint_.storage_bytes);
-  return static_cast<uint64_t>(static_cast<double>(bytes) * (1 - done));
+  const auto untouched = [&](uint64_t bytes) {
+    return static_cast<uint64_t>(static_cast<double>(bytes) * std::max(0.0, 1 - done));
+  };
+  Footprint promised{.staging_bytes = untouched(footprint_.staging_bytes)};
+  // Any other memory is all taken as it is allocated.
+  if (host_.devices.front()->info().kind == DeviceKind::kCpu &&
+      host_.sharing == Sharing::kPrivate) {
+    for (const uint64_t bytes : footprint_.device_bytes) {
+      promised.device_bytes.push_back(untouched(bytes));
+    }
+  }
+  return promised;
 }
 
 std::vector<internal::WorkerMessage> Part::TakeAnswers() {
@@ -79,95 +119,6 @@ std::vector<internal::WorkerMessage> Part::TakeAnswers() {
   if (!answer_wanted_ || !answer_.has_value()) return {};
   answer_wanted_ = false;
   return {*answer_};
-}
-
-void Part::Run(const std::stop_token& stop) {
-  if (absl::Status status = Load(stop); !status.ok()) {
-    holding_.reset();
-    {
-      const std::scoped_lock lock(mutex_);
-      error_ = std::move(status);
-      footprint_ = {};
-    }
-    Enter(internal::Part::FAILED);
-  }
-  Await(stop, [] { return false; }).IgnoreError();
-  holding_.reset();
-  {
-    const std::scoped_lock lock(mutex_);
-    gone_ = true;
-  }
-  changed_();
-}
-
-absl::Status Part::Load(const std::stop_token& stop) {
-  std::shared_ptr<const Command> command;
-  WL_RETURN_IF_ERROR(
-      Await(stop, [&] { return (command = prepare_ ? prepare_ : scan_) != nullptr; }));
-  if (command->has_scan()) {
-    WL_RETURN_IF_ERROR(Scan(command->scan()));
-    WL_RETURN_IF_ERROR(Await(stop, [&] { return (command = prepare_) != nullptr; }));
-  }
-  Enter(internal::Part::PREPARING);
-  WL_ASSIGN_OR_RETURN(holding_, Holding::Prepare(host_, command->prepare(), progress_));
-  command.reset();
-  Enter(internal::Part::PREPARED);
-  WL_RETURN_IF_ERROR(Await(stop, [&] { return may_stage_; }));
-  return Stage(stop);
-}
-
-absl::Status Part::Scan(const Command::Scan& scan) {
-  const v1::LoadSpec& spec = record_.request().spec();
-  WL_ASSIGN_OR_RETURN(const weightlift::Scan found,
-                      ScanCheckpoint(*host_.storage, host_.CheckpointOf(record_),
-                                     {.variant = spec.variant(),
-                                      .allow_trailing_bytes = spec.allow_trailing_bytes(),
-                                      .sample = scan.sample(),
-                                      .on_progress = [&] { ++progress_.steps; }}));
-  internal::WorkerMessage answer;
-  internal::WorkerMessage::Scanned& scanned = *answer.mutable_scanned();
-  scanned.set_load(record_.id());
-  scanned.set_manifest(EncodeManifest(found.manifest));
-  for (const std::string& warning : found.warnings) scanned.add_warnings(Printable(warning));
-  Enter(internal::Part::SCANNED, std::move(answer));
-  return absl::OkStatus();
-}
-
-absl::Status Part::Stage(const std::stop_token& stop) {
-  WL_ASSIGN_OR_RETURN(Footprint footprint, holding_->Allocate());
-  {
-    const std::scoped_lock lock(mutex_);
-    footprint_ = std::move(footprint);
-  }
-  Enter(internal::Part::READING);
-  internal::WorkerMessage answer;
-  internal::WorkerMessage::Staged& staged = *answer.mutable_staged();
-  staged.set_load(record_.id());
-  WL_ASSIGN_OR_RETURN(*staged.mutable_report(), holding_->Fill(stop));
-  if (record_.request().spec().digest()) {
-    Enter(internal::Part::DIGESTING);
-    WL_ASSIGN_OR_RETURN(*staged.mutable_digests(),
-                        DigestShards(holding_->weights(), progress_, stop));
-  }
-  Enter(internal::Part::STAGED, std::move(answer));
-  return absl::OkStatus();
-}
-
-absl::Status Part::Await(const std::stop_token& stop, const std::function<bool()>& condition) {
-  std::unique_lock lock(mutex_);
-  commanded_.wait(lock, stop, condition);
-  return stop.stop_requested() ? absl::CancelledError("the load was dropped") : absl::OkStatus();
-}
-
-void Part::Enter(Phase phase, std::optional<internal::WorkerMessage> answer) {
-  {
-    const std::scoped_lock lock(mutex_);
-    phase_ = std::max(phase_, phase);
-    answer_ = std::move(answer);
-    // The command holds the whole manifest.
-    if (phase_ > internal::Part::SCANNED) prepare_.reset();
-  }
-  changed_();
 }
 
 }  // namespace weightlift

@@ -12,15 +12,32 @@
 #include "loader/pipeline/progress.h"
 #include "weightlift/internal/control.pb.h"
 #include "worker/holding.h"
+#include "worker/residence.h"
 
 namespace weightlift {
+
+class Catalog;
 
 // A worker's share of one load. A thread of its own takes it through the phases of
 // internal::Part as the coordinator's commands allow. Thread-safe.
 class Part {
  public:
-  // `changed` is called from any thread when there is something new to report.
-  Part(const Host& host, internal::LoadRecord record, std::function<void()> changed);
+  struct Context {
+    const Host& host;
+    // The part is listed here for as long as it exists.
+    Catalog& catalog;
+    Patience patience;
+    // Called from any thread when there is something new to report.
+    std::function<void()> changed;
+  };
+
+  // Unless `refusal` is OK, the part has failed with it from the start.
+  Part(Context context, uint64_t load, internal::LoadRecord record, absl::Status refusal);
+  // Frees everything, whoever is attached, and so waits for the reads in flight.
+  ~Part();
+
+  // Starts what destruction waits for.
+  void Abandon();
 
   const internal::LoadRecord& record() const { return record_; }
 
@@ -30,8 +47,8 @@ class Part {
   // Nothing once it has been dropped and has freed everything.
   std::optional<internal::Part> State() const;
 
-  // Host memory that it has been given and has yet to touch.
-  uint64_t PromisedHostBytes() const;
+  // Memory that it has been given and has yet to touch.
+  Footprint Promised() const;
 
   // The answers that are ready and were asked for since the last call.
   std::vector<internal::WorkerMessage> TakeAnswers();
@@ -39,18 +56,26 @@ class Part {
  private:
   using Phase = internal::Part::Phase;
 
+  // On the part's thread, in part_steps.cc.
   void Run(const std::stop_token& stop);
   absl::Status Load(const std::stop_token& stop);
   absl::Status Scan(const internal::Command::Scan& scan);
+  absl::Status Prepare(const internal::Command::Prepare& prepare, const std::stop_token& stop);
   absl::Status Stage(const std::stop_token& stop);
   absl::Status Await(const std::stop_token& stop, const std::function<bool()>& condition);
   void Enter(Phase phase, std::optional<internal::WorkerMessage> answer = std::nullopt);
 
   const Host& host_;
+  Catalog& catalog_;
+  const uint64_t load_;
   const internal::LoadRecord record_;
   const std::function<void()> changed_;
+  const std::shared_ptr<Residence> residence_;
   Progress progress_;
-  std::unique_ptr<Holding> holding_;  // Only for the part's thread.
+
+  // Only for the part's thread.
+  std::unique_ptr<Holding> holding_;  // Until the residence adopts it.
+  std::vector<Claim> bars_;           // On the parts that this one replaces.
 
   mutable std::mutex mutex_;
   std::condition_variable_any commanded_;

@@ -4,9 +4,9 @@
 #include <random>
 #include <utility>
 
-#include "loader/device/host_memory.h"
-#include "loader/plan/spec.h"
+#include "worker/catalog.h"
 #include "worker/part.h"
+#include "worker/pools.h"
 
 namespace weightlift {
 namespace {
@@ -18,37 +18,31 @@ uint64_t RandomIncarnation() {
   return uint64_t{random()} << 32 | random();
 }
 
-internal::Pool& AddPool(const MemoryPool& pool, internal::WorkerState& state) {
-  for (internal::Pool& known : *state.mutable_pools()) {
-    if (known.key() == pool.key) return known;
+Footprint Larger(Footprint a, const Footprint& b) {
+  a.staging_bytes = std::max(a.staging_bytes, b.staging_bytes);
+  for (size_t i = 0; i < a.device_bytes.size(); ++i) {
+    a.device_bytes[i] = std::max(a.device_bytes[i], b.device_bytes[i]);
   }
-  internal::Pool& added = *state.add_pools();
-  added.set_key(pool.key);
-  added.set_description(pool.description);
-  added.set_free_bytes(pool.free_bytes);
-  return added;
+  return a;
 }
 
 }  // namespace
 
-Worker::Worker(Options options) : options_(std::move(options)), incarnation_(RandomIncarnation()) {}
+Worker::Worker(Options options)
+    : options_(std::move(options)),
+      incarnation_(RandomIncarnation()),
+      catalog_(std::make_shared<Catalog>(options_.host)) {}
 
-Worker::~Worker() = default;
+Worker::~Worker() {
+  for (const auto& [id, part] : parts_) part->Abandon();
+}
 
 void Worker::Handle(std::shared_ptr<const internal::Command> command) {
   changed_ = true;
   auto part = parts_.find(command->load());
   if (part == parts_.end()) {
     if (!command->has_scan() && !command->has_prepare()) return;
-    const internal::LoadRecord& record =
-        command->has_scan() ? command->scan().record() : command->prepare().record();
-    part = parts_
-               .emplace(command->load(), std::make_shared<Part>(options_.host, record,
-                                                                [this] {
-                                                                  changed_ = true;
-                                                                  options_.wake();
-                                                                }))
-               .first;
+    part = parts_.emplace(command->load(), NewPart(*command)).first;
   }
   if (command->has_describe()) {
     *outbox_.emplace_back().mutable_record() = part->second->record();
@@ -57,19 +51,49 @@ void Worker::Handle(std::shared_ptr<const internal::Command> command) {
   }
 }
 
+std::unique_ptr<Part> Worker::NewPart(const internal::Command& command) {
+  internal::LoadRecord record =
+      command.has_scan() ? command.scan().record() : command.prepare().record();
+  absl::Status refusal;
+  if (draining_) refusal = absl::UnavailableError("it is shutting down, and takes no new load");
+  if (record.id() != command.load()) {
+    refusal = absl::InvalidArgumentError("the command has the record of another load");
+    record.set_id(command.load());
+  }
+  const auto changed = [this] {
+    changed_ = true;
+    options_.wake();
+  };
+  return std::make_unique<Part>(Part::Context{options_.host, *catalog_, options_.patience, changed},
+                                command.load(), std::move(record), std::move(refusal));
+}
+
 std::vector<internal::WorkerMessage> Worker::Collect(absl::Time now) {
   if (!changed_.exchange(false) && now < next_state_) return {};
-  std::vector<internal::WorkerMessage> messages = std::exchange(outbox_, {});
-  internal::WorkerState& state = *messages.emplace_back().mutable_state() = State();
+  std::vector<internal::WorkerMessage> messages;
+  const internal::WorkerState& state = *messages.emplace_back().mutable_state() = State();
   const bool busy = std::ranges::any_of(state.parts(), [](const internal::Part& part) {
     return part.phase() < internal::Part::STAGED;
   });
   next_state_ = now + (busy ? kPollInterval / 2 : kIdleInterval);
+  std::ranges::move(std::exchange(outbox_, {}), std::back_inserter(messages));
   for (const auto& [id, part] : parts_) {
     std::ranges::move(part->TakeAnswers(), std::back_inserter(messages));
   }
   return messages;
 }
+
+void Worker::Drain() { changed_ = draining_ = true; }
+
+bool Worker::IsBusy() const {
+  return std::ranges::any_of(parts_, [](const auto& entry) {
+    const std::optional<internal::Part> part = entry.second->State();
+    return part.has_value() &&
+           (part->phase() < internal::Part::COMMITTED || part->phase() == internal::Part::DROPPING);
+  });
+}
+
+void Worker::Reconnected() { changed_ = true; }
 
 internal::WorkerState Worker::State() {
   internal::WorkerState state;
@@ -77,39 +101,32 @@ internal::WorkerState Worker::State() {
   state.set_incarnation(incarnation_);
   state.set_sequence(++sequence_);
   state.set_label(options_.label);
+  state.set_draining(draining_);
   if (options_.host_index.has_value()) state.set_host_index(*options_.host_index);
   std::erase_if(parts_, [&](const auto& entry) {
     std::optional<internal::Part> part = entry.second->State();
     if (part.has_value()) *state.add_parts() = *part;
     return !part.has_value();
   });
-  // After the parts, so that the pools reflect whatever those say they have taken or freed.
-  AddPools(state);
+  // After the parts, so that the pools reflect whatever those say they have taken or freed. A
+  // promise may be made or kept while they are read, and counts in either case.
+  Footprint promised = Promised();
+  AddPools(options_.host, state);
+  AddPromises(Larger(std::move(promised), Promised()), state);
+  if (options_.memory_limit.has_value()) AddLimitPools(*options_.memory_limit, state);
   return state;
 }
 
-void Worker::AddPools(internal::WorkerState& state) const {
-  uint64_t promised = 0;
-  for (const auto& [id, part] : parts_) promised += part->PromisedHostBytes();
-  for (const MemoryPool& pool : HostMemoryPools()) {
-    AddPool(pool, state).set_promised_bytes(promised);
-    state.add_staging_pools(pool.key);
-  }
-  for (Device* device : options_.host.devices) {
-    const DeviceInfo& info = device->info();
-    internal::Device& entry = *state.add_devices();
-    entry.set_cuda(info.kind == DeviceKind::kCuda);
-    entry.set_name(info.name);
-    entry.set_uuid(info.uuid);
-    entry.set_model(info.model);
-    if (!entry.cuda()) {
-      *entry.mutable_pools() = state.staging_pools();
-    } else if (const auto pools = device->Pools(); pools.ok()) {
-      for (const MemoryPool& pool : *pools) entry.add_pools(AddPool(pool, state).key());
-    } else {
-      *entry.mutable_error() = ToError(pools.status());
+Footprint Worker::Promised() const {
+  Footprint total{.device_bytes = std::vector<uint64_t>(options_.host.devices.size())};
+  for (const auto& [id, part] : parts_) {
+    const Footprint promised = part->Promised();
+    total.staging_bytes += promised.staging_bytes;
+    for (size_t i = 0; i < promised.device_bytes.size(); ++i) {
+      total.device_bytes[i] += promised.device_bytes[i];
     }
   }
+  return total;
 }
 
 }  // namespace weightlift

@@ -13,14 +13,16 @@
 #include "absl/time/time.h"
 #include "weightlift/internal/control.pb.h"
 #include "worker/holding.h"
+#include "worker/residence.h"
 
 namespace weightlift {
 
+class Catalog;
 class Part;
 
 // One host of a job: it obeys the coordinator and reports to it. It knows no transport; an adapter
-// hands it commands and sends what it collects. Those two calls are for one thread, and neither
-// waits for storage.
+// hands it commands and sends what it collects. Its calls are for one thread, and none waits
+// for storage, for a program, or for memory to be freed.
 class Worker {
  public:
   struct Options {
@@ -28,12 +30,17 @@ class Worker {
     // For messages: "rank 2 on node7".
     std::string label;
     std::optional<uint32_t> host_index;
-    // Called from any thread when Collect has something new.
+    // The bytes of weights that each device may hold.
+    std::optional<uint64_t> memory_limit;
+    // Called from any thread when Collect has something new. It must neither call the worker nor
+    // wait for a thread that does.
     std::function<void()> wake;
+    Patience patience;
   };
 
   explicit Worker(Options options);
-  // Stops and frees every part, and so waits for the reads in flight.
+  // Stops and frees every part, and so waits for the reads in flight. Attached programs are not
+  // waited for, and keep their mappings.
   ~Worker();
 
   void Handle(std::shared_ptr<const internal::Command> command);
@@ -42,17 +49,32 @@ class Worker {
   std::vector<internal::WorkerMessage> Collect(absl::Time now);
   static constexpr absl::Duration kPollInterval = absl::Milliseconds(100);
 
+  // From now on its state says so, and a new load fails with UNAVAILABLE.
+  void Drain();
+
+  // Whether a part is on its way to being committed, or is being freed.
+  bool IsBusy() const;
+
+  // Makes a state due. Whatever Collect returns starts with one.
+  void Reconnected();
+
+  // What a ShareServer hands out.
+  std::shared_ptr<const Catalog> catalog() const { return catalog_; }
+
  private:
+  std::unique_ptr<Part> NewPart(const internal::Command& command);
   internal::WorkerState State();
-  void AddPools(internal::WorkerState& state) const;
+  Footprint Promised() const;
 
   const Options options_;
   const uint64_t incarnation_;
+  const std::shared_ptr<Catalog> catalog_;
+  bool draining_ = false;
   uint64_t sequence_ = 0;
   absl::Time next_state_ = absl::InfinitePast();
   std::atomic<bool> changed_ = false;
   std::vector<internal::WorkerMessage> outbox_;
-  std::map<uint64_t, std::shared_ptr<Part>> parts_;
+  std::map<uint64_t, std::unique_ptr<Part>> parts_;
 };
 
 }  // namespace weightlift

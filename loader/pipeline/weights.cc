@@ -7,7 +7,7 @@
 namespace weightlift {
 
 absl::StatusOr<Weights> Weights::Allocate(const HostPlan& plan, std::span<Device* const> devices,
-                                          Fallbacks& fallbacks) {
+                                          Sharing sharing, Fallbacks& fallbacks) {
   CHECK_EQ(devices.size(), plan.devices().size());
   Weights weights(plan, devices);
   // A GPU takes a good part of a second to set up, and several can do so at once.
@@ -15,7 +15,7 @@ absl::StatusOr<Weights> Weights::Allocate(const HostPlan& plan, std::span<Device
   WL_RETURN_IF_ERROR(ParallelFor(devices.size(), threads, [&](size_t i) -> absl::Status {
     const std::vector<uint64_t>& buffers = plan.devices()[i].buffers;
     if (buffers.empty()) return absl::OkStatus();
-    WL_ASSIGN_OR_RETURN(weights.regions_[i], devices[i]->Allocate(buffers, fallbacks));
+    WL_ASSIGN_OR_RETURN(weights.regions_[i], devices[i]->Allocate(buffers, sharing, fallbacks));
     return absl::OkStatus();
   }));
   return weights;

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -19,7 +20,7 @@ class Weights {
   // Takes the planned buffers on every device, or nothing. The plan and the devices, of which
   // there are as many as planned, outlive the result.
   static absl::StatusOr<Weights> Allocate(const HostPlan& plan, std::span<Device* const> devices,
-                                          Fallbacks& fallbacks);
+                                          Sharing sharing, Fallbacks& fallbacks);
 
   const HostPlan& plan() const { return *plan_; }
   const Placement& placement() const { return placement_; }
@@ -33,6 +34,10 @@ class Weights {
   Address ShardAddress(uint32_t target, uint32_t device) const {
     return RegionAddress(device) + placement_.Offset(target, device);
   }
+
+  // Gives up a device's memory, after which its addresses here mean nothing. Null for a device
+  // whose shards are all empty.
+  std::unique_ptr<Region> TakeRegion(uint32_t device) { return std::move(regions_[device]); }
 
  private:
   Weights(const HostPlan& plan, std::span<Device* const> devices)

@@ -4,6 +4,7 @@
 #include <optional>
 #include <utility>
 
+#include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
@@ -41,13 +42,23 @@ Staging StagingFor(uint64_t storage_bytes, uint64_t budget) {
 }  // namespace
 
 absl::StatusOr<HostPlan> HostPlan::Create(const Plan& plan, uint32_t host) {
-  HostPlan result(plan, host);
-  result.devices_.resize(plan.hosts()[host].devices);
-  WL_RETURN_IF_ERROR(result.CutForms());
-  WL_RETURN_IF_ERROR(result.MeasureDevices());
-  result.MeasureReads();
-  result.staging_ = StagingFor(result.storage_bytes_, plan.options().staging_bytes);
+  HostPlan result(plan, host, plan.FirstDevice(host), plan.hosts()[host].devices);
+  WL_RETURN_IF_ERROR(result.Measure(plan.options().staging_bytes));
   return result;
+}
+
+HostPlan HostPlan::OfDevice(uint32_t device, uint64_t staging_bytes) const {
+  HostPlan result(*plan_, host_, first_device_ + device, 1);
+  CHECK_OK(result.Measure(staging_bytes));  // Each check is of one device, and has passed before.
+  return result;
+}
+
+absl::Status HostPlan::Measure(uint64_t staging_bytes) {
+  WL_RETURN_IF_ERROR(CutForms());
+  WL_RETURN_IF_ERROR(MeasureDevices());
+  MeasureReads();
+  staging_ = StagingFor(storage_bytes_, staging_bytes);
+  return absl::OkStatus();
 }
 
 absl::Status HostPlan::CutForms() {

@@ -37,9 +37,13 @@ class HostPlan {
   // `plan` outlives the result. INVALID_ARGUMENT, naming the tensor, for a cut inside a byte.
   static absl::StatusOr<HostPlan> Create(const Plan& plan, uint32_t host);
 
+  // The part of one of this host's devices, as if it were a host of its own with this staging
+  // budget, of at least a page. Its buffers and placement are the same as here.
+  HostPlan OfDevice(uint32_t device, uint64_t staging_bytes) const;
+
   const Plan& plan() const { return *plan_; }
   DeviceKind kind() const { return plan_->hosts()[host_].kind; }
-  uint32_t first_device() const { return plan_->FirstDevice(host_); }
+  uint32_t first_device() const { return first_device_; }
 
   const std::vector<DeviceNeeds>& devices() const { return devices_; }
   const Staging& staging() const { return staging_; }
@@ -56,14 +60,17 @@ class HostPlan {
   std::span<const Put> PutsOf(const Plan::Source& source) const { return puts_[source.form]; }
 
  private:
-  HostPlan(const Plan& plan, uint32_t host) : plan_(&plan), host_(host) {}
+  HostPlan(const Plan& plan, uint32_t host, uint32_t first_device, uint32_t devices)
+      : plan_(&plan), host_(host), first_device_(first_device), devices_(devices) {}
 
+  absl::Status Measure(uint64_t staging_bytes);
   absl::Status CutForms();
   absl::Status MeasureDevices();
   void MeasureReads();
 
   const Plan* plan_;
   uint32_t host_;
+  uint32_t first_device_;
   std::vector<uint64_t> shard_bytes_;   // By cut, then device.
   std::vector<std::vector<Put>> puts_;  // By form.
   std::vector<DeviceNeeds> devices_;

@@ -1,0 +1,21 @@
+// The devices and the supplies of memory in a worker's state.
+#pragma once
+
+#include <cstdint>
+
+#include "weightlift/internal/control.pb.h"
+#include "worker/holding.h"
+
+namespace weightlift {
+
+// Adds the host's devices, and the pools that they and staging draw on, as they are now.
+void AddPools(const Host& host, internal::WorkerState& state);
+
+// After AddPools. `promised` has an entry for each device.
+void AddPromises(const Footprint& promised, internal::WorkerState& state);
+
+// Gives each device one more pool: what the state's parts leave of `limit`. It comes last, since
+// the parts' bytes already include what is promised.
+void AddLimitPools(uint64_t limit, internal::WorkerState& state);
+
+}  // namespace weightlift
