@@ -1,7 +1,11 @@
 # What `./run bench` builds.
 filegroup(
     name = "programs",
-    srcs = [":read_probe"],
+    testonly = True,
+    srcs = [
+        ":read_probe",
+        "//tests:attach_probe",
+    ],
 )
 
 cc_binary(

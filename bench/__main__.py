@@ -6,10 +6,14 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import load, memory, report
+from bench import load, memory, report, service
 from bench.settings import Settings
 
-BENCHMARKS: dict[str, Callable[[Settings], None]] = {"load": load.run, "memory": memory.run}
+BENCHMARKS: dict[str, Callable[[Settings], None]] = {
+    "load": load.run,
+    "memory": memory.run,
+    "service": service.run,
+}
 
 
 def main() -> None:

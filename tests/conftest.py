@@ -5,6 +5,8 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import checkpoints  # noqa: E402
+from tests.support.api import generate_stubs  # noqa: E402
+from tests.support.cluster import Cluster  # noqa: E402
 from tests.support.read_gate import ReadGate  # noqa: E402
 from tests.support.stand_in import StandIn  # noqa: E402
 
@@ -29,6 +31,12 @@ def model(tmp_path):
 
 
 @pytest.fixture
+def tuned(tmp_path):
+    """The tensors of `model`, with other values."""
+    return checkpoints.write_folder(tmp_path / "tuned", checkpoints.SMALL_MODEL, files=2, seed=1)
+
+
+@pytest.fixture
 def large_file(tmp_path):
     """A cached file of 48 MiB, which takes several reads."""
     tensors = [checkpoints.Tensor(f"layer{i}", "F16", (2048, 4096)) for i in range(3)]
@@ -47,3 +55,38 @@ def gate():
     read_gate = ReadGate()
     yield read_gate
     read_gate.close()
+
+
+@pytest.fixture(scope="session")
+def v1(tmp_path_factory):
+    return generate_stubs(tmp_path_factory.mktemp("stubs"))
+
+
+@pytest.fixture
+def empty_cluster(v1, tmp_path):
+    """Has no coordinator yet."""
+    with Cluster(v1, tmp_path) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def take_cluster(v1, tmp_path_factory):
+    """A new coordinator holds calls back for returning workers, so a few are started ahead."""
+    spares = []
+
+    def take():
+        while len(spares) < 4:
+            spares.append(Cluster(v1, tmp_path_factory.getbasetemp()))
+            spares[-1].start_coordinator()
+        return spares.pop(0)
+
+    yield take
+    for spare in spares:
+        spare.close()
+
+
+@pytest.fixture
+def cluster(take_cluster):
+    """Has a coordinator that no other test has used, and no workers yet."""
+    with take_cluster() as taken:
+        yield taken
