@@ -78,7 +78,7 @@ absl::Status RemoveIfStale(const std::string& path) {
     return absl::AlreadyExistsError(
         absl::StrCat(Printable(path), " exists and is not a socket; choose another --socket"));
   }
-  const absl::Status probe = ConnectSocket(path, absl::Milliseconds(100)).status();
+  absl::Status probe = ConnectSocket(path, absl::Milliseconds(100)).status();
   if (probe.ok() || absl::IsDeadlineExceeded(probe)) {
     return absl::AlreadyExistsError(absl::StrCat("another process is listening on ",
                                                  Printable(path),
