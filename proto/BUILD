@@ -68,3 +68,10 @@ cc_proto(
     grpc = True,
     deps = [":fleet"],
 )
+
+# Only reflection uses it, and by name.
+cc_proto(
+    name = "health",
+    src = "grpc/health/v1/health.proto",
+    alwayslink = True,
+)

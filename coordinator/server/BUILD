@@ -16,6 +16,7 @@ cc_library(
         "//coordinator",
         "//proto:coordinator_grpc",
         "//proto:fleet_grpc",
+        "//proto:health",
         "//rpc:connection",
         "@env//:grpc_reflection",
     ],
