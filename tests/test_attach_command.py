@@ -29,6 +29,16 @@ def launch(command, ranks, env=None):
     return weightlift(*command[1:], ranks=ranks, env=env)
 
 
+def outputs_of(program, checkpoint, devices, ranks, env=None):
+    """What the program prints on each rank, by way of files, since mpirun would interleave it."""
+    words = ["sh", "-c", 'exec "$0" > "$1/$$.out"', program, checkpoint.parent]
+    command = load_then(checkpoint, *words, flags=["--devices", devices, "--layout", FSDP])
+    assert launch(command, ranks, env).succeeded().stdout == ""
+    outputs = [path.read_text() for path in checkpoint.parent.glob("*.out")]
+    assert len(outputs) == (ranks or 1)
+    return outputs
+
+
 def expect(fd, line, count=1):
     """Reads that many more lines, which must all be this one."""
     text = read_until(fd, re.compile(rf"(.*\n){{{count}}}"))
@@ -37,9 +47,8 @@ def expect(fd, line, count=1):
 
 @pytest.mark.parametrize(("ranks", "devices"), [(None, "cpu"), (3, "cpu"), (None, "cuda")])
 def test_the_command_attaches_with_no_arguments(model, stand_in, ranks, devices):
-    command = load_then(model, PROBE, flags=["--devices", devices, "--layout", FSDP])
-    result = launch(command, ranks, stand_in.env(devices=1)).succeeded()
-    seen = [json.loads(line) for line in result.stdout.splitlines()]
+    outputs = outputs_of(PROBE, model, devices, ranks, stand_in.env(devices=1))
+    seen = [json.loads(output) for output in outputs]
     assert_exact(seen, model, FSDP, {"fsdp": ranks or 1})
 
 
@@ -135,6 +144,6 @@ def test_ctrl_c_at_a_terminal_arrives_once(model):
 
 @alone_and_under_mpirun
 def test_the_example(model, ranks):
-    command = load_then(model, BUILT / "examples/attach", flags=["--devices=cpu", "--layout=fsdp"])
-    output = launch(command, ranks).succeeded().stdout
-    assert [output.count(tensor.name) for tensor in SMALL_MODEL] == [ranks or 1] * len(SMALL_MODEL)
+    for output in outputs_of(BUILT / "examples/attach", model, "cpu", ranks):
+        for tensor in SMALL_MODEL:
+            assert f"\n{tensor.name} {tensor.dtype} " in output

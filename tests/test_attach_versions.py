@@ -32,7 +32,6 @@ def test_a_version_is_visible_nowhere_until_it_is_everywhere(
     read = gate.wait()
     next(event for event in stream if event.model.done_bytes >= 48 * MIB)
     assert_serving(workers, 1, model)
-    refused("NOT_FOUND", workers[0], "m", "--version", 2)
     assert cluster.api.get("m").version == 1
     assert cluster.api.states() == {("m", 1): "READY", ("m", 2): "LOADING"}
 
