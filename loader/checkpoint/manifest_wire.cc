@@ -12,9 +12,21 @@
 #include "weightlift/internal/manifest.pb.h"
 
 namespace weightlift {
+namespace {
 
+using google::protobuf::io::CodedOutputStream;
 using google::protobuf::util::ParseDelimitedFromZeroCopyStream;
-using google::protobuf::util::SerializeDelimitedToZeroCopyStream;
+
+// Not through a StringOutputStream, which would clear all spare capacity for each message.
+void AppendDelimited(const google::protobuf::Message& message, std::string& out) {
+  const size_t bytes = message.ByteSizeLong();
+  const size_t at = out.size();
+  out.resize(at + CodedOutputStream::VarintSize64(bytes) + bytes);
+  message.SerializeWithCachedSizesToArray(
+      CodedOutputStream::WriteVarint64ToArray(bytes, reinterpret_cast<uint8_t*>(&out[at])));
+}
+
+}  // namespace
 
 std::string EncodeManifest(const Manifest& manifest) {
   internal::Manifest message;
@@ -29,8 +41,7 @@ std::string EncodeManifest(const Manifest& manifest) {
     if (file.sample_hash) out.set_sample_hash(*file.sample_hash);
   }
   std::string encoded;
-  google::protobuf::io::StringOutputStream stream(&encoded);
-  SerializeDelimitedToZeroCopyStream(message, &stream);
+  AppendDelimited(message, encoded);
   internal::Manifest::Tensor out;
   for (const StoredTensor& tensor : manifest.tensors()) {
     out.Clear();
@@ -45,7 +56,7 @@ std::string EncodeManifest(const Manifest& manifest) {
       out_piece.mutable_origin()->Assign(piece.origin.begin(), piece.origin.end());
       out_piece.mutable_shape()->Assign(piece.shape.begin(), piece.shape.end());
     }
-    SerializeDelimitedToZeroCopyStream(out, &stream);
+    AppendDelimited(out, encoded);
   }
   return encoded;
 }
