@@ -211,7 +211,7 @@ absl::Status Load::CheckHost(size_t host, absl::Time now) {
     return absl::AbortedError("it restarted during the load");
   }
   if (const Part* part = member.PartOf(record_.id()); part != nullptr) {
-    if (part->phase() == Part::FAILED && part->error().code() != 0) return FromError(part->error());
+    WL_RETURN_IF_ERROR(FromError(part->error()));
     if (part->phase() >= Part::FAILED) return absl::AbortedError("it gave up its part");
     if (part->phase() != seat.phase || part->steps() != seat.steps) seat.progressed = now;
     seat.phase = part->phase();

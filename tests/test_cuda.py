@@ -1,5 +1,7 @@
 """The CUDA back end under the whole command, on the stand-in driver."""
 
+import os
+
 import pytest
 
 from tests.support.checkpoints import MIB
@@ -59,3 +61,12 @@ def test_a_failed_driver_call_fails_the_load_and_is_named(large_file, stand_in, 
     assert stand_in.entries("injected")
     result.failed("cuda:", fail.partition(":")[0])
     assert stand_in.entries("violation") == []
+
+
+def test_a_failure_is_named_while_another_read_is_stuck(large_file, stand_in, gate):
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("one core means one read at a time")
+    env = stand_in.env(fail="cuMemcpyHtoDAsync:3:999")
+    result = load(large_file, devices="1xcuda", env=env, under=gate.at(MIB))
+    gate.wait()
+    result.failed("cuMemcpyHtoDAsync")

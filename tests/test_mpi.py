@@ -134,6 +134,14 @@ def test_of_several_failures_one_is_printed(large_file, gate):
         job.finish().failed(os.strerror(errno.EIO))
 
 
+def test_a_stalled_rank_0_is_named_by_another(large_file, gate):
+    command = [*gate.at(29 * MIB), *load_command(large_file, "--stall-timeout", "3")]
+    with started(mpirun(command, command)) as job:
+        first = min((gate.wait() for _ in range(2)), key=lambda read: read.rank)
+        os.kill(first.pid, signal.SIGSTOP)
+        job.finish().failed("rank 0 has stalled")
+
+
 @pytest.mark.parametrize("killed", [0, 1])
 def test_a_killed_rank_ends_the_job(large_file, gate, killed):
     with held_job(gate, large_file) as (job, reads):

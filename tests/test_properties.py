@@ -94,6 +94,7 @@ def check_random_load(seed, ranks, folder, stand_in):
     assert oracle.reported_shards(report) == expected
     if kind == "cuda":
         stand_in.assert_used_correctly()
+        assert stand_in.calls("cuMemCreate") == sum(len(d["buffers"]) for d in devices_of(report))
     for number, device in enumerate(devices_of(report)):
         held = [shard for (_, owner), shard in expected.items() if owner == number]
         weights = sum(math.prod(shape) * BITS[dtype] // 8 for dtype, shape, _ in held)

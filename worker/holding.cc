@@ -90,10 +90,12 @@ absl::StatusOr<Footprint> Holding::Allocate() {
   return footprint;
 }
 
-absl::StatusOr<v1::HostReport> Holding::Fill(const std::stop_token& stop) {
+absl::StatusOr<v1::HostReport> Holding::Fill(const std::stop_token& stop,
+                                             std::function<void(const absl::Status&)> on_error) {
   const std::vector<std::unique_ptr<File>> files = std::move(files_);
   WL_ASSIGN_OR_RETURN(const ReadCounts counts,
-                      RunPipeline({*host_.storage, files, *weights_, progress_, fallbacks_, stop}));
+                      RunPipeline({*host_.storage, files, *weights_, progress_, fallbacks_, stop,
+                                   std::move(on_error)}));
   v1::HostReport report;
   report.set_seconds(
       std::chrono::duration<double>(std::chrono::steady_clock::now() - started_).count());

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <stop_token>
@@ -52,7 +53,8 @@ class Holding {
   absl::StatusOr<Footprint> Allocate();
 
   // Reads and puts, and closes the files. Returns the measured fields of the host's report.
-  absl::StatusOr<v1::HostReport> Fill(const std::stop_token& stop);
+  absl::StatusOr<v1::HostReport> Fill(const std::stop_token& stop,
+                                      std::function<void(const absl::Status&)> on_error);
 
   const Weights& weights() const { return *weights_; }
 

@@ -92,6 +92,7 @@ absl::Status Part::Prepare(const Command::Prepare& prepare, const std::stop_toke
 }
 
 absl::Status Part::Stage(const std::stop_token& stop) {
+  malloc_trim(0);  // Scanning and planning have freed far more than they keep.
   WL_ASSIGN_OR_RETURN(Footprint footprint, holding_->Allocate());
   {
     const std::scoped_lock lock(mutex_);
@@ -101,7 +102,14 @@ absl::Status Part::Stage(const std::stop_token& stop) {
   internal::WorkerMessage answer;
   internal::WorkerMessage::Staged& staged = *answer.mutable_staged();
   staged.set_load(load_);
-  WL_ASSIGN_OR_RETURN(*staged.mutable_report(), holding_->Fill(stop));
+  const auto tell_early = [&](const absl::Status& error) {
+    {
+      const std::scoped_lock lock(mutex_);
+      error_ = error;
+    }
+    changed_();
+  };
+  WL_ASSIGN_OR_RETURN(*staged.mutable_report(), holding_->Fill(stop, tell_early));
   if (record_.request().spec().digest()) {
     Enter(internal::Part::DIGESTING);
     WL_ASSIGN_OR_RETURN(*staged.mutable_digests(),

@@ -20,16 +20,17 @@ constexpr int kMaxLanes = 16;
 class Pass {
  public:
   explicit Pass(const PipelineArgs& args)
-      : stop_(args.stop), blocks_(args.weights.plan(), args.weights.placement()) {}
+      : args_(args), blocks_(args.weights.plan(), args.weights.placement()) {}
 
   std::optional<Block> Next() {
     const std::scoped_lock lock(mutex_);
-    if (stop_.stop_requested()) status_.Update(absl::CancelledError("the load was cancelled"));
+    if (args_.stop.stop_requested()) status_.Update(absl::CancelledError("the load was cancelled"));
     return status_.ok() ? blocks_.Next() : std::nullopt;
   }
 
   void EndLane(const absl::Status& status, const ReadCounts& counts) {
     const std::scoped_lock lock(mutex_);
+    if (status_.ok() && !status.ok() && args_.on_error != nullptr) args_.on_error(status);
     status_.Update(status);
     counts_.cached += counts.cached;
     counts_.direct += counts.direct;
@@ -44,7 +45,7 @@ class Pass {
   }
 
  private:
-  std::stop_token stop_;
+  const PipelineArgs& args_;
   std::mutex mutex_;
   BlockStream blocks_;
   absl::Status status_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <stop_token>
@@ -38,6 +39,8 @@ struct PipelineArgs {
   Progress& progress;
   Fallbacks& fallbacks;
   std::stop_token stop;
+  // If set, gets the first error at once. The return waits for the reads in flight, which may hang.
+  std::function<void(const absl::Status&)> on_error;
 };
 
 // OK only if every byte is on its device and no file changed meanwhile. Else the first error, or
