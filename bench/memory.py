@@ -8,7 +8,7 @@ from bench.process import measure
 from bench.settings import Settings
 
 MIB = 1 << 20
-DEFAULT_BUDGET, SMALL_BUDGET, ALLOWANCE = 512 * MIB, 16 * MIB, 100 * MIB
+DEFAULT_BUDGET, SMALL_BUDGET, ALLOWANCE = 256 * MIB, 16 * MIB, 100 * MIB
 COLUMN_SPLIT = {"rules": [{"match": ".*(proj|tokens).*", "split": [{"dim": 1, "axes": ["tp"]}]}]}
 
 
@@ -35,11 +35,13 @@ def run(settings: Settings) -> None:
     shrink, count = (8, 10_000) if settings.small else (1, 100_000)
     full = generate(checkpoints.llama_shapes(shrink=shrink))
     quarter = generate(checkpoints.llama_shapes(shrink=2 * shrink))
-    many = generate({f"layers.{i // 1000}.experts.{i % 1000}.proj": [32, 64] for i in range(count)})
+    name = "model.layers.{}.mlp.experts.{}.down_proj.weight_scale_inv"
+    many = generate({name.format(*divmod(i, 1000)): [32, 64] for i in range(count)})
     rules = settings.folder / "column_split.json"
     rules.write_text(json.dumps(COLUMN_SPLIT))
 
     whole, strided = ["--devices", "cpu"], ["--devices", "4xcpu", "--layout", str(rules)]
+    fsdp = ["--devices", "8xcpu", "--layout", "fsdp"]
     cases = [
         ("Llama at half width", quarter, whole, DEFAULT_BUDGET),
         ("Llama", full, whole, DEFAULT_BUDGET),
@@ -48,6 +50,7 @@ def run(settings: Settings) -> None:
         ("Llama, columns over 4 devices", full, strided, DEFAULT_BUDGET),
         ("Llama, columns over 4 devices, small budget", full, strided, SMALL_BUDGET),
         (f"{count:,} tensors", many, whole, DEFAULT_BUDGET),
+        (f"{count:,} tensors, fsdp over 8 devices, small budget", many, fsdp, SMALL_BUDGET),
         (f"{count:,} tensors, columns over 4 devices, small budget", many, strided, SMALL_BUDGET),
     ]
     rows = []
