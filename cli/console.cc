@@ -22,6 +22,7 @@ void Warn(std::string_view message) { Say(absl::StrCat("warning: ", message)); }
 
 void RouteLibraryLogs() {
   class Sink final : public absl::LogSink {
+   public:
     void Send(const absl::LogEntry& entry) override {
       if (entry.log_severity() == absl::LogSeverity::kWarning &&
           entry.source_filename().starts_with("loader/")) {

@@ -77,7 +77,7 @@ absl::StatusOr<Coordinator::Ticket> Coordinator::SubmitPlan(const v1::PlanReques
                                                    kMaxImaginedDevices, " devices in all"));
   }
   request.set_hosts(1);  // To read the headers.
-  const std::shared_ptr<LoadEntry> entry = AddRequest(request, now);
+  std::shared_ptr<LoadEntry> entry = AddRequest(request, now);
   entry->load.Imagine(std::vector(plan.hosts(), shape));
   return entry;
 }

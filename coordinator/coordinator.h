@@ -30,7 +30,7 @@ class Coordinator {
   Coordinator& operator=(const Coordinator&) = delete;
 
   absl::StatusOr<Ticket> Submit(const v1::LoadRequest& request, absl::Time now);
-  absl::StatusOr<Ticket> SubmitPlan(const v1::PlanRequest& request, absl::Time now);
+  absl::StatusOr<Ticket> SubmitPlan(const v1::PlanRequest& plan, absl::Time now);
   absl::StatusOr<Ticket> Cancel(const std::string& name, absl::Status cause, absl::Time now);
   absl::StatusOr<Ticket> Unload(const std::string& name, absl::Time now);
   // Refuses new loads from now on, and ends those that still wait for hosts.

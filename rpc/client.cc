@@ -30,7 +30,7 @@ absl::StatusOr<Response> Call(const Endpoint& endpoint,
   for (const absl::Time deadline = SteadyNow() + kFirstContact;; absl::SleepFor(kPause)) {
     Response response;
     const std::shared_ptr<grpc::Channel> channel = Dial(endpoint);
-    const absl::Status status =
+    absl::Status status =
         FromGrpc((Stub(channel).*method)(NewCall(endpoint).get(), request, &response));
     if (status.ok()) return response;
     if (!absl::IsUnavailable(status) || channel->GetState(false) == GRPC_CHANNEL_READY) {
@@ -78,7 +78,7 @@ absl::Status CoordinatorClient::Load(const v1::LoadRequest& request, const Obser
       failed = event.model().has_error();
       observer.on_event(event);
     }
-    const absl::Status status = FromGrpc(events->Finish());
+    absl::Status status = FromGrpc(events->Finish());
     if (!absl::IsUnavailable(status) || failed) return status;
     if (heard) {
       observer.on_lost();

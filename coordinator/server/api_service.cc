@@ -98,8 +98,9 @@ class ApiService final : public v1::Coordinator::Service {
     const absl::StatusOr<Ticket> ticket = Begin(call, action);
     if (!ticket.ok()) return ToGrpc(ticket.status());
     absl::StatusOr<v1::Model> ended = AwaitEnd(hub_, *ticket, [&] { return call.IsCancelled(); });
-    if (ended.ok()) model = *std::move(ended);
-    return ToGrpc(ended.status());
+    if (!ended.ok()) return ToGrpc(ended.status());
+    model = *std::move(ended);
+    return grpc::Status::OK;
   }
 
   Hub& hub_;

@@ -88,7 +88,8 @@ bool ModelWorker::Attach() {
   Part* newest = nullptr;
   for (auto& [id, part] : parts_) {
     const bool barred = std::ranges::any_of(parts_, [&](const auto& other) {
-      return other.second.phase < Wire::FAILED && std::ranges::count(other.second.replaces, id) > 0;
+      const Part& later = other.second;
+      return later.phase < Wire::FAILED && std::ranges::count(later.replaces, id) != 0;
     });
     if (part.phase == Wire::COMMITTED && !barred) newest = &part;
   }

@@ -13,8 +13,8 @@ inline absl::Time SteadyNow() {
   const auto uptime = [] {
     return absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
   };
-  static const absl::Time kBoot = absl::Now() - uptime();
-  return kBoot + uptime();
+  static const absl::Time boot = absl::Now() - uptime();
+  return boot + uptime();
 }
 
 }  // namespace weightlift

@@ -39,6 +39,7 @@ absl::Status CheckFields(simdjson::dom::element json, const google::protobuf::De
     if (field == nullptr) field = type.FindFieldByCamelcaseName(key);
     if (field == nullptr) {
       std::vector<std::string_view> known;
+      known.reserve(type.field_count());
       for (int i = 0; i < type.field_count(); ++i) known.push_back(type.field(i)->name());
       return absl::InvalidArgumentError(absl::StrCat(where, " has the unknown field ", Quote(key),
                                                      "; its fields are ",
@@ -131,7 +132,7 @@ absl::StatusOr<v1::Layout> ParseLayout(std::string_view json) {
   if (syntax != simdjson::SUCCESS) {
     return absl::InvalidArgumentError(absl::StrCat(
         "it is not valid JSON (", parsed.ok() ? "" : problem + "; ",
-        "JSON has no comments, single quotes or trailing commas, and writes \\. as \\\\.)"));
+        R"-(JSON has no comments, single quotes or trailing commas, and writes \. as \\.))-"));
   }
   if (!parsed.ok()) return absl::InvalidArgumentError(problem);
   WL_RETURN_IF_ERROR(CheckLayout(layout));

@@ -162,6 +162,7 @@ TEST(Placement, LargeRunsKeepTheirOffsetInThePage) {
 
 TEST(BlockStream, JoinsManySmallTensorsIntoOneCopy) {
   std::vector<TensorSpec> tensors;
+  tensors.reserve(5000);
   for (int i = 0; i < 5000; ++i) tensors.push_back({absl::StrCat("t", i), {64}});
   const Plan plan = PlanOf(tensors, "", 1, {.kind = DeviceKind::kCuda});
   WL_ASSERT_OK_AND_ASSIGN(const HostPlan host, HostPlan::Create(plan, 0));
