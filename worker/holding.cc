@@ -77,10 +77,10 @@ absl::StatusOr<std::unique_ptr<Holding>> Holding::Prepare(const Host& host,
   return holding;
 }
 
-absl::StatusOr<Footprint> Holding::Allocate() {
+absl::StatusOr<Footprint> Holding::Allocate(const std::stop_token& stop) {
   started_ = std::chrono::steady_clock::now();
-  WL_ASSIGN_OR_RETURN(Weights weights,
-                      Weights::Allocate(host_plan_, host_.devices, host_.sharing, fallbacks_));
+  WL_ASSIGN_OR_RETURN(Weights weights, Weights::Allocate(host_plan_, host_.devices, host_.sharing,
+                                                         fallbacks_, progress_, stop));
   weights_ = std::make_unique<Weights>(std::move(weights));
   Footprint footprint{.staging_bytes = host_plan_.staging().bytes(),
                       .storage_bytes = host_plan_.storage_bytes()};

@@ -50,7 +50,7 @@ class Holding {
                                                           const internal::Command::Prepare& command,
                                                           Progress& progress);
 
-  absl::StatusOr<Footprint> Allocate();
+  absl::StatusOr<Footprint> Allocate(const std::stop_token& stop);
 
   // Reads and puts, and closes the files. Returns the measured fields of the host's report.
   absl::StatusOr<v1::HostReport> Fill(const std::stop_token& stop,

@@ -90,6 +90,7 @@ std::optional<internal::Part> Part::State() const {
   state.mutable_device_bytes()->Assign(usage.device_bytes.begin(), usage.device_bytes.end());
   state.set_clients(usage.clients);
   state.set_dirty(usage.dirty);
+  state.set_emptied(usage.emptied);
   return state;
 }
 

@@ -93,7 +93,7 @@ absl::Status Part::Prepare(const Command::Prepare& prepare, const std::stop_toke
 
 absl::Status Part::Stage(const std::stop_token& stop) {
   malloc_trim(0);  // Scanning and planning have freed far more than they keep.
-  WL_ASSIGN_OR_RETURN(Footprint footprint, holding_->Allocate());
+  WL_ASSIGN_OR_RETURN(Footprint footprint, holding_->Allocate(stop));
   {
     const std::scoped_lock lock(mutex_);
     footprint_ = std::move(footprint);

@@ -34,6 +34,7 @@ std::optional<Residence::Usage> Residence::usage() const {
     usage.promised.staging_bytes += slot.staging_bytes;
     usage.clients += slot.holders.size();
     usage.dirty = usage.dirty || slot.dirty;
+    usage.emptied = usage.emptied || (slot.region == nullptr && slot.bytes > 0 && !slot.busy);
   }
   return usage;
 }

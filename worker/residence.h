@@ -75,6 +75,8 @@ class Residence : public std::enable_shared_from_this<Residence> {
     Footprint promised;
     uint32_t clients = 0;
     bool dirty = false;
+    // Loading a device afresh has failed, and left it empty.
+    bool emptied = false;
     // Dropped, with nothing left but what programs hold.
     bool retired = false;
   };

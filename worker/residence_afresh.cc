@@ -68,7 +68,7 @@ absl::Status Residence::Refill(uint32_t device, const std::stop_token& stop) {
   Progress progress;
   WL_ASSIGN_OR_RETURN(Weights weights,
                       Weights::Allocate(plan, std::span(host_.devices).subspan(device, 1),
-                                        Sharing::kShareable, fallbacks));
+                                        Sharing::kShareable, fallbacks, progress, stop));
   update([](Slot& slot) { slot.promised_bytes = 0; });
   const auto read = RunPipeline({*host_.storage, files, weights, progress, fallbacks, stop});
   update([&](Slot& slot) {

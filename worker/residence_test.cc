@@ -224,9 +224,10 @@ TEST_F(ResidenceTest, AFailureToLoadAfreshKeepsTheRoomAndCanBeTriedAgain) {
   Refresh();
   EXPECT_EQ(PartOf(1).device_bytes(0), bytes);
   EXPECT_EQ(state_.pools(0).promised_bytes(), bytes);
+  EXPECT_TRUE(PartOf(1).emptied());
   storage_.fail = false;
   EXPECT_EQ(Attach(kRead).value().Bytes(0), Row(1, 0));
-  Until([&] { return state_.pools(0).promised_bytes() == 0; });
+  Until([&] { return state_.pools(0).promised_bytes() == 0 && !PartOf(1).emptied(); });
 }
 
 TEST_F(ResidenceTest, DevicesLoadAfreshTogetherWithinTheBudgetUntilDropped) {

@@ -43,6 +43,13 @@ class Region {
   // A multiple of the page size.
   virtual Address address() const = 0;
 
+  // Comes before the first put. Shareable host memory takes its pages here, which can be slow: it
+  // calls `step` from any thread as it goes, and stops with the first error that this returns.
+  virtual absl::Status MakeResident(Fallbacks& /*fallbacks*/,
+                                    absl::FunctionRef<absl::Status()> /*step*/) {
+    return absl::OkStatus();
+  }
+
   // Fresh descriptors for the buffers of a kShareable region, in order; FAILED_PRECONDITION for any
   // other. A GPU may have rounded their sizes up. kRead seals host memory against writing for
   // good: nothing may be put there afterwards, and kWrite is FAILED_PRECONDITION. It does not take
@@ -114,8 +121,8 @@ class Device {
   virtual absl::StatusOr<std::vector<MemoryPool>> Pools() = 0;
 
   // Each size is a positive multiple of BufferGranularity, and there is at least one.
-  // RESOURCE_EXHAUSTED if they do not fit. After an error nothing stays allocated. Shareable host
-  // memory is resident on return; private host memory arrives on first touch.
+  // RESOURCE_EXHAUSTED if they do not fit. After an error nothing stays allocated. Host memory
+  // arrives on first touch, or with MakeResident.
   virtual absl::StatusOr<std::unique_ptr<Region>> Allocate(std::span<const uint64_t> buffer_bytes,
                                                            Sharing sharing,
                                                            Fallbacks& fallbacks) = 0;

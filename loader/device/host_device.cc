@@ -59,7 +59,7 @@ class HostDevice final : public Device {
                                                    Sharing sharing, Fallbacks& fallbacks) override {
     WL_ASSIGN_OR_RETURN(const uint64_t bytes, RegionBytes(info_, buffer_bytes));
     if (sharing == Sharing::kShareable) {
-      auto region = NewSharedHostRegion(info_.name, buffer_bytes, bytes, fallbacks);
+      auto region = NewSharedHostRegion(info_.name, buffer_bytes, bytes);
       if (!region.ok()) return Annotate(region.status(), info_.name);
       return region;
     }

@@ -142,21 +142,23 @@ class SharedHostRegion final : public Region {
     return absl::OkStatus();
   }
 
-  absl::Status MakeResident(Fallbacks& fallbacks) const {
+  absl::Status MakeResident(Fallbacks& fallbacks, absl::FunctionRef<absl::Status()> step) override {
     std::vector<std::pair<const Buffer*, uint64_t>> slices;
     for (const Buffer& buffer : buffers_) {
       for (uint64_t offset = 0; offset < buffer.memory.size(); offset += kSliceBytes) {
         slices.emplace_back(&buffer, offset);
       }
     }
-    return ParallelFor(slices.size(), std::min(UsableCores(), kMaxThreads), [&](size_t i) {
+    const auto take = [&](size_t i) {
+      WL_RETURN_IF_ERROR(step());
       const auto [buffer, offset] = slices[i];
       const uint64_t bytes = std::min(kSliceBytes, buffer->memory.size() - offset);
       if (bytes >= kHugePageBytes) {
         WL_RETURN_IF_ERROR(buffer->MakeHuge(offset, RoundDown(bytes, kHugePageBytes), fallbacks));
       }
       return buffer->Populate(offset, bytes);
-    });
+    };
+    return Annotate(ParallelFor(slices.size(), std::min(UsableCores(), kMaxThreads), take), name_);
   }
 
  private:
@@ -198,12 +200,11 @@ class SharedHostRegion final : public Region {
 
 absl::StatusOr<std::unique_ptr<Region>> NewSharedHostRegion(std::string name,
                                                             std::span<const uint64_t> buffer_bytes,
-                                                            uint64_t bytes, Fallbacks& fallbacks) {
+                                                            uint64_t bytes) {
   WL_RETURN_IF_ERROR(CheckRoom(buffer_bytes, bytes));
   WL_ASSIGN_OR_RETURN(HostMemory addresses, HostMemory::Reserve(bytes));
   auto region = std::make_unique<SharedHostRegion>(std::move(name), std::move(addresses));
   WL_RETURN_IF_ERROR(region->Create(buffer_bytes));
-  WL_RETURN_IF_ERROR(region->MakeResident(fallbacks));
   return region;
 }
 

@@ -8,15 +8,14 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "loader/base/fallbacks.h"
 #include "loader/device/device.h"
 
 namespace weightlift {
 
-// Resident, and in huge pages where the system grants them. `name` starts the errors of Export.
+// In huge pages where the system grants them. `name` starts the region's errors.
 absl::StatusOr<std::unique_ptr<Region>> NewSharedHostRegion(std::string name,
                                                             std::span<const uint64_t> buffer_bytes,
-                                                            uint64_t bytes, Fallbacks& fallbacks);
+                                                            uint64_t bytes);
 
 // Maps the memfds that `next` gives over `addresses`, touching no page.
 absl::Status MapSharedBuffers(std::span<std::byte> addresses,

@@ -59,7 +59,9 @@ void WithRefusals(const std::vector<Refusal>& refusals, const std::function<void
 class SharedHostRegionTest : public testing::Test {
  protected:
   absl::StatusOr<std::unique_ptr<Region>> Allocate(const std::vector<uint64_t>& sizes = {kBytes}) {
-    return device->Allocate(sizes, Sharing::kShareable, fallbacks);
+    WL_ASSIGN_OR_RETURN(auto region, device->Allocate(sizes, Sharing::kShareable, fallbacks));
+    WL_RETURN_IF_ERROR(region->MakeResident(fallbacks, absl::OkStatus));
+    return region;
   }
 
   absl::StatusOr<std::unique_ptr<Region>> Import(int fd, Access access, uint64_t bytes = kBytes) {
@@ -103,6 +105,13 @@ class SharedHostRegionTest : public testing::Test {
   std::unique_ptr<Device> device = OpenDevice({.name = "cpu:0"}).value();
   Fallbacks fallbacks;
 };
+
+TEST_F(SharedHostRegionTest, TakingPagesCanBeCalledOff) {
+  WL_ASSERT_OK_AND_ASSIGN(const auto region,
+                          device->Allocate(std::vector{kBytes}, Sharing::kShareable, fallbacks));
+  EXPECT_THAT(region->MakeResident(fallbacks, [] { return absl::CancelledError("enough"); }),
+              IsError(absl::StatusCode::kCancelled, "enough"));
+}
 
 TEST_F(SharedHostRegionTest, ReadersCannotWrite) { ExpectReadersCannotWrite(); }
 

@@ -120,7 +120,8 @@ class Load {
       owned_.push_back(OpenDevice(info).value());
       devices_.push_back(owned_.back().get());
     }
-    weights_.emplace(Weights::Allocate(host_, devices_, Sharing::kPrivate, fallbacks_).value());
+    weights_.emplace(
+        Weights::Allocate(host_, devices_, Sharing::kPrivate, fallbacks_, progress_, {}).value());
   }
 
   absl::StatusOr<ReadCounts> Run(const std::stop_token& stop = {}) {

@@ -7,7 +7,8 @@
 namespace weightlift {
 
 absl::StatusOr<Weights> Weights::Allocate(const HostPlan& plan, std::span<Device* const> devices,
-                                          Sharing sharing, Fallbacks& fallbacks) {
+                                          Sharing sharing, Fallbacks& fallbacks, Progress& progress,
+                                          const std::stop_token& stop) {
   CHECK_EQ(devices.size(), plan.devices().size());
   Weights weights(plan, devices);
   // A GPU takes a good part of a second to set up, and several can do so at once.
@@ -16,7 +17,11 @@ absl::StatusOr<Weights> Weights::Allocate(const HostPlan& plan, std::span<Device
     const std::vector<uint64_t>& buffers = plan.devices()[i].buffers;
     if (buffers.empty()) return absl::OkStatus();
     WL_ASSIGN_OR_RETURN(weights.regions_[i], devices[i]->Allocate(buffers, sharing, fallbacks));
-    return absl::OkStatus();
+    return weights.regions_[i]->MakeResident(fallbacks, [&] {
+      ++progress.steps;
+      return stop.stop_requested() ? absl::CancelledError("the load was cancelled")
+                                   : absl::OkStatus();
+    });
   }));
   return weights;
 }

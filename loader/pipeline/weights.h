@@ -3,12 +3,14 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <stop_token>
 #include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "loader/base/fallbacks.h"
 #include "loader/device/device.h"
+#include "loader/pipeline/progress.h"
 #include "loader/plan/host_plan.h"
 #include "loader/plan/placement.h"
 
@@ -20,7 +22,8 @@ class Weights {
   // Takes the planned buffers on every device, or nothing. The plan and the devices, of which
   // there are as many as planned, outlive the result.
   static absl::StatusOr<Weights> Allocate(const HostPlan& plan, std::span<Device* const> devices,
-                                          Sharing sharing, Fallbacks& fallbacks);
+                                          Sharing sharing, Fallbacks& fallbacks, Progress& progress,
+                                          const std::stop_token& stop);
 
   const HostPlan& plan() const { return *plan_; }
   const Placement& placement() const { return placement_; }
