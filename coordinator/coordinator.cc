@@ -97,7 +97,9 @@ std::shared_ptr<LoadEntry> Coordinator::AddRequest(const v1::LoadRequest& reques
   record.set_id(next_id_++);
   *record.mutable_request() = request;
   record.mutable_request()->DiscardUnknownFields();
-  return Add(std::move(record), now);
+  std::shared_ptr<LoadEntry> entry = Add(std::move(record), now);
+  entry->requested = absl::ToUnixMicros(now);
+  return entry;
 }
 
 std::shared_ptr<LoadEntry> Coordinator::Add(internal::LoadRecord record, absl::Time now) {
@@ -126,12 +128,19 @@ absl::StatusOr<Coordinator::Ticket> Coordinator::Unload(const std::string& name,
   std::erase_if(named, [&](const auto& entry) { return !IsListed(*entry, fleet_); });
   if (named.empty()) return NoSuchModel(name);
   for (const std::shared_ptr<LoadEntry>& entry : named) {
+    entry->unloaded = true;
     entry->load.Release(entry->load.phase() < Phase::kRecovering
                             ? absl::CancelledError("the load was cancelled by an unload")
                             : absl::OkStatus(),
                         now);
   }
   return named.front();
+}
+
+void Coordinator::AbandonPlan(const Ticket& ticket, absl::Time now) {
+  if (LoadEntry* entry = registry_.Find(ticket->id()); entry != nullptr && entry->name().empty()) {
+    entry->load.Release(absl::CancelledError("the client has gone"), now);
+  }
 }
 
 void Coordinator::Drain(absl::Time now) {

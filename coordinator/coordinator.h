@@ -33,6 +33,8 @@ class Coordinator {
   absl::StatusOr<Ticket> SubmitPlan(const v1::PlanRequest& plan, absl::Time now);
   absl::StatusOr<Ticket> Cancel(const std::string& name, absl::Status cause, absl::Time now);
   absl::StatusOr<Ticket> Unload(const std::string& name, absl::Time now);
+  // Ends a dry run that nobody waits for. A load goes on.
+  void AbandonPlan(const Ticket& ticket, absl::Time now);
   // Refuses new loads from now on, and ends those that still wait for hosts.
   void Drain(absl::Time now);
 

@@ -246,12 +246,13 @@ bool Load::IsDone(size_t host, absl::Time now) const {
     case Phase::kStaging:
       return phase == Part::STAGED && seats_[host].staged && member->connected();
     case Phase::kCommitting:
-      // After a restart, hosts come back one by one.
+      // A host that is away gets a while to come back, also after a restart of the coordinator.
       if (member == nullptr) return now - phase_since_ > timeouts_.reconnect;
+      if (!member->connected()) return member->LostFor(now) > timeouts_.reconnect;
       [[fallthrough]];
     case Phase::kResident:
-      // A part that is gone, or whose host is, cannot hold up the others: it shows as missing.
-      return phase != Part::STAGED || member->LostFor(now) > timeouts_.reconnect;
+      // A part that is gone cannot hold up the others: it shows as missing.
+      return phase != Part::STAGED;
     default:
       return phase == Part::PHASE_UNSPECIFIED || phase == Part::RETIRED || !member->connected();
   }

@@ -16,6 +16,7 @@ std::string_view Defect(const Load& load, const Fleet& fleet, const std::string&
   if (member == nullptr) return "is not connected";
   const internal::Part* part = member->PartOf(load.record().id());
   if (part == nullptr || part->phase() > internal::Part::COMMITTED) return "has lost its part";
+  if (part->emptied()) return "could not load its part afresh";
   return part->phase() == internal::Part::COMMITTED ? "" : "has not committed its part";
 }
 
@@ -49,6 +50,15 @@ bool IsWhole(const Load& load, const Fleet& fleet) {
          });
 }
 
+std::string DescribeDefects(const Load& load, const Fleet& fleet) {
+  std::vector<std::string> defects;
+  for (const std::string& worker : load.record().workers()) {
+    const std::string_view defect = Defect(load, fleet, worker);
+    if (!defect.empty()) defects.push_back(absl::StrCat(fleet.LabelOf(worker), " ", defect));
+  }
+  return ListSome(defects);
+}
+
 bool IsListed(const LoadEntry& entry, const Fleet& fleet) {
   return entry.load.phase() != Load::Phase::kEnded || IsHeld(entry.load, fleet);
 }
@@ -64,14 +74,9 @@ v1::Model ViewOf(const LoadEntry& entry, const Fleet& fleet) {
   for (const v1::HostReport& host : load.report().hosts()) {
     model.set_total_bytes(model.total_bytes() + host.storage_bytes());
   }
-  std::vector<std::string> defects;
   for (const std::string& worker : load.record().workers()) {
     v1::Model::Host& host = *model.add_hosts();
     host.set_worker_id(worker);
-    if (const std::string_view defect = Defect(load, fleet, worker);
-        model.state() == v1::Model::INCOMPLETE && !defect.empty()) {
-      defects.push_back(absl::StrCat(fleet.LabelOf(worker), " ", defect));
-    }
     const internal::Part* part = fleet.PartOn(worker, entry.id());
     if (part == nullptr) continue;
     host.set_bytes(std::reduce(part->device_bytes().begin(), part->device_bytes().end()));
@@ -80,7 +85,7 @@ v1::Model ViewOf(const LoadEntry& entry, const Fleet& fleet) {
     model.set_done_bytes(model.done_bytes() + part->done_bytes());
   }
   if (model.state() == v1::Model::READY) model.set_total_bytes(model.done_bytes());
-  model.set_detail(ListSome(defects));
+  if (model.state() == v1::Model::INCOMPLETE) model.set_detail(DescribeDefects(load, fleet));
   if (model.state() == v1::Model::WAITING && !entry.missing.empty()) {
     model.set_detail(absl::StrCat("waiting for ", entry.missing));
   }

@@ -16,6 +16,9 @@ namespace weightlift {
 // worked out from the hosts' latest states.
 bool IsWhole(const Load& load, const Fleet& fleet);
 
+// Why it is not: "worker w1 has lost its part".
+std::string DescribeDefects(const Load& load, const Fleet& fleet);
+
 // Whether it is loading, or may hold memory.
 bool IsListed(const LoadEntry& entry, const Fleet& fleet);
 

@@ -24,6 +24,10 @@ struct LoadEntry {
   std::string missing;
   // It has been ready at some time.
   bool was_whole = false;
+  // A client has unloaded it.
+  bool unloaded = false;
+  // When it was requested, on the scale of LoadRecord.order.
+  uint64_t requested = 0;
   // Set if it turned out, once the workers were back, to repeat a request from before a restart.
   std::shared_ptr<const LoadEntry> same_as;
 
@@ -48,7 +52,7 @@ class Registry {
   // The latest first.
   LoadEntries Named(const std::string& name) const;
 
-  // Forgets the oldest loads that have ended and are gone from all connected workers.
+  // Forgets the oldest loads that have ended and are gone from all workers.
   void Prune(const Fleet& fleet);
 
  private:

@@ -8,6 +8,7 @@
 #include "coordinator/membership.h"
 #include "coordinator/model_view.h"
 #include "coordinator/recovery.h"
+#include "coordinator/requests.h"
 #include "loader/base/text.h"
 
 namespace weightlift {
@@ -69,8 +70,9 @@ void Scheduler::Start(LoadEntry& entry, absl::Time now) const {
     if (other.get() == &entry) continue;
     if (other->running()) return;
     if (ShareRequest(entry, *other) && !other->abandoned()) {
-      entry.same_as = other;
-      return load.Release(absl::AlreadyExistsError("it repeats an earlier request"), now);
+      if (IsSameLoad(other->load.request(), request)) entry.same_as = other;
+      return load.Release(absl::AlreadyExistsError("the request id belongs to a different load"),
+                          now);
     }
     version = std::max(version, other->load.record().version() + 1);
     order = std::max(order, other->load.record().order() + 1);
@@ -98,11 +100,14 @@ void Scheduler::Admit(LoadEntry& entry, absl::Time now) const {
   verdict.Update(CheckFit(load.report(), fleet_, ledger));
   if (verdict.ok()) return load.Admit(replaced_ids, now);
 
-  const bool freeing = std::ranges::any_of(
-      std::views::values(registry_.all()),
-      [](const auto& other) { return other->load.phase() == Phase::kReleasing; });
-  // Memory may be on its way back, and so may the news that a program has let go.
-  const absl::Duration patience = freeing ? timeouts_.release : timeouts_.news;
+  // Memory that is being freed still counts, and what is being allocated may count twice. So may
+  // a program that has only just let go.
+  const bool in_flux =
+      std::ranges::any_of(std::views::values(registry_.all()), [](const auto& other) {
+        const Phase phase = other->load.phase();
+        return phase == Phase::kStaging || phase == Phase::kReleasing;
+      });
+  const absl::Duration patience = in_flux ? timeouts_.release : timeouts_.news;
   if (now - load.phase_since() >= patience) load.Release(std::move(verdict), now);
 }
 
@@ -127,11 +132,15 @@ void Scheduler::Stage(LoadEntry& entry, absl::Time now) const {
 
 void Scheduler::Supersede(LoadEntry& entry, absl::Time now) const {
   entry.was_whole = entry.was_whole || IsWhole(entry.load, fleet_);
+  // Else it would hide the old version on some hosts only. A recovered one may have been whole.
+  if (!entry.was_whole && !entry.recovered) {
+    return entry.load.Release(
+        absl::AbortedError("the commit failed: " + DescribeDefects(entry.load, fleet_)), now);
+  }
   for (const std::shared_ptr<LoadEntry>& later : registry_.Named(entry.name())) {
     if (later->load.record().order() <= entry.load.record().order()) continue;
     // One that was unloaded counts too: this one was away when the name was dropped.
-    const bool unloaded = !later->live() && later->load.outcome().ok();
-    if (later->was_whole || unloaded) return entry.load.Release(absl::OkStatus(), now);
+    if (later->was_whole || later->unloaded) return entry.load.Release(absl::OkStatus(), now);
   }
 }
 

@@ -85,7 +85,10 @@ absl::StatusOr<v1::Model> AwaitEnd(Hub& hub, const Coordinator::Ticket& ticket, 
     model = ViewWithReport(*ticket, coordinator.fleet());
     return true;
   })) {
-    if (is_gone()) return Gone();
+    if (!is_gone()) continue;
+    hub.Act(
+        [&](Coordinator& coordinator, absl::Time now) { coordinator.AbandonPlan(ticket, now); });
+    return Gone();
   }
   return model;
 }

@@ -150,5 +150,59 @@ TEST_F(CoordinatorTest, ARestartedWorkerLeavesItsModelsIncomplete) {
   EXPECT_EQ(UsedMiB(0), 2U);
 }
 
+TEST_F(CoordinatorTest, ACommitThatLosesAHostLeavesTheOldVersion) {
+  WL_ASSERT_OK(Finish(Submit(ModelRequest("m", 2, {"w0", "w1"}))));
+  cluster_.on_command = [&](const ModelWorker& worker, const internal::Command& command) {
+    if (worker.id() == "w2" && command.has_commit()) cluster_.Disconnect(2);
+    return cluster_.hosts()[2].connected || worker.id() != "w2";
+  };
+  EXPECT_THAT(Finish(Submit(ModelRequest("m", 4, {"w0", "w2"}))),
+              IsError(StatusCode::kAborted, "the commit failed: worker w2"));
+  EXPECT_EQ(Get("m").version(), 1U);
+  EXPECT_EQ(UsedMiB(0), 2U);
+}
+
+TEST_F(CoordinatorTest, AnIdFromBeforeARestartVouchesOnlyForTheSameLoad) {
+  v1::LoadRequest request = ModelRequest("m", 2, {"w0"});
+  request.set_request_id("once");
+  WL_ASSERT_OK(Finish(Submit(request)));
+  RestartCoordinator();
+  request.mutable_spec()->set_checkpoint("4");
+  const Ticket other = Submit(request);
+  EXPECT_THAT(Finish(other), IsError(StatusCode::kAlreadyExists, "different load"));
+  EXPECT_EQ(other->same_as, nullptr);
+}
+
+TEST_F(CoordinatorTest, TheLatestRequestMayBeOneThatNeverGotItsHosts) {
+  WL_ASSERT_OK(Finish(Submit(ModelRequest("m", 2, {"w0"}))));
+  v1::LoadRequest request = ModelRequest("m", 2, {"absent"});
+  request.set_wait_seconds(1);
+  const Ticket failed = Submit(request);
+  EXPECT_THAT(Finish(failed), IsError(StatusCode::kDeadlineExceeded, "worker absent"));
+  v1::ModelRequest latest;
+  latest.set_name("m");
+  EXPECT_EQ(FindModel(cluster_.coordinator(), latest, Prefer::kLatest).value(), failed);
+  EXPECT_EQ(Get("m").state(), v1::Model::READY);
+}
+
+TEST_F(CoordinatorTest, AnUnloadOutlastsManyLoadsWhileItsHostIsAway) {
+  WL_ASSERT_OK(Finish(Submit(ModelRequest("m", 2, {"w0"}))));
+  cluster_.Disconnect(0);
+  WL_ASSERT_OK(cluster_.coordinator().Unload("m", cluster_.now()));
+  for (int i = 0; i < 70; ++i) WL_ASSERT_OK(Finish(Submit(ModelRequest("other", 2, {"w1"}))));
+  cluster_.Connect(0);
+  cluster_.Run(absl::Seconds(5));
+  EXPECT_EQ(UsedMiB(0), 0U);
+}
+
+TEST_F(CoordinatorTest, AnAbandonedPlanStopsWaiting) {
+  v1::PlanRequest plan;
+  plan.mutable_spec()->set_checkpoint("2");
+  plan.add_workers("absent");
+  const Ticket ticket = cluster_.coordinator().SubmitPlan(plan, cluster_.now()).value();
+  cluster_.coordinator().AbandonPlan(ticket, cluster_.now());
+  EXPECT_FALSE(ticket->running());
+}
+
 }  // namespace
 }  // namespace weightlift
