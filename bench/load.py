@@ -1,9 +1,11 @@
 """Races weightlift against a raw read probe and its peers, on one file, cold and cached.
 
-Every setting of every contender runs in every round, each in a fresh process and in an order that
-rotates. A contender is judged by the setting with its best median.
+Every setting of every contender runs in every round, each in a fresh process and in a shuffled
+order, since a run is slower after some predecessors than after others. A contender is judged by the
+setting with its best median.
 """
 
+import random
 import statistics
 import sys
 from dataclasses import dataclass, field
@@ -17,6 +19,8 @@ from bench.settings import ROOT, Settings
 WEIGHTLIFT, PROBE, PEERS = "weightlift", "raw probe", ("safetensors", "fastsafetensors")
 # Shown, but not as a peer: this is a switch of torch's allocator, not a setting of the library.
 TUNED_TORCH = "safetensors with torch on huge pages"
+# These take under a second, and their ratio is close enough to 1 to need more runs a round.
+QUICK, QUICK_RUNS = (WEIGHTLIFT, PROBE), 4
 PROBE_TARGET, PEER_TARGET = 0.9, 2.5
 PREPARE = {"cold": page_cache.evict, "cached": page_cache.fill}
 
@@ -87,9 +91,11 @@ def race(checkpoint: Checkpoint, state: str, rounds: int) -> list[Entry]:
     for entry in entries:
         PREPARE[state](checkpoint.path)
         verify(entry, checkpoint)
+    turns = [e for e in entries for _ in range(QUICK_RUNS if e.contender in QUICK else 1)]
+    shuffler = random.Random(0)
     for number in range(rounds):
-        first = number * max(1, len(entries) // rounds) % len(entries)
-        for entry in entries[first:] + entries[:first]:
+        shuffler.shuffle(turns)
+        for entry in turns:
             PREPARE[state](checkpoint.path)
             free_memory.warm(checkpoint.tensor_bytes * 3 // 2)
             entry.runs.append(measure(entry.command, entry.env))
@@ -135,7 +141,8 @@ def run(settings: Settings) -> None:
     versions = ", ".join(f"{name} {version(name)}" for name in (*PEERS, "torch"))
     print(
         f"{checkpoint.tensor_bytes / 1e9:.2f} GB in {len(shapes)} tensors, into host memory. "
-        f"Medians of {settings.rounds} interleaved runs. {versions}.\n"
+        f"Medians of {settings.rounds} interleaved runs, and of {QUICK_RUNS * settings.rounds} for "
+        f"weightlift and the probe. {versions}.\n"
     )
     header = ["file", "contender", "setting", "GB/s", "range", "load (s)", "whole command (s)"]
     rows = [result_row(checkpoint, s, entry) for s, entries in races.items() for entry in entries]
