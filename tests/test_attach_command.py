@@ -147,3 +147,8 @@ def test_the_example(model, ranks):
     for output in outputs_of(BUILT / "examples/attach", model, "cpu", ranks):
         for tensor in SMALL_MODEL:
             assert f"\n{tensor.name} {tensor.dtype} " in output
+
+
+def test_the_command_can_be_an_mpi_program(model):
+    inner = ["weightlift", "load", model, "--devices", "cpu", "--json"]
+    assert len(launch(load_then(model, *inner), ranks=2).report()["hosts"]) == 2

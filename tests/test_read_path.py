@@ -54,6 +54,21 @@ def test_cold_data_is_read_directly_and_in_place(large_file):
     assert_shards(report, large_file)
 
 
+@pytest.mark.parametrize("cold", [False, True])
+def test_the_cache_is_seen_in_a_file_of_another_user(large_file, cold):
+    """For such a file, mincore calls every page cached."""
+    if os.geteuid() != 0 or not shutil.which("setpriv") or "direct" in refused_here(large_file):
+        pytest.skip("needs root, setpriv and direct I/O")
+    os.chown(large_file, 65534, 65534)
+    large_file.chmod(0o644)
+    if cold:
+        make_cold(large_file)
+    report = load(large_file, under=["setpriv", "--bounding-set=-all", "--inh-caps=-all"]).report()
+    route = "direct_bytes" if cold else "cached_bytes"
+    assert total(report, route) > 0.6 * int(report["checkpoint_bytes"])
+    assert_shards(report, large_file)
+
+
 def test_cached_data_is_copied_from_the_cache(large_file):
     report = load(large_file).report()
     assert total(report, "cached_bytes") == total(report, "storage_bytes")
