@@ -60,7 +60,9 @@ def test_the_summary_is_printed_once_and_lists_each_host(large_file):
     summary = weightlift("load", large_file, *flags, ranks=2).succeeded().stdout
     assert summary.count("fsdp=4") == 1
     assert re.search(r"48(\.0+)? MiB", summary)
-    assert len(re.findall(r"^.*\b24(?:\.0+)? MiB", summary, re.MULTILINE)) >= 2
+    # Hosts that look alike share a row.
+    hosts = re.findall(r"^(\S+) +2 x cpu .*\b24(?:\.0+)? MiB", summary, re.MULTILINE)
+    assert hosts in (["0", "1"], ["0-1"])
     assert RATE.search(summary)
 
 
