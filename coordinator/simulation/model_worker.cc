@@ -89,7 +89,7 @@ bool ModelWorker::Attach() {
   for (auto& [id, part] : parts_) {
     const bool barred = std::ranges::any_of(parts_, [&](const auto& other) {
       const Part& later = other.second;
-      return later.phase < Wire::FAILED && std::ranges::count(later.replaces, id) != 0;
+      return later.phase < Wire::FAILED && later.replaces.contains(id);
     });
     if (part.phase == Wire::COMMITTED && !barred) newest = &part;
   }

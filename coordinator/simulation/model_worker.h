@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -24,7 +25,7 @@ class ModelWorker {
     uint64_t planned_bytes = 0;
     uint64_t steps = 0;
     uint32_t clients = 0;
-    std::vector<uint64_t> replaces;
+    std::set<uint64_t> replaces;
     absl::Status error;
   };
 
