@@ -85,13 +85,13 @@ bool ModelWorker::Fail(const absl::Status& error) {
 }
 
 bool ModelWorker::Attach() {
+  std::set<uint64_t> barred;
+  for (const auto& [id, part] : parts_) {
+    if (part.phase < Wire::FAILED) barred.insert(part.replaces.begin(), part.replaces.end());
+  }
   Part* newest = nullptr;
   for (auto& [id, part] : parts_) {
-    const bool barred = std::ranges::any_of(parts_, [&](const auto& other) {
-      const Part& later = other.second;
-      return later.phase < Wire::FAILED && later.replaces.contains(id);
-    });
-    if (part.phase == Wire::COMMITTED && !barred) newest = &part;
+    if (part.phase == Wire::COMMITTED && !barred.contains(id)) newest = &part;
   }
   if (newest != nullptr) ++newest->clients;
   return newest != nullptr;
