@@ -1,4 +1,5 @@
 import shutil
+import signal
 
 import pytest
 
@@ -12,6 +13,10 @@ from tests.support.stand_in import StandIn  # noqa: E402
 
 
 def pytest_sessionstart():
+    # A shell's background job or nohup ignores these, and so would every process that tests start.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
     if not shutil.which("weightlift"):
         raise pytest.UsageError("weightlift is not on PATH: use ./run test")
 
