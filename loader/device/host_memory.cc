@@ -7,7 +7,6 @@
 #include <limits>
 #include <optional>
 #include <string>
-#include <system_error>
 #include <utility>
 
 #include "absl/log/check.h"
@@ -22,14 +21,13 @@ namespace {
 
 absl::Status Refused(uint64_t bytes, int error) {
   return absl::ResourceExhaustedError(
-      absl::StrCat("cannot allocate ", FormatBytes(bytes),
-                   " of host memory: ", std::generic_category().message(error)));
+      absl::StrCat("cannot allocate ", FormatBytes(bytes), " of host memory: ", ErrnoText(error)));
 }
 
 // Asks for huge pages. Returns why they will not come, if they will not.
 std::optional<std::string> AskForHugePages(std::span<std::byte> memory) {
   if (madvise(memory.data(), memory.size(), MADV_HUGEPAGE) != 0) {
-    return "madvise: " + std::generic_category().message(errno);
+    return "madvise: " + ErrnoText(errno);
   }
   // The advice is accepted even where it is then ignored. Values above 1 exempt advised memory.
   if (prctl(PR_GET_THP_DISABLE, 0, 0, 0, 0) == 1) return "turned off for this process";
