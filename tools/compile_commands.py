@@ -47,7 +47,10 @@ def for_clang(arguments: list[str]) -> list[str]:
 
 def write() -> dict[str, list[str]]:
     """Builds the generated headers and returns each source's command. Paths are from the root."""
-    headers = bazel("query", r'filter("\.h$", kind("generated file", //...))').split()
+    # Files are targets only under `:*`.
+    headers = bazel("query", r'filter("\.h$", kind("generated file", //...:*))').split()
+    if not headers:
+        raise RuntimeError("bazel query found no generated headers")
     bazel("build", *headers)
     graph = json.loads(bazel("aquery", "--output=jsonproto", "mnemonic(CppCompile, //...)"))
     library = standard_library_flags()
