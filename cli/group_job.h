@@ -7,8 +7,8 @@
 #include "cli/progress_display.h"
 #include "cli/roll_call.h"
 #include "coordinator/coordinator.h"
-#include "coordinator/group.h"
 #include "loader/base/waker.h"
+#include "mpi/group.h"
 #include "worker/worker.h"
 
 namespace weightlift {

@@ -6,8 +6,8 @@
 
 #include "absl/status/statusor.h"
 #include "cli/flags.h"
-#include "coordinator/group.h"
 #include "loader/device/device.h"
+#include "mpi/group.h"
 #include "weightlift/v1/load.pb.h"
 
 namespace weightlift {

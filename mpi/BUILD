@@ -1,0 +1,15 @@
+package(default_visibility = [
+    "//cli:__subpackages__",
+    "//worker/transport:__pkg__",
+])
+
+cc_library(
+    name = "group",
+    srcs = [
+        "group.cc",
+        "mpi_library.cc",
+        "mpi_library.h",
+    ],
+    hdrs = ["group.h"],
+    deps = ["//loader/base"],
+)

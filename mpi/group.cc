@@ -1,0 +1,160 @@
+#include "mpi/group.h"
+
+#include <climits>
+#include <cstdlib>
+#include <list>
+#include <numeric>
+#include <thread>
+#include <utility>
+
+#include "absl/log/check.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "loader/base/machine.h"
+#include "loader/base/status.h"
+#include "mpi/mpi_library.h"
+
+namespace weightlift {
+namespace {
+
+class SoleProcess final : public Group {
+ public:
+  int rank() const override { return 0; }
+  int size() const override { return 1; }
+  std::vector<std::string> AllGather(const std::string& bytes) override { return {bytes}; }
+  void Send(int to, int /*tag*/, std::shared_ptr<const std::string> /*bytes*/) override {
+    CHECK_EQ(to, -1) << "there is no other rank";
+  }
+  std::optional<Message> Poll() override { return std::nullopt; }
+};
+
+class MpiGroup final : public Group {
+ public:
+  explicit MpiGroup(const MpiLibrary& mpi) : mpi_(mpi) {
+    int granted = 0;
+    mpi_.MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &granted);
+    mpi_.MPI_Comm_rank(mpi_.world, &rank_);
+    mpi_.MPI_Comm_size(mpi_.world, &size_);
+  }
+
+  ~MpiGroup() override {
+    // A synchronous send completes only once it is received. So when every rank has seen its own
+    // complete, nothing is in flight, as MPI_Finalize demands.
+    while (!sends_.empty()) Idle();
+    MPI_Request barrier = nullptr;
+    mpi_.MPI_Ibarrier(mpi_.world, &barrier);
+    while (!IsComplete(barrier)) Idle();
+    mpi_.MPI_Finalize();
+  }
+
+  int rank() const override { return rank_; }
+  int size() const override { return size_; }
+
+  std::vector<std::string> AllGather(const std::string& bytes) override {
+    const int count = CountOf(bytes);
+    std::vector<int> counts(size_);
+    mpi_.MPI_Allgather(&count, 1, mpi_.int_type, counts.data(), 1, mpi_.int_type, mpi_.world);
+    std::vector<int> offsets(size_);
+    std::exclusive_scan(counts.begin(), counts.end(), offsets.begin(), 0);
+    std::string joined(offsets.back() + counts.back(), '\0');
+    mpi_.MPI_Allgatherv(bytes.data(), count, mpi_.byte_type, joined.data(), counts.data(),
+                        offsets.data(), mpi_.byte_type, mpi_.world);
+    std::vector<std::string> all;
+    all.reserve(size_);
+    for (int i = 0; i < size_; ++i) all.push_back(joined.substr(offsets[i], counts[i]));
+    return all;
+  }
+
+  void Send(int to, int tag, std::shared_ptr<const std::string> bytes) override {
+    Sending& send = sends_.emplace_back(std::move(bytes));
+    mpi_.MPI_Issend(send.bytes->data(), CountOf(*send.bytes), mpi_.byte_type, to, tag, mpi_.world,
+                    &send.request);
+  }
+
+  std::optional<Message> Poll() override {
+    sends_.remove_if([&](Sending& send) { return IsComplete(send.request); });
+    int found = 0;
+    MPI_Status status;
+    mpi_.MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, mpi_.world, &found, &status);
+    if (found == 0) return std::nullopt;
+    int count = 0;
+    mpi_.MPI_Get_count(&status, mpi_.byte_type, &count);
+    Message message{status.MPI_SOURCE, status.MPI_TAG, std::string(count, '\0')};
+    mpi_.MPI_Recv(message.bytes.data(), count, mpi_.byte_type, message.from, message.tag,
+                  mpi_.world, &status);
+    return message;
+  }
+
+ private:
+  struct Sending {
+    std::shared_ptr<const std::string> bytes;
+    MPI_Request request = nullptr;
+  };
+
+  static int CountOf(const std::string& bytes) {
+    CHECK_LE(bytes.size(), size_t{INT_MAX});
+    return static_cast<int>(bytes.size());
+  }
+
+  bool IsComplete(MPI_Request& request) const {
+    int complete = 0;
+    MPI_Status status;
+    mpi_.MPI_Test(&request, &complete, &status);
+    return complete != 0;
+  }
+
+  void Idle() {
+    if (!Poll().has_value()) std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
+
+  MpiLibrary mpi_;
+  int rank_ = 0;
+  int size_ = 0;
+  std::list<Sending> sends_;
+};
+
+// 0 if the variable is not a number.
+int NumberIn(const char* variable) {
+  int number = 0;
+  return absl::SimpleAtoi(EnvironmentVariable(variable), &number) ? number : 0;
+}
+
+// Open MPI spends over a second looking for networks, of which ranks on one machine need none.
+std::unique_ptr<MpiGroup> StartMpi(const MpiLibrary& mpi, bool one_machine) {
+  constexpr const char* kPml = "OMPI_MCA_pml";
+  constexpr const char* kBtl = "OMPI_MCA_btl";
+  if (!one_machine || !EnvironmentVariable(kPml).empty() || !EnvironmentVariable(kBtl).empty()) {
+    return std::make_unique<MpiGroup>(mpi);
+  }
+  // NOLINTBEGIN(concurrency-mt-unsafe): we have started no thread so far.
+  setenv(kPml, "ob1", 1);
+  setenv(kBtl, "^tcp,ofi,uct,openib,usnic", 1);
+  auto group = std::make_unique<MpiGroup>(mpi);
+  // A command that runs after the load makes its own choice.
+  unsetenv(kPml);
+  unsetenv(kBtl);
+  // NOLINTEND(concurrency-mt-unsafe)
+  return group;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Group>> JoinGroup() {
+  const int ranks = NumberIn("OMPI_COMM_WORLD_SIZE");
+  if (ranks > 1 || (ranks == 0 && !EnvironmentVariable("PMIX_RANK").empty())) {
+    WL_ASSIGN_OR_RETURN(const MpiLibrary mpi, LoadMpi());
+    auto group = StartMpi(mpi, ranks > 1 && ranks == NumberIn("OMPI_COMM_WORLD_LOCAL_SIZE"));
+    if (ranks == 0 || group->size() == ranks) return group;
+    return absl::FailedPreconditionError(
+        absl::StrCat("mpirun started ", ranks, " ranks, but the MPI library sees ", group->size(),
+                     "; use the mpirun that belongs to that library"));
+  }
+  if (ranks == 0 && NumberIn("PMI_SIZE") > 1) {
+    return absl::FailedPreconditionError(
+        "this process was started by a launcher that speaks PMI, such as MPICH's; use Open MPI's "
+        "mpirun, or srun --mpi=pmix");
+  }
+  return std::make_unique<SoleProcess>();
+}
+
+}  // namespace weightlift

@@ -1,0 +1,43 @@
+// The processes of one launch: the ranks of mpirun, or one process alone.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace weightlift {
+
+// For the thread that joined it. Messages from one rank to another arrive in order. A failure of
+// the transport itself ends the job, as MPI does by default.
+class Group {
+ public:
+  struct Message {
+    int from = 0;
+    int tag = 0;
+    std::string bytes;
+  };
+
+  // Waits for all ranks to get this far, and drops the messages that nobody has received.
+  virtual ~Group() = default;
+
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+
+  // Every rank's `bytes`, by rank. Waits for them.
+  virtual std::vector<std::string> AllGather(const std::string& bytes) = 0;
+
+  // To another rank. Does not wait.
+  virtual void Send(int to, int tag, std::shared_ptr<const std::string> bytes) = 0;
+
+  // Does not wait. Sends make headway only while this is being called.
+  virtual std::optional<Message> Poll() = 0;
+};
+
+// Joins the MPI job that started this process, if one did. MPI is loaded only then. Refuses a
+// launcher whose ranks would each take themselves for the whole job.
+absl::StatusOr<std::unique_ptr<Group>> JoinGroup();
+
+}  // namespace weightlift

@@ -1,0 +1,40 @@
+// Open MPI, loaded at run time so that only mpirun needs it.
+#pragma once
+
+#define OMPI_SKIP_MPICXX
+#include <mpi.h>
+
+#include "absl/status/statusor.h"
+
+#define WL_MPI_FUNCTIONS(X) \
+  X(MPI_Allgather)          \
+  X(MPI_Allgatherv)         \
+  X(MPI_Comm_rank)          \
+  X(MPI_Comm_size)          \
+  X(MPI_Finalize)           \
+  X(MPI_Get_count)          \
+  X(MPI_Ibarrier)           \
+  X(MPI_Init_thread)        \
+  X(MPI_Iprobe)             \
+  X(MPI_Issend)             \
+  X(MPI_Recv)               \
+  X(MPI_Test)
+
+namespace weightlift {
+
+struct MpiLibrary {
+// NOLINTNEXTLINE(bugprone-macro-parentheses): `name` is declared here.
+#define WL_DECLARE(name) decltype(&::name) name = nullptr;
+  WL_MPI_FUNCTIONS(WL_DECLARE)
+#undef WL_DECLARE
+
+  // In Open MPI, MPI_COMM_WORLD and the types are addresses within the library.
+  MPI_Comm world = nullptr;
+  MPI_Datatype byte_type = nullptr;
+  MPI_Datatype int_type = nullptr;
+};
+
+// The library stays loaded.
+absl::StatusOr<MpiLibrary> LoadMpi();
+
+}  // namespace weightlift
