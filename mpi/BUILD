@@ -8,8 +8,10 @@ cc_library(
     srcs = [
         "group.cc",
         "mpi_library.cc",
+    ],
+    hdrs = [
+        "group.h",
         "mpi_library.h",
     ],
-    hdrs = ["group.h"],
     deps = ["//loader/base"],
 )

@@ -21,6 +21,7 @@ class SoleProcess final : public Group {
  public:
   int rank() const override { return 0; }
   int size() const override { return 1; }
+  const MpiLibrary* library() const override { return nullptr; }
   std::vector<std::string> AllGather(const std::string& bytes) override { return {bytes}; }
   void Send(int to, int /*tag*/, std::shared_ptr<const std::string> /*bytes*/) override {
     CHECK_EQ(to, -1) << "there is no other rank";
@@ -49,6 +50,7 @@ class MpiGroup final : public Group {
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }
+  const MpiLibrary* library() const override { return &mpi_; }
 
   std::vector<std::string> AllGather(const std::string& bytes) override {
     const int count = CountOf(bytes);

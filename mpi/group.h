@@ -10,6 +10,8 @@
 
 namespace weightlift {
 
+struct MpiLibrary;
+
 // For the thread that joined it. Messages from one rank to another arrive in order. A failure of
 // the transport itself ends the job, as MPI does by default.
 class Group {
@@ -25,6 +27,9 @@ class Group {
 
   virtual int rank() const = 0;
   virtual int size() const = 0;
+
+  // Null without MPI.
+  virtual const MpiLibrary* library() const = 0;
 
   // Every rank's `bytes`, by rank. Waits for them.
   virtual std::vector<std::string> AllGather(const std::string& bytes) = 0;

@@ -9,6 +9,7 @@
 #define WL_MPI_FUNCTIONS(X) \
   X(MPI_Allgather)          \
   X(MPI_Allgatherv)         \
+  X(MPI_Comm_dup)           \
   X(MPI_Comm_rank)          \
   X(MPI_Comm_size)          \
   X(MPI_Finalize)           \
@@ -16,9 +17,11 @@
   X(MPI_Ibarrier)           \
   X(MPI_Init_thread)        \
   X(MPI_Iprobe)             \
+  X(MPI_Irecv)              \
   X(MPI_Issend)             \
   X(MPI_Recv)               \
-  X(MPI_Test)
+  X(MPI_Test)               \
+  X(MPI_Testsome)
 
 namespace weightlift {
 

@@ -2,6 +2,7 @@ package(default_visibility = [
     "//cli:__pkg__",
     "//coordinator/server:__pkg__",
     "//worker/link:__pkg__",
+    "//worker/transport:__pkg__",
 ])
 
 cc_library(

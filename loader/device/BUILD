@@ -42,16 +42,21 @@ cc_library(
 )
 
 cc_library(
+    name = "shared_host_region",
+    srcs = ["shared_host_region.cc"],
+    hdrs = ["shared_host_region.h"],
+    visibility = ["//worker/transport:__pkg__"],
+    deps = [":host_memory"],
+)
+
+cc_library(
     name = "host_device",
-    srcs = [
-        "host_device.cc",
-        "shared_host_region.cc",
-        "shared_host_region.h",
-    ],
+    srcs = ["host_device.cc"],
     hdrs = ["host_device.h"],
     deps = [
         ":buffers",
         ":host_memory",
+        ":shared_host_region",
     ],
 )
 

@@ -28,3 +28,87 @@ cc_library(
     hdrs = ["fake_transport.h"],
     deps = [":port_core"],
 )
+
+cc_library(
+    name = "peer_address",
+    srcs = ["peer_address.cc"],
+    hdrs = ["peer_address.h"],
+    visibility = ["//visibility:private"],
+    deps = [
+        "//loader/base",
+        "@env//:crypto",
+    ],
+)
+
+cc_library(
+    name = "grpc",
+    srcs = [
+        "grpc_link.cc",
+        "grpc_listener.cc",
+    ],
+    hdrs = [
+        "grpc_link.h",
+        "grpc_listener.h",
+        "grpc_wire.h",
+    ],
+    visibility = ["//visibility:private"],
+    deps = [
+        ":peer_address",
+        ":port_core",
+        "//rpc:endpoint",
+        "@env//:grpc",
+    ],
+)
+
+cc_library(
+    name = "neighbourhood",
+    srcs = [
+        "neighbour_socket.cc",
+        "neighbourhood.cc",
+    ],
+    hdrs = [
+        "neighbour_socket.h",
+        "neighbourhood.h",
+    ],
+    visibility = ["//visibility:private"],
+    deps = [
+        ":peer_address",
+        ":port_core",
+        "//loader/device:shared_host_region",
+        "//worker/client:wire",
+    ],
+)
+
+cc_library(
+    name = "socket_transport",
+    srcs = ["socket_transport.cc"],
+    hdrs = ["socket_transport.h"],
+    deps = [
+        ":grpc",
+        ":neighbourhood",
+    ],
+)
+
+cc_library(
+    name = "mpi_transport",
+    srcs = [
+        "mpi_traffic.cc",
+        "mpi_traffic.h",
+        "mpi_transport.cc",
+    ],
+    hdrs = ["mpi_transport.h"],
+    deps = [
+        ":port_core",
+        "//mpi:group",
+    ],
+)
+
+cc_binary(
+    name = "throughput",
+    srcs = ["throughput.cc"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":mpi_transport",
+        ":socket_transport",
+    ],
+)

@@ -156,7 +156,7 @@ class FakeNetwork::Node final : public Transport {
     std::unique_lock lock(state_.mutex);
     if (!absl::ConsumePrefix(&address, kScheme) || !absl::SimpleAtoi(address, &to) ||
         to >= state_.members.size()) {
-      return NewFailedLink(absl::InvalidArgumentError("the peer's address is garbled"));
+      return NewFailedLink(GarbledAddressError());
     }
     lock.unlock();
     return std::make_unique<Link>(state_, number_, to, port);

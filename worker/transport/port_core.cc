@@ -112,9 +112,11 @@ void PortCore::AwaitSlot(std::function<void(Slot)> waiter) {
   Serve(std::move(lock));
 }
 
-bool PortCore::HasWaiters() const {
+std::shared_ptr<void> PortCore::TryLend() {
   const std::scoped_lock lock(mutex_);
-  return !waiters_.empty();
+  if (!waiters_.empty() || lent_ >= options_.inbound_messages) return nullptr;
+  ++lent_;
+  return {this, [self = shared_from_this()](void*) { --self->lent_; }};
 }
 
 void PortCore::Serve(std::unique_lock<std::mutex> lock) {
@@ -226,6 +228,10 @@ absl::Status LinkClosedError() { return absl::CancelledError("the link was close
 
 absl::Status OversizeError() {
   return absl::InvalidArgumentError("the message is larger than the peer takes");
+}
+
+absl::Status GarbledAddressError() {
+  return absl::InvalidArgumentError("the peer's address is garbled");
 }
 
 std::unique_ptr<PeerLink> NewFailedLink(absl::Status error) {

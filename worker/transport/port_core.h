@@ -2,6 +2,7 @@
 // callbacks.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
@@ -45,7 +46,10 @@ class PortCore : public std::enable_shared_from_this<PortCore> {
   // First come, first served: perhaps at once, else on the thread that frees a slot. A port that
   // closes gives null.
   void AwaitSlot(std::function<void(Slot)> waiter);
-  bool HasWaiters() const;
+
+  // Lets a sender dispatch one message without a slot, for as long as the result exists. Null while
+  // anyone waits for a slot, and beyond one for each slot.
+  std::shared_ptr<void> TryLend();
 
   // Makes an Arrival. `on_gone` is called when that is destroyed, or with false if the port has
   // closed, and should own what `payload` points into.
@@ -65,7 +69,8 @@ class PortCore : public std::enable_shared_from_this<PortCore> {
 
   const PortOptions options_;
   const PortMemory memory_;
-  mutable std::mutex mutex_;
+  std::atomic<uint32_t> lent_ = 0;
+  std::mutex mutex_;
   std::condition_variable quiet_;
   std::vector<uint32_t> free_;
   std::deque<std::function<void(Slot)>> waiters_;
@@ -97,6 +102,7 @@ class PortTable {
 absl::Status NoSuchPortError();
 absl::Status LinkClosedError();
 absl::Status OversizeError();
+absl::Status GarbledAddressError();
 
 // Fails every message with `error`.
 std::unique_ptr<PeerLink> NewFailedLink(absl::Status error);

@@ -1,0 +1,16 @@
+// The sending end of a gRPC link.
+#pragma once
+
+#include <memory>
+
+#include "worker/transport/peer_address.h"
+#include "worker/transport/port_core.h"
+
+namespace weightlift {
+
+// On a connection of its own. With an `identity` it uses TLS, and accepts only the certificate that
+// `peer` pins.
+std::unique_ptr<PeerLink> NewGrpcLink(std::shared_ptr<PortCore> port, const PeerAddress& peer,
+                                      const std::optional<TlsIdentity>& identity);
+
+}  // namespace weightlift

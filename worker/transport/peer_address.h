@@ -1,0 +1,50 @@
+// What a worker of the service tells its peers, and the secrets in it.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+
+namespace weightlift {
+
+// Only `network` may be shown to anyone.
+struct PeerAddress {
+  // Equal for processes that share a loopback interface.
+  std::string scope;
+  std::string user;
+  std::string token;
+  // The name of an abstract Unix socket. Empty without shared memory.
+  std::string socket;
+  // HOST:PORT. Empty without gRPC.
+  std::string network;
+  // The SHA-256 of its certificate. Empty without TLS.
+  std::string pin;
+
+  // With this process's scope and user, and a new token.
+  static PeerAddress New();
+  static std::optional<PeerAddress> Parse(std::string_view text);
+  std::string Serialize() const;
+};
+
+inline constexpr size_t kSecretLength = 32;
+
+// In hexadecimal.
+std::string NewSecret();
+
+// Takes constant time.
+bool IsSameSecret(std::string_view a, std::string_view b);
+
+// A key and a certificate that it has signed itself, in PEM.
+struct TlsIdentity {
+  static absl::StatusOr<TlsIdentity> New();
+
+  std::string key;
+  std::string certificate;
+};
+
+// Empty if `certificate` is not one.
+std::string PinOf(std::string_view certificate);
+
+}  // namespace weightlift
