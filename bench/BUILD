@@ -5,6 +5,7 @@ filegroup(
     srcs = [
         ":read_probe",
         "//tests:attach_probe",
+        "//worker/transport:throughput",
     ],
 )
 

@@ -6,20 +6,17 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import load, memory, report, service
+from bench import cluster, load, memory, report, service
 from bench.settings import Settings
 
-BENCHMARKS: dict[str, Callable[[Settings], None]] = {
-    "load": load.run,
-    "memory": memory.run,
-    "service": service.run,
-}
+# How many timed runs each makes, unless told.
+ROUNDS = {"load": 5, "memory": 5, "service": 5, "cluster": 1}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}")
-    parser.add_argument("--rounds", type=int, default=5, help="timed runs of each (default: 5)")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(ROUNDS)}")
+    parser.add_argument("--rounds", type=int, help="timed runs of each (default: 5; cluster: 1)")
     parser.add_argument("--small", action="store_true", help="tiny checkpoints, to try it out")
     parser.add_argument(
         "--folder",
@@ -27,18 +24,27 @@ def main() -> None:
         default=Path(os.environ["WEIGHTLIFT_CACHE"]) / "bench",
         help="where checkpoints are kept, on the disk to be measured (default: %(default)s)",
     )
+    cluster.add_flags(parser)
     args = parser.parse_args()
-    if unknown := set(args.names) - set(BENCHMARKS):
+    if unknown := set(args.names) - set(ROUNDS):
         parser.error(f"no benchmark named {', '.join(sorted(unknown))}")
-    if args.rounds < 1:
+    if args.rounds is not None and args.rounds < 1:
         parser.error("--rounds must be at least 1")
+    if args.store_rate < 1:
+        parser.error("--store-rate must be at least 1")
 
     args.folder.mkdir(parents=True, exist_ok=True)
-    settings = Settings(args.folder.resolve(), args.rounds, args.small)
-    print(report.machine(settings.folder))
-    for name in args.names or BENCHMARKS:
+    folder = args.folder.resolve()
+    benchmarks: dict[str, Callable[[Settings], None]] = {
+        "load": load.run,
+        "memory": memory.run,
+        "service": service.run,
+        "cluster": lambda settings: cluster.run(settings, args),
+    }
+    print(report.machine(folder))
+    for name in args.names or ROUNDS:
         print(f"\n## {name}\n", flush=True)
-        BENCHMARKS[name](settings)
+        benchmarks[name](Settings(folder, args.rounds or ROUNDS[name], args.small))
 
 
 if __name__ == "__main__":

@@ -28,7 +28,10 @@ class Checkpoint:
 
 def llama_shapes(layers: int = 16, shrink: int = 1) -> Shapes:
     """Llama-3.2-1B's, or with every dimension divided by `shrink`."""
-    width, key_width, hidden, vocabulary = (n // shrink for n in (2048, 512, 8192, 128_256))
+    return decoder_shapes(layers, *(n // shrink for n in (2048, 512, 8192, 128_256)))
+
+
+def decoder_shapes(layers: int, width: int, key_width: int, hidden: int, vocabulary: int) -> Shapes:
     layer_shapes = {
         "input_layernorm": [width],
         "mlp.down_proj": [width, hidden],

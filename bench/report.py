@@ -12,9 +12,28 @@ def progress(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+def row(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return "\n".join(map(row, [header, ["---"] * len(header), *rows]))
+
+
+def print_row(cells: Sequence[str]) -> None:
+    print(row(cells), flush=True)
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "missed"
+
+
+def at_most(value: float, target: float) -> str:
+    return f"{value:.3f} ({verdict(value <= target)})"
+
+
+def at_least(value: float, target: float) -> str:
+    return f"{value:.2f} ({verdict(value >= target)})"
 
 
 def cores() -> int:

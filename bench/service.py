@@ -6,10 +6,10 @@ import time
 from collections import defaultdict
 from typing import NamedTuple
 
-from bench import checkpoints, cluster, free_memory, page_cache, report
+from bench import checkpoints, free_memory, loopback, page_cache, report
 from bench.checkpoints import Checkpoint
-from bench.cluster import Cluster
 from bench.load import PREPARE
+from bench.loopback import Cluster
 from bench.process import measure
 from bench.settings import Settings
 
@@ -100,7 +100,7 @@ def run_attach(settings: Settings) -> None:
     results: dict[Checkpoint, Timings] = {
         checkpoints.generate(settings.folder, each): defaultdict(list) for each in shapes
     }
-    with cluster.started(1, settings.folder) as service:
+    with loopback.started(1, settings.folder) as service:
         for checkpoint in results:
             verify(service, checkpoint)
         for number in range(settings.rounds):
@@ -142,7 +142,7 @@ def run_cycles(settings: Settings) -> None:
     checkpoint = checkpoints.generate(settings.folder, checkpoints.llama_shapes(shrink=8))
     page_cache.fill(checkpoint.path)
     usages: dict[str, list[Usage]] = defaultdict(list)
-    with cluster.started(CYCLE_WORKERS, settings.folder) as service:
+    with loopback.started(CYCLE_WORKERS, settings.folder) as service:
         for cycle in range(1, marks[-1] + 1):
             # A new name each time, so that whatever is kept for each name shows too.
             name = f"model{cycle}"

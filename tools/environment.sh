@@ -7,6 +7,8 @@ mkdir -p "$cache"
 cache=$(cd "$cache" && pwd)
 export WEIGHTLIFT_CACHE=$cache
 
+rattler='py-rattler>=0.20,<0.31'
+
 say() { echo "run: $*" >&2; }
 
 hash_of() { cat "$@" | sha256sum | cut -c1-12; }
@@ -32,7 +34,7 @@ install_toolchain() {
   say "installing the toolchain (3 GB) into $cache"
   rm -rf "$installer"
   PIP_ROOT_USER_ACTION=ignore PIP_USER=false PIP_REQUIRE_VIRTUALENV=false \
-    "$python" -m pip install --quiet --target "$installer" 'py-rattler>=0.20,<0.31'
+    "$python" -m pip install --quiet --target "$installer" "$rattler"
   PYTHONPATH=$installer "$python" "${root:?}/tools/install_toolchain.py" \
     "$root/environment.yml" "$toolchain" "$cache/conda"
 }
@@ -48,20 +50,49 @@ use_toolchain() {
   export PRTE_MCA_rmaps_default_mapping_policy=${PRTE_MCA_rmaps_default_mapping_policy:-:oversubscribe}
 }
 
-install_python() {
-  say "installing the Python packages of requirements/$1.txt"
-  export UV_CACHE_DIR=$cache/uv
+uv_install() {
   # uv does not read pip's configuration, which is where a mirror would be named.
   local index=${PIP_INDEX_URL:-$(python -m pip config get global.index-url 2>/dev/null || true)}
-  uv venv --quiet --python "$toolchain/bin/python" "$2"
-  uv pip install --quiet --python "$2/bin/python" ${index:+--default-index "$index"} \
-    --requirements "$root/requirements/$1.txt"
+  UV_CACHE_DIR=$cache/uv uv pip install --quiet ${index:+--default-index "$index"} "$@"
+}
+
+install_python() {
+  say "installing the Python packages of requirements/$1.txt"
+  UV_CACHE_DIR=$cache/uv uv venv --quiet --python "$toolchain/bin/python" "$2"
+  uv_install --python "$2/bin/python" --requirements "$root/requirements/$1.txt"
+}
+
+# requirement_files FILE: prints the path of requirements/FILE, and those of the files it includes.
+requirement_files() {
+  local flag file
+  echo "$root/requirements/$1"
+  while read -r flag file; do
+    if [[ $flag == -r ]]; then requirement_files "$file"; fi
+  done <"$root/requirements/$1"
 }
 
 # use_python NAME: puts a Python that has the packages of requirements/NAME.txt first on PATH.
 use_python() {
-  local venv
-  venv=$cache/python-$1-$(hash_of "$root/environment.yml" "$root"/requirements/*.txt)
+  local venv files
+  mapfile -t files < <(requirement_files "$1.txt")
+  venv=$cache/python-$1-$(hash_of "$root/environment.yml" "${files[@]}")
   install_once "$venv" install_python "$1" "$venv"
   export PATH=$venv/bin:$PATH
+}
+
+install_fuse() {
+  local python=$toolchain/bin/python installer=$cache/installer
+  say "installing libfuse"
+  rm -rf "$installer"
+  uv_install --python "$python" --target "$installer" "$rattler"
+  PYTHONPATH=$installer "$python" "$root/tools/install_toolchain.py" "$1" "$2" "$cache/conda"
+}
+
+# Provides libfuse to bench/rig, where that can run at all.
+use_fuse() {
+  [[ $EUID == 0 && -e /dev/fuse ]] || return 0
+  local list=$root/requirements/fuse.yml folder
+  folder=$cache/fuse-$(hash_of "$list")
+  install_once "$folder" install_fuse "$list" "$folder"
+  export FUSE_LIBRARY_PATH=$folder/lib/libfuse3.so
 }

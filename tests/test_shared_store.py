@@ -1,0 +1,72 @@
+"""Loads on several hosts that mount one store, with the bytes counted at the store."""
+
+import json
+from collections import Counter
+
+import pytest
+
+from bench import rig
+from bench.cluster.contenders import start_service
+from tests.support import checkpoints, oracle
+from tests.support.command import total
+
+HOSTS = 3
+# 36 MiB, so that headers and the rounding of reads to pages weigh little.
+TENSORS = [checkpoints.Tensor(f"layer{i}", "F16", (3072, 1536)) for i in range(4)]
+SIZE = sum(tensor.size for tensor in TENSORS)
+SLACK = 1.02
+
+
+@pytest.fixture
+def hosts(tmp_path):
+    if lacking := rig.missing():
+        pytest.skip(f"this needs {lacking}")
+    checkpoints.write_folder(tmp_path / "model", TENSORS, files=2)
+    with rig.started(tmp_path, HOSTS) as started:
+        yield started
+
+
+def load_command(*flags):
+    return ["weightlift", "load", f"{rig.MOUNT}/model", "--digest", "--json", *flags]
+
+
+def load_over_mpi(hosts, *flags):
+    return json.loads(hosts.run(hosts.mpirun(HOSTS, load_command("--devices", "cpu", *flags))))
+
+
+def served(hosts):
+    return sum(read.size for read in hosts.store_reads())
+
+
+def test_local_reads_a_replicated_model_once_for_each_host(hosts, tmp_path):
+    report = load_over_mpi(hosts, "--strategy", "local")
+    oracle.assert_shards(report, tmp_path / "model", mesh={"dp": HOSTS})
+    by_host = Counter()
+    for read in hosts.store_reads():
+        by_host[read.host] += read.size
+    assert min(by_host[host] for host in hosts.hosts) >= SIZE
+
+
+def test_auto_reads_a_replicated_model_once_in_all(hosts, tmp_path):
+    report = load_over_mpi(hosts)
+    oracle.assert_shards(report, tmp_path / "model", mesh={"dp": HOSTS})
+    assert report["strategy"] == "exchange"
+    assert SIZE <= served(hosts) <= SLACK * SIZE
+    assert max(hosts.received_bytes().values()) <= 1.05 * SIZE  # With packet headers.
+
+
+def test_auto_sends_no_weights_for_disjoint_shards(hosts, tmp_path):
+    report = load_over_mpi(hosts, "--layout", "fsdp")
+    oracle.assert_shards(report, tmp_path / "model", oracle.FSDP, {"fsdp": HOSTS})
+    assert (report["strategy"], total(report, "sent_bytes")) == ("local", 0)
+    assert SIZE <= served(hosts) <= SLACK * SIZE
+
+
+def test_the_service_reads_once_for_a_model_and_its_replica(hosts, tmp_path):
+    service = start_service(hosts)
+    for name, workers in ("first", hosts.hosts[:-1]), ("second", hosts.hosts[-1:]):
+        command = load_command(*service, "--name", name, "--workers", ",".join(workers))
+        report = json.loads(hosts.run(command))
+        oracle.assert_shards(report, tmp_path / "model", mesh={"dp": len(workers)})
+        assert report["strategy"] == "exchange"
+        assert SIZE <= served(hosts) <= SLACK * SIZE
