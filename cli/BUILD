@@ -56,6 +56,7 @@ cc_library(
     deps = [
         ":request",
         "//loader/checkpoint:scan",
+        "//loader/plan:strategy",
         "//loader/storage:local_storage",
     ],
 )
@@ -81,6 +82,7 @@ cc_library(
         "//mpi:group",
         "//proto:group",
         "//worker",
+        "//worker/transport:mpi_transport",
         "@env//:xxhash",
     ],
 )
@@ -93,6 +95,7 @@ cc_library(
         "//loader/device:devices",
         "//worker",
         "//worker:share_server",
+        "//worker/transport",
     ],
 )
 
@@ -108,6 +111,7 @@ cc_library(
         "//loader/storage:local_storage",
         "//worker:allowed_storage",
         "//worker/link",
+        "//worker/transport:socket_transport",
         "@env//:xxhash",
     ],
 )

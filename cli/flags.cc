@@ -110,7 +110,8 @@ CLI::Option* AddLoadFlags(CLI::App& app, Flags& flags) {
                  "one axis that the layout uses")
       ->option_text("AXES");
   app.add_option("--strategy", flags.strategy,
-                 "auto (the default) or local: each host reads what it keeps")
+                 "local (each host reads what it keeps), exchange (each byte is read once and "
+                 "passed on), or auto (the default)")
       ->option_text("STRATEGY");
   AddSize(app, "--staging-bytes", flags.staging_bytes,
           "Each worker's host memory for blocks in flight. Default: 256M");
@@ -182,6 +183,15 @@ void DefineWorker(CLI::App& app, Flags& flags) {
                   "Its place in a job. Default: $JOB_COMPLETION_INDEX or $SLURM_PROCID, else by id")
       ->option_text("I");
   AddSize(worker, "--memory-limit", flags.memory_limit, "The most that each device may hold");
+  worker
+      .add_option("--peer-listen", flags.peer_listen,
+                  "HOST:PORT where other workers send weights; port 0 picks one. Default: a free "
+                  "port at the IP that reaches the coordinator")
+      ->option_text("ADDR");
+  worker
+      .add_option("--peer-address", flags.peer_address,
+                  "The HOST:PORT that they dial, where that differs; port 0 is the listening one")
+      ->option_text("ADDR");
 }
 
 void DefineService(CLI::App& app, Flags& flags) {

@@ -61,6 +61,8 @@ struct Flags {
   std::string worker_id;
   std::optional<uint32_t> host_index;
   std::optional<uint64_t> memory_limit;
+  std::string peer_listen;
+  std::string peer_address;
 };
 
 Flags ParseFlags(int argc, const char* const* argv);

@@ -59,7 +59,11 @@ int GroupJob::Run(const Assignment& own) {
     const absl::Time last_turn = std::exchange(turn, SteadyNow());
     coordinator_ != nullptr ? Coordinate() : WatchCoordinator(turn - last_turn, own.label);
     nap = active_ ? kShortestNap : std::min(2 * nap, kLongestNap);
-    if (!active_) waker_.Wait(group_.size() > 1 ? nap : Worker::kPollInterval);
+    if (pump_ != nullptr) {
+      pump_->Wait(waker_, active_ ? absl::ZeroDuration() : nap);
+    } else if (!active_) {
+      waker_.Wait(Worker::kPollInterval);
+    }
   }
   return *exit_status_;
 }

@@ -9,6 +9,7 @@
 #include "coordinator/coordinator.h"
 #include "loader/base/waker.h"
 #include "mpi/group.h"
+#include "worker/transport/mpi_transport.h"
 #include "worker/worker.h"
 
 namespace weightlift {
@@ -17,9 +18,10 @@ namespace weightlift {
 // alone prints. This only carries their messages.
 class GroupJob {
  public:
-  // All outlive the job. The worker's id is its rank, and it wakes `waker`.
-  GroupJob(Group& group, Worker& worker, const Waker& waker, const Flags& flags)
-      : group_(group), worker_(worker), waker_(waker), flags_(flags) {}
+  // All outlive the job. The worker's id is its rank, and it wakes `waker`. A process that is alone
+  // has no `pump`.
+  GroupJob(Group& group, MpiPump* pump, Worker& worker, const Waker& waker, const Flags& flags)
+      : group_(group), pump_(pump), worker_(worker), waker_(waker), flags_(flags) {}
 
   // Returns the exit status, which is the same on all ranks.
   int Run(const Assignment& own);
@@ -38,6 +40,7 @@ class GroupJob {
   void Report() const;
 
   Group& group_;
+  MpiPump* const pump_;
   Worker& worker_;
   const Waker& waker_;
   const Flags& flags_;

@@ -46,7 +46,8 @@ absl::Status Agree(Group& group, const absl::Status& own) {
 }
 
 absl::StatusOr<Station> OpenStation(const Flags& flags, int rank, const Assignment& own,
-                                    const Waker& waker, std::optional<SocketFolder>& folder) {
+                                    MpiPump* pump, const Waker& waker,
+                                    std::optional<SocketFolder>& folder) {
   std::optional<SocketOptions> socket;
   if (!flags.command.empty()) {
     WL_RETURN_IF_ERROR(CheckProgram(flags.command.front()));
@@ -54,7 +55,7 @@ absl::StatusOr<Station> OpenStation(const Flags& flags, int rank, const Assignme
     socket = SocketOptions{.path = folder.emplace(std::move(made)).socket()};
   }
   return Station::Open(
-      NewLocalStorage(), own.devices,
+      NewLocalStorage(), pump == nullptr ? nullptr : pump->NewTransport(), own.devices,
       {.host = {.worker_id = absl::StrCat(rank), .own_checkpoint = flags.checkpoint},
        .label = own.label},
       waker, socket);
@@ -66,11 +67,14 @@ absl::StatusOr<int> RunJob(std::unique_ptr<Group>& group, const Flags& flags) {
   if (group->rank() == 0) WarnOfNarrowBinding();
   const Waker& waker = CatchSignals();
   std::optional<SocketFolder> folder;
-  const absl::StatusOr<Station> station = OpenStation(flags, group->rank(), own, waker, folder);
+  std::unique_ptr<MpiPump> pump = MpiPump::Join(*group);
+  const absl::StatusOr<Station> station =
+      OpenStation(flags, group->rank(), own, pump.get(), waker, folder);
   WL_RETURN_IF_ERROR(Agree(*group, Annotate(station.status(), own.label)));
 
-  const int exit_status = GroupJob(*group, *station->worker, waker, flags).Run(own);
+  const int exit_status = GroupJob(*group, pump.get(), *station->worker, waker, flags).Run(own);
   if (exit_status != 0) ExitSoonWhateverHappens(exit_status);
+  pump.reset();
   if (exit_status != 0 || !folder.has_value()) return exit_status;
 
   // From here on each rank is by itself, and MPI is the command's to use.

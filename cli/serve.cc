@@ -22,6 +22,7 @@
 #include "loader/storage/local_storage.h"
 #include "worker/allowed_storage.h"
 #include "worker/link/link.h"
+#include "worker/transport/socket_transport.h"
 
 namespace weightlift {
 namespace {
@@ -59,6 +60,31 @@ absl::StatusOr<std::vector<DeviceInfo>> OwnDevices(const Flags& flags) {
   return Pick(visible, shares.front());
 }
 
+absl::StatusOr<std::optional<NetworkAddress>> AddressFlag(std::string_view flag,
+                                                          const std::string& text) {
+  if (text.empty()) return std::nullopt;
+  const absl::StatusOr<NetworkAddress> address = NetworkAddress::Parse(text);
+  if (!address.ok()) return Annotate(address.status(), flag);
+  return *address;
+}
+
+absl::StatusOr<std::unique_ptr<Transport>> OpenTransport(const Flags& flags,
+                                                         const Endpoint& coordinator) {
+  SocketTransportOptions options{
+      .landmark = coordinator.address, .tls = coordinator.tls, .log = Say};
+  WL_ASSIGN_OR_RETURN(options.listen, AddressFlag("--peer-listen", flags.peer_listen));
+  WL_ASSIGN_OR_RETURN(options.advertise, AddressFlag("--peer-address", flags.peer_address));
+  // A coordinator that is beyond loopback without TLS was given --insecure itself.
+  if (options.listen.has_value() && !options.listen->IsLoopback() && !options.tls &&
+      coordinator.address.IsLoopback() && !flags.security.insecure) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--peer-listen ", options.listen->ToString(),
+                     " is not loopback, which needs TLS to the coordinator (--tls-ca or --tls); or "
+                     "pass --insecure"));
+  }
+  return NewSocketTransport(std::move(options));
+}
+
 }  // namespace
 
 absl::Status RunCoordinator(const Flags& flags) {
@@ -87,9 +113,10 @@ absl::Status RunWorker(const Flags& flags) {
   WL_ASSIGN_OR_RETURN(const std::vector<DeviceInfo> devices, OwnDevices(flags));
 
   const Waker& waker = StartServing();
+  WL_ASSIGN_OR_RETURN(auto transport, OpenTransport(flags, coordinator));
   WL_ASSIGN_OR_RETURN(
       const Station station,
-      Station::Open(std::move(storage), devices, std::move(options), waker,
+      Station::Open(std::move(storage), std::move(transport), devices, std::move(options), waker,
                     SocketOptions{.path = flags.socket, .group = flags.socket_group}));
   ServeCoordinator(
       *station.worker, waker,

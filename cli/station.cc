@@ -12,16 +12,18 @@
 namespace weightlift {
 
 absl::StatusOr<Station> Station::Open(std::unique_ptr<Storage> storage,
+                                      std::unique_ptr<Transport> transport,
                                       const std::vector<DeviceInfo>& devices,
                                       Worker::Options options, const Waker& waker,
                                       const std::optional<SocketOptions>& socket) {
-  Station station{.storage = std::move(storage)};
+  Station station{.storage = std::move(storage), .transport = std::move(transport)};
   station.devices.resize(devices.size());
   WL_RETURN_IF_ERROR(ParallelFor(devices.size(), UsableCores(), [&](size_t i) -> absl::Status {
     WL_ASSIGN_OR_RETURN(station.devices[i], OpenDevice(devices[i]));
     return absl::OkStatus();
   }));
   options.host.storage = station.storage.get();
+  options.host.transport = station.transport.get();
   for (const std::unique_ptr<Device>& device : station.devices) {
     options.host.devices.push_back(device.get());
   }

@@ -7,20 +7,23 @@
 #include "absl/status/statusor.h"
 #include "loader/base/waker.h"
 #include "worker/share_server.h"
+#include "worker/transport/transport.h"
 #include "worker/worker.h"
 
 namespace weightlift {
 
 // A worker with all that it needs, torn down in the right order.
 struct Station {
-  // Fills in the storage, devices and waking of `options`. With a `socket`, weights are shareable
-  // and served there.
+  // Fills in the storage, transport, devices and waking of `options`. `transport` may be null. With
+  // a `socket`, weights are shareable and served there.
   static absl::StatusOr<Station> Open(std::unique_ptr<Storage> storage,
+                                      std::unique_ptr<Transport> transport,
                                       const std::vector<DeviceInfo>& devices,
                                       Worker::Options options, const Waker& waker,
                                       const std::optional<SocketOptions>& socket);
 
   std::unique_ptr<Storage> storage;
+  std::unique_ptr<Transport> transport;
   std::vector<std::unique_ptr<Device>> devices;
   std::unique_ptr<Worker> worker;
   std::unique_ptr<ShareServer> share_server;
