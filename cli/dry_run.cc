@@ -13,6 +13,7 @@
 #include "loader/base/text.h"
 #include "loader/checkpoint/scan.h"
 #include "loader/plan/spec.h"
+#include "loader/plan/strategy.h"
 #include "loader/storage/local_storage.h"
 
 namespace weightlift {
@@ -103,7 +104,8 @@ absl::Status RunPlan(const Flags& flags) {
   WL_ASSIGN_OR_RETURN(const Plan plan,
                       MakePlan(std::make_shared<const Manifest>(std::move(scan.manifest)), spec,
                                std::vector(std::max(flags.hosts, 1U), shape)));
-  WL_ASSIGN_OR_RETURN(const v1::Report report, MeasurePlan(plan, scan.warnings));
+  WL_ASSIGN_OR_RETURN(v1::Report report, MeasurePlan(plan, scan.warnings));
+  WL_RETURN_IF_ERROR(ImagineStrategy(plan, spec.strategy(), scan.shared, scan.cached, report));
   for (const std::string& warning : report.warnings()) Warn(warning);
   PrintReport(report, {}, flags.json);
   return absl::OkStatus();

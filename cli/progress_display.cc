@@ -44,14 +44,13 @@ std::optional<int> TerminalColumns() {
 ProgressDisplay::ProgressDisplay() : columns_(TerminalColumns()) {}
 
 void ProgressDisplay::Show(const v1::Model& model, const v1::Report& report, absl::Time now) {
-  if (model.state() == v1::Model::WAITING && model.detail() != detail_) {
+  if (model.state() <= v1::Model::LOADING && model.detail() != detail_) {
     detail_ = model.detail();
     if (!detail_.empty()) Say(detail_);
     bar_is_last_line_ = false;
   }
-  if (!warned_ && !report.warnings().empty()) {
-    for (const std::string& warning : report.warnings()) Warn(warning);
-    warned_ = true;
+  while (warnings_ < report.warnings_size()) {
+    Warn(report.warnings(warnings_++));
     bar_is_last_line_ = false;
   }
   if (model.state() >= v1::Model::LOADING && model.state() <= v1::Model::READY) {

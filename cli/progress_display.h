@@ -14,7 +14,7 @@ class ProgressDisplay {
  public:
   ProgressDisplay();
 
-  // Call it as often as you like. The report's warnings are printed once, as soon as it has any.
+  // Call it as often as you like. Each of the report's warnings is printed once.
   void Show(const v1::Model& model, const v1::Report& report, absl::Time now);
 
  private:
@@ -22,7 +22,7 @@ class ProgressDisplay {
 
   std::optional<int> columns_;  // Of the terminal, if stderr ends up on one.
   std::string detail_;
-  bool warned_ = false;
+  int warnings_ = 0;  // Printed so far.
   std::optional<absl::Time> started_;
   absl::Time next_ = absl::InfinitePast();
   bool bar_is_last_line_ = false;

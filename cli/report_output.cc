@@ -43,7 +43,7 @@ std::string Span(const std::string& low, const std::string& high) {
 }
 
 // All but the host's number.
-Row HostCells(const v1::HostReport& host, bool loaded) {
+Row HostCells(const v1::HostReport& host, bool loaded, bool exchange) {
   const auto [least, most] =
       std::ranges::minmax_element(host.devices(), {}, &v1::DeviceReport::bytes);
   const std::string& name = host.devices(0).name();
@@ -51,6 +51,9 @@ Row HostCells(const v1::HostReport& host, bool loaded) {
                Span(FormatBytes(least->bytes()), FormatBytes(most->bytes())),
                Span(absl::StrCat(least->buffers_size()), absl::StrCat(most->buffers_size())),
                FormatBytes(host.staging_bytes()), FormatBytes(host.storage_bytes())};
+  if (exchange) {
+    cells.insert(cells.end(), {FormatBytes(host.sent_bytes()), FormatBytes(host.received_bytes())});
+  }
   if (loaded) {
     const uint64_t cached = host.cached_bytes() * 100 / std::max<uint64_t>(host.storage_bytes(), 1);
     cells.push_back(absl::StrCat(cached, "%"));
@@ -62,14 +65,17 @@ Row HostCells(const v1::HostReport& host, bool loaded) {
 // Neighbours that look alike share a row.
 void PrintHosts(const v1::Report& report, bool loaded) {
   std::vector<Row> rows = {{"HOST", "DEVICES", "PER DEVICE", "BUFFERS", "STAGING", "READ"}};
+  const bool exchange = report.strategy() == "exchange";
+  if (exchange) rows[0].insert(rows[0].end(), {"SENT", "RECEIVED"});
   if (loaded) rows[0].insert(rows[0].end(), {"CACHED", "TIME"});
   for (int first = 0, end = 0; first < report.hosts_size(); first = end) {
-    Row cells = HostCells(report.hosts(end++), loaded);
-    while (end < report.hosts_size() && HostCells(report.hosts(end), loaded) == cells) ++end;
+    Row cells = HostCells(report.hosts(end++), loaded, exchange);
+    while (end < report.hosts_size() && HostCells(report.hosts(end), loaded, exchange) == cells)
+      ++end;
     cells.insert(cells.begin(), Span(absl::StrCat(first), absl::StrCat(end - 1)));
     rows.push_back(std::move(cells));
   }
-  PrintTable(rows, "llrrrrrr");
+  PrintTable(rows, "llrrrrrrrr");
 }
 
 void PrintFallbacks(const v1::Report& report) {
@@ -107,6 +113,34 @@ void PrintSummary(const v1::Report& report, bool loaded) {
                       loaded ? absl::StrCat(", at ", FormatRate(bytes / report.seconds())) : ""));
 }
 
+void PrintTraffic(const v1::Report& report, bool loaded) {
+  uint64_t received = 0;
+  uint64_t corrupt = 0;
+  for (const v1::HostReport& host : report.hosts()) {
+    received += host.received_bytes();
+    corrupt += host.corrupt_messages();
+  }
+  uint64_t lent = 0;
+  std::vector<std::string> lenders;
+  for (const v1::HostReport& lender : report.lenders()) {
+    lent += lender.sent_bytes();
+    lenders.push_back(Printable(lender.worker_id()));
+  }
+  Print(absl::StrCat("Hosts ", loaded ? "received " : "would receive ", FormatBytes(received),
+                     " from peers.\n"));
+  if (!lenders.empty()) {
+    Print(absl::StrCat("Resident weights on ", ListSome(lenders), " gave ", FormatBytes(lent),
+                       ".\n"));
+  }
+  if (report.reassigned_blocks() > 0) {
+    Print(absl::StrCat(Count(report.reassigned_blocks(), "block"),
+                       " moved from a slow or absent sender to another.\n"));
+  }
+  if (corrupt > 0) {
+    Print(absl::StrCat(Count(corrupt, "corrupt message"), " had to be fetched again.\n"));
+  }
+}
+
 }  // namespace
 
 void PrintJson(const google::protobuf::Message& message) { Print(ToJson(message) + "\n"); }
@@ -122,6 +156,8 @@ void PrintReport(const v1::Report& report, const ShardList& shards, bool json) {
   const bool loaded = report.seconds() > 0;
   PrintHosts(report, loaded);
   PrintSummary(report, loaded);
+  if (!report.strategy_reason().empty()) Print(Printable(report.strategy_reason()) + "\n");
+  if (report.strategy() == "exchange") PrintTraffic(report, loaded);
   PrintFallbacks(report);
 }
 

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "coordinator/model_view.h"
+#include "coordinator/recovery.h"
 #include "coordinator/requests.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
@@ -23,6 +24,12 @@ constexpr uint64_t kMaxImaginedDevices = 1 << 15;
 constexpr absl::Duration kRememberWorkers = absl::Hours(1);
 
 absl::Status Stopping() { return absl::UnavailableError("the coordinator is shutting down"); }
+
+uint64_t LoadAnswered(const internal::WorkerMessage& answer) {
+  if (answer.has_scanned()) return answer.scanned().load();
+  if (answer.has_prepared()) return answer.prepared().load();
+  return answer.has_sampled() ? answer.sampled().load() : answer.staged().load();
+}
 
 }  // namespace
 
@@ -154,23 +161,35 @@ void Coordinator::Receive(const std::string& worker, internal::WorkerMessage mes
                           absl::Time now) {
   if (message.has_state()) {
     if (message.state().id() == worker && !message.state().devices().empty()) {
-      fleet_.Update(std::move(*message.mutable_state()));
+      fleet_.Update(std::move(*message.mutable_state()), now);
     }
-  } else if (message.has_scanned()) {
-    LoadEntry* entry = registry_.Find(message.scanned().load());
-    if (entry != nullptr) entry->load.Receive(worker, message.scanned(), now);
-  } else if (message.has_staged()) {
-    LoadEntry* entry = registry_.Find(message.staged().load());
-    if (entry != nullptr) entry->load.Receive(worker, message.staged(), now);
-  } else if (message.has_record() && registry_.Find(message.record().id()) == nullptr) {
-    const std::shared_ptr<LoadEntry> entry = Add(std::move(*message.mutable_record()), now);
-    entry->recovered = true;
-    entry->load.Adopt(now);
+  } else if (message.has_record()) {
+    Adopt(worker, std::move(*message.mutable_record()), now);
+  } else if (LoadEntry* entry = registry_.Find(LoadAnswered(message)); entry != nullptr) {
+    entry->load.Receive(worker, message, now);
   }
 }
 
+void Coordinator::Adopt(const std::string& worker, internal::LoadRecord record, absl::Time now) {
+  const internal::Part* part = fleet_.PartOn(worker, record.id());
+  const bool doubtful =
+      record.request().workers().empty() && (part == nullptr || !WasCommitted(*part));
+  LoadEntry* entry = registry_.Find(record.id());
+  if (entry == nullptr) {
+    entry = Add(record, now).get();
+  } else if (doubtful || !entry->doubtful || entry->load.phase() != Phase::kRecovering) {
+    return;
+  }
+  entry->recovered = true;
+  entry->doubtful = doubtful;
+  entry->load.Adopt(std::move(record), now);
+}
+
 std::vector<Outgoing> Coordinator::Advance(absl::Time now) {
-  AskAboutUnknownParts(now);
+  if (const absl::Duration pause = now - std::exchange(advanced_, now); pause > kLongPause) {
+    fleet_.Excuse(pause, now);
+  }
+  strays_.AskAboutParts(now);
   // One load's step may be what another waits for.
   for (bool moved = true; moved;) {
     moved = false;
@@ -182,24 +201,10 @@ std::vector<Outgoing> Coordinator::Advance(absl::Time now) {
       moved = moved || before != std::pair(entry->load.phase(), entry->was_whole);
     }
   }
+  strays_.Drop(now);
   registry_.Prune(fleet_);
   ForgetOldWorkers(now);
   return fleet_.TakeOutbox();
-}
-
-void Coordinator::AskAboutUnknownParts(absl::Time now) {
-  std::erase_if(asked_, [&](const auto& asked) { return now - asked.second > timeouts_.retry; });
-  for (const auto& [id, member] : fleet_.members()) {
-    if (!member.connected()) continue;
-    for (const internal::Part& part : member.state.parts()) {
-      if (registry_.Find(part.load()) != nullptr || !asked_.emplace(part.load(), now).second)
-        continue;
-      auto describe = std::make_shared<internal::Command>();
-      describe->set_load(part.load());
-      describe->mutable_describe();
-      fleet_.Send(id, std::move(describe));
-    }
-  }
 }
 
 void Coordinator::ForgetOldWorkers(absl::Time now) {

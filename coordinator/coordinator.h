@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -12,6 +11,7 @@
 #include "coordinator/fleet.h"
 #include "coordinator/registry.h"
 #include "coordinator/scheduler.h"
+#include "coordinator/strays.h"
 #include "weightlift/v1/coordinator.pb.h"
 
 namespace weightlift {
@@ -54,7 +54,7 @@ class Coordinator {
   absl::Status CheckRoom() const;
   std::shared_ptr<LoadEntry> Add(internal::LoadRecord record, absl::Time now);
   std::shared_ptr<LoadEntry> AddRequest(const v1::LoadRequest& request, absl::Time now);
-  void AskAboutUnknownParts(absl::Time now);
+  void Adopt(const std::string& worker, internal::LoadRecord record, absl::Time now);
   void ForgetOldWorkers(absl::Time now);
 
   const Timeouts timeouts_;
@@ -63,8 +63,8 @@ class Coordinator {
   Fleet fleet_;
   Registry registry_;
   Scheduler scheduler_{registry_, fleet_, timeouts_};
-  // When each load that is unknown here was last asked about.
-  std::map<uint64_t, absl::Time> asked_;
+  Strays strays_{registry_, fleet_, timeouts_};
+  absl::Time advanced_ = absl::InfiniteFuture();
 };
 
 }  // namespace weightlift

@@ -1,5 +1,7 @@
 #include "coordinator/fleet.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "loader/base/text.h"
 
@@ -12,13 +14,24 @@ const internal::Part* Member::PartOf(uint64_t load) const {
   return nullptr;
 }
 
-void Fleet::Update(internal::WorkerState state) {
+const internal::Loan* Member::LoanTo(uint64_t load) const {
+  for (const internal::Loan& loan : state.loans()) {
+    if (loan.load() == load) return &loan;
+  }
+  return nullptr;
+}
+
+void Fleet::Update(internal::WorkerState state, absl::Time now) {
   Member& member = members_[state.id()];
   if (member.state.incarnation() == state.incarnation() &&
       member.state.sequence() >= state.sequence()) {
     return;
   }
-  member = {.state = std::move(state), .arrival = ++arrivals_};
+  member = {.state = std::move(state), .arrival = ++arrivals_, .heard = now};
+}
+
+void Fleet::Excuse(absl::Duration pause, absl::Time now) {
+  for (auto& [id, member] : members_) member.heard = std::min(member.heard + pause, now);
 }
 
 void Fleet::Disconnect(const std::string& id, absl::Time now) {

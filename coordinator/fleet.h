@@ -18,6 +18,8 @@ struct Member {
   internal::WorkerState state;
   // Orders the states of all workers by arrival.
   uint64_t arrival = 0;
+  // When that state came, not counting pauses of the coordinator.
+  absl::Time heard;
   // When its connection ended, unless it has one.
   std::optional<absl::Time> lost;
 
@@ -25,6 +27,7 @@ struct Member {
   absl::Duration LostFor(absl::Time now) const { return now - lost.value_or(now); }
   // Null if it has none of that load.
   const internal::Part* PartOf(uint64_t load) const;
+  const internal::Loan* LoanTo(uint64_t load) const;
 };
 
 struct Outgoing {
@@ -37,7 +40,9 @@ struct Outgoing {
 class Fleet {
  public:
   // Ignores a state that is older than the one held.
-  void Update(internal::WorkerState state);
+  void Update(internal::WorkerState state, absl::Time now);
+  // Nobody could be heard for this long.
+  void Excuse(absl::Duration pause, absl::Time now);
   void Disconnect(const std::string& id, absl::Time now);
   void Forget(const std::string& id) { members_.erase(id); }
 

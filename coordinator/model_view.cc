@@ -20,6 +20,14 @@ std::string_view Defect(const Load& load, const Fleet& fleet, const std::string&
   return part->phase() == internal::Part::COMMITTED ? "" : "has not committed its part";
 }
 
+// What the host's Part.done_bytes counts towards.
+uint64_t BytesToDo(const v1::Report& report, const v1::HostReport& host) {
+  if (report.strategy() != "exchange") return host.storage_bytes();
+  uint64_t bytes = 0;
+  for (const v1::DeviceReport& device : host.devices()) bytes += device.weight_bytes();
+  return bytes;
+}
+
 }  // namespace
 
 v1::Model::State StateOf(const Load& load, const Fleet& fleet) {
@@ -72,7 +80,7 @@ v1::Model ViewOf(const LoadEntry& entry, const Fleet& fleet) {
   model.set_state(StateOf(load, fleet));
   if (!load.outcome().ok()) *model.mutable_error() = ToError(load.outcome());
   for (const v1::HostReport& host : load.report().hosts()) {
-    model.set_total_bytes(model.total_bytes() + host.storage_bytes());
+    model.set_total_bytes(model.total_bytes() + BytesToDo(load.report(), host));
   }
   for (const std::string& worker : load.record().workers()) {
     v1::Model::Host& host = *model.add_hosts();
@@ -88,6 +96,9 @@ v1::Model ViewOf(const LoadEntry& entry, const Fleet& fleet) {
   if (model.state() == v1::Model::INCOMPLETE) model.set_detail(DescribeDefects(load, fleet));
   if (model.state() == v1::Model::WAITING && !entry.missing.empty()) {
     model.set_detail(absl::StrCat("waiting for ", entry.missing));
+  }
+  if (load.reseating() && load.seats().CountVacant() > 0) {
+    model.set_detail(absl::StrCat("waiting for ", load.seats().DescribeVacancies()));
   }
   return model;
 }

@@ -2,8 +2,22 @@
 
 namespace weightlift {
 
-void Recover(Load& load, const Fleet& fleet, const Timeouts& timeouts, absl::Time now) {
-  using internal::Part;
+using internal::Part;
+
+bool WasCommitted(const Part& part) {
+  return part.phase() == Part::COMMITTED || part.phase() == Part::RETIRED;
+}
+
+void Recover(LoadEntry& entry, const Fleet& fleet, const Timeouts& timeouts, absl::Time now) {
+  Load& load = entry.load;
+  if (entry.doubtful) {
+    if (now - load.phase_since() < timeouts.late) return;
+    // Its record has been asked for.
+    for (const auto& [id, member] : fleet.members()) {
+      const Part* part = member.connected() ? member.PartOf(entry.id()) : nullptr;
+      if (part != nullptr && WasCommitted(*part)) return;
+    }
+  }
   bool unheard = false;
   bool unstaged = false;
   bool committed = false;
@@ -13,8 +27,7 @@ void Recover(Load& load, const Fleet& fleet, const Timeouts& timeouts, absl::Tim
     const Part* part = fleet.PartOn(worker, load.record().id());
     if (part == nullptr) continue;
     unstaged = unstaged || part->phase() < Part::STAGED || part->phase() == Part::FAILED;
-    // Only a part that was committed can have had programs attached.
-    committed = committed || part->phase() == Part::COMMITTED || part->phase() == Part::RETIRED;
+    committed = committed || WasCommitted(*part);
     dropped = dropped || part->phase() >= Part::DROPPING;
   }
   if (committed) return dropped ? load.Release(absl::OkStatus(), now) : load.Commit(now);

@@ -10,6 +10,7 @@
 
 #include "coordinator/fleet.h"
 #include "coordinator/load.h"
+#include "coordinator/vacancies.h"
 
 namespace weightlift {
 
@@ -20,6 +21,9 @@ struct LoadEntry {
   std::set<std::string> request_ids;
   // It was found on the workers, not requested from this coordinator.
   bool recovered = false;
+  // Recovered from a record whose workers may since have been replaced: see recovery.h.
+  bool doubtful = false;
+  Vacancies vacancies;
   // While it waits: the hosts that are missing.
   std::string missing;
   // It has been ready at some time.
@@ -45,6 +49,7 @@ using LoadEntries = std::vector<std::shared_ptr<LoadEntry>>;
 class Registry {
  public:
   void Add(std::shared_ptr<LoadEntry> entry);
+  void Remove(uint64_t id) { entries_.erase(id); }
 
   const std::map<uint64_t, std::shared_ptr<LoadEntry>>& all() const { return entries_; }
   // Null if there is none.

@@ -54,6 +54,11 @@ absl::Status CheckRequest(const v1::LoadRequest& request) {
   return absl::OkStatus();
 }
 
+absl::Duration WaitOf(const v1::LoadRequest& request) {
+  constexpr uint32_t kDefaultSeconds = 300;
+  return absl::Seconds(request.has_wait_seconds() ? request.wait_seconds() : kDefaultSeconds);
+}
+
 bool IsSameLoad(v1::LoadRequest a, v1::LoadRequest b) {
   for (v1::LoadRequest* request : {&a, &b}) {
     request->clear_request_id();

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "absl/status/status.h"
+#include "absl/time/time.h"
 #include "weightlift/v1/load.pb.h"
 
 namespace weightlift {
@@ -14,6 +15,9 @@ absl::Status CheckName(std::string_view what, std::string_view name);
 
 // All but the name, which a dry run lacks.
 absl::Status CheckRequest(const v1::LoadRequest& request);
+
+// How long it waits for a worker that is missing.
+absl::Duration WaitOf(const v1::LoadRequest& request);
 
 // Whether they ask for the same thing, whoever asks and however long they would wait.
 bool IsSameLoad(v1::LoadRequest a, v1::LoadRequest b);

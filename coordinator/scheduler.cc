@@ -16,8 +16,6 @@ namespace {
 
 using Phase = Load::Phase;
 
-constexpr uint32_t kDefaultWaitSeconds = 300;
-
 bool ShareRequest(const LoadEntry& a, const LoadEntry& b) {
   return std::ranges::any_of(a.request_ids,
                              [&](const std::string& id) { return b.request_ids.contains(id); });
@@ -26,15 +24,22 @@ bool ShareRequest(const LoadEntry& a, const LoadEntry& b) {
 }  // namespace
 
 void Scheduler::Decide(LoadEntry& entry, absl::Time now) const {
+  if (entry.load.reseating()) {
+    entry.vacancies.Fill(entry.load, fleet_, [this] { return Reserved(); }, now);
+  }
   switch (entry.load.phase()) {
     case Phase::kWaiting:
       return Start(entry, now);
     case Phase::kPlanned:
       return Admit(entry, now);
     case Phase::kPrepared:
+      return Choose(entry, now);
+    case Phase::kChosen:
+      return AdmitStaging(entry, now);
+    case Phase::kVerified:
       return Stage(entry, now);
     case Phase::kRecovering:
-      return Recover(entry.load, fleet_, timeouts_, now);
+      return Recover(entry, fleet_, timeouts_, now);
     case Phase::kResident:
       return Supersede(entry, now);
     default:
@@ -48,8 +53,7 @@ void Scheduler::Start(LoadEntry& entry, absl::Time now) const {
   HostChoice choice = ChooseHosts(request, fleet_);
   entry.missing = choice.missing;
   if (choice.workers.empty()) {
-    const auto wait =
-        absl::Seconds(request.has_wait_seconds() ? request.wait_seconds() : kDefaultWaitSeconds);
+    const absl::Duration wait = WaitOf(request);
     if (now - load.phase_since() < wait) return;
     return load.Release(
         absl::DeadlineExceededError(
@@ -80,26 +84,57 @@ void Scheduler::Start(LoadEntry& entry, absl::Time now) const {
   if (absl::Status gpus = CheckGpusDistinct(choice.workers, fleet_); !gpus.ok()) {
     return load.Release(std::move(gpus), now);
   }
-  load.Start(std::move(choice.workers), version, order, now);
+  load.Start(choice.workers, version, order, now);
 }
 
 void Scheduler::Admit(LoadEntry& entry, absl::Time now) const {
   Load& load = entry.load;
   if (entry.name().empty()) return load.Release(absl::OkStatus(), now);
   const LoadEntries replaced = Replaced(entry);
-  Ledger ledger{.reserved = Reserved()};
+  absl::Status verdict = CheckUnattached(replaced);
+  verdict.Update(CheckFit(load.report(), fleet_, LedgerFor(entry)));
+  if (!verdict.ok()) return Refuse(load, std::move(verdict), now);
   std::vector<uint64_t> replaced_ids;
-  for (const std::shared_ptr<LoadEntry>& old : replaced) {
-    replaced_ids.push_back(old->id());
+  for (const std::shared_ptr<LoadEntry>& old : replaced) replaced_ids.push_back(old->id());
+  load.Admit(replaced_ids, now);
+}
+
+void Scheduler::Choose(LoadEntry& entry, absl::Time now) const {
+  const LoadEntries replaced = Replaced(entry);
+  std::vector<const internal::LoadRecord*> committed;
+  for (const auto& [id, other] : std::views::reverse(registry_.all())) {
+    if (other->live() && other->load.phase() >= Phase::kCommitting &&
+        std::ranges::find(replaced, other) == replaced.end()) {
+      committed.push_back(&other->load.record());
+    }
+  }
+  entry.load.Choose(committed, now);
+}
+
+void Scheduler::AdmitStaging(LoadEntry& entry, absl::Time now) const {
+  Load& load = entry.load;
+  if (!load.staging_grew()) return load.Sample(now);
+  // What is free on a worker that is away is not known.
+  v1::Report present;
+  load.ForEachReservation([&](const v1::HostReport& host) {
+    if (fleet_.FindConnected(host.worker_id()) != nullptr) *present.add_hosts() = host;
+  });
+  absl::Status verdict = CheckFit(present, fleet_, LedgerFor(entry));
+  verdict.ok() ? load.Sample(now) : Refuse(load, std::move(verdict), now);
+}
+
+Ledger Scheduler::LedgerFor(const LoadEntry& entry) const {
+  Ledger ledger{.reserved = Reserved(&entry)};
+  for (const std::shared_ptr<LoadEntry>& old : Replaced(entry)) {
     for (const std::string& worker : old->load.record().workers()) {
       const internal::Part* part = fleet_.PartOn(worker, old->id());
       if (part != nullptr) AddHeld(fleet_.Find(worker)->state, *part, ledger.replaced);
     }
   }
-  absl::Status verdict = CheckUnattached(replaced);
-  verdict.Update(CheckFit(load.report(), fleet_, ledger));
-  if (verdict.ok()) return load.Admit(replaced_ids, now);
+  return ledger;
+}
 
+void Scheduler::Refuse(Load& load, absl::Status verdict, absl::Time now) const {
   // Memory that is being freed still counts, and what is being allocated may count twice. So may
   // a program that has only just let go.
   const bool in_flux =
@@ -166,9 +201,10 @@ absl::Status Scheduler::CheckUnattached(const LoadEntries& replaced) const {
   return absl::OkStatus();
 }
 
-PoolBytes Scheduler::Reserved() const {
+PoolBytes Scheduler::Reserved(const LoadEntry* except) const {
   PoolBytes reserved;
   for (const auto& [id, entry] : registry_.all()) {
+    if (entry.get() == except) continue;
     entry->load.ForEachReservation([&](const v1::HostReport& host) {
       AddPlanned(fleet_.Find(host.worker_id())->state, host, reserved);
     });

@@ -21,14 +21,20 @@ class Scheduler {
   void Decide(LoadEntry& entry, absl::Time now) const;
 
   // What all admitted loads have yet to allocate.
-  PoolBytes Reserved() const;
+  PoolBytes Reserved(const LoadEntry* except = nullptr) const;
 
  private:
   void Start(LoadEntry& entry, absl::Time now) const;
   void Admit(LoadEntry& entry, absl::Time now) const;
+  void Choose(LoadEntry& entry, absl::Time now) const;
+  void AdmitStaging(LoadEntry& entry, absl::Time now) const;
   void Stage(LoadEntry& entry, absl::Time now) const;
   void Supersede(LoadEntry& entry, absl::Time now) const;
 
+  // Without what the load itself has reserved.
+  Ledger LedgerFor(const LoadEntry& entry) const;
+  // Ends a load that does not fit, unless that may be about to change.
+  void Refuse(Load& load, absl::Status verdict, absl::Time now) const;
   // The versions that the load frees before it allocates.
   LoadEntries Replaced(const LoadEntry& entry) const;
   absl::Status CheckUnattached(const LoadEntries& replaced) const;

@@ -47,7 +47,8 @@ absl::Status StreamLoad(Hub& hub, Coordinator::Ticket ticket, IsGone is_gone,
                         absl::FunctionRef<bool(const v1::LoadEvent&)> send) {
   std::optional<Phase> seen;
   std::string sent;
-  bool sent_plan = false;
+  // The plan is sent again once its strategy is chosen, which may bring warnings.
+  std::optional<std::string> sent_strategy;
   while (true) {
     bool settled = false;
     hub.Await(kProgressInterval, [&](const Coordinator& coordinator) {
@@ -66,7 +67,9 @@ absl::Status StreamLoad(Hub& hub, Coordinator::Ticket ticket, IsGone is_gone,
       if (!settled && load.phase() == Phase::kResident) model.set_state(v1::Model::COMMITTING);
       const std::string before = std::exchange(sent, model.SerializeAsString());
       changed = settled || sent != before;
-      if (!load.report().hosts().empty() && (!std::exchange(sent_plan, true) || settled)) {
+      if (!load.report().hosts().empty() &&
+          (sent_strategy != load.report().strategy() || settled)) {
+        sent_strategy = load.report().strategy();
         *model.mutable_report() = load.report();
         changed = true;
       }

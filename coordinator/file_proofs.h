@@ -1,0 +1,82 @@
+// Which host has which of a checkpoint's files, and which of those it may read.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "loader/checkpoint/manifest.h"
+#include "weightlift/internal/control.pb.h"
+
+namespace weightlift {
+
+// A host may read a file if it scanned the checkpoint, if its file is the very one that was
+// scanned, or if its sample equals that of a witness: a host of the first two kinds.
+class FileProofs {
+ public:
+  // `manifest` outlives this.
+  FileProofs(const Manifest& manifest, uint32_t hosts, uint32_t scanner);
+
+  absl::Status SetView(uint32_t host, const internal::StorageView& view);
+  // Null until it is set.
+  const internal::StorageView* ViewOf(uint32_t host) const;
+  // Another process has taken the host's seat.
+  void Forget(uint32_t host);
+
+  bool MayRead(uint32_t host, uint32_t file) const;
+  // Whether it may read it, if need be after a sample.
+  bool Has(uint32_t host, uint32_t file) const;
+  // FAILED_PRECONDITION or NOT_FOUND unless a host with a view may read all the files that it
+  // wants.
+  absl::Status CheckReadsAll(uint32_t host) const;
+
+  // Has the host's file compared, if it is unproven and there may be a hash to compare it with.
+  void Require(uint32_t host, uint32_t file);
+  // Has a witness sample every file, for hosts that are yet to come.
+  void Foresee();
+  // Asks a witness that is `at_hand` for each hash that is needed. If there is none and no host is
+  // `expected`, the file stays unproven.
+  void CallWitnesses(absl::FunctionRef<bool(uint32_t host)> at_hand, bool expected);
+  // From now on there are no witnesses, only the hashes that are known.
+  void Close();
+
+  // The files that the host has yet to sample.
+  const std::set<uint32_t>& Unsampled(uint32_t host) const { return copies_[host].unsampled; }
+  // Whether it has sampled those, and all its samples have been compared.
+  bool IsSettled(uint32_t host) const;
+
+  struct Mismatch {
+    uint32_t host;
+    absl::Status error;
+  };
+  // A witness's hashes may show up another host's file.
+  std::optional<Mismatch> Receive(uint32_t host, const internal::WorkerMessage::Sampled& sampled);
+
+ private:
+  enum class Standing : uint8_t { kLacking, kUnproven, kProven };
+
+  struct Copy {
+    std::optional<internal::StorageView> view;
+    std::vector<Standing> files;  // Empty without a view.
+    std::set<uint32_t> unsampled;
+    // The files to compare, and its hashes of them.
+    std::map<uint32_t, std::optional<uint64_t>> unsettled;
+  };
+
+  std::optional<Mismatch> Compare(uint32_t host);
+  void GiveUp(uint32_t file);
+
+  const Manifest& manifest_;
+  std::optional<uint32_t> scanner_;
+  std::vector<Copy> copies_;                     // By host.
+  std::vector<std::optional<uint64_t>> hashes_;  // By file.
+  // The files whose hashes are needed, and the witness that has been asked.
+  std::map<uint32_t, std::optional<uint32_t>> needed_;
+  bool closed_ = false;
+};
+
+}  // namespace weightlift

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "absl/time/time.h"
+
+namespace weightlift {
+
+struct Timeouts {
+  // A host that shows no progress for this long ends the load.
+  absl::Duration stall = absl::Seconds(120);
+  // One whose connection stays down for this long loses its seat.
+  absl::Duration reconnect = absl::Seconds(5);
+  // How long the outcome of a load that is ending waits for its hosts to free their parts.
+  absl::Duration release = absl::Seconds(5);
+  // How long a refusal waits for a change that a worker may be about to report.
+  absl::Duration news = absl::Milliseconds(200);
+  // Between repeats of a command.
+  absl::Duration retry = absl::Seconds(2);
+  // An exchange goes on without a sender that has said nothing, or moved nothing, for this long.
+  absl::Duration silence = absl::Seconds(3);
+  // How long a worker may take to come back to a new coordinator, or to report its peer address.
+  absl::Duration late = absl::Seconds(1);
+};
+
+// A longer gap between two advances was a pause of the coordinator itself, during which it could
+// not hear of any worker.
+inline constexpr absl::Duration kLongPause = absl::Milliseconds(500);
+
+}  // namespace weightlift
