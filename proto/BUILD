@@ -27,9 +27,18 @@ cc_proto(
 )
 
 cc_proto(
+    name = "exchange",
+    src = "weightlift/internal/exchange.proto",
+    deps = [":report"],
+)
+
+cc_proto(
     name = "control",
     src = "weightlift/internal/control.proto",
-    deps = [":load"],
+    deps = [
+        ":exchange",
+        ":load",
+    ],
 )
 
 cc_proto(

@@ -4,6 +4,7 @@ cc_library(
     name = "plan",
     srcs = [
         "block_stream.cc",
+        "fills.cc",
         "host_plan.cc",
         "placement.cc",
         "plan.cc",
@@ -12,6 +13,7 @@ cc_library(
     ],
     hdrs = [
         "block_stream.h",
+        "fills.h",
         "host_plan.h",
         "placement.h",
         "plan.h",
@@ -35,6 +37,49 @@ cc_test(
         "//loader/base:testing",
         "//loader/layout:rules",
         "//loader/layout:testing",
+    ],
+)
+
+cc_library(
+    name = "exchange",
+    srcs = [
+        "duties.cc",
+        "exchange_plan.cc",
+        "parcels.cc",
+        "replicas.cc",
+        "supplies.cc",
+        "wants.cc",
+    ],
+    hdrs = [
+        "duties.h",
+        "exchange_plan.h",
+        "parcels.h",
+        "replicas.h",
+        "supplies.h",
+        "wants.h",
+    ],
+    deps = [":plan"],
+)
+
+cc_library(
+    name = "record",
+    srcs = ["record.cc"],
+    hdrs = ["record.h"],
+    deps = [
+        ":exchange",
+        ":spec",
+        "//proto:control",
+    ],
+)
+
+cc_library(
+    name = "strategy",
+    srcs = ["strategy.cc"],
+    hdrs = ["strategy.h"],
+    deps = [
+        ":exchange",
+        ":spec",
+        "//proto:exchange",
     ],
 )
 

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
+#include "loader/plan/fills.h"
 
 namespace weightlift {
 namespace {
@@ -15,20 +16,6 @@ namespace {
 constexpr uint64_t kMaxBuffers = 4096;
 constexpr uint64_t kMaxBlockBytes = 8 * kMiB;
 constexpr uint64_t kMaxSlots = 256;
-
-// The part of `fill` that `piece` holds, with `from` counted from the piece's origin.
-std::optional<Fill> PartIn(const Piece& piece, Fill fill) {
-  for (size_t dim = 0; dim < fill.extent.size(); ++dim) {
-    const uint64_t begin = std::max(fill.from[dim], piece.origin[dim]);
-    const uint64_t end =
-        std::min(fill.from[dim] + fill.extent[dim], piece.origin[dim] + piece.shape[dim]);
-    if (begin >= end) return std::nullopt;
-    fill.to[dim] += begin - fill.from[dim];
-    fill.from[dim] = begin - piece.origin[dim];
-    fill.extent[dim] = end - begin;
-  }
-  return fill;
-}
 
 Staging StagingFor(uint64_t storage_bytes, uint64_t budget) {
   if (storage_bytes == 0) return {};
@@ -77,11 +64,9 @@ absl::Status HostPlan::CutForms() {
       const StoredTensor& tensor = plan_->TensorOf(target);
       const Shard& shard = shards[sharding.targets[target].cut];
       for (const Fill& fill : shard.fills) {
-        const std::optional<Fill> part = PartIn(*piece, fill);
+        const std::optional<Fill> part = PartIn(piece->origin, piece->shape, fill);
         if (!part.has_value()) continue;
-        std::optional<StridedCopy> copy =
-            CopyOfBox(part->extent, DTypeBits(tensor.dtype), {piece->shape, part->from},
-                      {shard.shape, part->to});
+        std::optional<StridedCopy> copy = CopyOfFill(*part, tensor.dtype, *piece, shard);
         if (!copy.has_value()) {
           return absl::InvalidArgumentError(absl::StrCat(
               "cannot split ", Quote(tensor.name), " of shape ", FormatDims(tensor.shape),

@@ -27,12 +27,10 @@ absl::StatusOr<v1::Layout> LayoutOf(const v1::LoadSpec& spec) {
 
 absl::Status CheckSpec(const v1::LoadSpec& spec) {
   if (spec.checkpoint().empty()) return absl::InvalidArgumentError("no checkpoint is named");
-  if (spec.strategy() == "exchange") {
-    return absl::UnimplementedError("the strategy 'exchange' is not available yet; use local");
-  }
-  if (!spec.strategy().empty() && spec.strategy() != "auto" && spec.strategy() != "local") {
+  if (const std::string& strategy = spec.strategy();
+      !strategy.empty() && strategy != "auto" && strategy != "local" && strategy != "exchange") {
     return absl::InvalidArgumentError(
-        absl::StrCat("there is no strategy ", Quote(spec.strategy()), "; use auto or local"));
+        absl::StrCat("there is no strategy ", Quote(strategy), "; use auto, local or exchange"));
   }
   WL_ASSIGN_OR_RETURN(const v1::Layout layout, LayoutOf(spec));
   return CheckLayout(layout);

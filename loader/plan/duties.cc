@@ -1,0 +1,180 @@
+#include "loader/plan/duties.h"
+
+#include <algorithm>
+#include <optional>
+#include <ranges>
+#include <utility>
+
+#include "absl/log/check.h"
+#include "loader/plan/wants.h"
+
+namespace weightlift {
+namespace {
+
+using MayRead = absl::FunctionRef<bool(uint32_t host, uint32_t file)>;
+
+bool IsWantedBy(const Portion& portion, uint32_t host) {
+  return std::ranges::binary_search(portion.want->hosts, host);
+}
+
+uint64_t BytesToRead(std::span<const Portion> portions) {
+  uint64_t bytes = 0;
+  for (const Range& range : RangesToRead(portions)) bytes += range.size();
+  return bytes;
+}
+
+// Divides the blocks that come from storage among the hosts.
+class Division {
+ public:
+  Division(const ExchangePlan& plan, MayRead may_read, std::vector<Traffic>& traffic)
+      : plan_(plan),
+        may_read_(may_read),
+        wants_(plan, kStorageSupply, plan.AllDevices()),
+        traffic_(traffic) {}
+
+  std::vector<Duty> Divide() {
+    // First the blocks that leave no choice, so that the others can even out the shares.
+    uint64_t total = 0;
+    ForEachBlock([&](uint64_t block, std::span<const Portion> portions) {
+      total += BytesToRead(portions);
+      if (const auto host = SoleTaker(block, portions)) Count(*host, portions);
+    });
+    const uint64_t share = CeilDiv(total, std::max<uint64_t>(Readers(), 1));
+
+    std::vector<Duty> duties(traffic_.size());
+    std::optional<uint32_t> current;   // Of the latest block that left a choice.
+    std::optional<uint32_t> previous;  // Of the latest block.
+    ForEachBlock([&](uint64_t block, std::span<const Portion> portions) {
+      std::optional<uint32_t> host = SoleTaker(block, portions);
+      if (!host.has_value()) {
+        host = current = Choose(block, portions, current, share);
+        Count(*host, portions);
+      }
+      std::vector<Range>& runs = duties[*host].runs;
+      const bool goes_on = std::exchange(previous, host) == host &&
+                           runs.back().end >= plan_.BlocksOf(plan_.FileOf(block)).begin;
+      if (!goes_on) runs.push_back({.begin = block});
+      runs.back().end = block + 1;
+      duties[*host].sender = *host;
+    });
+    std::erase_if(duties, [](const Duty& duty) { return duty.runs.empty(); });
+    return duties;
+  }
+
+ private:
+  void ForEachBlock(absl::FunctionRef<void(uint64_t, std::span<const Portion>)> visit) const {
+    for (uint64_t block = plan_.NextWithSource(0); block < plan_.blocks();
+         block = plan_.NextWithSource(block + 1)) {
+      if (const std::vector<Portion> portions = wants_.In(block); !portions.empty()) {
+        visit(block, portions);
+      }
+    }
+  }
+
+  uint64_t Readers() const {
+    const auto files = std::views::iota(size_t{0}, plan_.plan().manifest().files().size());
+    uint64_t readers = 0;
+    for (uint32_t host = 0; host < traffic_.size(); ++host) {
+      readers += std::ranges::any_of(files, [&](size_t file) { return may_read_(host, file); });
+    }
+    return readers;
+  }
+
+  // The only host that wants the block, if that can read it.
+  std::optional<uint32_t> SoleTaker(uint64_t block, std::span<const Portion> portions) const {
+    const uint32_t host = portions.front().want->hosts.front();
+    const bool alone = std::ranges::all_of(portions, [&](const Portion& portion) {
+      return portion.want->hosts.size() == 1 && portion.want->hosts.front() == host;
+    });
+    return alone && may_read_(host, plan_.FileOf(block)) ? std::optional(host) : std::nullopt;
+  }
+
+  uint32_t Choose(uint64_t block, std::span<const Portion> portions,
+                  std::optional<uint32_t> current, uint64_t share) const {
+    const uint32_t file = plan_.FileOf(block);
+    const bool may_go_on = current.has_value() && may_read_(*current, file) &&
+                           traffic_[*current].storage_bytes + BytesToRead(portions) / 2 <= share;
+    if (may_go_on && std::ranges::any_of(portions, [&](const Portion& portion) {
+          return IsWantedBy(portion, *current);
+        })) {
+      return *current;
+    }
+    std::optional<uint32_t> idlest;
+    const auto consider = [&](uint32_t host) {
+      const bool idler =
+          !idlest.has_value() || traffic_[host].storage_bytes < traffic_[*idlest].storage_bytes;
+      if (idler && may_read_(host, file)) idlest = host;
+    };
+    for (const Portion& portion : portions) std::ranges::for_each(portion.want->hosts, consider);
+    if (idlest.has_value()) return *idlest;
+    if (may_go_on) return *current;
+    for (uint32_t host = 0; host < traffic_.size(); ++host) consider(host);
+    CHECK(idlest.has_value()) << "no host may read file " << file;
+    return *idlest;
+  }
+
+  void Count(uint32_t host, std::span<const Portion> portions) {
+    Traffic& traffic = traffic_[host];
+    traffic.storage_bytes += BytesToRead(portions);
+    for (const Portion& portion : portions) {
+      const uint64_t kept = IsWantedBy(portion, host) ? portion.copy.bytes() : 0;
+      traffic.sent_bytes += portion.copy.bytes() * portion.want->hosts.size() - kept;
+      traffic.received_bytes -= kept;
+    }
+  }
+
+  const ExchangePlan& plan_;
+  const MayRead may_read_;
+  const Wants wants_;
+  std::vector<Traffic>& traffic_;
+};
+
+// As if each host read nothing itself.
+std::vector<Traffic> AllReceived(const ExchangePlan& plan) {
+  std::vector<std::pair<const Plan::Source*, uint64_t>> uses(plan.plan().forms().size());
+  for (const Plan::Source& source : plan.plan().sources()) {
+    uses[source.form] = {&source, uses[source.form].second + 1};
+  }
+  std::vector<Traffic> traffic(plan.plan().hosts().size());
+  const Wants wants(plan, std::nullopt, plan.AllDevices());
+  for (const auto& [source, count] : uses) {
+    for (const Want& want : wants.Of(*source)) {
+      for (const uint32_t host : want.hosts) {
+        traffic[host].received_bytes += count * want.copy.bytes();
+      }
+    }
+  }
+  return traffic;
+}
+
+// Its holders take equal stretches of the blocks that it lies in.
+void AddLoans(const ExchangePlan& plan, uint32_t supply, std::vector<Duty>& duties) {
+  const Supplies& supplies = plan.supplies();
+  Range blocks{.begin = plan.blocks()};
+  for (const Plan::Source& source : plan.plan().sources()) {
+    if (supplies.BoxesOf(supply, supplies.KindOf(source.target))->empty()) continue;
+    const Range own = plan.BlocksOf(source);
+    blocks = {std::min(blocks.begin, own.begin), own.end};
+  }
+  const std::span<const uint32_t> holders = supplies.HoldersOf(supply);
+  for (size_t i = 0; i < holders.size() && !blocks.empty(); ++i) {
+    const Range run{blocks.begin + blocks.size() * i / holders.size(),
+                    blocks.begin + blocks.size() * (i + 1) / holders.size()};
+    if (!run.empty()) duties.push_back({.supply = supply, .sender = holders[i], .runs = {run}});
+  }
+}
+
+}  // namespace
+
+Duties AssignDuties(const ExchangePlan& plan, MayRead may_read) {
+  Duties result{.traffic = AllReceived(plan)};
+  if (plan.supplies().BytesOf(kStorageSupply) > 0) {
+    result.duties = Division(plan, may_read, result.traffic).Divide();
+  }
+  for (uint32_t supply = kStorageSupply + 1; supply < plan.supplies().size(); ++supply) {
+    AddLoans(plan, supply, result.duties);
+  }
+  return result;
+}
+
+}  // namespace weightlift

@@ -1,0 +1,20 @@
+// From the boxes of a shard to copies of bytes.
+#pragma once
+
+#include <optional>
+
+#include "loader/checkpoint/manifest.h"
+#include "loader/layout/cut.h"
+#include "loader/plan/strided_copy.h"
+
+namespace weightlift {
+
+// The part of `fill` that lies in a box of the tensor, if any.
+std::optional<Fill> PartIn(const Dims& origin, const Dims& extent, Fill fill);
+
+// From the start of `piece`, which holds all of `fill`, to the start of `shard`. Nothing if a run
+// would start or end inside a byte.
+std::optional<StridedCopy> CopyOfFill(Fill fill, DType dtype, const Piece& piece,
+                                      const Shard& shard);
+
+}  // namespace weightlift

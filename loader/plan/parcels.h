@@ -1,0 +1,45 @@
+// How a host's bytes of a block lie in a message.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "loader/plan/wants.h"
+
+namespace weightlift {
+
+// One host's portions of a block, one after another, with each byte once however many of its
+// devices want it. Where they are a stretch of the block with no gap, it is that stretch as it is.
+// A parcel is never larger than a block.
+class Parcel {
+ public:
+  // They are all that a host wants of a block, in order, and outlive this. At least one.
+  explicit Parcel(std::vector<const Portion*> portions);
+
+  uint64_t bytes() const { return bytes_; }
+  // In the block. If it is a stretch, the parcel is these bytes.
+  Range hull() const { return hull_; }
+  bool is_stretch() const { return bytes_ == hull_.size(); }
+
+  // From the block to the parcel.
+  std::vector<StridedCopy> Packing() const;
+  // From the parcel to the shards.
+  std::vector<Portion> Unpacking() const;
+
+ private:
+  std::vector<const Portion*> portions_;
+  Range hull_;
+  uint64_t bytes_ = 0;
+};
+
+// A parcel and the hosts that all get it, in rising order.
+struct Consignment {
+  Parcel parcel;
+  std::vector<uint32_t> hosts;
+};
+
+// Every host that wants any of `portions` is in one of them.
+std::vector<Consignment> Consign(std::span<const Portion> portions);
+
+}  // namespace weightlift

@@ -1,0 +1,21 @@
+// Plans from the records that the coordinator and its workers pass around.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "loader/plan/plan.h"
+#include "loader/plan/supplies.h"
+#include "weightlift/internal/control.pb.h"
+
+namespace weightlift {
+
+absl::StatusOr<Plan> PlanOfRecord(std::shared_ptr<const Manifest> manifest,
+                                  const internal::LoadRecord& record);
+
+// Nothing for a `lending` that is not set.
+absl::StatusOr<std::optional<Resident>> ResidentOf(std::shared_ptr<const Manifest> manifest,
+                                                   const internal::Lending& lending);
+
+}  // namespace weightlift

@@ -1,0 +1,57 @@
+// Divides a load's bytes by where they can be had.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "loader/plan/plan.h"
+
+namespace weightlift {
+
+// An earlier load of the same manifest, whose weights can be a source.
+struct Resident {
+  Sharding sharding;
+  std::vector<HostShape> hosts;
+  // By host.
+  std::vector<bool> lends;
+};
+
+// The supply of what only storage has: everything, if nothing is resident.
+inline constexpr uint32_t kStorageSupply = 0;
+
+// Each byte of a load belongs to one supply. Every other supply than kStorageSupply is what one
+// lender holds and no earlier one does. Storage can stand in for any lender.
+class Supplies {
+ public:
+  struct Box {
+    Dims origin;
+    Dims extent;
+  };
+
+  // Neither argument is kept.
+  Supplies(const Plan& plan, const std::optional<Resident>& resident);
+
+  uint32_t size() const { return holders_.size(); }
+
+  // The resident load's hosts that lend and hold all of it, in rising order. None for
+  // kStorageSupply.
+  std::span<const uint32_t> HoldersOf(uint32_t supply) const { return holders_[supply]; }
+
+  // Without padding or gaps.
+  uint64_t BytesOf(uint32_t supply) const { return bytes_[supply]; }
+
+  // Tensors of one kind are divided alike.
+  uint32_t KindOf(uint32_t target) const { return kinds_[target]; }
+  // Null for all of the tensor.
+  const std::vector<Box>* BoxesOf(uint32_t supply, uint32_t kind) const;
+
+ private:
+  std::vector<uint32_t> kinds_;                       // By target.
+  std::vector<std::vector<uint32_t>> holders_;        // By supply.
+  std::vector<uint64_t> bytes_;                       // By supply.
+  std::vector<std::vector<std::vector<Box>>> boxes_;  // By supply, then by kind.
+};
+
+}  // namespace weightlift

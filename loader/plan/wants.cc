@@ -1,0 +1,93 @@
+#include "loader/plan/wants.h"
+
+#include <algorithm>
+
+#include "absl/log/check.h"
+#include "loader/plan/fills.h"
+#include "loader/plan/wanted_ranges.h"
+
+namespace weightlift {
+
+std::span<const Want> Wants::Of(const Plan::Source& source) const {
+  const Supplies& supplies = plan_.supplies();
+  const uint32_t kind = supply_.has_value() ? supplies.KindOf(source.target) : 0;
+  const std::scoped_lock lock(mutex_);
+  const auto [known, is_new] = by_form_and_kind_.try_emplace(std::pair(source.form, kind));
+  if (is_new) {
+    known->second =
+        WorkOut(source.form, supply_.has_value() ? supplies.BoxesOf(*supply_, kind) : nullptr);
+  }
+  return known->second;
+}
+
+const std::vector<Wants::Takers>& Wants::TakersOf(uint32_t cut) const {
+  const auto [known, is_new] = by_cut_.try_emplace(cut);
+  if (!is_new) return known->second;
+  for (Replicas& replicas : ReplicasOf(plan_.plan().sharding().cuts[cut], devices_)) {
+    std::vector<uint32_t> hosts;
+    for (const uint32_t device : replicas.devices) {
+      const uint32_t host = plan_.HostOf(device);
+      if (hosts.empty() || hosts.back() != host) hosts.push_back(host);
+    }
+    known->second.push_back({std::move(replicas), std::move(hosts)});
+  }
+  return known->second;
+}
+
+std::vector<Want> Wants::WorkOut(uint32_t form, const std::vector<Supplies::Box>* boxes) const {
+  const auto [target, piece] = plan_.plan().forms()[form];
+  const std::vector<Supplies::Box> whole = {{piece->origin, piece->shape}};
+  std::vector<Want> wants;
+  for (const auto& [replicas, hosts] : TakersOf(plan_.plan().sharding().targets[target].cut)) {
+    for (const Fill& fill : replicas.shard.fills) {
+      const std::optional<Fill> stored = PartIn(piece->origin, piece->shape, fill);
+      if (!stored.has_value()) continue;
+      for (const auto& [origin, extent] : boxes != nullptr ? *boxes : whole) {
+        const std::optional<Fill> part = PartIn(origin, extent, *stored);
+        if (!part.has_value()) continue;
+        std::optional<StridedCopy> copy =
+            CopyOfFill(*part, plan_.plan().TensorOf(target).dtype, *piece, replicas.shard);
+        CHECK(copy.has_value()) << "both layouts were found to cut between bytes";
+        wants.push_back({.copy = *std::move(copy), .devices = replicas.devices, .hosts = hosts});
+      }
+    }
+  }
+  std::ranges::sort(wants, {}, [](const Want& want) { return want.copy.from; });
+  return wants;
+}
+
+std::vector<Portion> Wants::In(uint64_t block) const {
+  const Range range = plan_.RangeOf(block);
+  std::vector<Portion> portions;
+  for (const Plan::Source& source : plan_.SourcesIn(block)) {
+    const Range window{.begin = range.begin - std::min(range.begin, source.offset),
+                       .end = range.end - source.offset};
+    for (const Want& want : Of(source)) {
+      if (want.copy.from >= window.end) break;
+      Clip(want.copy, window, [&](StridedCopy part) {
+        part.from = part.from + source.offset - range.begin;
+        portions.push_back({.want = &want, .target = source.target, .copy = std::move(part)});
+      });
+    }
+  }
+  return portions;
+}
+
+std::vector<Range> RangesToRead(std::span<const Portion> portions) {
+  std::vector<Range> runs;
+  for (const Portion& portion : portions) {
+    const StridedCopy bridged = Bridged(portion.copy, kMaxGap);
+    for (Range run = NextRun(bridged, 0); !run.empty(); run = NextRun(bridged, run.end)) {
+      runs.push_back(run);
+    }
+  }
+  std::ranges::sort(runs, {}, &Range::begin);
+  std::vector<Range> ranges;
+  for (const Range& run : runs) {
+    if (ranges.empty() || run.begin > ranges.back().end + kMaxGap) ranges.push_back(run);
+    ranges.back().end = std::max(ranges.back().end, run.end);
+  }
+  return ranges;
+}
+
+}  // namespace weightlift

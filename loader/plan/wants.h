@@ -1,0 +1,70 @@
+// Who wants which bytes of a block.
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "absl/container/node_hash_map.h"
+#include "loader/plan/exchange_plan.h"
+#include "loader/plan/replicas.h"
+
+namespace weightlift {
+
+// Bytes of a stored piece that go to the same place in the shards of some devices.
+struct Want {
+  // From the start of the piece to the start of the shard.
+  StridedCopy copy;
+  // Global, and their hosts. Both in rising order.
+  std::span<const uint32_t> devices;
+  std::span<const uint32_t> hosts;
+};
+
+// The part of a Want that lies in one block.
+struct Portion {
+  const Want* want = nullptr;
+  uint32_t target = 0;
+  // From the start of the block to the start of the shard.
+  StridedCopy copy;
+};
+
+// What some devices want of one supply. It is worked out for each form of piece when that is first
+// met, so a reader pays only for its own blocks. Thread-safe.
+class Wants {
+ public:
+  // `plan` outlives this. Without a supply, of all together.
+  Wants(const ExchangePlan& plan, std::optional<uint32_t> supply, Range devices)
+      : plan_(plan), supply_(supply), devices_(devices) {}
+
+  // They share no byte, and last as long as this.
+  std::span<const Want> Of(const Plan::Source& source) const;
+
+  // Their order does not depend on the devices asked about: one host's portions come in the same
+  // order here as among those of the whole job. Sender and receiver rely on that.
+  std::vector<Portion> In(uint64_t block) const;
+
+ private:
+  struct Takers {
+    Replicas replicas;
+    std::vector<uint32_t> hosts;
+  };
+
+  const std::vector<Takers>& TakersOf(uint32_t cut) const;
+  std::vector<Want> WorkOut(uint32_t form, const std::vector<Supplies::Box>* boxes) const;
+
+  const ExchangePlan& plan_;
+  const std::optional<uint32_t> supply_;
+  const Range devices_;
+
+  mutable std::mutex mutex_;
+  mutable absl::node_hash_map<uint32_t, std::vector<Takers>> by_cut_;
+  mutable absl::node_hash_map<std::pair<uint32_t, uint32_t>, std::vector<Want>> by_form_and_kind_;
+};
+
+// What to read of a block for these portions: rising, and more than kMaxGap apart.
+std::vector<Range> RangesToRead(std::span<const Portion> portions);
+
+}  // namespace weightlift
