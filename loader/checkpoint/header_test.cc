@@ -148,7 +148,6 @@ TEST_F(HeaderTest, SparseTensorOver4GiB) {
                    Declare("w", "U8", "4", absl::StrCat(kBytes, ",", kBytes + 4)), "}"),
       "");
   std::filesystem::resize_file(folder_.Write(kFile, header), header.size() + kBytes + 4);
-  options_.sample = true;
   WL_ASSERT_OK_AND_ASSIGN(const Scan scan, ScanAt());
   WL_ASSERT_OK_AND_ASSIGN(const Manifest copy, DecodeManifest(EncodeManifest(scan.manifest)));
   EXPECT_EQ(copy.tensors()[0].bytes(), kBytes);
@@ -179,7 +178,6 @@ std::vector<TestTensor> RandomTensors(std::mt19937& random) {
 }
 
 TEST_F(HeaderTest, RandomFilesRoundTripThroughScanAndWire) {
-  options_.sample = true;
   for (unsigned seed = 0; seed < 200; ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
@@ -189,7 +187,6 @@ TEST_F(HeaderTest, RandomFilesRoundTripThroughScanAndWire) {
     folder_.Write(kFile, content);
     WL_ASSERT_OK_AND_ASSIGN(const Scan scan, ScanAt());
     WL_ASSERT_OK_AND_ASSIGN(const Manifest copy, DecodeManifest(EncodeManifest(scan.manifest)));
-    EXPECT_EQ(copy.files()[0].sample_hash, scan.manifest.files()[0].sample_hash);
     ASSERT_EQ(copy.tensors().size(), tensors.size());
     for (const TestTensor& wanted : tensors) {
       const auto got = std::ranges::find(copy.tensors(), wanted.name, &StoredTensor::name);

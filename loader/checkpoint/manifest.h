@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,7 +22,6 @@ struct StoredFile {
   // What a worker compares its own copy with: see verify.h.
   std::string identity;
   uint64_t header_hash = 0;
-  std::optional<uint64_t> sample_hash;
 };
 
 // A box of a tensor, stored row-major and contiguous. Never empty, and a whole number of bytes.

@@ -38,7 +38,6 @@ std::string EncodeManifest(const Manifest& manifest) {
     out.set_header_bytes(file.header_bytes);
     out.set_identity(file.identity);
     out.set_header_hash(file.header_hash);
-    if (file.sample_hash) out.set_sample_hash(*file.sample_hash);
   }
   std::string encoded;
   AppendDelimited(message, encoded);
@@ -81,7 +80,6 @@ absl::StatusOr<Manifest> DecodeManifest(std::string_view encoded) {
                      .header_bytes = file.header_bytes(),
                      .identity = std::string(file.identity()),
                      .header_hash = file.header_hash()});
-    if (file.has_sample_hash()) files.back().sample_hash = file.sample_hash();
   }
   std::vector<StoredTensor> tensors;
   tensors.reserve(message.tensors());

@@ -1,5 +1,7 @@
 #include "loader/checkpoint/scan.h"
 
+#include <xxhash.h>
+
 #include <span>
 #include <utility>
 
@@ -12,12 +14,20 @@
 #include "loader/checkpoint/place.h"
 #include "loader/checkpoint/sample.h"
 #include "loader/checkpoint/selection.h"
+#include "loader/storage/cache_tally.h"
 
 namespace weightlift {
 namespace {
 
+// What is seen of a file besides its contents.
+struct Sighting {
+  // Its real path and its stamp, or nothing.
+  std::string version;
+  CacheTally cache;
+};
+
 absl::Status ScanFile(Storage& storage, const std::string& folder, const ScanOptions& options,
-                      StoredFile& stored, Header& header) {
+                      StoredFile& stored, Header& header, Sighting& sighting) {
   WL_ASSIGN_OR_RETURN(const auto file, OpenWithCure(storage, JoinPath(folder, stored.name)));
   WL_ASSIGN_OR_RETURN(header, ReadHeader(*file));
   if (options.on_progress) options.on_progress();
@@ -30,6 +40,10 @@ absl::Status ScanFile(Storage& storage, const std::string& folder, const ScanOpt
   stored.header_bytes = header.bytes;
   stored.identity = file->identity();
   stored.header_hash = header.hash;
+  if (const auto path = file->RealPath(); path.ok() && !file->stamp().empty()) {
+    sighting.version = absl::StrCat(path->size(), ":", *path, file->stamp());
+  }
+  sighting.cache.Add(*file);
   return absl::OkStatus();
 }
 
@@ -48,16 +62,23 @@ void WarnOfHeaders(const Selection& selection, std::span<const Header> headers,
                    " has duplicate keys, of which the last counts: ", QuoteSome(names)));
 }
 
-// Files are opened anew, since thousands may not be open at once.
-absl::Status SampleFiles(Storage& storage, const std::string& folder, const ScanOptions& options,
-                         std::span<const StoredTensor> tensors, std::span<StoredFile> files) {
-  const auto pieces = PiecesByFile(tensors, files.size());
-  return ParallelFor(files.size(), kConcurrentReads, [&](size_t i) -> absl::Status {
-    WL_ASSIGN_OR_RETURN(const auto file, OpenWithCure(storage, JoinPath(folder, files[i].name)));
-    WL_ASSIGN_OR_RETURN(files[i].sample_hash,
-                        HashSample(*file, pieces[i], files.size(), options.on_progress));
-    return absl::OkStatus();
-  });
+std::string FingerprintOf(const Manifest& manifest, std::span<const Sighting> sightings) {
+  std::string facts;
+  for (size_t i = 0; i < sightings.size(); ++i) {
+    if (sightings[i].version.empty()) return "";
+    absl::StrAppend(&facts, sightings[i].version, ":", manifest.files()[i].header_hash, ";");
+  }
+  // The headers say what the files hold, but an index may pick among that.
+  uint64_t picked = 0;
+  for (const StoredTensor& tensor : manifest.tensors()) {
+    picked = XXH3_64bits_withSeed(tensor.name.data(), tensor.name.size(), picked);
+    for (const Piece& piece : tensor.pieces) {
+      picked = XXH3_64bits_withSeed(&piece.file, sizeof(piece.file), picked);
+    }
+  }
+  const XXH128_hash_t hash = XXH3_128bits_withSeed(facts.data(), facts.size(), picked);
+  return absl::StrCat(absl::Hex(hash.high64, absl::kZeroPad16),
+                      absl::Hex(hash.low64, absl::kZeroPad16));
 }
 
 }  // namespace
@@ -68,20 +89,22 @@ absl::StatusOr<Scan> ScanCheckpoint(Storage& storage, const std::string& checkpo
   std::vector<std::string> warnings = std::move(selection.warnings);
   std::vector<StoredFile> files(selection.files.size());
   std::vector<Header> headers(files.size());
+  std::vector<Sighting> sightings(files.size());
   WL_RETURN_IF_ERROR(ParallelFor(files.size(), kConcurrentReads, [&](size_t i) {
     files[i].name = selection.files[i];
-    return ScanFile(storage, selection.folder, options, files[i], headers[i]);
+    return ScanFile(storage, selection.folder, options, files[i], headers[i], sightings[i]);
   }));
   WarnOfHeaders(selection, headers, warnings);
   WL_ASSIGN_OR_RETURN(std::vector<StoredTensor> tensors,
                       AssembleTensors(selection, files, std::move(headers), warnings));
   if (tensors.empty()) warnings.push_back(Printable(checkpoint) + " holds no tensors");
-  if (options.sample) {
-    WL_RETURN_IF_ERROR(SampleFiles(storage, selection.folder, options, tensors, files));
-  }
   absl::StatusOr<Manifest> manifest = Manifest::Create(std::move(files), std::move(tensors));
   if (!manifest.ok()) return Annotate(manifest.status(), Printable(checkpoint));
-  return Scan{*std::move(manifest), std::move(warnings)};
+  CacheTally cache;
+  for (const Sighting& sighting : sightings) cache.Add(sighting.cache);
+  std::string fingerprint = FingerprintOf(*manifest, sightings);
+  return Scan{*std::move(manifest), std::move(warnings), cache.shared(), cache.cached(),
+              std::move(fingerprint)};
 }
 
 }  // namespace weightlift

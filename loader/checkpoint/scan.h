@@ -15,8 +15,6 @@ struct ScanOptions {
   // Such as "fp16", for NAME.fp16.safetensors. Empty for the plain weights.
   std::string variant;
   bool allow_trailing_bytes = false;
-  // Whether to fill StoredFile::sample_hash. Without it nothing but headers is read.
-  bool sample = false;
   // If set, called from any thread whenever a read has finished, as a sign of life.
   std::function<void()> on_progress;
 };
@@ -24,9 +22,16 @@ struct ScanOptions {
 struct Scan {
   Manifest manifest;
   std::vector<std::string> warnings;
+  // Whether any file is on shared storage, and if so, the share of those files that is cached here.
+  bool shared = false;
+  double cached = 0;
+  // Equal for scans that found the same tensors in files with the same paths and stamps. Empty if a
+  // file has no stamp.
+  std::string fingerprint;
 };
 
-// `checkpoint` is a safetensors file, an index, or a folder that holds either. A bad checkpoint is
+// `checkpoint` is a safetensors file, an index, or a folder that holds either. Nothing but headers
+// is read. A bad checkpoint is
 // a refusal (see status.h) whose message names the file, the cause and the cure.
 absl::StatusOr<Scan> ScanCheckpoint(Storage& storage, const std::string& checkpoint,
                                     const ScanOptions& options);

@@ -34,7 +34,6 @@ TEST_F(Folder, ThousandsOfFiles) {
   for (int i = 1; i <= 2000; ++i) {
     Put(absl::StrFormat("model-%05d-of-02000.safetensors", i), {absl::StrCat(i)});
   }
-  options_.sample = true;
   WL_ASSERT_OK_AND_ASSIGN(const Scan scan, ScanAt());
   EXPECT_EQ(scan.manifest.tensors().size(), 2000);
 }

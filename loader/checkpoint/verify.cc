@@ -21,27 +21,23 @@ absl::Status Differs(const File& file, std::string_view how) {
       "; give every host the same version of the checkpoint"));
 }
 
-absl::Status Verify(const File& file, const StoredFile& stored, std::span<const ByteRange> pieces,
-                    size_t files, const std::function<void()>& on_progress) {
-  if (!stored.identity.empty() && file.identity() == stored.identity) return absl::OkStatus();
+absl::Status Verify(const File& file, const StoredFile& stored) {
   if (file.size() != stored.size) {
     return Differs(file, absl::StrCat("its size is ", file.size(), " bytes, not ", stored.size));
   }
+  if (HasScannedIdentity(file, stored)) return absl::OkStatus();
   WL_ASSIGN_OR_RETURN(const uint64_t header_hash, HashHeader(file, stored.header_bytes));
-  if (header_hash != stored.header_hash) return Differs(file, "it has another header");
-  if (!stored.sample_hash) return absl::OkStatus();
-  WL_ASSIGN_OR_RETURN(const uint64_t sample_hash, HashSample(file, pieces, files, on_progress));
-  if (sample_hash != *stored.sample_hash) {
-    return Differs(file, "it has the same header but other content, as another fine-tune would");
-  }
-  return absl::OkStatus();
+  return header_hash == stored.header_hash ? absl::OkStatus()
+                                           : Differs(file, "it has another header");
 }
 
 }  // namespace
 
-absl::StatusOr<std::vector<std::unique_ptr<File>>> OpenVerified(
-    Storage& storage, const std::string& checkpoint, const Manifest& manifest,
-    std::span<const uint32_t> wanted, const std::function<void()>& on_progress) {
+absl::StatusOr<std::vector<std::unique_ptr<File>>> OpenVerified(Storage& storage,
+                                                                const std::string& checkpoint,
+                                                                const Manifest& manifest,
+                                                                std::span<const uint32_t> wanted,
+                                                                const VerifyOptions& options) {
   const std::vector<StoredFile>& stored = manifest.files();
   std::vector<std::unique_ptr<File>> files(stored.size());
   if (wanted.empty()) return files;
@@ -50,23 +46,43 @@ absl::StatusOr<std::vector<std::unique_ptr<File>>> OpenVerified(
   unique.erase(std::ranges::unique(unique).begin(), unique.end());
   CHECK_LT(unique.back(), stored.size());
 
-  WL_ASSIGN_OR_RETURN(const Place place, FindPlace(storage, checkpoint));
+  const auto lacked = [&](const absl::Status& status) {
+    return options.may_lack && absl::IsNotFound(status);
+  };
+  absl::StatusOr<Place> found = FindPlace(storage, checkpoint);
+  if (lacked(found.status())) return files;
+  WL_ASSIGN_OR_RETURN(const Place place, std::move(found));
   const bool names_weights = !place.file.empty() && !place.is_index();
   if (names_weights && stored.size() > 1) {
     return absl::FailedPreconditionError(
         absl::StrCat(Printable(checkpoint), " is one file, but the load was planned for ",
                      stored.size(), "; give every host the checkpoint's folder"));
   }
-  const auto pieces = PiecesByFile(manifest.tensors(), stored.size());
   WL_RETURN_IF_ERROR(ParallelFor(unique.size(), kConcurrentReads, [&](size_t n) -> absl::Status {
     const uint32_t i = unique[n];
     const std::string path = JoinPath(place.folder, names_weights ? place.file : stored[i].name);
-    WL_ASSIGN_OR_RETURN(files[i], OpenWithCure(storage, path));
-    WL_RETURN_IF_ERROR(Verify(*files[i], stored[i], pieces[i], unique.size(), on_progress));
-    if (on_progress) on_progress();
+    absl::StatusOr<std::unique_ptr<File>> file = OpenWithCure(storage, path);
+    if (lacked(file.status())) return absl::OkStatus();
+    WL_ASSIGN_OR_RETURN(files[i], std::move(file));
+    WL_RETURN_IF_ERROR(Verify(*files[i], stored[i]));
+    if (options.on_progress) options.on_progress();
     return absl::OkStatus();
   }));
   return files;
+}
+
+absl::StatusOr<std::vector<uint64_t>> HashSamples(const Manifest& manifest,
+                                                  std::span<const std::unique_ptr<File>> files,
+                                                  std::span<const uint32_t> wanted,
+                                                  const std::function<void()>& on_progress) {
+  const auto pieces = PiecesByFile(manifest.tensors(), files.size());
+  std::vector<uint64_t> hashes(wanted.size());
+  WL_RETURN_IF_ERROR(ParallelFor(wanted.size(), kConcurrentReads, [&](size_t n) -> absl::Status {
+    const uint32_t i = wanted[n];
+    WL_ASSIGN_OR_RETURN(hashes[n], HashSample(*files[i], pieces[i], wanted.size(), on_progress));
+    return absl::OkStatus();
+  }));
+  return hashes;
 }
 
 }  // namespace weightlift

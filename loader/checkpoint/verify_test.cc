@@ -1,7 +1,7 @@
 #include "loader/checkpoint/verify.h"
 
 #include <array>
-#include <atomic>
+#include <filesystem>
 #include <set>
 
 #include "loader/base/units.h"
@@ -16,7 +16,6 @@ constexpr auto kDiffers = absl::StatusCode::kFailedPrecondition;
 class Verify : public ScanFixture {
  protected:
   Verify() {
-    options_.sample = true;
     for (uint64_t i = 0; i < 40; ++i) {
       const uint64_t bytes = i % 2 == 0 ? 9001 : 3;
       tensors_.push_back({absl::StrCat("t", i), DType::kU8, {bytes}, std::string(bytes, 'x')});
@@ -27,8 +26,12 @@ class Verify : public ScanFixture {
   // Scans the original, and opens its first file at `at`.
   absl::StatusOr<std::vector<std::unique_ptr<File>>> Open(std::string_view at) {
     WL_ASSIGN_OR_RETURN(const Scan scan, ScanAt("scanned"));
-    progress_ = 0;
-    return OpenVerified(*storage_, Path(at), scan.manifest, std::array{0U}, [&] { ++progress_; });
+    return OpenVerified(*storage_, Path(at), scan.manifest, std::array{0U});
+  }
+
+  uint64_t SampleOf(const std::vector<TestTensor>& tensors) {
+    WriteSafetensors(folder_, "copy/model.safetensors", tensors);
+    return HashSamples(ScanAt("scanned")->manifest, *Open("copy"), std::array{0U}, nullptr)->at(0);
   }
 
   absl::Status OpenCopy(const std::vector<TestTensor>& tensors) {
@@ -37,14 +40,25 @@ class Verify : public ScanFixture {
   }
 
   std::vector<TestTensor> tensors_;
-  std::atomic<int> progress_ = 0;
 };
 
-TEST_F(Verify, OnlyACopyIsSampled) {
-  WL_EXPECT_OK(Open("scanned"));
-  EXPECT_EQ(progress_, 1);
-  WL_EXPECT_OK(OpenCopy(tensors_));
-  EXPECT_GT(progress_, 40);
+TEST_F(Verify, ACopyDoesNotHaveTheScannedIdentity) {
+  const StoredFile stored = ScanAt("scanned")->manifest.files()[0];
+  EXPECT_TRUE(HasScannedIdentity(*Open("scanned")->front(), stored));
+  WL_ASSERT_OK(OpenCopy(tensors_));
+  EXPECT_FALSE(HasScannedIdentity(*Open("copy")->front(), stored));
+}
+
+TEST_F(Verify, TheFingerprintIsOfThePathAndTheVersion) {
+  const std::string first = ScanAt("scanned")->fingerprint;
+  EXPECT_NE(first, "");
+  EXPECT_EQ(ScanAt("scanned/model.safetensors")->fingerprint, first);
+  WL_ASSERT_OK(OpenCopy(tensors_));
+  EXPECT_NE(ScanAt("copy")->fingerprint, first);
+  const std::string path = Path("scanned/model.safetensors");
+  std::filesystem::last_write_time(path,
+                                   std::filesystem::last_write_time(path) + std::chrono::hours(1));
+  EXPECT_NE(ScanAt("scanned")->fingerprint, first);
 }
 
 TEST_F(Verify, OtherWaysToNameTheCheckpoint) {
@@ -69,6 +83,12 @@ TEST_F(Verify, OpensOnlyWhatIsWanted) {
   EXPECT_EQ(files[1]->path(), Path("half/part2.safetensors"));
   EXPECT_THAT(open("half", 0), IsError(absl::StatusCode::kNotFound, "half/part1.safetensors"));
   EXPECT_THAT(open("half/part2.safetensors", 1), IsError(kDiffers, "is one file"));
+  for (const char* at : {"half", "nowhere"}) {
+    WL_ASSERT_OK_AND_ASSIGN(const auto some, OpenVerified(*storage_, Path(at), scan.manifest,
+                                                          std::array{0U, 1U}, {.may_lack = true}));
+    EXPECT_EQ(some[0], nullptr);
+    EXPECT_EQ(some[1] != nullptr, at == std::string_view("half"));
+  }
 }
 
 TEST_F(Verify, AnotherSize) {
@@ -82,10 +102,12 @@ TEST_F(Verify, AnotherHeader) {
 }
 
 TEST_F(Verify, AFineTuneOfAnyOneTensor) {
+  const uint64_t original = SampleOf(tensors_);
+  EXPECT_EQ(SampleOf(tensors_), original);
   for (size_t i = 0; i < tensors_.size(); ++i) {
     std::vector<TestTensor> tuned = tensors_;
     tuned[i].bytes.assign(tuned[i].bytes.size(), 'y');
-    EXPECT_THAT(OpenCopy(tuned), IsError(kDiffers, "other content")) << i;
+    EXPECT_NE(SampleOf(tuned), original) << i;
   }
 }
 

@@ -9,11 +9,13 @@ cc_library(
         "lane.cc",
         "lane.h",
         "pipeline.cc",
+        "planes.cc",
         "weights.cc",
     ],
     hdrs = [
         "digest.h",
         "pipeline.h",
+        "planes.h",
         "progress.h",
         "weights.h",
     ],

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "loader/base/status.h"
+#include "loader/pipeline/planes.h"
 
 namespace weightlift {
 namespace {
@@ -72,8 +73,7 @@ std::byte* Landing::InSlot(uint64_t offset) const {
 
 absl::Status Landing::ForEachPlane(PlaneSink sink) const {
   for (const Put& put : block_.puts) {
-    WL_RETURN_IF_ERROR(put.copy.contiguous() ? CopyRun(put, sink)
-                                             : CopyStrided(put.device, put.copy, sink));
+    WL_RETURN_IF_ERROR(put.copy.contiguous() ? CopyRun(put, sink) : CopyStrided(put, sink));
   }
   return absl::OkStatus();
 }
@@ -91,24 +91,9 @@ absl::Status Landing::CopyRun(const Put& put, PlaneSink sink) const {
   return absl::OkStatus();
 }
 
-absl::Status Landing::CopyStrided(uint32_t device, StridedCopy copy, PlaneSink sink) const {
-  if (copy.strides.size() == 1) {
-    const Stride rows = copy.strides.front();
-    return sink(device, {.from = InSlot(copy.from),
-                         .from_pitch = rows.from,
-                         .to = regions_[device] + copy.to,
-                         .to_pitch = rows.to,
-                         .row_bytes = copy.run_bytes,
-                         .rows = rows.count});
-  }
-  // Looping over the shorter strides leaves the longest for the device, in the fewest calls.
-  const auto* shortest = std::ranges::min_element(copy.strides, {}, &Stride::count);
-  const Stride loop = *shortest;
-  copy.strides.erase(shortest);
-  for (uint64_t i = 0; i < loop.count; ++i, copy.from += loop.from, copy.to += loop.to) {
-    WL_RETURN_IF_ERROR(CopyStrided(device, copy, sink));
-  }
-  return absl::OkStatus();
+absl::Status Landing::CopyStrided(const Put& put, PlaneSink sink) const {
+  return ForEachPlaneOf(put.copy, InSlot(put.copy.from), regions_[put.device] + put.copy.to,
+                        [&](const Plane& plane) { return sink(put.device, plane); });
 }
 
 }  // namespace weightlift

@@ -45,7 +45,8 @@ absl::Status Lane::StartRead(Block block) {
   const int slot = free_.back();
   free_.pop_back();
   const File& file = *args_.files[block.file];
-  const Route route = file.RouteFor(block.range.begin, block.range.size(), args_.fallbacks);
+  Route route = file.RouteFor(block.range.begin, block.range.size(), args_.fallbacks);
+  if (route == Route::kDirect && args_.through_cache) route = Route::kBuffered;
   const Landing& landing = slots_[slot].landing =
       Landing(std::move(block), route, slots_[slot].memory, args_.weights.plan().kind(), regions_);
 

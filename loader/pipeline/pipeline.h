@@ -41,6 +41,8 @@ struct PipelineArgs {
   std::stop_token stop;
   // If set, gets the first error at once. The return waits for the reads in flight, which may hang.
   std::function<void(const absl::Status&)> on_error;
+  // No direct reads, so that other processes that want the same bytes find them in the page cache.
+  bool through_cache = false;
 };
 
 // OK only if every byte is on its device and no file changed meanwhile. Else the first error, or

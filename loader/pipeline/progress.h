@@ -7,7 +7,7 @@ namespace weightlift {
 
 // Counted up by the threads of a load, and read by any other.
 struct Progress {
-  // Towards HostPlan::storage_bytes.
+  // Towards HostPlan::storage_bytes or, in an exchange, towards the shards' bytes.
   std::atomic<uint64_t> bytes = 0;
   // Rises with any work at all, so that a slow load can be told from a stalled one.
   std::atomic<uint64_t> steps = 0;

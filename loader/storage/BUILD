@@ -2,7 +2,10 @@ package(default_visibility = ["//loader:users"])
 
 cc_library(
     name = "storage",
-    hdrs = ["storage.h"],
+    hdrs = [
+        "cache_tally.h",
+        "storage.h",
+    ],
     deps = ["//loader/base"],
 )
 
@@ -11,6 +14,7 @@ cc_library(
     srcs = [
         "cache_probe.cc",
         "local_file.cc",
+        "medium.cc",
         "thread_queue.cc",
         "uring_queue.cc",
     ],
@@ -18,6 +22,7 @@ cc_library(
         "cache_probe.h",
         "local_file.h",
         "local_queues.h",
+        "medium.h",
     ],
     visibility = ["//visibility:private"],
     deps = [

@@ -1,8 +1,6 @@
 #include "loader/storage/local_file.h"
 
 #include <fcntl.h>
-#include <linux/magic.h>
-#include <sys/vfs.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -39,24 +37,22 @@ void DropFront(std::span<iovec>& iovecs, uint64_t bytes) {
   iovecs.front().iov_len -= bytes;
 }
 
-bool LivesInMemory(int fd) {
-  struct statfs system{};
-  return fstatfs(fd, &system) == 0 &&
-         (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC);
-}
-
 }  // namespace
 
 LocalFile::LocalFile(std::string path, Descriptor fd, const struct stat& opened)
-    : path_(std::move(path)),
-      fd_(std::move(fd)),
-      opened_(opened),
-      identity_(absl::StrCat(MachineId(), ":", opened.st_dev, ":", opened.st_ino, ":",
-                             opened.st_size, ":", opened.st_mtim.tv_sec, ".",
-                             opened.st_mtim.tv_nsec, ":", opened.st_ctim.tv_sec, ".",
-                             opened.st_ctim.tv_nsec)) {
+    : path_(std::move(path)), fd_(std::move(fd)), opened_(opened), medium_(MediumOf(fd_.get())) {
+  // Device and inode numbers mean nothing on another machine. On shared storage the times stand in
+  // for them, if they are finer than seconds: no writer can choose a ctime.
+  identity_ = shared() && opened.st_ctim.tv_nsec != 0
+                  ? absl::StrCat(path_.substr(path_.rfind('/') + 1), ":", stamp())
+                  : absl::StrCat(MachineId(), ":", opened.st_dev, ":", opened.st_ino, ":", stamp());
   // We keep our own reads in flight. The kernel's read-ahead would fetch other hosts' ranges.
   posix_fadvise(fd_.get(), 0, 0, POSIX_FADV_RANDOM);
+}
+
+std::string LocalFile::stamp() const {
+  return absl::StrCat(opened_.st_size, ":", opened_.st_mtim.tv_sec, ".", opened_.st_mtim.tv_nsec,
+                      ":", opened_.st_ctim.tv_sec, ".", opened_.st_ctim.tv_nsec);
 }
 
 absl::StatusOr<std::string> LocalFile::RealPath() const {
@@ -105,12 +101,19 @@ absl::Status LocalFile::ReadError(uint64_t offset, int error) const {
                                           ": ", ErrnoText(error)));
 }
 
+double LocalFile::CachedShare() const { return CachedShare(0, size()); }
+
+double LocalFile::CachedShare(uint64_t offset, uint64_t bytes) const {
+  if (medium_ == Medium::kMemory) return 1;
+  std::call_once(probe_once_, [&] { probe_.emplace(fd_.get(), size()); });
+  return probe_->CachedShare(offset, bytes);
+}
+
 Route LocalFile::RouteFor(uint64_t offset, uint64_t bytes, Fallbacks& fallbacks) const {
-  std::call_once(probe_once_, [&] {
-    if (!LivesInMemory(fd_.get())) return void(probe_.emplace(fd_.get(), size()));
+  if (medium_ == Medium::kMemory) {
     fallbacks.Add("direct I/O does not apply (tmpfs keeps files in memory); copying from there");
-  });
-  const double cached = probe_.has_value() ? probe_->CachedShare(offset, bytes) : 1;
+  }
+  const double cached = CachedShare(offset, bytes);
   if (cached == 1) return Route::kCached;
   if (cached > 0.5) return Route::kBuffered;
   std::call_once(direct_once_, [&] { OpenDirect(fallbacks); });

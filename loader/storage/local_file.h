@@ -11,6 +11,7 @@
 
 #include "loader/base/descriptor.h"
 #include "loader/storage/cache_probe.h"
+#include "loader/storage/medium.h"
 #include "loader/storage/storage.h"
 
 namespace weightlift {
@@ -24,6 +25,9 @@ class LocalFile final : public File {
   absl::StatusOr<std::string> RealPath() const override;
   uint64_t size() const override { return opened_.st_size; }
   const std::string& identity() const override { return identity_; }
+  std::string stamp() const override;
+  bool shared() const override { return medium_ == Medium::kNetwork; }
+  double CachedShare() const override;
   absl::Status Read(uint64_t offset, Scatter into) const override;
   Route RouteFor(uint64_t offset, uint64_t bytes, Fallbacks& fallbacks) const override;
   absl::Status CheckUnchanged() const override;
@@ -35,17 +39,19 @@ class LocalFile final : public File {
   absl::Status ReadRest(uint64_t offset, std::vector<iovec> into, uint64_t done,
                         uint64_t end) const;
   absl::Status ReadError(uint64_t offset, int error) const;
+  double CachedShare(uint64_t offset, uint64_t bytes) const;
   void OpenDirect(Fallbacks& fallbacks) const;
   void GiveUpDirect(int error, Fallbacks& fallbacks) const;
 
   std::string path_;
   Descriptor fd_;
   struct stat opened_;
+  Medium medium_;
   std::string identity_;
 
   // Set up on first use, since a scan needs neither.
   mutable std::once_flag probe_once_;
-  mutable std::optional<CacheProbe> probe_;  // Absent for a file that lives in memory.
+  mutable std::optional<CacheProbe> probe_;
   mutable std::once_flag direct_once_;
   mutable Descriptor direct_fd_;
   mutable std::atomic<bool> direct_works_ = false;

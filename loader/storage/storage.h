@@ -43,6 +43,15 @@ class File {
   // machine opened them. Unequal identities say nothing.
   virtual const std::string& identity() const = 0;
 
+  // Changes whenever the file at this path does, on any machine that sees it. Empty if unknown.
+  virtual std::string stamp() const { return ""; }
+
+  // Whether it lies on storage that other machines use too, so that their reads add up there.
+  virtual bool shared() const { return false; }
+
+  // An estimate of how much of it is in this machine's memory, from 0 to 1.
+  virtual double CachedShare() const { return 0; }
+
   // Fills all of `into`. DATA_LOSS if the file ends first or cannot be read.
   virtual absl::Status Read(uint64_t offset, Scatter into) const = 0;
 
