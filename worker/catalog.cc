@@ -41,6 +41,12 @@ void Catalog::Remove(uint64_t load) {
   residences_.erase(load);
 }
 
+std::shared_ptr<Residence> Catalog::Find(uint64_t load) const {
+  const std::scoped_lock lock(mutex_);
+  const auto found = residences_.find(load);
+  return found == residences_.end() ? nullptr : found->second;
+}
+
 absl::StatusOr<Grant> Catalog::Attach(const v1::AttachRequest& request, const Peer& peer,
                                       const std::stop_token& stop) const {
   if (request.name().empty()) return absl::InvalidArgumentError("the request names no model");

@@ -24,6 +24,8 @@ class Catalog {
 
   void Add(uint64_t load, std::shared_ptr<Residence> residence);
   void Remove(uint64_t load);
+  // Null if it is not here.
+  std::shared_ptr<Residence> Find(uint64_t load) const;
 
   // The errors are those of attach.proto. It may wait: see Residence::Attach.
   absl::StatusOr<Grant> Attach(const v1::AttachRequest& request, const Peer& peer,

@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <stop_token>
 #include <string>
 #include <vector>
@@ -15,10 +16,14 @@
 #include "loader/pipeline/weights.h"
 #include "loader/storage/storage.h"
 #include "weightlift/internal/control.pb.h"
+#include "worker/host_files.h"
 
 namespace weightlift {
 
-// What a worker loads with. The storage and the devices outlive all who use this.
+class Exchange;
+class Transport;
+
+// What a worker loads with. The storage, the devices and the transport outlive all who use this.
 struct Host {
   std::string worker_id;
   Storage* storage = nullptr;
@@ -28,6 +33,8 @@ struct Host {
   std::string own_checkpoint;
   // Programs can attach only to shareable weights.
   Sharing sharing = Sharing::kPrivate;
+  // Without one, it takes part in no exchange.
+  Transport* transport = nullptr;
 
   const std::string& CheckpointOf(const internal::LoadRecord& record) const {
     return own_checkpoint.empty() ? record.request().spec().checkpoint() : own_checkpoint;
@@ -38,7 +45,8 @@ struct Host {
 struct Footprint {
   std::vector<uint64_t> device_bytes;
   uint64_t staging_bytes = 0;
-  uint64_t storage_bytes = 0;
+  // What Progress::bytes counts up to.
+  uint64_t total_bytes = 0;
 };
 
 // One host's plan, files and weights for one load. Its steps come in the order given here.
@@ -46,15 +54,23 @@ class Holding {
  public:
   // Works out the host's part, and opens and checks its files. Takes no device memory.
   static absl::StatusOr<std::unique_ptr<Holding>> Prepare(const Host& host,
-                                                          const internal::LoadRecord& record,
                                                           const internal::Command::Prepare& command,
                                                           Progress& progress);
 
+  // Until it is filled.
+  HostFiles& files() { return *files_; }
+
+  // If the load has one. It must end before the holding does.
+  absl::StatusOr<std::unique_ptr<Exchange>> JoinExchange(const internal::Command::Stage& stage,
+                                                         std::function<void()> changed);
+
   absl::StatusOr<Footprint> Allocate(const std::stop_token& stop);
 
-  // Reads and puts, and closes the files. Returns the measured fields of the host's report.
-  absl::StatusOr<v1::HostReport> Fill(const std::stop_token& stop,
+  // Either of these fills the weights and lets go of the files. They return the measured fields of
+  // the host's report.
+  absl::StatusOr<v1::HostReport> Read(bool through_cache, const std::stop_token& stop,
                                       std::function<void(const absl::Status&)> on_error);
+  absl::StatusOr<v1::HostReport> Receive(Exchange& exchange, const std::stop_token& stop);
 
   const Weights& weights() const { return *weights_; }
 
@@ -63,35 +79,37 @@ class Holding {
   // The rest are thread-safe, once the regions are taken.
 
   const HostPlan& plan() const { return host_plan_; }
+  // Among the load's hosts.
+  uint32_t index() const { return index_; }
 
   // A serialized v1::AttachResponse with the device's place in the job and its shards. It is built
   // on first use.
   const std::string& Describe(uint32_t device) const;
 
-  // Opens the files that `plan`, which is of one of this host's devices, reads. FAILED_PRECONDITION
-  // unless they are the very ones first loaded.
-  absl::StatusOr<std::vector<std::unique_ptr<File>>> Reopen(const HostPlan& plan) const;
+  // To load one of this host's devices afresh.
+  const FileOrigins& origins() const { return origins_; }
 
  private:
-  struct Origin {
-    std::string path;
-    std::string identity;
-  };
   struct Description {
     std::once_flag once;
     std::string bytes;
   };
 
-  Holding(const Host& host, std::unique_ptr<const Plan> plan, HostPlan host_plan,
-          Progress& progress);
+  Holding(const Host& host, uint64_t load, uint32_t index, std::unique_ptr<const Plan> plan,
+          HostPlan host_plan, Progress& progress);
+
+  v1::HostReport Conclude();
 
   const Host& host_;
+  const uint64_t load_;
+  const uint32_t index_;
   std::unique_ptr<const Plan> plan_;
   HostPlan host_plan_;
   Progress& progress_;
   Fallbacks fallbacks_;
-  std::vector<std::unique_ptr<File>> files_;
-  std::vector<Origin> origins_;  // Of `files_`.
+  std::shared_ptr<HostFiles> files_;
+  FileOrigins origins_;
+  std::optional<uint64_t> exchange_staging_bytes_;
   std::unique_ptr<Weights> weights_;
   mutable std::vector<Description> descriptions_;
   std::chrono::steady_clock::time_point started_;

@@ -5,29 +5,30 @@
 #include <system_error>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
 #include "loader/plan/spec.h"
 #include "worker/catalog.h"
+#include "worker/exchange/exchange.h"
+#include "worker/exchange/no_thread.h"
 
 namespace weightlift {
 
 using internal::Command;
+using internal::WorkerMessage;
 
 Part::Part(Context context, uint64_t load, internal::LoadRecord record, absl::Status refusal)
     : host_(context.host),
       catalog_(context.catalog),
       load_(load),
-      record_(std::move(record)),
       changed_(std::move(context.changed)),
-      residence_(std::make_shared<Residence>(host_, record_, context.patience, changed_)) {
+      residence_(std::make_shared<Residence>(host_, record, context.patience, changed_)),
+      record_(std::move(record)) {
   if (refusal.ok()) {
     try {
       thread_ = std::jthread([this](const std::stop_token& stop) { Run(stop); });
       catalog_.Add(load_, residence_);
       return;
     } catch (const std::system_error& error) {
-      refusal = absl::ResourceExhaustedError(absl::StrCat(
-          "cannot start a thread: ", error.code().message(), "; raise the limit on processes"));
+      refusal = NoThread(error);
     }
   }
   error_ = std::move(refusal);
@@ -44,23 +45,45 @@ void Part::Abandon() {
   thread_.request_stop();
 }
 
+internal::LoadRecord Part::record() const {
+  const std::scoped_lock lock(mutex_);
+  return record_;
+}
+
 void Part::Handle(std::shared_ptr<const Command> command) {
   {
     const std::scoped_lock lock(mutex_);
     switch (command->action_case()) {
       case Command::kScan:
-        answer_wanted_ = answer_wanted_ || phase_ <= internal::Part::SCANNED;
+        wanted_.insert(WorkerMessage::kScanned);
         scan_ = std::move(command);
         break;
       case Command::kPrepare:
-        if (phase_ <= internal::Part::SCANNED) prepare_ = std::move(command);
+        wanted_.insert(WorkerMessage::kPrepared);
+        if (phase_ > internal::Part::SCANNED) break;
+        record_ = command->prepare().record();
+        record_.set_id(load_);
+        prepare_ = std::move(command);
+        break;
+      case Command::kSample:
+        sample_ = std::move(command);
         break;
       case Command::kStage:
-        may_stage_ = answer_wanted_ = true;
+        wanted_.insert(WorkerMessage::kStaged);
+        if (phase_ <= internal::Part::PREPARED) stage_ = std::move(command);
+        break;
+      case Command::kPeers:
+        if (exchange_ != nullptr) exchange_->Follow(command->peers());
+        break;
+      case Command::kOrders:
+        if (exchange_ != nullptr) exchange_->Follow(command->orders());
         break;
       case Command::kCommit:
         if (phase_ != internal::Part::STAGED) break;
         phase_ = internal::Part::COMMITTED;
+        if (const auto& workers = command->commit().workers(); !workers.empty()) {
+          *record_.mutable_workers() = workers;
+        }
         residence_->Commit();
         break;
       case Command::kDrop:
@@ -84,7 +107,12 @@ std::optional<internal::Part> Part::State() const {
   internal::Part state;
   state.set_load(load_);
   state.set_phase(usage.retired ? internal::Part::RETIRED : phase_);
-  if (!error_.ok()) *state.mutable_error() = ToError(error_);
+  absl::Status error = error_;
+  if (exchange_ != nullptr && phase_ < internal::Part::COMMITTED) {
+    error.Update(exchange_->error());
+    *state.mutable_exchange() = exchange_->State();
+  }
+  if (!error.ok()) *state.mutable_error() = ToError(error);
   state.set_done_bytes(progress_.bytes);
   state.set_steps(progress_.steps);
   state.mutable_device_bytes()->Assign(usage.device_bytes.begin(), usage.device_bytes.end());
@@ -98,9 +126,9 @@ Footprint Part::Promised() const {
   const std::scoped_lock lock(mutex_);
   if (std::optional<Residence::Usage> usage = residence_->usage())
     return std::move(usage->promised);
-  if (phase_ != internal::Part::READING || footprint_.storage_bytes == 0) return {};
+  if (phase_ != internal::Part::READING || footprint_.total_bytes == 0) return {};
   const double done =
-      static_cast<double>(progress_.bytes) / static_cast<double>(footprint_.storage_bytes);
+      static_cast<double>(progress_.bytes) / static_cast<double>(footprint_.total_bytes);
   const auto untouched = [&](uint64_t bytes) {
     return static_cast<uint64_t>(static_cast<double>(bytes) * std::max(0.0, 1 - done));
   };
@@ -117,9 +145,11 @@ Footprint Part::Promised() const {
 
 std::vector<internal::WorkerMessage> Part::TakeAnswers() {
   const std::scoped_lock lock(mutex_);
-  if (!answer_wanted_ || !answer_.has_value()) return {};
-  answer_wanted_ = false;
-  return {*answer_};
+  std::vector<WorkerMessage> due;
+  for (const auto& [kind, answer] : answers_) {
+    if (wanted_.erase(kind) > 0) due.push_back(answer);
+  }
+  return due;
 }
 
 }  // namespace weightlift

@@ -2,9 +2,11 @@
 
 #include <condition_variable>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <thread>
 #include <vector>
@@ -39,7 +41,8 @@ class Part {
   // Starts what destruction waits for.
   void Abandon();
 
-  const internal::LoadRecord& record() const { return record_; }
+  // As it was last told.
+  internal::LoadRecord record() const;
 
   // A command that comes again, early or late does no harm.
   void Handle(std::shared_ptr<const internal::Command> command);
@@ -59,16 +62,17 @@ class Part {
   // On the part's thread, in part_steps.cc.
   void Run(const std::stop_token& stop);
   absl::Status Load(const std::stop_token& stop);
-  absl::Status Scan(const internal::Command::Scan& scan);
+  absl::Status Scan(const internal::LoadRecord& record);
   absl::Status Prepare(const internal::Command::Prepare& prepare, const std::stop_token& stop);
-  absl::Status Stage(const std::stop_token& stop);
+  absl::Status Sample(const internal::Command::Sample& sample);
+  absl::Status Stage(const internal::Command::Stage& stage, const std::stop_token& stop);
+  void SetExchange(std::unique_ptr<Exchange> exchange);
   absl::Status Await(const std::stop_token& stop, const std::function<bool()>& condition);
   void Enter(Phase phase, std::optional<internal::WorkerMessage> answer = std::nullopt);
 
   const Host& host_;
   Catalog& catalog_;
   const uint64_t load_;
-  const internal::LoadRecord record_;
   const std::function<void()> changed_;
   const std::shared_ptr<Residence> residence_;
   Progress progress_;
@@ -81,13 +85,16 @@ class Part {
   std::condition_variable_any commanded_;
   std::shared_ptr<const internal::Command> scan_;
   std::shared_ptr<const internal::Command> prepare_;
-  bool may_stage_ = false;
+  std::shared_ptr<const internal::Command> sample_;
+  std::shared_ptr<const internal::Command> stage_;
+  internal::LoadRecord record_;
+  std::unique_ptr<Exchange> exchange_;  // Only the part's thread changes it.
   Phase phase_ = internal::Part::SCANNING;
   absl::Status error_;
   Footprint footprint_;
   bool gone_ = false;
-  std::optional<internal::WorkerMessage> answer_;
-  bool answer_wanted_ = false;
+  std::map<internal::WorkerMessage::BodyCase, internal::WorkerMessage> answers_;
+  std::set<internal::WorkerMessage::BodyCase> wanted_;
 
   std::jthread thread_;  // Last: it uses all of the above.
 };

@@ -5,12 +5,15 @@
 #include <new>
 #include <utility>
 
+#include "loader/base/machine.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/checkpoint/manifest_wire.h"
 #include "loader/checkpoint/scan.h"
 #include "loader/pipeline/digest.h"
+#include "loader/plan/spec.h"
 #include "worker/catalog.h"
+#include "worker/exchange/exchange.h"
 #include "worker/part.h"
 
 namespace weightlift {
@@ -24,6 +27,7 @@ void Part::Run(const std::stop_token& stop) {
   } catch (const std::bad_alloc&) {
     status = absl::ResourceExhaustedError("the worker is out of memory");
   }
+  SetExchange(nullptr);  // Before the weights go, which it may be writing to.
   if (!status.ok()) {
     holding_.reset();
     bars_.clear();
@@ -52,47 +56,82 @@ absl::Status Part::Load(const std::stop_token& stop) {
   WL_RETURN_IF_ERROR(
       Await(stop, [&] { return (command = prepare_ ? prepare_ : scan_) != nullptr; }));
   if (command->has_scan()) {
-    WL_RETURN_IF_ERROR(Scan(command->scan()));
+    WL_RETURN_IF_ERROR(Scan(command->scan().record()));
     WL_RETURN_IF_ERROR(Await(stop, [&] { return (command = prepare_) != nullptr; }));
   }
   Enter(internal::Part::PREPARING);
   WL_RETURN_IF_ERROR(Prepare(command->prepare(), stop));
-  command.reset();
-  Enter(internal::Part::PREPARED);
-  WL_RETURN_IF_ERROR(Await(stop, [&] { return may_stage_; }));
-  return Stage(stop);
+  while (true) {
+    WL_RETURN_IF_ERROR(Await(stop, [&] {
+      return (command = stage_ ? stage_ : std::exchange(sample_, nullptr)) != nullptr;
+    }));
+    if (command->has_stage()) return Stage(command->stage(), stop);
+    WL_RETURN_IF_ERROR(Sample(command->sample()));
+  }
 }
 
-absl::Status Part::Scan(const Command::Scan& scan) {
-  const v1::LoadSpec& spec = record_.request().spec();
-  WL_ASSIGN_OR_RETURN(const weightlift::Scan found,
-                      ScanCheckpoint(*host_.storage, host_.CheckpointOf(record_),
-                                     {.variant = spec.variant(),
-                                      .allow_trailing_bytes = spec.allow_trailing_bytes(),
-                                      .sample = scan.sample(),
-                                      .on_progress = [&] { ++progress_.steps; }}));
+absl::Status Part::Scan(const internal::LoadRecord& record) {
+  const v1::LoadSpec& spec = record.request().spec();
+  const absl::StatusOr<weightlift::Scan> found =
+      ScanCheckpoint(*host_.storage, host_.CheckpointOf(record),
+                     {.variant = spec.variant(),
+                      .allow_trailing_bytes = spec.allow_trailing_bytes(),
+                      .on_progress = [&] { ++progress_.steps; }});
   internal::WorkerMessage answer;
   internal::WorkerMessage::Scanned& scanned = *answer.mutable_scanned();
   scanned.set_load(load_);
-  scanned.set_manifest(EncodeManifest(found.manifest));
-  for (const std::string& warning : found.warnings) scanned.add_warnings(Printable(warning));
+  if (absl::IsNotFound(found.status())) {
+    *scanned.mutable_not_found() = ToError(found.status());
+  } else {
+    WL_RETURN_IF_ERROR(found.status());
+    scanned.set_manifest(EncodeManifest(found->manifest));
+    for (const std::string& warning : found->warnings) scanned.add_warnings(Printable(warning));
+    scanned.set_fingerprint(found->fingerprint);
+    scanned.mutable_view()->set_shared(found->shared);
+    scanned.mutable_view()->set_cached(found->cached);
+    scanned.mutable_view()->set_machine(MachineId());
+  }
   Enter(internal::Part::SCANNED, std::move(answer));
   return absl::OkStatus();
 }
 
 absl::Status Part::Prepare(const Command::Prepare& prepare, const std::stop_token& stop) {
-  WL_ASSIGN_OR_RETURN(holding_, Holding::Prepare(host_, record_, prepare, progress_));
+  WL_ASSIGN_OR_RETURN(holding_, Holding::Prepare(host_, prepare, progress_));
   const std::vector<uint64_t> replaces(prepare.replaces().begin(), prepare.replaces().end());
   if (std::ranges::count(replaces, load_) > 0) {
     return absl::InvalidArgumentError("a load cannot replace itself");
   }
   // Last, so that a bad checkpoint keeps nobody from the old version.
   WL_ASSIGN_OR_RETURN(bars_, catalog_.Bar(replaces, stop));
+  internal::WorkerMessage answer;
+  answer.mutable_prepared()->set_load(load_);
+  *answer.mutable_prepared()->mutable_view() = holding_->files().view();
+  Enter(internal::Part::PREPARED, std::move(answer));
   return absl::OkStatus();
 }
 
-absl::Status Part::Stage(const std::stop_token& stop) {
+absl::Status Part::Sample(const Command::Sample& sample) {
+  WL_ASSIGN_OR_RETURN(const std::vector<uint64_t> hashes, holding_->files().Sample(sample.files()));
+  internal::WorkerMessage answer;
+  internal::WorkerMessage::Sampled& sampled = *answer.mutable_sampled();
+  sampled.set_load(load_);
+  *sampled.mutable_files() = sample.files();
+  sampled.mutable_hashes()->Assign(hashes.begin(), hashes.end());
+  {
+    const std::scoped_lock lock(mutex_);
+    wanted_.insert(answer.body_case());
+  }
+  Enter(internal::Part::PREPARED, std::move(answer));
+  return absl::OkStatus();
+}
+
+absl::Status Part::Stage(const Command::Stage& stage, const std::stop_token& stop) {
   malloc_trim(0);  // Scanning and planning have freed far more than they keep.
+  if (stage.exchange()) {
+    // First, so that storage is being read while the memory is allocated.
+    WL_ASSIGN_OR_RETURN(auto exchange, holding_->JoinExchange(stage, changed_));
+    SetExchange(std::move(exchange));
+  }
   WL_ASSIGN_OR_RETURN(Footprint footprint, holding_->Allocate(stop));
   {
     const std::scoped_lock lock(mutex_);
@@ -109,15 +148,27 @@ absl::Status Part::Stage(const std::stop_token& stop) {
     }
     changed_();
   };
-  WL_ASSIGN_OR_RETURN(*staged.mutable_report(), holding_->Fill(stop, tell_early));
-  if (record_.request().spec().digest()) {
+  WL_ASSIGN_OR_RETURN(*staged.mutable_report(),
+                      stage.exchange() ? holding_->Receive(*exchange_, stop)
+                                       : holding_->Read(stage.through_cache(), stop, tell_early));
+  if (record().request().spec().digest()) {
     Enter(internal::Part::DIGESTING);
     WL_ASSIGN_OR_RETURN(*staged.mutable_digests(),
                         DigestShards(holding_->weights(), progress_, stop));
   }
   residence_->Adopt(std::move(holding_));
   Enter(internal::Part::STAGED, std::move(answer));
+  // Until the commit, others may still need what it can read.
+  Await(stop, [&] { return phase_ > internal::Part::STAGED; }).IgnoreError();
   return absl::OkStatus();
+}
+
+void Part::SetExchange(std::unique_ptr<Exchange> exchange) {
+  {
+    const std::scoped_lock lock(mutex_);
+    exchange_.swap(exchange);
+  }
+  changed_();
 }
 
 absl::Status Part::Await(const std::stop_token& stop, const std::function<bool()>& condition) {
@@ -130,9 +181,12 @@ void Part::Enter(Phase phase, std::optional<internal::WorkerMessage> answer) {
   {
     const std::scoped_lock lock(mutex_);
     phase_ = std::max(phase_, phase);
-    answer_ = std::move(answer);
-    // The command holds the whole manifest.
-    if (phase_ > internal::Part::SCANNED) prepare_.reset();
+    if (answer.has_value()) answers_[answer->body_case()] = *std::move(answer);
+    // Both hold the whole manifest.
+    if (phase_ > internal::Part::SCANNED) {
+      prepare_.reset();
+      answers_.erase(internal::WorkerMessage::kScanned);
+    }
   }
   changed_();
 }

@@ -1,5 +1,4 @@
-// The life of a residence. Its leases are in residence_leases.cc, and loading afresh is in
-// residence_afresh.cc.
+// The life of a residence. Its leases, loading afresh and lending each have a file beside this.
 #include "worker/residence.h"
 
 #include <algorithm>
@@ -73,6 +72,7 @@ void Residence::Abandon() {
 void Residence::Release() {
   const auto leased = [](const Slot& slot) { return !slot.holders.empty(); };
   const auto idle = [&](const Slot& slot) { return slot.bytes > 0 && !slot.busy && !leased(slot); };
+  AwaitBorrowers();
   Lock lock(mutex_);
   ForgetHungUp();
   while (true) {

@@ -113,6 +113,13 @@ class Residence : public std::enable_shared_from_this<Residence> {
   // Refuses attaches while the result lasts. FAILED_PRECONDITION if there is a lease.
   absl::StatusOr<Claim> Bar(const std::stop_token& stop);
 
+  // Null before Adopt and after Release.
+  std::shared_ptr<const Holding> holding() const;
+
+  // Lets `use` copy from the devices' regions. FAILED_PRECONDITION unless they were committed and
+  // as loaded from its start to its end. It keeps no program waiting.
+  absl::Status Lend(absl::FunctionRef<absl::Status(std::span<const Address>)> use);
+
  private:
   struct Holder {
     uint64_t id = 0;
@@ -144,12 +151,16 @@ class Residence : public std::enable_shared_from_this<Residence> {
                          const std::stop_token& stop);
   absl::Status Conflict(uint32_t device, Access access) const;
   Claim AddHolder(uint32_t device, Access access, const Peer& peer);
+  absl::Status CheckLendable() const;
   uint64_t StagingShare() const;
   bool MayLoadAfresh() const;
   absl::Status LoadAfresh(Lock& lock, uint32_t device, const std::stop_token& stop);
 
   // Without the lock, while the slot is busy.
   absl::Status Refill(uint32_t device, const std::stop_token& stop);
+
+  // Without the lock, once nothing can be lent any more. Then memory may be freed.
+  void AwaitBorrowers();
 
   const Host& host_;
   const std::string name_;
@@ -166,6 +177,7 @@ class Residence : public std::enable_shared_from_this<Residence> {
   std::vector<Slot> slots_;
   uint64_t last_holder_ = 0;
   int bars_ = 0;
+  int borrowers_ = 0;
   bool retired_ = false;
 };
 

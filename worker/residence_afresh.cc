@@ -51,7 +51,7 @@ absl::Status Residence::Refill(uint32_t device, const std::stop_token& stop) {
   const auto promise_all = [](Slot& slot) { slot.promised_bytes = slot.bytes; };
 
   const HostPlan plan = holding_->plan().OfDevice(device, StagingShare());
-  WL_ASSIGN_OR_RETURN(const auto files, holding_->Reopen(plan));
+  WL_ASSIGN_OR_RETURN(const auto files, holding_->origins().Reopen(*host_.storage, plan.files()));
   if (stop.stop_requested()) return absl::CancelledError("it was cancelled");
 
   // Never the old memory, since its last user may still have it mapped.
@@ -62,6 +62,7 @@ absl::Status Residence::Refill(uint32_t device, const std::stop_token& stop) {
     slot.staging_bytes = plan.staging().bytes();
     slot.dirty = true;
   });
+  AwaitBorrowers();
   old.reset();
 
   Fallbacks fallbacks;

@@ -5,8 +5,10 @@
 #include <utility>
 
 #include "worker/catalog.h"
+#include "worker/loan.h"
 #include "worker/part.h"
 #include "worker/pools.h"
+#include "worker/transport/transport.h"
 
 namespace weightlift {
 namespace {
@@ -39,6 +41,7 @@ Worker::~Worker() {
 
 void Worker::Handle(std::shared_ptr<const internal::Command> command) {
   changed_ = true;
+  if (command->has_lend() || command->for_loan()) return HandleLoan(command);
   auto part = parts_.find(command->load());
   if (part == parts_.end()) {
     if (!command->has_scan() && !command->has_prepare()) return;
@@ -60,21 +63,36 @@ std::unique_ptr<Part> Worker::NewPart(const internal::Command& command) {
     refusal = absl::InvalidArgumentError("the command has the record of another load");
     record.set_id(command.load());
   }
-  const auto changed = [this] {
+  return std::make_unique<Part>(
+      Part::Context{options_.host, *catalog_, options_.patience, OnChange()}, command.load(),
+      std::move(record), std::move(refusal));
+}
+
+void Worker::HandleLoan(const std::shared_ptr<const internal::Command>& command) {
+  if (const auto loan = loans_.find(command->load()); loan != loans_.end()) {
+    loan->second->Handle(*command);
+  } else if (command->has_lend()) {
+    loans_[command->load()] = std::make_unique<Loan>(
+        options_.host, catalog_->Find(command->lend().lending().record().id()), command,
+        OnChange());
+  }
+}
+
+std::function<void()> Worker::OnChange() {
+  return [this] {
     changed_ = true;
     options_.wake();
   };
-  return std::make_unique<Part>(Part::Context{options_.host, *catalog_, options_.patience, changed},
-                                command.load(), std::move(record), std::move(refusal));
 }
 
 std::vector<internal::WorkerMessage> Worker::Collect(absl::Time now) {
   if (!changed_.exchange(false) && now < next_state_) return {};
   std::vector<internal::WorkerMessage> messages;
   const internal::WorkerState& state = *messages.emplace_back().mutable_state() = State();
-  const bool busy = std::ranges::any_of(state.parts(), [](const internal::Part& part) {
-    return part.phase() < internal::Part::STAGED;
-  });
+  const bool busy =
+      !state.loans().empty() || std::ranges::any_of(state.parts(), [](const internal::Part& part) {
+        return part.phase() < internal::Part::STAGED || part.has_exchange();
+      });
   next_state_ = now + (busy ? kPollInterval / 2 : kIdleInterval);
   std::ranges::move(std::exchange(outbox_, {}), std::back_inserter(messages));
   for (const auto& [id, part] : parts_) {
@@ -86,7 +104,7 @@ std::vector<internal::WorkerMessage> Worker::Collect(absl::Time now) {
 void Worker::Drain() { changed_ = draining_ = true; }
 
 bool Worker::IsBusy() const {
-  return std::ranges::any_of(parts_, [](const auto& entry) {
+  return !loans_.empty() || std::ranges::any_of(parts_, [](const auto& entry) {
     const std::optional<internal::Part> part = entry.second->State();
     return part.has_value() &&
            (part->phase() < internal::Part::COMMITTED || part->phase() == internal::Part::DROPPING);
@@ -108,6 +126,13 @@ internal::WorkerState Worker::State() {
     if (part.has_value()) *state.add_parts() = *part;
     return !part.has_value();
   });
+  std::erase_if(loans_, [&](const auto& entry) {
+    std::optional<internal::Loan> loan = entry.second->State();
+    if (loan.has_value()) *state.add_loans() = *loan;
+    return !loan.has_value();
+  });
+  if (options_.host.transport != nullptr)
+    state.set_peer_address(options_.host.transport->address());
   // After the parts, so that the pools reflect whatever those say they have taken or freed. A
   // promise may be made or kept while they are read, and counts in either case.
   Footprint promised = Promised();

@@ -18,6 +18,7 @@
 namespace weightlift {
 
 class Catalog;
+class Loan;
 class Part;
 
 // One host of a job: it obeys the coordinator and reports to it. It knows no transport; an adapter
@@ -52,7 +53,7 @@ class Worker {
   // From now on its state says so, and a new load fails with UNAVAILABLE.
   void Drain();
 
-  // Whether a part is on its way to being committed, or is being freed.
+  // Whether a part is on its way to being committed or is being freed, or it is lending.
   bool IsBusy() const;
 
   // Makes a state due. Whatever Collect returns starts with one.
@@ -63,6 +64,8 @@ class Worker {
 
  private:
   std::unique_ptr<Part> NewPart(const internal::Command& command);
+  void HandleLoan(const std::shared_ptr<const internal::Command>& command);
+  std::function<void()> OnChange();
   internal::WorkerState State();
   Footprint Promised() const;
 
@@ -75,6 +78,7 @@ class Worker {
   std::atomic<bool> changed_ = false;
   std::vector<internal::WorkerMessage> outbox_;
   std::map<uint64_t, std::unique_ptr<Part>> parts_;
+  std::map<uint64_t, std::unique_ptr<Loan>> loans_;  // By the load that they lend to.
 };
 
 }  // namespace weightlift

@@ -1,0 +1,37 @@
+load("//loader/device/stand_in:test.bzl", "stand_in_cc_test")
+
+package(default_visibility = ["//worker:__subpackages__"])
+
+cc_library(
+    name = "exchange",
+    srcs = [
+        "agenda.cc",
+        "envelope.cc",
+        "exchange.cc",
+        "inbox.cc",
+        "inbox.h",
+        "outbox.cc",
+        "readers.cc",
+        "readers.h",
+        "resident_source.cc",
+        "slots.cc",
+        "storage_source.cc",
+    ],
+    hdrs = [
+        "agenda.h",
+        "block_source.h",
+        "envelope.h",
+        "exchange.h",
+        "no_thread.h",
+        "outbox.h",
+        "resident_source.h",
+        "slots.h",
+        "storage_source.h",
+    ],
+    deps = [
+        "//loader/pipeline",
+        "//loader/plan:exchange",
+        "//proto:exchange",
+        "//worker/transport",
+    ],
+)

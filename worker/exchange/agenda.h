@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "loader/plan/exchange_plan.h"
+#include "weightlift/internal/exchange.pb.h"
+
+namespace weightlift {
+
+// One block of a task.
+struct Errand {
+  uint64_t task = 0;
+  uint32_t supply = 0;
+  uint64_t block = 0;
+  std::optional<uint32_t> only_for;
+};
+
+// A sender's tasks, and how far each has come. Not thread-safe.
+class Agenda {
+ public:
+  // INVALID_ARGUMENT, with no change, for blocks, supplies or hosts that the plan does not have.
+  absl::Status Follow(const internal::Orders& orders, const ExchangePlan& plan);
+
+  bool HasNext() const;
+  // If it has one.
+  Errand Start();
+  // Returns whether that was the last of its task.
+  bool Finish(const Errand& errand);
+
+  // Its version and tasks.
+  void Report(internal::ExchangeState& state) const;
+
+ private:
+  struct Entry {
+    // Its block is the next to start.
+    Errand next;
+    // The runs that are not wholly started, the last first.
+    std::vector<Range> runs;
+    uint64_t end = 0;
+    std::set<uint64_t> unfinished;
+
+    // Moves `next` into a run, or to the end.
+    void Settle();
+    uint64_t done() const;
+  };
+
+  uint64_t version_ = 0;
+  std::vector<Entry> entries_;
+};
+
+}  // namespace weightlift

@@ -1,0 +1,42 @@
+// Where a sender gets its blocks.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "absl/status/status.h"
+#include "loader/plan/wants.h"
+#include "weightlift/v1/report.pb.h"
+#include "worker/exchange/agenda.h"
+
+namespace weightlift {
+
+// For one thread.
+class BlockReader {
+ public:
+  virtual ~BlockReader() = default;
+
+  // Chooses what Read gets: at least these portions of the errand's block, which outlive the read.
+  virtual absl::Status Aim(const ExchangePlan& plan, const Errand& errand,
+                           std::span<const Portion> portions) = 0;
+
+  // Puts each byte at its offset in the block. If the source may hang, this uses nothing that the
+  // source does not own, since it may outlast the exchange.
+  virtual absl::Status Read(std::span<std::byte> slot) = 0;
+};
+
+// Thread-safe. It outlives its readers.
+class BlockSource {
+ public:
+  virtual ~BlockSource() = default;
+
+  virtual bool may_hang() const = 0;
+  virtual std::unique_ptr<BlockReader> NewReader() = 0;
+
+  // Fills in what has been read from storage, and adds its fallbacks.
+  virtual void Count(v1::HostReport& counts) const = 0;
+};
+
+}  // namespace weightlift

@@ -1,0 +1,199 @@
+#include "worker/exchange/exchange.h"
+
+#include <algorithm>
+#include <cstring>
+#include <system_error>
+#include <utility>
+
+#include "absl/log/check.h"
+#include "loader/base/status.h"
+#include "loader/pipeline/planes.h"
+#include "loader/plan/parcels.h"
+#include "worker/exchange/envelope.h"
+#include "worker/exchange/inbox.h"
+#include "worker/exchange/no_thread.h"
+#include "worker/exchange/outbox.h"
+#include "worker/exchange/readers.h"
+
+namespace weightlift {
+namespace {
+
+void Pack(const Parcel& parcel, const std::byte* block, std::byte* into) {
+  for (const StridedCopy& copy : parcel.Packing()) {
+    CHECK_OK(ForEachPlaneOf(copy, block + copy.from, copy.to, [&](const Plane& plane) {
+      for (uint64_t row = 0; row < plane.rows; ++row) {
+        std::memcpy(into + plane.to + row * plane.to_pitch, plane.from + row * plane.from_pitch,
+                    plane.row_bytes);
+      }
+      return absl::OkStatus();
+    }));
+  }
+}
+
+// A lender's memory was not reserved for the load, and its source has no latency to cover.
+ExchangeStaging StagingOf(const ExchangePlan& plan, bool receives) {
+  const ExchangeStaging& full = plan.staging();
+  if (receives) return full;
+  return {.block_bytes = full.block_bytes,
+          .read_slots = std::min(full.read_slots, 16U),
+          .pack_slots = std::min(full.pack_slots, 8U)};
+}
+
+}  // namespace
+
+Exchange::Exchange(Options options) : options_(std::move(options)) {}
+
+absl::StatusOr<std::unique_ptr<Exchange>> Exchange::Open(Options options) {
+  std::unique_ptr<Exchange> exchange(new Exchange(std::move(options)));
+  try {
+    WL_RETURN_IF_ERROR(exchange->Start());
+  } catch (const std::system_error& error) {
+    return NoThread(error);
+  }
+  return exchange;
+}
+
+uint64_t Exchange::StagingBytes(const ExchangePlan& plan, bool receives) {
+  return StagingOf(plan, receives).bytes();
+}
+
+absl::Status Exchange::Start() {
+  const ExchangePlan& plan = options_.plan;
+  const auto [block_bytes, read_slots, pack_slots, inbound_slots] =
+      StagingOf(plan, options_.host.has_value());
+  if (options_.host.has_value()) {
+    inbox_ = std::make_unique<Inbox>(
+        Inbox::Options{plan, options_.load, *options_.host, options_.progress, options_.changed});
+  }
+  const auto on_arrival = [this](std::unique_ptr<Arrival> one) { inbox_->Add(std::move(one)); };
+  WL_ASSIGN_OR_RETURN(
+      port_, options_.transport.Open({.load = options_.load,
+                                      .peers = options_.addresses,
+                                      .message_bytes = block_bytes,
+                                      .outbound_bytes = block_bytes * (read_slots + pack_slots),
+                                      .inbound_messages = inbound_slots,
+                                      .on_arrival = on_arrival},
+                                     fallbacks_));
+  const auto pool = [&](uint32_t first, uint32_t slots) {
+    return std::make_shared<SlotPool>(
+        port_->memory().subspan(first * block_bytes, slots * block_bytes), block_bytes,
+        port_->RetainMemory());
+  };
+  pack_slots_ = pool(read_slots, pack_slots);
+
+  // All windows to a host fill its inbound slots. One that pauses holds at most half of ours.
+  const auto hosts = static_cast<uint32_t>(plan.plan().hosts().size());
+  const uint32_t window_blocks = plan.staging().inbound_slots / std::max(hosts - 1, 1U);
+  outbox_ = std::make_unique<Outbox>(
+      *port_,
+      Outbox::Options{.hosts = hosts,
+                      .first_host = options_.host.value_or(0) + 1,
+                      .window_bytes = std::max(window_blocks, 2U) * block_bytes,
+                      .window_letters = pack_slots / 2},
+      fallbacks_);
+  readers_ = std::make_unique<Readers>(
+      Readers::Options{.plan = plan,
+                       .source = options_.source,
+                       .slots = pool(0, read_slots),
+                       .pass_on = std::bind_front(&Exchange::PassOn, this),
+                       .fail = std::bind_front(&Exchange::Fail, this),
+                       .changed = options_.changed});
+  return absl::OkStatus();
+}
+
+// Once the readers have stopped no slot is written again, as a port that closes demands.
+Exchange::~Exchange() {
+  readers_.reset();
+  outbox_.reset();
+  if (inbox_ != nullptr) inbox_->Close();
+  pin_.reset();
+  port_.reset();
+}
+
+void Exchange::Follow(const internal::Peers& peers) {
+  const std::scoped_lock lock(mutex_);
+  if (peers.version() <= peers_version_) return;
+  peers_version_ = peers.version();
+  outbox_->SetAddresses({peers.addresses().begin(), peers.addresses().end()});
+  readers_->Begin();
+}
+
+void Exchange::Follow(const internal::Orders& orders) {
+  readers_->Follow(orders);
+  if (inbox_ != nullptr) inbox_->Survey(orders.survey());
+}
+
+absl::Status Exchange::Fill(const Weights& weights, const std::stop_token& stop) {
+  pin_ = weights.devices().front()->PinSource(port_->memory(), fallbacks_);
+  try {
+    return inbox_->Fill(weights, stop);
+  } catch (const std::system_error& error) {
+    return NoThread(error);
+  }
+}
+
+void Exchange::PassOn(const ReadBlock& block, const std::stop_token& stop) {
+  ++options_.progress.steps;
+  const Errand& errand = block.errand;
+  SlotPool::Slot packed;  // Takes one parcel after another.
+  uint64_t packed_bytes = 0;
+  for (auto& [parcel, hosts] : Consign(block.portions)) {
+    if (errand.only_for.has_value()) {
+      std::erase_if(hosts, [&](uint32_t host) { return host != *errand.only_for; });
+    }
+    if (options_.host.has_value() && std::erase(hosts, *options_.host) > 0) inbox_->Add(block);
+    if (hosts.empty()) continue;
+
+    Letter letter{.payload = {block.slot.get() + parcel.hull().begin, parcel.bytes()},
+                  .memory = block.slot,
+                  .receipt = block.receipt,
+                  .repair = errand.only_for.has_value() ? errand.task : 0};
+    if (!parcel.is_stretch()) {
+      if (packed_bytes + parcel.bytes() > options_.plan.staging().block_bytes) packed = nullptr;
+      if (packed == nullptr) {
+        packed = pack_slots_->Take(stop);
+        packed_bytes = 0;
+      }
+      if (packed == nullptr) return;
+      std::byte* into = packed.get() + std::exchange(packed_bytes, packed_bytes + parcel.bytes());
+      Pack(parcel, block.slot.get(), into);
+      letter.payload = {into, parcel.bytes()};
+      letter.memory = packed;
+    }
+    const absl::crc32c_t crc = CrcOf({&letter.payload, 1});
+    for (const uint32_t host : hosts) {
+      letter.label = Seal({options_.load, errand.block, errand.supply, host}, crc);
+      outbox_->Post(host, letter);
+    }
+  }
+}
+
+void Exchange::Fail(const absl::Status& status) {
+  {
+    const std::scoped_lock lock(mutex_);
+    error_.Update(status);
+  }
+  if (inbox_ != nullptr) inbox_->Fail(status);
+  options_.changed();
+}
+
+absl::Status Exchange::error() const {
+  const std::scoped_lock lock(mutex_);
+  return error_;
+}
+
+// The tasks come first, so that the counts cover all that they say is done.
+internal::ExchangeState Exchange::State() const {
+  internal::ExchangeState state;
+  readers_->Report(state);
+  if (inbox_ != nullptr) inbox_->Report(state);
+  v1::HostReport& counts = *state.mutable_counts();
+  options_.source->Count(counts);
+  counts.set_sent_bytes(outbox_->sent_bytes());
+  for (std::string& note : fallbacks_.notes()) counts.add_fallbacks(std::move(note));
+  const std::scoped_lock lock(mutex_);
+  state.set_peers_version(peers_version_);
+  return state;
+}
+
+}  // namespace weightlift

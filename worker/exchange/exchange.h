@@ -1,0 +1,88 @@
+// One worker's role in an exchange, as a host of the load or as a lender.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <stop_token>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "loader/pipeline/weights.h"
+#include "loader/plan/exchange_plan.h"
+#include "weightlift/internal/exchange.pb.h"
+#include "worker/exchange/block_source.h"
+#include "worker/exchange/slots.h"
+#include "worker/transport/transport.h"
+
+namespace weightlift {
+
+class Inbox;
+class Outbox;
+class Readers;
+struct ReadBlock;
+
+// Reads the blocks that its orders name and gives every host its bytes of them, while it puts what
+// other senders give it. Thread-safe, and only Fill waits.
+class Exchange {
+ public:
+  struct Options {
+    uint64_t load = 0;
+    // Its Plan outlives the exchange, as do the transport and the progress.
+    ExchangePlan plan;
+    // None for a lender, which only sends.
+    std::optional<uint32_t> host;
+    std::vector<std::string> addresses;
+    Transport& transport;
+    std::shared_ptr<BlockSource> source;
+    Progress& progress;
+    // Called from any thread when its state is worth reporting at once. It takes no lock.
+    std::function<void()> changed;
+  };
+
+  // From now on others can send to it.
+  static absl::StatusOr<std::unique_ptr<Exchange>> Open(Options options);
+
+  // Waits for no peer and for no read that hangs. For the thread that called Fill.
+  ~Exchange();
+
+  // The staging memory that Open takes.
+  static uint64_t StagingBytes(const ExchangePlan& plan, bool receives);
+
+  void Follow(const internal::Peers& peers);
+  void Follow(const internal::Orders& orders);
+
+  // For a host: returns when all its bytes are on its devices. It goes on sending after that.
+  // After an error, `weights` is in use until the exchange is destroyed.
+  absl::Status Fill(const Weights& weights, const std::stop_token& stop);
+
+  // The first failure to read. Peers' failures are not this worker's.
+  absl::Status error() const;
+  internal::ExchangeState State() const;
+
+ private:
+  explicit Exchange(Options options);
+
+  absl::Status Start();
+  void PassOn(const ReadBlock& block, const std::stop_token& stop);
+  void Fail(const absl::Status& status);
+
+  const Options options_;
+  Fallbacks fallbacks_;
+
+  mutable std::mutex mutex_;
+  absl::Status error_;
+  uint64_t peers_version_ = 0;
+
+  std::unique_ptr<Inbox> inbox_;  // Null for a lender.
+  std::unique_ptr<Port> port_;
+  std::unique_ptr<Pin> pin_;
+  std::shared_ptr<SlotPool> pack_slots_;
+  std::unique_ptr<Outbox> outbox_;
+  std::unique_ptr<Readers> readers_;
+};
+
+}  // namespace weightlift

@@ -1,0 +1,225 @@
+#include "worker/exchange/inbox.h"
+
+#include <algorithm>
+#include <new>
+
+#include "absl/log/check.h"
+#include "loader/base/parallel.h"
+#include "loader/base/status.h"
+#include "loader/pipeline/planes.h"
+#include "loader/plan/parcels.h"
+
+namespace weightlift {
+namespace {
+
+constexpr int kMaxThreads = 8;
+
+// Does `copy`, whose source counts through all fragments. `ends` is where each of them ends.
+absl::Status PutFrom(Fragments payload, std::span<const uint64_t> ends, const StridedCopy& copy,
+                     Address shard, CopyQueue& queue) {
+  const Range hull = copy.SourceHull();
+  absl::Status status;
+  for (size_t i = std::ranges::upper_bound(ends, hull.begin) - ends.begin(); i < ends.size(); ++i) {
+    const Range fragment{ends[i] - payload[i].size(), ends[i]};
+    if (fragment.begin >= hull.end) break;
+    Clip(copy, fragment, [&](const StridedCopy& part) {
+      status.Update(ForEachPlaneOf(part, &payload[i][part.from - fragment.begin], shard + part.to,
+                                   [&](const Plane& plane) { return queue.Put(plane); }));
+    });
+  }
+  return status;
+}
+
+}  // namespace
+
+Inbox::Inbox(Options options) : options_(std::move(options)) {
+  for (uint32_t supply = 0; supply < options_.plan.supplies().size(); ++supply) {
+    wants_.emplace_back(options_.plan, supply, options_.plan.DevicesOf(options_.host));
+  }
+}
+
+void Inbox::Add(std::unique_ptr<Arrival> arrival) { Add(Item{.arrival = std::move(arrival)}); }
+
+void Inbox::Add(const ReadBlock& block) {
+  Add(Item{.own = {.errand = block.errand, .slot = block.slot, .receipt = block.receipt}});
+}
+
+void Inbox::Survey(uint64_t survey) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (survey <= asked_) return;
+    asked_ = survey;
+  }
+  Add(Item{.survey = survey});  // Behind what has already come.
+}
+
+void Inbox::Add(Item item) {
+  const std::scoped_lock lock(mutex_);
+  if (closed_) return;
+  items_.push_back(std::move(item));
+  added_.notify_one();
+}
+
+absl::Status Inbox::Fill(const Weights& weights, const std::stop_token& stop) {
+  uint64_t total = 0;
+  for (const DeviceNeeds& needs : weights.plan().devices()) total += needs.weight_bytes;
+  for (int i = 0; i < std::clamp(UsableCores(), 1, kMaxThreads); ++i) {
+    threads_.emplace_back([this, &weights](const std::stop_token& end) { Run(end, weights); });
+  }
+  std::unique_lock lock(mutex_);
+  ended_.wait(lock, stop, [&] { return put_bytes_ >= total || !error_.ok(); });
+  WL_RETURN_IF_ERROR(error_);
+  if (put_bytes_ < total) return absl::CancelledError("the load was cancelled");
+  CHECK_EQ(put_bytes_, total);
+  return absl::OkStatus();
+}
+
+void Inbox::Fail(const absl::Status& status) {
+  const std::scoped_lock lock(mutex_);
+  error_.Update(status);
+  ended_.notify_all();
+}
+
+void Inbox::Close() {
+  std::deque<Item> dropped;
+  {
+    const std::scoped_lock lock(mutex_);
+    closed_ = true;
+    dropped.swap(items_);
+  }
+  threads_.clear();
+}
+
+void Inbox::Run(const std::stop_token& stop, const Weights& weights) {
+  const uint64_t block_bytes = options_.plan.staging().block_bytes;
+  Queues queues(options_.plan.DevicesOf(options_.host).size());
+  for (absl::Status status; status.ok();) {
+    std::unique_lock lock(mutex_);
+    if (!added_.wait(lock, stop, [&] { return !items_.empty(); })) return;
+    const Item item = std::move(items_.front());
+    items_.pop_front();
+    lock.unlock();
+    try {
+      if (item.arrival != nullptr) {
+        status = Receive(*item.arrival, weights, queues);
+      } else if (item.own.slot != nullptr) {
+        const Errand& errand = item.own.errand;
+        const std::span<const std::byte> block(item.own.slot.get(), block_bytes);
+        status = Accept(errand.supply, errand.block, wants_[errand.supply].In(errand.block),
+                        {&block, 1}, weights, queues);
+      } else {
+        Answer(item.survey);
+      }
+    } catch (const std::bad_alloc&) {
+      status = absl::ResourceExhaustedError("the worker is out of memory");
+    }
+    if (status.ok()) continue;
+    queues.clear();  // Waits for the copies from this item.
+    Fail(status);
+  }
+}
+
+absl::Status Inbox::Receive(const Arrival& arrival, const Weights& weights, Queues& queues) {
+  uint64_t bytes = 0;
+  for (const std::span<const std::byte> fragment : arrival.payload()) bytes += fragment.size();
+  const auto [load, block, supply, host] = EnvelopeIn(arrival.label());
+  std::vector<Portion> portions;
+  if (load == options_.load && host == options_.host && supply < wants_.size() &&
+      block < options_.plan.blocks() && IsIntact(arrival.label(), arrival.payload())) {
+    portions = wants_[supply].In(block);
+  }
+  std::vector<const Portion*> all;
+  all.reserve(portions.size());
+  for (const Portion& portion : portions) all.push_back(&portion);
+  const std::optional<Parcel> parcel =
+      all.empty() ? std::nullopt : std::optional(Parcel(std::move(all)));
+  const bool sound = parcel.has_value() && parcel->bytes() == bytes;
+  {
+    const std::scoped_lock lock(mutex_);
+    received_bytes_ += bytes;
+    corrupt_messages_ += sound ? 0 : 1;
+  }
+  if (!sound) return absl::OkStatus();  // The block shows as lacking in the next survey.
+  return Accept(supply, block, parcel->Unpacking(), arrival.payload(), weights, queues);
+}
+
+absl::Status Inbox::Accept(uint32_t supply, uint64_t block, std::span<const Portion> portions,
+                           Fragments payload, const Weights& weights, Queues& queues) {
+  if (Mark(supply, block)) return absl::OkStatus();
+  std::vector<uint64_t> ends;
+  for (const std::span<const std::byte> fragment : payload) {
+    ends.push_back((ends.empty() ? 0 : ends.back()) + fragment.size());
+  }
+  uint64_t bytes = 0;
+  for (const auto& [want, target, copy] : portions) {
+    for (const uint32_t global_device : want->devices) {
+      const uint32_t device = global_device - weights.plan().first_device();
+      if (queues[device] == nullptr) {
+        WL_ASSIGN_OR_RETURN(queues[device], weights.devices()[device]->NewQueue());
+      }
+      WL_RETURN_IF_ERROR(
+          PutFrom(payload, ends, copy, weights.ShardAddress(target, device), *queues[device]));
+      bytes += copy.bytes();
+    }
+  }
+  for (const std::unique_ptr<CopyQueue>& queue : queues) {
+    if (queue == nullptr) continue;
+    WL_ASSIGN_OR_RETURN(const CopyQueue::Ticket ticket, queue->Mark());
+    WL_RETURN_IF_ERROR(queue->Wait(ticket));
+  }
+  options_.progress.bytes += bytes;
+  ++options_.progress.steps;
+  const std::scoped_lock lock(mutex_);
+  put_bytes_ += bytes;
+  ended_.notify_all();
+  return absl::OkStatus();
+}
+
+bool Inbox::Mark(uint32_t supply, uint64_t block) {
+  const uint64_t bit = uint64_t{1} << block % 64;
+  const std::scoped_lock lock(mutex_);
+  uint64_t& word = accepted_[{supply, block / 64}];
+  return (std::exchange(word, word | bit) & bit) != 0;
+}
+
+bool Inbox::Has(uint32_t supply, uint64_t block) const {
+  const std::scoped_lock lock(mutex_);
+  const auto word = accepted_.find({supply, block / 64});
+  return word != accepted_.end() && (word->second >> block % 64 & 1) != 0;
+}
+
+void Inbox::Answer(uint64_t survey) {
+  const ExchangePlan& plan = options_.plan;
+  std::vector<internal::Blocks> lacking;
+  for (uint32_t supply = 0; supply < wants_.size(); ++supply) {
+    internal::Blocks blocks;
+    blocks.set_supply(supply);
+    uint64_t may_join_until = 0;  // A run goes on across unwanted blocks, within its file.
+    for (uint64_t block = plan.NextWithSource(0); block < plan.blocks();
+         block = plan.NextWithSource(block + 1)) {
+      if (Has(supply, block)) {
+        may_join_until = 0;
+      } else if (!wants_[supply].In(block).empty()) {
+        block < may_join_until ? blocks.mutable_runs()->RemoveLast() : blocks.add_runs(block);
+        blocks.add_runs(block + 1);
+        may_join_until = plan.BlocksOf(plan.FileOf(block)).end;
+      }
+    }
+    if (!blocks.runs().empty()) lacking.push_back(std::move(blocks));
+  }
+  const std::scoped_lock lock(mutex_);
+  if (survey < answered_) return;
+  answered_ = survey;
+  lacking_ = std::move(lacking);
+  options_.changed();
+}
+
+void Inbox::Report(internal::ExchangeState& state) const {
+  const std::scoped_lock lock(mutex_);
+  state.set_survey(answered_);
+  state.mutable_lacking()->Assign(lacking_.begin(), lacking_.end());
+  state.mutable_counts()->set_received_bytes(received_bytes_);
+  state.mutable_counts()->set_corrupt_messages(corrupt_messages_);
+}
+
+}  // namespace weightlift

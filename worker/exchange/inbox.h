@@ -1,0 +1,100 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <stop_token>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
+#include "loader/pipeline/weights.h"
+#include "loader/plan/wants.h"
+#include "weightlift/internal/exchange.pb.h"
+#include "worker/exchange/envelope.h"
+#include "worker/exchange/readers.h"
+
+namespace weightlift {
+
+// Puts a host's bytes on its devices. It accepts each block of each supply once, from anyone, and
+// is complete when the bytes put are those of its shards. Thread-safe.
+class Inbox {
+ public:
+  struct Options {
+    const ExchangePlan& plan;
+    uint64_t load = 0;
+    uint32_t host = 0;
+    Progress& progress;
+    // Called from any thread when a survey is answered. It takes no lock.
+    std::function<void()> changed;
+  };
+
+  explicit Inbox(Options options);
+  ~Inbox() { Close(); }
+
+  // Neither waits. What comes before Fill is kept until then.
+  void Add(std::unique_ptr<Arrival> arrival);
+  // A whole block that this host has read itself.
+  void Add(const ReadBlock& block);
+
+  // Starts putting, and returns when all is there, or with the first failure, or CANCELLED.
+  // `weights` is used until it is complete or closed. Called once.
+  absl::Status Fill(const Weights& weights, const std::stop_token& stop);
+
+  void Fail(const absl::Status& status);
+  // Ends the puts, and drops what has come and will come. For the thread that called Fill.
+  void Close();
+
+  void Survey(uint64_t survey);
+  // The survey's answer, and the counts of what was received.
+  void Report(internal::ExchangeState& state) const;
+
+ private:
+  // An arrival, or else a block with its slot, or else a survey.
+  struct Item {
+    std::unique_ptr<Arrival> arrival;
+    ReadBlock own;
+    uint64_t survey = 0;
+  };
+  using Queues = std::vector<std::unique_ptr<CopyQueue>>;  // By device, made on first use.
+
+  void Add(Item item);
+  void Run(const std::stop_token& stop, const Weights& weights);
+  absl::Status Receive(const Arrival& arrival, const Weights& weights, Queues& queues);
+  // The portions count from the start of `payload`.
+  absl::Status Accept(uint32_t supply, uint64_t block, std::span<const Portion> portions,
+                      Fragments payload, const Weights& weights, Queues& queues);
+  // Returns whether it was there before.
+  bool Mark(uint32_t supply, uint64_t block);
+  bool Has(uint32_t supply, uint64_t block) const;
+  void Answer(uint64_t survey);
+
+  const Options options_;
+  std::deque<Wants> wants_;  // By supply.
+
+  mutable std::mutex mutex_;
+  std::condition_variable_any added_;
+  std::condition_variable_any ended_;
+  std::deque<Item> items_;
+  bool closed_ = false;
+  absl::Status error_;
+  // A bit for each block, in words by supply and by block / 64.
+  absl::flat_hash_map<std::pair<uint32_t, uint64_t>, uint64_t> accepted_;
+  uint64_t put_bytes_ = 0;
+  uint64_t received_bytes_ = 0;
+  uint64_t corrupt_messages_ = 0;
+  uint64_t asked_ = 0;
+  uint64_t answered_ = 0;
+  std::vector<internal::Blocks> lacking_;
+
+  std::vector<std::jthread> threads_;
+};
+
+}  // namespace weightlift

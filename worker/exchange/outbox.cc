@@ -1,0 +1,168 @@
+#include "worker/exchange/outbox.h"
+
+#include <algorithm>
+#include <ranges>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "loader/base/text.h"
+
+namespace weightlift {
+namespace {
+
+constexpr int kAttempts = 3;
+constexpr std::chrono::milliseconds kRest(50);
+// A failure that took this long is not tried again, since all the while staging is held up.
+constexpr std::chrono::seconds kSlowFailure(4);
+
+}  // namespace
+
+void Outbox::Chores::Add(std::function<void()> chore) {
+  const std::scoped_lock lock(mutex);
+  list.push_back(std::move(chore));
+  added.notify_one();
+}
+
+Outbox::Outbox(Port& port, Options options, Fallbacks& fallbacks)
+    : port_(port),
+      options_(options),
+      fallbacks_(fallbacks),
+      recipients_(options.hosts),
+      turn_(options.first_host),
+      thread_([this](const std::stop_token& stop) { Run(stop); }) {}
+
+void Outbox::SetAddresses(std::vector<std::string> addresses) {
+  addresses.resize(options_.hosts);
+  chores_->Add([this, addresses = std::move(addresses)] {
+    for (uint32_t host = 0; host < addresses.size(); ++host) Readdress(host, addresses[host]);
+  });
+}
+
+void Outbox::Post(uint32_t host, Letter letter) {
+  chores_->Add(
+      [this, host, letter = std::move(letter)]() mutable { Enqueue(host, std::move(letter)); });
+}
+
+void Outbox::Run(const std::stop_token& stop) {
+  while (!stop.stop_requested()) {
+    Clock::time_point until = Clock::now() + std::chrono::hours(1);
+    for (const auto& [host, time] : resting_) until = std::min(until, time);
+    std::unique_lock lock(chores_->mutex);
+    chores_->added.wait_until(lock, stop, until, [&] { return !chores_->list.empty(); });
+    const std::vector<std::function<void()>> chores = std::exchange(chores_->list, {});
+    lock.unlock();
+    for (const std::function<void()>& chore : chores) chore();
+    std::erase_if(resting_, [](const auto& rest) { return rest.second <= Clock::now(); });
+    for (const uint32_t host : linked_) Push(host);
+    Rotate();
+  }
+}
+
+void Outbox::Readdress(uint32_t host, std::string address) {
+  Recipient& recipient = recipients_[host];
+  if (recipient.address == address) return;
+  Abandon(host);
+  recipient.address = std::move(address);
+  recipient.given_up = false;
+}
+
+void Outbox::Enqueue(uint32_t host, Letter letter) {
+  Recipient& recipient = recipients_[host];
+  if (letter.repair > recipient.repair) {
+    recipient.repair = letter.repair;
+    recipient.given_up = false;
+  }
+  if (recipient.address.empty() || recipient.given_up) return;
+  recipient.queue.push_back(std::move(letter));
+  if (recipient.link == nullptr) waiting_.insert(host);
+}
+
+void Outbox::Land(uint64_t flight, const absl::Status& status) {
+  auto [host, link_number, sent, letter] = std::move(flights_.extract(flight).mapped());
+  Recipient& recipient = recipients_[host];
+  const bool abandoned = letter.receipt == nullptr;
+  if (link_number == recipient.link_number) {
+    recipient.window_bytes -= letter.payload.size();
+    --recipient.window_letters;
+    if (status.ok()) recipient.failures = 0;
+    if (!status.ok()) Fail(host, status, Clock::now() - sent);
+  }
+  if (!status.ok() && !abandoned) Enqueue(host, std::move(letter));
+}
+
+void Outbox::Fail(uint32_t host, const absl::Status& status, Clock::duration waited) {
+  Recipient& recipient = recipients_[host];
+  if (++recipient.failures < kAttempts && waited < kSlowFailure) {
+    Unlink(host);
+    resting_[host] = Clock::now() + recipient.failures * kRest;
+    return;
+  }
+  Abandon(host);
+  recipient.given_up = true;
+  fallbacks_.Add(absl::StrCat("sending to host ", host, " failed (", Printable(status.message()),
+                              "); it gets those bytes another way"));
+}
+
+void Outbox::Unlink(uint32_t host) {
+  Recipient& recipient = recipients_[host];
+  recipient.link.reset();
+  ++recipient.link_number;
+  recipient.window_bytes = recipient.window_letters = 0;
+  linked_.erase(host);
+  if (!recipient.queue.empty()) waiting_.insert(host);
+}
+
+void Outbox::Abandon(uint32_t host) {
+  recipients_[host].queue.clear();
+  recipients_[host].failures = 0;
+  Unlink(host);
+  waiting_.erase(host);
+  resting_.erase(host);
+  for (Flight& flight : std::views::values(flights_)) {
+    if (flight.host == host) flight.letter.receipt = nullptr;
+  }
+}
+
+// No host waits for ever: its letters hold staging slots, so reading stops and the links run dry.
+void Outbox::Rotate() {
+  const auto is_idle = [&](uint32_t host) { return recipients_[host].window_letters == 0; };
+  for (size_t left = waiting_.size(); left > 0; --left) {
+    const auto next = waiting_.lower_bound(turn_);
+    const uint32_t host = next == waiting_.end() ? *waiting_.begin() : *next;
+    if (!resting_.contains(host)) {
+      if (linked_.size() >= options_.max_links) {
+        const auto idle = std::ranges::find_if(linked_, is_idle);
+        if (idle == linked_.end()) return;
+        Unlink(*idle);
+      }
+      recipients_[host].link = port_.Connect(recipients_[host].address);
+      waiting_.erase(host);
+      linked_.insert(host);
+      Push(host);
+    }
+    turn_ = host + 1;
+  }
+}
+
+void Outbox::Push(uint32_t host) {
+  Recipient& recipient = recipients_[host];
+  for (; !recipient.queue.empty(); recipient.queue.pop_front()) {
+    const uint64_t bytes = recipient.queue.front().payload.size();
+    if (recipient.window_letters > 0 && (recipient.window_letters >= options_.window_letters ||
+                                         recipient.window_bytes + bytes > options_.window_bytes)) {
+      return;
+    }
+    recipient.window_bytes += bytes;
+    ++recipient.window_letters;
+    sent_bytes_ += bytes;
+    const uint64_t number = ++last_flight_;
+    const Flight& flight = flights_[number] = {host, recipient.link_number, Clock::now(),
+                                               std::move(recipient.queue.front())};
+    recipient.link->Send(flight.letter.label, flight.letter.payload,
+                         [this, chores = chores_, number](const absl::Status& status) {
+                           chores->Add([this, number, status] { Land(number, status); });
+                         });
+  }
+}
+
+}  // namespace weightlift

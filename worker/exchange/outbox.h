@@ -1,0 +1,121 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <span>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "loader/base/fallbacks.h"
+#include "worker/transport/transport.h"
+
+namespace weightlift {
+
+struct Letter {
+  Label label;
+  std::span<const std::byte> payload;
+  // Keeps the payload as it is. Held for as long as the transport may read it.
+  std::shared_ptr<void> memory;
+  // Held until the letter has been taken or given up on.
+  std::shared_ptr<void> receipt;
+  // Tells attempts to repair a host apart: each new one tries a host that was given up on again.
+  uint64_t repair = 0;
+};
+
+// Pushes letters to hosts, each under a credit window, through a pool of links that rotates if
+// there are more hosts than links. A link that fails is tried again. After that its host is given
+// up on, and left to say what it lacks. Thread-safe, and no call waits.
+class Outbox {
+ public:
+  struct Options {
+    uint32_t hosts = 0;
+    // Where the rotation starts, so that senders do not all turn to the same hosts at once.
+    uint32_t first_host = 0;
+    // What may be on its way to one host. One letter always may.
+    uint64_t window_bytes = 0;
+    uint32_t window_letters = 0;
+    uint32_t max_links = 32;
+  };
+
+  // Both outlive it. Every host is absent at first.
+  Outbox(Port& port, Options options, Fallbacks& fallbacks);
+
+  // By host. Letters to one with an empty address are dropped.
+  void SetAddresses(std::vector<std::string> addresses);
+
+  void Post(uint32_t host, Letter letter);
+
+  uint64_t sent_bytes() const { return sent_bytes_; }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  struct Recipient {
+    std::string address;
+    std::deque<Letter> queue;
+    std::unique_ptr<PeerLink> link;
+    // Of that link, or of the next if there is none.
+    uint64_t link_number = 0;
+    uint64_t window_bytes = 0;
+    uint32_t window_letters = 0;
+    int failures = 0;  // In a row.
+    bool given_up = false;
+    uint64_t repair = 0;
+  };
+
+  // A letter that a link has been given.
+  struct Flight {
+    uint32_t host = 0;
+    uint64_t link_number = 0;
+    Clock::time_point sent;
+    Letter letter;
+  };
+
+  // Work for the outbox's thread. Links may add to it for as long as the port is there.
+  struct Chores {
+    std::mutex mutex;
+    std::condition_variable_any added;
+    std::vector<std::function<void()>> list;
+
+    void Add(std::function<void()> chore);
+  };
+
+  // The rest is for that thread.
+  void Run(const std::stop_token& stop);
+  void Readdress(uint32_t host, std::string address);
+  void Enqueue(uint32_t host, Letter letter);
+  void Land(uint64_t flight, const absl::Status& status);
+  void Fail(uint32_t host, const absl::Status& status, Clock::duration waited);
+  void Unlink(uint32_t host);
+  // Forgets what is due to it.
+  void Abandon(uint32_t host);
+  void Rotate();
+  void Push(uint32_t host);
+
+  Port& port_;
+  const Options options_;
+  Fallbacks& fallbacks_;
+  const std::shared_ptr<Chores> chores_ = std::make_shared<Chores>();
+  std::atomic<uint64_t> sent_bytes_ = 0;
+
+  std::map<uint64_t, Flight> flights_;
+  uint64_t last_flight_ = 0;
+  std::vector<Recipient> recipients_;
+  std::set<uint32_t> linked_;
+  std::set<uint32_t> waiting_;                     // For a link.
+  std::map<uint32_t, Clock::time_point> resting_;  // After a failure, until then.
+  uint32_t turn_;
+
+  std::jthread thread_;  // Last: it uses all of the above.
+};
+
+}  // namespace weightlift

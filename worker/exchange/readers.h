@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <stop_token>
+#include <thread>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "worker/exchange/block_source.h"
+#include "worker/exchange/slots.h"
+
+namespace weightlift {
+
+// A block that has been read.
+struct ReadBlock {
+  Errand errand;
+  std::span<const Portion> portions;
+  SlotPool::Slot slot;
+  // The errand is finished when its last copy is gone.
+  std::shared_ptr<void> receipt;
+};
+
+// The threads that work through a sender's orders, each with one block at a time. Thread-safe.
+class Readers {
+ public:
+  struct Options {
+    const ExchangePlan& plan;
+    std::shared_ptr<BlockSource> source;
+    std::shared_ptr<SlotPool> slots;
+    // Called from a reader's thread, with each block that some host wants. It may wait until
+    // `stop`.
+    std::function<void(const ReadBlock&, const std::stop_token& stop)> pass_on;
+    // Called from any thread, with no lock held.
+    std::function<void(const absl::Status&)> fail;
+    // Called from any thread when a task is finished. It takes no lock.
+    std::function<void()> changed;
+  };
+
+  // Throws std::system_error if the threads cannot be started.
+  explicit Readers(Options options);
+  // A read that hangs is left behind with its slot. Nothing is called back afterwards.
+  ~Readers();
+
+  void Follow(const internal::Orders& orders);
+  // Nothing is read before this.
+  void Begin();
+
+  // The orders' version, the tasks and the reads.
+  void Report(internal::ExchangeState& state) const;
+
+ private:
+  class Shared;
+
+  void Stop();
+
+  const std::shared_ptr<Shared> shared_;
+  std::vector<std::thread> threads_;
+};
+
+}  // namespace weightlift

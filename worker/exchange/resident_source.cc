@@ -1,0 +1,109 @@
+#include "worker/exchange/resident_source.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "loader/base/status.h"
+#include "loader/pipeline/planes.h"
+
+namespace weightlift {
+namespace {
+
+constexpr uint64_t kScratchBytes = 512 * kKiB;
+
+// A block comes from doing backwards the puts that once took it to the devices.
+class ResidentReader final : public BlockReader {
+ public:
+  explicit ResidentReader(const Lender& lender) : lender_(lender), weights_(*lender.weights) {}
+
+  absl::Status Aim(const ExchangePlan& plan, const Errand& errand,
+                   std::span<const Portion> /*portions*/) override {
+    if (!std::ranges::binary_search(plan.supplies().HoldersOf(errand.supply), lender_.host)) {
+      return absl::InvalidArgumentError("it was asked for weights that it does not hold");
+    }
+    puts_.clear();
+    for (const Plan::Source& wanted : plan.SourcesIn(errand.block)) {
+      const auto place = [](const Plan::Source& at) { return std::pair(at.file, at.offset); };
+      for (const Plan::Source& held :
+           std::ranges::equal_range(weights_.plan().plan().sources(), place(wanted), {}, place)) {
+        AddPuts(held, plan.RangeOf(errand.block));
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Read(std::span<std::byte> slot) override {
+    return lender_.borrow([&](std::span<const Address> regions) -> absl::Status {
+      for (const auto& [device, copy] : puts_) {
+        WL_RETURN_IF_ERROR(ForEachPlaneOf(
+            copy, &slot[copy.from], regions[device] + copy.to, [&](const Plane& plane) {
+              return Fetch(*weights_.devices()[device], plane, &slot[plane.from - slot.data()]);
+            }));
+      }
+      return absl::OkStatus();
+    });
+  }
+
+ private:
+  void AddPuts(const Plan::Source& source, Range block) {
+    absl::flat_hash_set<uint64_t> seen;  // Devices with the same shard need only one of them.
+    for (Put put : weights_.plan().PutsOf(source)) {
+      if (!seen.insert(put.copy.from).second) continue;
+      put.copy.from += source.offset;
+      put.copy.to += weights_.placement().Offset(source.target, put.device);
+      Clip(put.copy, block, [&](StridedCopy part) {
+        part.from -= block.begin;
+        puts_.push_back({put.device, std::move(part)});
+      });
+    }
+  }
+
+  // From the plane's destination to `into`, which is where its source is.
+  absl::Status Fetch(Device& device, const Plane& plane, std::byte* into) {
+    // A copy from a GPU takes microseconds to start, so short rows come many at a time.
+    const bool together = plane.rows > 1 && device.info().kind == DeviceKind::kCuda &&
+                          plane.to_pitch <= kScratchBytes / 2;
+    const uint64_t step = together ? kScratchBytes / plane.to_pitch : 1;
+    if (together) scratch_.resize(kScratchBytes);
+    for (uint64_t row = 0; row < plane.rows; row += step) {
+      const uint64_t rows = std::min(step, plane.rows - row);
+      std::byte* first = into + row * plane.from_pitch;
+      WL_RETURN_IF_ERROR(device.Read(
+          plane.to + row * plane.to_pitch,
+          {together ? scratch_.data() : first, (rows - 1) * plane.to_pitch + plane.row_bytes}));
+      for (uint64_t i = 0; together && i < rows; ++i) {
+        std::copy_n(&scratch_[i * plane.to_pitch], plane.row_bytes, first + i * plane.from_pitch);
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  const Lender& lender_;
+  const Weights& weights_;
+  std::vector<Put> puts_;  // From the start of the block.
+  std::vector<std::byte> scratch_;
+};
+
+class ResidentSource final : public BlockSource {
+ public:
+  explicit ResidentSource(Lender lender) : lender_(std::move(lender)) {}
+
+  bool may_hang() const override { return false; }
+  std::unique_ptr<BlockReader> NewReader() override {
+    return std::make_unique<ResidentReader>(lender_);
+  }
+  void Count(v1::HostReport& /*counts*/) const override {}
+
+ private:
+  const Lender lender_;
+};
+
+}  // namespace
+
+std::shared_ptr<BlockSource> NewResidentSource(Lender lender) {
+  return std::make_shared<ResidentSource>(std::move(lender));
+}
+
+}  // namespace weightlift

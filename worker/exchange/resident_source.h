@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+
+#include "absl/functional/function_ref.h"
+#include "loader/pipeline/weights.h"
+#include "worker/exchange/block_source.h"
+
+namespace weightlift {
+
+// Copies from resident weights, given the address of each device's region.
+using WeightsUse = absl::FunctionRef<absl::Status(std::span<const Address> regions)>;
+
+struct Lender {
+  // In the resident load.
+  uint32_t host = 0;
+  // For the plan, the placement and the devices.
+  std::shared_ptr<const Weights> weights;
+  // Calls its argument. OK only if the weights were as loaded from start to end. Thread-safe.
+  std::function<absl::Status(WeightsUse)> borrow;
+};
+
+// Blocks from weights that this worker holds, for the supplies that it is a holder of.
+std::shared_ptr<BlockSource> NewResidentSource(Lender lender);
+
+}  // namespace weightlift

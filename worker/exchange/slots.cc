@@ -1,0 +1,28 @@
+#include "worker/exchange/slots.h"
+
+#include <utility>
+
+namespace weightlift {
+
+SlotPool::SlotPool(std::span<std::byte> memory, uint64_t slot_bytes, std::shared_ptr<void> mapping)
+    : mapping_(std::move(mapping)) {
+  for (uint64_t end = memory.size(); end > 0; end -= slot_bytes) {
+    free_.push_back(&memory[end - slot_bytes]);
+  }
+}
+
+SlotPool::Slot SlotPool::Take(const std::stop_token& stop) {
+  std::unique_lock lock(mutex_);
+  freed_.wait(lock, stop, [&] { return !free_.empty(); });
+  if (stop.stop_requested()) return nullptr;
+  std::byte* slot = free_.back();
+  free_.pop_back();
+  lock.unlock();
+  return {slot, [self = shared_from_this()](std::byte* freed) {
+            const std::scoped_lock freeing(self->mutex_);
+            self->free_.push_back(freed);
+            self->freed_.notify_one();
+          }};
+}
+
+}  // namespace weightlift

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <stop_token>
+#include <vector>
+
+namespace weightlift {
+
+// Staging memory in equal slots. Thread-safe, and owned by shared_ptr.
+class SlotPool : public std::enable_shared_from_this<SlotPool> {
+ public:
+  // The slot is free again when its last copy is gone.
+  using Slot = std::shared_ptr<std::byte>;
+
+  // `mapping` keeps `memory` there.
+  SlotPool(std::span<std::byte> memory, uint64_t slot_bytes, std::shared_ptr<void> mapping);
+
+  // Waits for one. Null once `stop` is requested.
+  Slot Take(const std::stop_token& stop);
+
+ private:
+  const std::shared_ptr<void> mapping_;
+  std::mutex mutex_;
+  std::condition_variable_any freed_;
+  std::vector<std::byte*> free_;  // A stack, so that few are ever touched while all goes quickly.
+};
+
+}  // namespace weightlift

@@ -1,0 +1,105 @@
+#include "worker/exchange/storage_source.h"
+
+#include <algorithm>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "loader/base/status.h"
+#include "loader/pipeline/pipeline.h"
+
+namespace weightlift {
+namespace {
+
+// How many ranges of one block are read at once.
+constexpr int kDepth = 8;
+
+class StorageSource final : public BlockSource {
+ public:
+  StorageSource(Storage& storage, FileOpener open) : storage_(storage), open_(std::move(open)) {}
+
+  bool may_hang() const override { return true; }
+  std::unique_ptr<BlockReader> NewReader() override { return std::make_unique<Reader>(*this); }
+
+  void Count(v1::HostReport& counts) const override {
+    const std::scoped_lock lock(mutex_);
+    counts.set_storage_bytes(counts_.total());
+    counts.set_cached_bytes(counts_.cached);
+    counts.set_direct_bytes(counts_.direct);
+    counts.set_buffered_bytes(counts_.buffered);
+    for (std::string& note : fallbacks_.notes()) counts.add_fallbacks(std::move(note));
+  }
+
+ private:
+  class Reader final : public BlockReader {
+   public:
+    explicit Reader(StorageSource& source) : source_(source) {}
+
+    absl::Status Aim(const ExchangePlan& plan, const Errand& errand,
+                     std::span<const Portion> portions) override {
+      WL_ASSIGN_OR_RETURN(file_, source_.open_(plan.FileOf(errand.block)));
+      if (queue_ == nullptr) queue_ = source_.storage_.NewQueue(kDepth, source_.fallbacks_);
+      start_ = plan.RangeOf(errand.block).begin;
+      ranges_ = RangesToRead(portions);
+      return absl::OkStatus();
+    }
+
+    absl::Status Read(std::span<std::byte> slot) override {
+      absl::Status status = ReadRanges(slot);
+      if (!status.ok()) queue_.reset();  // Waits for the reads that are left.
+      return status.ok() ? file_->CheckUnchanged() : status;
+    }
+
+   private:
+    absl::Status ReadRanges(std::span<std::byte> slot) {
+      int queued = 0;
+      for (Range range : ranges_) {
+        Route route = file_->RouteFor(start_ + range.begin, range.size(), source_.fallbacks_);
+        if (route == Route::kDirect && slot.size() < kPageBytes) route = Route::kBuffered;
+        if (route == Route::kDirect) {
+          range = {RoundDown(range.begin, kPageBytes), RoundUp(range.end, kPageBytes)};
+        }
+        source_.Add(route, std::min(range.end, file_->size() - start_) - range.begin);
+        const std::span<std::byte> into = slot.subspan(range.begin, range.size());
+        if (route == Route::kCached) {
+          WL_RETURN_IF_ERROR(file_->ReadInto(start_ + range.begin, into));
+          continue;
+        }
+        int tag = queued;
+        if (queued < kDepth) {
+          ++queued;
+        } else {
+          WL_ASSIGN_OR_RETURN(tag, queue_->Wait());
+        }
+        WL_RETURN_IF_ERROR(queue_->Submit(tag, *file_, route, start_ + range.begin, {&into, 1}));
+      }
+      for (; queued > 0; --queued) WL_RETURN_IF_ERROR(queue_->Wait().status());
+      return absl::OkStatus();
+    }
+
+    StorageSource& source_;
+    const File* file_ = nullptr;
+    uint64_t start_ = 0;
+    std::vector<Range> ranges_;
+    std::unique_ptr<ReadQueue> queue_;
+  };
+
+  void Add(Route route, uint64_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    counts_.ByRoute(route) += bytes;
+  }
+
+  Storage& storage_;
+  const FileOpener open_;
+  Fallbacks fallbacks_;
+  mutable std::mutex mutex_;
+  ReadCounts counts_;
+};
+
+}  // namespace
+
+std::shared_ptr<BlockSource> NewStorageSource(Storage& storage, FileOpener open) {
+  return std::make_shared<StorageSource>(storage, std::move(open));
+}
+
+}  // namespace weightlift

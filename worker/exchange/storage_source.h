@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "loader/storage/storage.h"
+#include "worker/exchange/block_source.h"
+
+namespace weightlift {
+
+// Gives a file of the manifest, which stays open for as long as the function is kept. Thread-safe.
+using FileOpener = std::function<absl::StatusOr<const File*>(uint32_t file)>;
+
+// Blocks from the checkpoint's files. A block is given only if its file was unchanged after the
+// read. `storage` outlives the exchange.
+std::shared_ptr<BlockSource> NewStorageSource(Storage& storage, FileOpener open);
+
+}  // namespace weightlift

@@ -1,0 +1,79 @@
+// A host's own copies of a checkpoint's files.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "loader/checkpoint/manifest.h"
+#include "loader/pipeline/progress.h"
+#include "loader/storage/storage.h"
+#include "weightlift/internal/exchange.pb.h"
+
+namespace weightlift {
+
+// Which files a host could vouch for when it loaded.
+class FileOrigins {
+ public:
+  // By index in the manifest, null where not wanted. FAILED_PRECONDITION unless they are those very
+  // ones.
+  absl::StatusOr<std::vector<std::unique_ptr<File>>> Reopen(Storage& storage,
+                                                            std::span<const uint32_t> wanted) const;
+
+ private:
+  friend class HostFiles;
+
+  struct Origin {
+    // Its name in the checkpoint, where there is no identity.
+    std::string path;
+    std::string identity;
+  };
+  std::vector<Origin> origins_;
+};
+
+// Keeps them open, and lets none be read that is not known to match the one that was scanned.
+// Thread-safe. The storage and the progress outlive its calls.
+class HostFiles {
+ public:
+  HostFiles(Storage& storage, std::string checkpoint, std::shared_ptr<const Manifest> manifest,
+            Progress& progress);
+
+  const std::shared_ptr<const Manifest>& manifest() const { return manifest_; }
+
+  // First: opens and checks the files that the host wants bytes of.
+  absl::Status Open(std::span<const uint32_t> wanted, bool may_lack);
+  const internal::StorageView& view() const { return view_; }
+
+  // The coordinator ends the load if these differ from the scanner's, so the files count as proven.
+  absl::StatusOr<std::vector<uint64_t>> Sample(std::span<const uint32_t> wanted);
+
+  // A file to read. One that is not open yet must have the scanned identity.
+  absl::StatusOr<const File*> Get(uint32_t file);
+
+  // By index in the manifest, null where not open. Only while no other thread uses this.
+  std::span<const std::unique_ptr<File>> all() const { return files_; }
+
+  FileOrigins Origins() const;
+
+ private:
+  // Both need the lock.
+  bool IsProven(uint32_t file) const;
+  absl::Status OpenScanned(std::span<const uint32_t> wanted);
+
+  Storage& storage_;
+  const std::string checkpoint_;
+  const std::shared_ptr<const Manifest> manifest_;
+  Progress& progress_;
+  internal::StorageView view_;
+
+  mutable std::mutex mutex_;
+  std::vector<std::unique_ptr<File>> files_;
+  std::map<uint32_t, uint64_t> samples_;
+};
+
+}  // namespace weightlift
