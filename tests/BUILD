@@ -9,6 +9,8 @@ filegroup(
         "//examples:attach",
         "//loader/device/stand_in:libcuda.so.1",
         "//tools:gpu_kit_programs",
+        "//worker/transport:throughput",
+        "//worker/transport:transport_test",
     ],
 )
 

@@ -112,3 +112,23 @@ cc_binary(
         ":socket_transport",
     ],
 )
+
+# Under mpirun, it tests the MPI transport: see tests/test_transports.py.
+cc_test(
+    name = "transport_test",
+    size = "small",
+    srcs = [
+        "conformance_test.cc",
+        "faults_test.cc",
+        "testing.h",
+    ],
+    visibility = ["//tests:__pkg__"],
+    deps = [
+        ":fake_transport",
+        ":grpc",
+        ":mpi_transport",
+        ":neighbourhood",
+        ":socket_transport",
+        "//loader/base:testing",
+    ],
+)

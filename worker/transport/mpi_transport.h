@@ -18,7 +18,8 @@ class MpiPump {
   static std::unique_ptr<MpiPump> Join(const Group& group);
 
   // All ranks do this too, before they leave the group, and it waits for them. What is still on its
-  // way is dropped, and all sends fail from then on.
+  // way is dropped, and fails at its sender only when that rank gets here. Later sends fail at
+  // once.
   virtual ~MpiPump() = default;
 
   // Call it once. The result may outlive the pump.

@@ -100,6 +100,7 @@ class Meter {
                                                          fallbacks_));
     on_open();
     while (!ended) Wait();
+    if (pump_ != nullptr) pump_->Wait(waker_, absl::ZeroDuration());  // For the last credit.
     return absl::OkStatus();
   }
 
