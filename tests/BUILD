@@ -10,7 +10,7 @@ filegroup(
         "//loader/device/stand_in:libcuda.so.1",
         "//tools:gpu_kit_programs",
         "//worker/transport:throughput",
-        "//worker/transport:transport_test",
+        "//worker/transport:transport_suite",
     ],
 )
 

@@ -10,7 +10,7 @@ import pytest
 from tests.support.command import BUILT, run, started
 from tests.support.waiting import eventually
 
-SUITE = BUILT / "worker/transport/transport_test"
+SUITE = BUILT / "worker/transport/transport_suite"
 THROUGHPUT = BUILT / "worker/transport/throughput"
 OVER_TCP = ["--mca", "pml", "ob1", "--mca", "btl", "tcp,self", "--mca", "btl_tcp_if_include", "lo"]
 
@@ -71,3 +71,17 @@ def test_a_receiver_that_is_paused_fails_a_grpc_link(tmp_path):
         result = sender.finish()
     assert result.status == 1, str(result)
     assert "127.0.0.1:" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "mention"),
+    [
+        (["--peer-listen", "no port"], "--peer-listen"),
+        (["--peer-address", "host:99999"], "--peer-address"),
+        (["--peer-address", "0.0.0.0:1"], "cannot dial"),
+        (["--peer-listen", "0.0.0.0:0"], "--insecure"),
+    ],
+)
+def test_a_worker_refuses_peer_flags_that_cannot_work(cluster, tmp_path, flags, mention):
+    words = ["--devices", "cpu", "--socket", cluster.folder / "s", "--allow", tmp_path, *flags]
+    cluster.cli("worker", *words).refused(mention)

@@ -113,22 +113,49 @@ cc_binary(
     ],
 )
 
-# Under mpirun, it tests the MPI transport: see tests/test_transports.py.
+cc_library(
+    name = "testing",
+    testonly = True,
+    hdrs = ["testing.h"],
+    visibility = ["//visibility:private"],
+    deps = [
+        ":transport",
+        "//loader/base:testing",
+    ],
+)
+
+cc_library(
+    name = "conformance",
+    testonly = True,
+    srcs = ["conformance_test.cc"],
+    visibility = ["//visibility:private"],
+    deps = [
+        ":fake_transport",
+        ":mpi_transport",
+        ":socket_transport",
+        ":testing",
+    ],
+    alwayslink = True,
+)
+
 cc_test(
     name = "transport_test",
     size = "small",
-    srcs = [
-        "conformance_test.cc",
-        "faults_test.cc",
-        "testing.h",
-    ],
-    visibility = ["//tests:__pkg__"],
+    srcs = ["faults_test.cc"],
     deps = [
+        ":conformance",
         ":fake_transport",
         ":grpc",
-        ":mpi_transport",
         ":neighbourhood",
         ":socket_transport",
-        "//loader/base:testing",
+        ":testing",
     ],
+)
+
+# The same suite, for tests/test_transports.py to run under mpirun.
+cc_binary(
+    name = "transport_suite",
+    testonly = True,
+    visibility = ["//tests:__pkg__"],
+    deps = [":conformance"],
 )
