@@ -30,8 +30,8 @@ def main() -> None:
         parser.error(f"no benchmark named {', '.join(sorted(unknown))}")
     if args.rounds is not None and args.rounds < 1:
         parser.error("--rounds must be at least 1")
-    if args.store_rate < 1:
-        parser.error("--store-rate must be at least 1")
+    if args.store_rate < 10:
+        parser.error("--store-rate must be at least 10")
 
     args.folder.mkdir(parents=True, exist_ok=True)
     folder = args.folder.resolve()

@@ -39,7 +39,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--hosts", nargs="+", type=int, choices=[2, 4, 8], default=[2, 4, 8])
     group.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="may be empty")
     group.add_argument(
-        "--store-rate", type=int, default=60, metavar="MB", help="a second (default: 60)"
+        "--store-rate", type=int, default=60, metavar="MB", help="a second, from 10 (default: 60)"
     )
 
 

@@ -15,7 +15,6 @@ from bench.rig import MOUNT, Read, Rig
 TRANSPORTS = ["mpi", "grpc"]
 PEERS = ["local", "orbax", "safetensors"]
 PORT = 7717
-PEER_SECONDS = 900
 
 
 @dataclass(frozen=True)
@@ -54,6 +53,11 @@ def load_command(model: Model, layout: str, *flags: str) -> list[str]:
     return ["weightlift", "load", model.mounted, *options]
 
 
+def patience(model: Model, hosts: int) -> float:
+    """Seconds that only a hang uses up: every host could read everything at 5 MB/s."""
+    return 60 + hosts * model.size / 5e6
+
+
 def warm_memory(model: Model, layout: str, hosts: int) -> None:
     """Enough for the weights, and as much again for page cache and staging."""
     free_memory.warm(2 * model.size * (hosts if layout == "replicate" else 2))
@@ -64,7 +68,7 @@ def observe(rig: Rig, command: list[str], model: Model, layout: str, hosts: list
     warm_memory(model, layout, len(hosts))
     earlier_reads, before = len(rig.store_reads()), rig.received_bytes()
     started = time.time()
-    output = rig.run(command)
+    output = rig.run(command, seconds=patience(model, len(hosts)))
     wall_seconds = time.time() - started
     reads, wire = rig.store_reads()[earlier_reads:], Counter(rig.received_bytes())
     wire.subtract(before)
@@ -87,7 +91,9 @@ def weightlift(rig: Rig, transport: str, model: Model, layout: str, *flags: str)
 
 def library(rig: Rig, name: str, model: Model, layout: str) -> Outcome:
     hosts, address = len(rig.hosts), f"{rig.addresses[rig.hosts[0]]}:{PORT}"
-    command = [sys.executable, "-m", "bench.cluster.peer", name, model.mounted, layout]
+    # Without cached bytecode, imports would take longer than most loads.
+    command = ["env", "-u", "PYTHONDONTWRITEBYTECODE", sys.executable]
+    command += ["-m", "bench.cluster.peer", name, model.mounted, layout]
     ranks = [
         rig.start([*command, str(index), str(hosts), address], host)
         for index, host in enumerate(rig.hosts)
@@ -96,7 +102,7 @@ def library(rig: Rig, name: str, model: Model, layout: str) -> Outcome:
     def step(pattern: str) -> list[str]:
         for rank in ranks:
             rank.tell("go")
-        return [rank.wait_for(f"peer: ({pattern})\n", PEER_SECONDS)[1] for rank in ranks]
+        return [rank.wait_for(f"peer: ({pattern})\n", patience(model, hosts))[1] for rank in ranks]
 
     for rank in ranks:
         rank.wait_for("peer: ready")

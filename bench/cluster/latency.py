@@ -43,7 +43,8 @@ def run(options: Options) -> None:
     print(
         f"{few.size / 1e6:.0f} MB replicated on {HOSTS} hosts; medians of {rounds}. An idle round "
         f"trip takes {statistics.median(map(float, idle)):.1f} ms, and iperf3 moves "
-        f"{rate / 1e6:.0f} MB/s over one delayed path while the others are idle.\n"
+        f"{rate / 1e6:.0f} MB/s over one delayed path while the others are idle. "
+        "The delay is made in user space, which limits the rate and drops packets beyond it.\n"
     )
     header = ["transport", f"{FEW} tensors (s)", f"{MANY:,} tensors (s)", f"ratio ({TARGET})"]
     header += [f"round trip under load, to {to} (ms)" for to in ("a host", "the store")]

@@ -28,7 +28,8 @@ print(time.perf_counter() - start)
 def plain_read_seconds(options: Options, model: Model) -> float:
     paths = [f"{model.mounted}/{path.name}" for path in model.files]
     with options.fresh_rig(1) as rig:
-        return float(rig.run([sys.executable, "-c", READ_IN_ORDER, *paths]))
+        command = [sys.executable, "-c", READ_IN_ORDER, *paths]
+        return float(rig.run(command, seconds=contenders.patience(model, 1)))
 
 
 def median_seconds(runs: Sequence[Outcome]) -> float:
@@ -58,7 +59,7 @@ def peer_cells(run: Outcome, model: Model, ours: Sequence[float]) -> list[str]:
     times_read = run.store_bytes / model.size
     target = PEER_TARGET * times_read
     ratios = [report.at_least(run.seconds / seconds, target) for seconds in ours]
-    return [f"{times_read:.2f}", f"{run.seconds:.2f}", f"{target:.2f}", *ratios]
+    return [f"{times_read:.3f}", f"{run.seconds:.2f}", f"{target:.2f}", *ratios]
 
 
 def run(options: Options) -> None:

@@ -18,8 +18,7 @@ from bench.settings import ROOT
 
 SUBNET = "10.77.0"
 SWITCH = "switch"  # Where the bridge is. It has no address.
-START_SECONDS = 120
-RUN_SECONDS = 900
+PATIENCE = 120  # Seconds.
 
 # This /run is seen by every machine, and by nothing outside.
 SWITCH_SETUP = """
@@ -71,7 +70,7 @@ class Daemon:
     def tell(self, line: str) -> None:
         print(line, file=self.popen.stdin, flush=True)
 
-    def wait_for(self, pattern: str, seconds: float = START_SECONDS) -> re.Match[str]:
+    def wait_for(self, pattern: str, seconds: float = PATIENCE) -> re.Match[str]:
         deadline = time.monotonic() + seconds
         while True:
             over = self.popen.poll() is not None or time.monotonic() > deadline
@@ -156,10 +155,10 @@ class Network:
         with log.open("w") as file:
             return Daemon(self.popen(command, on, file, file), log)
 
-    def run(self, command: Sequence[str], on: str | None = None) -> str:
+    def run(self, command: Sequence[str], on: str | None = None, seconds: float = PATIENCE) -> str:
         """The stdout of a command that must succeed. By default it runs on the first host."""
         child = self.popen(command, on or self.hosts[0], subprocess.PIPE, subprocess.PIPE)
-        stdout, stderr = child.communicate(timeout=RUN_SECONDS)
+        stdout, stderr = child.communicate(timeout=seconds)
         if child.returncode != 0:
             raise RuntimeError(f"{shlex.join(command)} failed:\n{stdout[-2000:]}{stderr[-4000:]}")
         return stdout
