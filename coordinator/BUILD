@@ -66,3 +66,14 @@ cc_library(
         "//proto:coordinator",
     ],
 )
+
+cc_test(
+    name = "strategy_test",
+    size = "small",
+    srcs = ["strategy_test.cc"],
+    deps = [
+        "//loader/base:testing",
+        "//loader/layout:testing",
+        "//loader/plan:strategy",
+    ],
+)

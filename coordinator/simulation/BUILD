@@ -4,23 +4,35 @@ cc_library(
     srcs = [
         "chaos.cc",
         "cluster.cc",
+        "mischief.cc",
+        "mischief.h",
+        "model_sender.cc",
         "model_worker.cc",
+        "model_worker_exchange.cc",
+        "model_world.cc",
     ],
     hdrs = [
         "chaos.h",
         "cluster.h",
+        "model_sender.h",
         "model_worker.h",
+        "model_world.h",
     ],
     deps = [
         "//coordinator",
-        "//loader/layout:testing",
+        "//loader/plan:record",
     ],
 )
 
 cc_test(
     name = "coordinator_test",
     size = "small",
-    srcs = ["coordinator_test.cc"],
+    srcs = [
+        "coordinator_test.cc",
+        "exchange_test.cc",
+        "fixture.h",
+        "vacancy_test.cc",
+    ],
     deps = [
         ":simulation",
         "//loader/base:testing",

@@ -9,6 +9,7 @@
 #include "coordinator/listing.h"
 #include "coordinator/model_view.h"
 #include "coordinator/simulation/cluster.h"
+#include "coordinator/simulation/mischief.h"
 #include "loader/base/status.h"
 
 namespace weightlift {
@@ -21,40 +22,36 @@ constexpr uint64_t kCapacityMiB = 16;
 
 class Chaos {
  public:
-  explicit Chaos(uint64_t seed) : cluster_(seed, kWorkers, kCapacityMiB * kMiB) {
-    cluster_.on_command = [this](const ModelWorker& worker, const internal::Command& command) {
-      Inspect(worker, command);
+  Chaos(uint64_t seed, const std::function<void(internal::Command&)>& sabotage)
+      : cluster_(seed, kWorkers, kCapacityMiB * kMiB), mischief_(cluster_) {
+    cluster_.on_command = [this, sabotage](const ModelWorker& worker, internal::Command& command) {
+      if (sabotage != nullptr) sabotage(command);
+      if (!command.for_loan()) Inspect(worker, command);
       return true;
     };
   }
 
   absl::Status Run() {
-    cluster_.weather = {.loss = 0.1 * static_cast<double>(cluster_.Below(3)),
-                        .duplication = 0.1,
-                        .longest_delay = absl::Milliseconds(200 * cluster_.Below(4))};
     for (int tick = 0; tick < 300 && broken_.ok(); ++tick) {
       if (cluster_.Chance(0.07)) Request();
-      Disturb();
+      mischief_.Disturb(std::exchange(committing_, false));
       Step();
     }
-    cluster_.weather = {};
-    for (int host = 0; host < kWorkers; ++host) {
-      cluster_.hosts()[host].stuck = false;
-      cluster_.Connect(host);
-    }
+    mischief_.Heal();
     Settle();
     CheckHealed();
     CheckNothingLeaked();
     return broken_;
   }
 
-  const std::map<std::string, int>& counts() const { return cluster_.counts; }
+  const std::map<std::string, int>& counts() const { return cluster_.world.counts; }
 
  private:
   // What really happened to a load, whatever the coordinator believes.
   struct Truth {
     internal::LoadRecord record;
-    std::set<std::string> staged;
+    // Each host's workers that have had all of its part, with their incarnations.
+    std::map<uint32_t, std::set<std::pair<std::string, uint64_t>>> staged;
     std::set<std::string> committed;
     bool was_ready = false;
   };
@@ -85,29 +82,18 @@ class Chaos {
       workers.push_back(absl::StrCat("w", i++ % kWorkers));
     }
     v1::LoadRequest request = ModelRequest(name, 2 + 2 * cluster_.Below(5), workers);
+    if (cluster_.Chance(0.4)) {
+      request.set_hosts(request.workers_size());
+      request.clear_workers();
+    }
+    if (cluster_.Chance(0.3)) request.mutable_spec()->set_preset("fsdp");
+    if (cluster_.Chance(0.4)) {
+      request.mutable_spec()->set_strategy(cluster_.Chance(0.5) ? "local" : "exchange");
+    }
     request.set_replace(cluster_.Chance(0.25));
     request.set_request_id(absl::StrCat(cluster_.Below(UINT64_MAX)));
     request.set_wait_seconds(5);
     return request;
-  }
-
-  void Disturb() {
-    if (cluster_.Chance(std::exchange(committing_, false) ? 0.15 : 0.004)) {
-      cluster_.RestartCoordinator();
-      Note("coordinator restarted");
-    }
-    const int index = static_cast<int>(cluster_.Below(kWorkers));
-    SimulatedCluster::Host& host = cluster_.hosts()[index];
-    if (cluster_.Chance(0.005)) {
-      cluster_.RestartWorker(index);
-      Note("worker restarted");
-    }
-    if (cluster_.Chance(0.015)) cluster_.Disconnect(index);
-    if (cluster_.Chance(0.5)) cluster_.Connect(index);
-    if (cluster_.Chance(host.stuck ? 0.03 : 0.002)) host.stuck = !host.stuck;
-    if (cluster_.Chance(0.03) && host.worker.Fail(absl::DataLossError("bad"))) Note("read failed");
-    if (cluster_.Chance(0.03) && host.worker.Attach()) Note("attached");
-    if (cluster_.Chance(0.05)) host.worker.DetachAll();
   }
 
   void Inspect(const ModelWorker& worker, const internal::Command& command) {
@@ -149,10 +135,12 @@ class Chaos {
 
   void Step() {
     cluster_.Tick();
+    Require(cluster_.world.verdict().ok(), cluster_.world.verdict().message());
     for (const SimulatedCluster::Host& host : cluster_.hosts()) {
-      Require(host.worker.used_bytes() <= host.worker.capacity(), "a host was overcommitted");
+      Require(host.worker.used_bytes() <= host.worker.machine.capacity, "a host was overcommitted");
       for (const auto& [id, part] : host.worker.parts()) {
-        if (part.phase == Part::STAGED) truths_[id].staged.insert(host.worker.id());
+        if (part.phase != Part::STAGED) continue;
+        truths_[id].staged[part.host].emplace(host.worker.id(), host.worker.incarnation());
       }
     }
     const Coordinator& coordinator = cluster_.coordinator();
@@ -160,17 +148,36 @@ class Chaos {
       if (absl::IsResourceExhausted(entry->load.outcome()) && refused_.insert(id).second) {
         Note("did not fit");
       }
+      const Load::Phase phase = entry->load.phase();
+      if (!entry->recovered && entry->live() && phase >= Load::Phase::kCommitting &&
+          committed_.insert(id).second) {
+        CheckCommit(entry->load);
+      }
       if (StateOf(entry->load, coordinator.fleet()) != v1::Model::READY) continue;
       if (!std::exchange(truths_[id].was_ready, true)) Note("ready");
-      for (const std::string& worker : entry->load.record().workers()) {
-        Require(PhaseOn(worker, id) == Part::COMMITTED, "a model is ready with a part missing");
+      for (uint32_t host = 0; host < entry->load.seats().size(); ++host) {
+        Require(Holds(entry->load.record(), host), "a model is ready with a part missing");
       }
     }
   }
 
-  Part::Phase PhaseOn(const std::string& worker, uint64_t load) {
+  void CheckCommit(const Load& load) {
+    for (uint32_t host = 0; host < load.seats().size(); ++host) {
+      const Seat& seat = load.seats()[host];
+      Require(truths_[load.record().id()].staged[host].contains({seat.worker, seat.incarnation}),
+              "a commit began before every host had all its blocks");
+      if (seat.predecessors > 0) Note("committed with a replacement");
+    }
+    if (load.report().strategy() == "exchange") Note("committed an exchange");
+    if (load.report().reassigned_blocks() > 0) Note("committed with blocks reassigned");
+  }
+
+  bool Holds(const internal::LoadRecord& record, uint32_t host) {
+    const std::string& worker = record.workers(static_cast<int>(host));
     const auto& parts = cluster_.hosts()[std::stoi(worker.substr(1))].worker.parts();
-    return parts.contains(load) ? parts.at(load).phase : Part::PHASE_UNSPECIFIED;
+    const auto part = parts.find(record.id());
+    return part != parts.end() && part->second.phase == Part::COMMITTED &&
+           part->second.host == host;
   }
 
   // Until the coordinator has been at rest for a while.
@@ -190,6 +197,7 @@ class Chaos {
   void CheckHealed() {
     Require(cluster_.coordinator().Reserved().empty(), "a reservation leaked");
     for (const SimulatedCluster::Host& host : cluster_.hosts()) {
+      Require(host.worker.loans().empty(), "a loan was left");
       for (const auto& [id, part] : host.worker.parts()) {
         const LoadEntry* entry = cluster_.coordinator().registry().Find(id);
         Require(entry != nullptr && part.phase == (entry->live() ? Part::COMMITTED : Part::RETIRED),
@@ -209,6 +217,7 @@ class Chaos {
     for (const SimulatedCluster::Host& host : cluster_.hosts()) {
       Require(host.worker.parts().empty(), "memory leaked");
     }
+    for (SimulatedCluster::Host& host : cluster_.hosts()) host.worker.machine.files = {};
     const auto last = cluster_.coordinator().Submit(
         ModelRequest("a", kCapacityMiB, {"w0", "w1", "w2", "w3"}), cluster_.now());
     Settle();
@@ -216,21 +225,24 @@ class Chaos {
             "a load of all the memory failed");
   }
 
-  void Note(const char* event) { ++cluster_.counts[event]; }
+  void Note(const char* event) { ++cluster_.world.counts[event]; }
 
   SimulatedCluster cluster_;
+  Mischief mischief_;
   absl::Status broken_;
   std::map<uint64_t, Truth> truths_;
   std::map<std::string, absl::Time> let_go_;  // When each name was last unloaded.
   std::set<uint64_t> refused_;
+  std::set<uint64_t> committed_;
   v1::LoadRequest last_;
   bool committing_ = false;  // The first host has just committed: the best time for a restart.
 };
 
 }  // namespace
 
-absl::Status RunChaos(uint64_t seed, std::map<std::string, int>& counts) {
-  Chaos chaos(seed);
+absl::Status RunChaos(uint64_t seed, std::map<std::string, int>& counts,
+                      const std::function<void(internal::Command&)>& sabotage) {
+  Chaos chaos(seed, sabotage);
   const absl::Status verdict = chaos.Run();
   for (const auto& [event, count] : chaos.counts()) counts[event] += count;
   return Annotate(verdict, absl::StrCat("seed ", seed));

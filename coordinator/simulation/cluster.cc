@@ -7,24 +7,37 @@
 namespace weightlift {
 
 SimulatedCluster::SimulatedCluster(uint64_t seed, int workers, uint64_t capacity) : random_(seed) {
+  world.send = std::bind_front(&SimulatedCluster::Carry, this);
   RestartCoordinator();
   for (int i = 0; i < workers; ++i) {
-    hosts_.push_back({ModelWorker(absl::StrCat("w", i), random_(), capacity)});
+    hosts_.push_back({ModelWorker(world, absl::StrCat("w", i), random_(), {.capacity = capacity})});
     Connect(i);
   }
 }
 
 void SimulatedCluster::Post(int host, const std::function<void()>& deliver) {
   if (!hosts_[host].connected) return;
-  if (Chance(weather.loss)) return void(++counts["lost"]);
+  if (Chance(weather.loss)) return void(++world.counts["lost"]);
   const int copies = Chance(weather.duplication) ? 2 : 1;
-  counts["duplicated"] += copies - 1;
+  world.counts["duplicated"] += copies - 1;
   for (int copy = 0; copy < copies; ++copy) {
     in_flight_.emplace(now_ + weather.longest_delay * Below(100) / 100,
                        [this, host, deliver, connection = hosts_[host].connection] {
                          if (hosts_[host].connection == connection) deliver();
                        });
   }
+}
+
+bool SimulatedCluster::Carry(const std::string& from, const std::string& address,
+                             const ModelParcel& parcel) {
+  Host& host = hosts_[std::stoi(address.substr(1))];
+  if (host.worker.address() != address) return true;
+  if (host.paused) return false;
+  if (host.worker.id() == from || !(host.cut_off || Chance(weather.block_loss))) {
+    return host.worker.Accept(parcel);
+  }
+  ++world.counts["block lost"];
+  return true;
 }
 
 void SimulatedCluster::Tick() {
@@ -34,11 +47,12 @@ void SimulatedCluster::Tick() {
   }
   for (int i = 0; std::cmp_less(i, hosts_.size()); ++i) {
     Host& host = hosts_[i];
-    if (!host.stuck && Chance(0.5)) host.worker.Work();
+    if (host.paused) continue;
+    if (!host.stuck && Chance(diligence)) host.worker.Work();
     std::vector<internal::WorkerMessage> messages = host.worker.TakeAnswers();
     if (now_ >= host.next_state || !messages.empty()) {
       messages.push_back(host.worker.State());
-      host.next_state = now_ + 3 * kTick;
+      host.next_state = now_ + (host.worker.IsExchanging() ? 1 : 3) * kTick;
     }
     for (internal::WorkerMessage& message : messages) {
       Post(i, [this, i, shared = std::make_shared<internal::WorkerMessage>(std::move(message))] {
@@ -49,8 +63,10 @@ void SimulatedCluster::Tick() {
   for (const Outgoing& out : coordinator_->Advance(now_)) {
     const int i = std::stoi(out.worker.substr(1));
     Post(i, [this, i, command = out.command] {
-      if (on_command != nullptr && !on_command(hosts_[i].worker, *command)) return;
-      hosts_[i].worker.Handle(*command);
+      if (hosts_[i].paused) return;
+      internal::Command arrived = *command;
+      if (on_command != nullptr && !on_command(hosts_[i].worker, arrived)) return;
+      hosts_[i].worker.Handle(arrived);
       hosts_[i].next_state = now_;
     });
   }
@@ -74,7 +90,7 @@ void SimulatedCluster::Disconnect(int host) {
 void SimulatedCluster::RestartWorker(int host) {
   Disconnect(host);
   ModelWorker& worker = hosts_[host].worker;
-  worker = ModelWorker(worker.id(), random_(), worker.capacity());
+  worker = ModelWorker(world, worker.id(), random_(), worker.machine);
 }
 
 void SimulatedCluster::RestartCoordinator() {

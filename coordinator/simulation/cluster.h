@@ -22,6 +22,8 @@ class SimulatedCluster {
     double loss = 0;
     double duplication = 0;
     absl::Duration longest_delay;
+    // For a block on its way to another worker.
+    double block_loss = 0;
   };
 
   struct Host {
@@ -29,6 +31,10 @@ class SimulatedCluster {
     bool connected = false;
     // It still sends its state, but does no work.
     bool stuck = false;
+    // It stays connected, and does and says nothing.
+    bool paused = false;
+    // Every block that another worker sends it is lost.
+    bool cut_off = false;
     // Counts its connections. What was sent on an earlier one is never delivered.
     uint64_t connection = 0;
     absl::Time next_state = absl::InfinitePast();
@@ -40,6 +46,8 @@ class SimulatedCluster {
 
   // The workers are w0, w1 and so on, and connected.
   SimulatedCluster(uint64_t seed, int workers, uint64_t capacity);
+  SimulatedCluster(const SimulatedCluster&) = delete;
+  SimulatedCluster& operator=(const SimulatedCluster&) = delete;
 
   // Delivers what is due, lets workers work, and advances the coordinator and the clock.
   void Tick();
@@ -59,13 +67,15 @@ class SimulatedCluster {
   absl::Time now() const { return now_; }
 
   Weather weather;
-  // Sees each command before the worker does. It is lost if this returns false.
-  std::function<bool(const ModelWorker&, const internal::Command&)> on_command;
-  // How often each thing has happened.
-  std::map<std::string, int> counts;
+  // The chance that a worker works in a tick.
+  double diligence = 0.5;
+  // Sees each command before the worker does. It may change it. It is lost if this returns false.
+  std::function<bool(const ModelWorker&, internal::Command&)> on_command;
+  ModelWorld world;
 
  private:
   void Post(int host, const std::function<void()>& deliver);
+  bool Carry(const std::string& from, const std::string& address, const ModelParcel& parcel);
 
   std::mt19937_64 random_;
   absl::Time now_ = absl::FromUnixSeconds(1'000'000);

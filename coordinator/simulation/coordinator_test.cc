@@ -1,9 +1,10 @@
 #include "coordinator/coordinator.h"
 
+#include "absl/strings/match.h"
 #include "coordinator/listing.h"
 #include "coordinator/model_view.h"
 #include "coordinator/simulation/chaos.h"
-#include "coordinator/simulation/cluster.h"
+#include "coordinator/simulation/fixture.h"
 #include "loader/base/testing.h"
 
 namespace weightlift {
@@ -12,40 +13,74 @@ namespace {
 using ::absl::StatusCode;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
-using Ticket = Coordinator::Ticket;
 
 TEST(Simulation, KeepsEveryRuleOnAThousandSeeds) {
   std::map<std::string, int> counts;
   for (uint64_t seed = 0; seed < 1000; ++seed) WL_EXPECT_OK(RunChaos(seed, counts));
-  for (const char* event : {"lost", "duplicated", "coordinator restarted", "worker restarted",
-                            "read failed", "attached", "cancelled", "unloaded", "conflict",
-                            "did not fit", "ready", "commit finished after a restart"}) {
+  for (const char* event : {"lost",
+                            "duplicated",
+                            "coordinator restarted",
+                            "worker restarted",
+                            "read failed",
+                            "attached",
+                            "cancelled",
+                            "unloaded",
+                            "conflict",
+                            "did not fit",
+                            "ready",
+                            "commit finished after a restart",
+                            "sampled",
+                            "block lost",
+                            "block lent",
+                            "repair",
+                            "loan failed",
+                            "storage stood in",
+                            "committed an exchange",
+                            "committed with a replacement",
+                            "committed with blocks reassigned"}) {
     EXPECT_GE(counts[event], 50) << event;
   }
 }
 
-class CoordinatorTest : public testing::Test {
- protected:
-  Ticket Submit(const v1::LoadRequest& request) {
-    return cluster_.coordinator().Submit(request, cluster_.now()).value();
+TEST(Simulation, NoticesWhenARuleIsBroken) {
+  using internal::Command;
+  const std::map<std::string, std::function<void(Command&)>> sabotages = {
+      {"a loan was left",
+       [](Command& command) {
+         if (command.for_loan() && command.has_drop()) command.clear_action();
+       }},
+      {"a host committed before all had staged",
+       [](Command& command) {
+         if (command.has_peers() && command.peers().version() > 1) command.mutable_commit();
+       }},
+      {"a host read a file that it may not",
+       [](Command& command) {
+         if (command.has_stage()) command.mutable_stage()->set_exchange(false);
+       }},
+      {"a worker was to lend what it does not hold",
+       [](Command& command) {
+         if (!command.for_loan() || command.orders().tasks().empty()) return;
+         internal::Blocks& blocks = *command.mutable_orders()->mutable_tasks(0)->mutable_blocks();
+         blocks.set_supply(1);
+       }},
+      {"a host kept a part",
+       [](Command& command) {
+         if (!command.for_loan() && command.has_drop()) command.clear_action();
+       }},
+  };
+  for (const auto& [rule, sabotage] : sabotages) {
+    std::map<std::string, int> counts;
+    bool noticed = false;
+    for (uint64_t seed = 0; seed < 1000 && !noticed; ++seed) {
+      noticed = absl::StrContains(RunChaos(seed, counts, sabotage).message(), rule);
+    }
+    EXPECT_TRUE(noticed) << rule;
   }
-  v1::Model View(const Ticket& ticket) { return ViewOf(*ticket, cluster_.coordinator().fleet()); }
-  absl::Status Finish(const Ticket& ticket) {
-    cluster_.Run(absl::Seconds(20));
-    return ResultOf(View(ticket));
-  }
-  v1::Model Get(const std::string& name) {
-    v1::ModelRequest request;
-    request.set_name(name);
-    return View(FindModel(cluster_.coordinator(), request, Prefer::kResident).value());
-  }
-  uint64_t UsedMiB(int host) { return cluster_.hosts()[host].worker.used_bytes() / kMiB; }
-  void RestartCoordinator() {
-    cluster_.RestartCoordinator();
-    for (int host = 0; host < 11; ++host) cluster_.Connect(host);
-  }
+}
 
-  SimulatedCluster cluster_{/*seed=*/1, /*workers=*/11, /*capacity=*/10 * kMiB};
+class CoordinatorTest : public ClusterFixture {
+ protected:
+  CoordinatorTest() : ClusterFixture(/*workers=*/11, /*capacity=*/10 * kMiB) {}
 };
 
 TEST_F(CoordinatorTest, OrdersIdsAsNumbers) {
@@ -57,15 +92,15 @@ TEST_F(CoordinatorTest, OrdersIdsAsNumbers) {
 }
 
 TEST_F(CoordinatorTest, WaitsForTheHostIndexesThatAreMissing) {
-  cluster_.hosts()[7].worker.host_index = 0;
-  cluster_.hosts()[2].worker.host_index = 2;
+  cluster_.hosts()[7].worker.machine.host_index = 0;
+  cluster_.hosts()[2].worker.machine.host_index = 2;
   cluster_.Run(absl::Seconds(1));
   v1::LoadRequest request = ModelRequest("m", 2, {});
   request.set_hosts(3);
   const Ticket ticket = Submit(request);
   cluster_.Run(absl::Minutes(1));
   EXPECT_EQ(View(ticket).detail(), "waiting for host 1");
-  cluster_.hosts()[5].worker.host_index = 1;
+  cluster_.hosts()[5].worker.machine.host_index = 1;
   WL_ASSERT_OK(Finish(ticket));
   EXPECT_THAT(ticket->load.record().workers(), ElementsAre("w7", "w5", "w2"));
 }

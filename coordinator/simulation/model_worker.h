@@ -9,14 +9,28 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "coordinator/simulation/model_sender.h"
+#include "coordinator/simulation/model_world.h"
+#include "loader/base/units.h"
 #include "weightlift/internal/control.pb.h"
 
 namespace weightlift {
 
 // A worker with no threads and no files: it follows control.proto, and works when it is told to.
-// It has one GPU of a fixed size. A checkpoint's name is its size in MiB.
+// It has one GPU of a fixed size. Its counts are in blocks, not bytes.
 class ModelWorker {
  public:
+  // What outlasts a restart.
+  struct Machine {
+    uint64_t capacity = 0;
+    uint64_t staging_capacity = kGiB;
+    std::optional<uint32_t> host_index;
+    ModelFiles files;
+    bool shared_storage = false;
+    bool has_peer_address = true;
+    ModelSender::Pace pace;
+  };
+
   struct Part {
     internal::LoadRecord record;
     internal::Part::Phase phase = internal::Part::SCANNING;
@@ -25,20 +39,43 @@ class ModelWorker {
     uint64_t planned_bytes = 0;
     uint64_t steps = 0;
     uint32_t clients = 0;
+    bool dirty = false;
     std::set<uint64_t> replaces;
     absl::Status error;
+
+    // Its place when it prepared, and the files that the load was planned for.
+    uint32_t host = 0;
+    std::vector<StoredFile> planned_files;
+    bool scanned = false;
+    std::set<uint32_t> sampled;
+
+    std::optional<ModelSender> sender;
+    std::set<std::pair<uint32_t, uint64_t>> lacking;  // Supply and block.
+    uint64_t blocks_read = 0;
+    uint64_t blocks_received = 0;
+    // The last survey and its answer.
+    internal::ExchangeState survey;
   };
 
-  ModelWorker(std::string id, uint64_t incarnation, uint64_t capacity)
-      : id_(std::move(id)), incarnation_(incarnation), capacity_(capacity) {}
+  struct Loan {
+    uint64_t source = 0;
+    ModelSender sender;
+    bool failed = false;
+  };
+
+  // The world outlives the worker.
+  ModelWorker(ModelWorld& world, std::string id, uint64_t incarnation, Machine its_machine)
+      : machine(its_machine), world_(&world), id_(std::move(id)), incarnation_(incarnation) {}
 
   void Handle(const internal::Command& command);
-  // Takes each part that is at work one phase on.
+  // Takes each part that is at work one phase on, or an exchange one turn.
   void Work();
+  // As ModelWorld::send.
+  bool Accept(const ModelParcel& parcel);
   // Fails each part that is at work. Returns whether there was one.
   bool Fail(const absl::Status& error);
-  // To the newest committed part. Returns whether there was one.
-  bool Attach();
+  // To the newest committed part, which a trainer then owns. Returns whether there was one.
+  bool Attach(bool trainer = false);
   void DetachAll();
 
   internal::WorkerMessage State();
@@ -46,21 +83,32 @@ class ModelWorker {
 
   const std::string& id() const { return id_; }
   uint64_t incarnation() const { return incarnation_; }
-  uint64_t capacity() const { return capacity_; }
+  std::string address() const;
   uint64_t used_bytes() const;
+  bool IsExchanging() const;
   const std::map<uint64_t, Part>& parts() const { return parts_; }
+  const std::map<uint64_t, Loan>& loans() const { return loans_; }
 
-  std::optional<uint32_t> host_index;
+  Machine machine;
 
  private:
+  void HandleLoan(const internal::Command& command);
   void Prepare(const internal::Command::Prepare& prepare, Part& part);
+  void Sample(const internal::Command::Sample& sample, Part& part);
+  void Stage(const internal::Command::Stage& stage, Part& part);
   void Answer(const Part& part);
+  void AnswerScan(const Part& part);
+  bool IsProven(const Part& part, uint32_t file) const;
+  void ReadFile(const Part& part, uint32_t file);
+  void Exchange(Part& part);
+  void Lend(Loan& loan);
 
+  ModelWorld* world_;
   std::string id_;
   uint64_t incarnation_;
-  uint64_t capacity_;
   uint64_t sequence_ = 0;
   std::map<uint64_t, Part> parts_;
+  std::map<uint64_t, Loan> loans_;
   std::vector<internal::WorkerMessage> answers_;
 };
 

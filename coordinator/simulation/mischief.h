@@ -1,0 +1,26 @@
+#pragma once
+
+#include "coordinator/simulation/cluster.h"
+
+namespace weightlift {
+
+// All that goes wrong in RunChaos, by the cluster's seed.
+class Mischief {
+ public:
+  // Picks the weather and each worker's files. The cluster outlives this.
+  explicit Mischief(SimulatedCluster& cluster);
+
+  // Once a tick. `committing` is the best time to restart the coordinator.
+  void Disturb(bool committing);
+  // Ends every fault but those of the files.
+  void Heal();
+
+ private:
+  void Note(const char* event) { ++cluster_.world.counts[event]; }
+
+  SimulatedCluster& cluster_;
+  // Loads seldom live long enough for an exchange's time-outs unless the worst faults are rare.
+  double harshness_;
+};
+
+}  // namespace weightlift
