@@ -108,24 +108,6 @@ class PushStream final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::
 
   void Cancel() { call_.TryCancel(); }
 
- private:
-  void Dispatch(PushHeader::Kind kind) {
-    Parcel& parcel = *unsent_.front();
-    parcel.header.kind = kind;
-    const grpc::Slice payload(
-        const_cast<std::byte*>(parcel.payload.data()), parcel.payload.size(),
-        [](void* share) { delete static_cast<std::shared_ptr<Parcel>*>(share); },
-        new std::shared_ptr<Parcel>(std::move(unsent_.front())));
-    unsent_.pop_front();
-    Write({parcel.header.ToSlice(), payload});
-  }
-
-  void Write(std::initializer_list<grpc::Slice> slices) {
-    if (ended_) return;
-    outbox_.emplace_back(slices.begin(), slices.size());
-    if (outbox_.size() == 1) StartWrite(&outbox_.front());
-  }
-
   void OnWriteDone(bool ok) override {
     grpc::ByteBuffer written;  // Let go of after the lock, since that may call `done`.
     const std::scoped_lock lock(mutex_);
@@ -146,6 +128,37 @@ class PushStream final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::
     RemoveHold();
   }
 
+  void OnDone(const grpc::Status& status) override {
+    std::unique_lock lock(mutex_);
+    const std::shared_ptr<PushStream> self = std::move(self_);
+    error_ = garbled_ || status.ok()
+                 ? absl::DataLossError(where_ + ": the peer's reply makes no sense")
+                 : absl::Status(static_cast<absl::StatusCode>(status.error_code()),
+                                absl::StrCat(where_, ": ", Printable(status.error_message())));
+    for (const auto& [id, parcel] : parcels_) parcel->status = error_;
+    const auto remains = std::tuple(std::exchange(parcels_, {}), std::exchange(unsent_, {}),
+                                    std::exchange(outbox_, {}));
+    lock.unlock();
+  }
+
+ private:
+  void Dispatch(PushHeader::Kind kind) {
+    Parcel& parcel = *unsent_.front();
+    parcel.header.kind = kind;
+    const grpc::Slice payload(
+        const_cast<std::byte*>(parcel.payload.data()), parcel.payload.size(),
+        [](void* share) { delete static_cast<std::shared_ptr<Parcel>*>(share); },
+        new std::shared_ptr<Parcel>(std::move(unsent_.front())));
+    unsent_.pop_front();
+    Write({parcel.header.ToSlice(), payload});
+  }
+
+  void Write(std::initializer_list<grpc::Slice> slices) {
+    if (ended_) return;
+    outbox_.emplace_back(slices.begin(), slices.size());
+    if (outbox_.size() == 1) StartWrite(&outbox_.front());
+  }
+
   // False if the reply makes no sense.
   bool Obey() {
     grpc::Slice bytes;
@@ -163,19 +176,6 @@ class PushStream final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::
     if (reply.kind == PushHeader::kCreditAndLoan) ++loans_;
     credited = parcels_.extract(reply.id);
     return !credited.empty();
-  }
-
-  void OnDone(const grpc::Status& status) override {
-    std::unique_lock lock(mutex_);
-    const std::shared_ptr<PushStream> self = std::move(self_);
-    error_ = garbled_ || status.ok()
-                 ? absl::DataLossError(where_ + ": the peer's reply makes no sense")
-                 : absl::Status(static_cast<absl::StatusCode>(status.error_code()),
-                                absl::StrCat(where_, ": ", Printable(status.error_message())));
-    for (const auto& [id, parcel] : parcels_) parcel->status = error_;
-    const auto remains = std::tuple(std::exchange(parcels_, {}), std::exchange(unsent_, {}),
-                                    std::exchange(outbox_, {}));
-    lock.unlock();
   }
 
   std::string where_;

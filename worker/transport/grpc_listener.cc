@@ -50,6 +50,7 @@ struct Received {
 };
 
 // Keeps itself until gRPC has finished with it.
+// NOLINTNEXTLINE(misc-multiple-inheritance): the second base is a mix-in.
 class InboundStream final : public grpc::ServerGenericBidiReactor,
                             public std::enable_shared_from_this<InboundStream> {
  public:
@@ -60,7 +61,6 @@ class InboundStream final : public grpc::ServerGenericBidiReactor,
     StartRead(&incoming_);
   }
 
- private:
   void OnReadDone(bool ok) override {
     const absl::Status status = ok ? Handle() : LinkClosedError();
     if (!status.ok()) return End(status);
@@ -68,6 +68,23 @@ class InboundStream final : public grpc::ServerGenericBidiReactor,
     if (outcome_.ok()) StartRead(&incoming_);
   }
 
+  void OnWriteDone(bool ok) override {
+    if (!ok) End(LinkClosedError());
+    const std::scoped_lock lock(mutex_);
+    ok ? outbox_.pop_front() : outbox_.clear();
+    if (!outbox_.empty()) return StartWrite(&outbox_.front());
+    if (!outcome_.ok()) Conclude();
+  }
+
+  void OnCancel() override { End(LinkClosedError()); }
+
+  void OnDone() override {
+    std::shared_ptr<InboundStream> self;
+    const std::scoped_lock lock(mutex_);  // Whoever called Finish may still hold it.
+    self.swap(self_);
+  }
+
+ private:
   absl::Status Handle() {
     auto message = std::make_shared<Received>();
     if (!message->Read(incoming_)) return Nonsense();
@@ -126,14 +143,6 @@ class InboundStream final : public grpc::ServerGenericBidiReactor,
     if (outbox_.size() == 1) StartWrite(&outbox_.front());
   }
 
-  void OnWriteDone(bool ok) override {
-    if (!ok) End(LinkClosedError());
-    const std::scoped_lock lock(mutex_);
-    ok ? outbox_.pop_front() : outbox_.clear();
-    if (!outbox_.empty()) return StartWrite(&outbox_.front());
-    if (!outcome_.ok()) Conclude();
-  }
-
   // The replies that are due still go out.
   void End(const absl::Status& why) {
     std::vector<PortCore::Slot> granted;  // Let go of after the lock.
@@ -147,14 +156,6 @@ class InboundStream final : public grpc::ServerGenericBidiReactor,
 
   void Conclude() {
     Finish({static_cast<grpc::StatusCode>(outcome_.code()), std::string(outcome_.message())});
-  }
-
-  void OnCancel() override { End(LinkClosedError()); }
-
-  void OnDone() override {
-    std::shared_ptr<InboundStream> self;
-    const std::scoped_lock lock(mutex_);  // Whoever called Finish may still hold it.
-    self.swap(self_);
   }
 
   std::shared_ptr<PortCore> port_;

@@ -36,6 +36,7 @@ absl::Status ErrorOf(Packet::Kind refusal) {
 }
 
 // Each Arrival keeps this, so the socket closes only once nothing reads the sender's memory.
+// NOLINTNEXTLINE(misc-multiple-inheritance): the second base is a mix-in.
 class Reader final : public NeighbourSocket, public std::enable_shared_from_this<Reader> {
  public:
   Reader(Descriptor socket, std::shared_ptr<Waker> loop, std::string token, const PortTable& ports)
@@ -212,7 +213,7 @@ absl::StatusOr<std::unique_ptr<PeerLink>> Neighbourhood::Connect(std::shared_ptr
   std::memcpy(hello.label.data(), peer.token.data(), kSecretLength);
   writer->Post(hello);
   // A peer that has hung up already has also said why.
-  const absl::Status sent = SendDescriptor(writer->fd(), port->memory().fd);
+  absl::Status sent = SendDescriptor(writer->fd(), port->memory().fd);
   if (!sent.ok() && !absl::IsUnavailable(sent)) return sent;
   loop_.Add(writer);
   return std::make_unique<NeighbourLink>(std::move(port), std::move(writer));
