@@ -47,6 +47,7 @@ def own_cells(runs: Sequence[Outcome], model: Model, floor: float) -> list[str]:
     return [
         ", ".join(sorted({run.report["strategy"] for run in runs})),
         report.at_most(max(run.store_bytes for run in runs) / model.size, STORE_TARGET),
+        str(max(int(run.report["reassigned_blocks"]) for run in runs)),
         f"{median_seconds(runs):.2f}",
         report.at_most(median_seconds(runs) / floor, TIME_TARGET),
         report.at_most(max(received), RECEIVED_TARGET),
@@ -75,7 +76,7 @@ def run(options: Options) -> None:
     ours: dict[tuple[int, str], list[float]] = {case: [] for case in cases}
     fallbacks = set()
     header = ["hosts", "layout", "transport", "strategy", f"store / size ({STORE_TARGET})"]
-    header += ["load (s)", f"load / plain read ({TIME_TARGET})"]
+    header += ["blocks reassigned", "load (s)", f"load / plain read ({TIME_TARGET})"]
     header += [f"received / kept ({RECEIVED_TARGET})", "the same, by link counters"]
     print(report.table([*header, "whole command, with digests (s)"], []), flush=True)
     for (hosts, layout), transport in itertools.product(cases, options.transports):
