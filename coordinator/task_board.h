@@ -72,17 +72,17 @@ class TaskBoard {
 
   // Takes in what a sender that is present has reported, if anything. `elapsed` is the time since
   // the last call that it could have worked in. Returns whether it has finished blocks.
-  bool Observe(uint32_t sender, const internal::ExchangeState* state, absl::Duration elapsed);
+  bool Observe(uint32_t index, const internal::ExchangeState* state, absl::Duration elapsed);
   // Takes all tasks from a sender that is not.
-  void MarkAbsent(uint32_t sender);
+  void MarkAbsent(uint32_t index);
   // Whatever held the senders up was not their fault.
   void Excuse();
 
-  void Assign(uint32_t sender, Task task);
+  void Assign(uint32_t index, Task task);
   // Gives `to` the blocks of a task from `block` on.
-  void Split(uint32_t sender, size_t task, uint64_t block, uint32_t to);
+  void Split(uint32_t index, size_t which, uint64_t block, uint32_t to);
   // Takes what is not done of a task from a sender that is stuck.
-  void TakeOver(uint32_t sender, size_t task);
+  void TakeOver(uint32_t index, size_t which);
   // Finds senders for the tasks that have lost theirs. Those that find none wait if a host is
   // absent, and are otherwise left to the surveys.
   void PlaceOrphans();
