@@ -61,6 +61,18 @@ cc_library(
     deps = [":plan"],
 )
 
+cc_test(
+    name = "exchange_test",
+    size = "small",
+    srcs = ["exchange_test.cc"],
+    deps = [
+        ":exchange",
+        "//loader/base:testing",
+        "//loader/layout:rules",
+        "//loader/layout:testing",
+    ],
+)
+
 cc_library(
     name = "record",
     srcs = ["record.cc"],

@@ -5,6 +5,7 @@
 #include <ranges>
 #include <utility>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/log/check.h"
 #include "loader/plan/wants.h"
 
@@ -33,42 +34,63 @@ class Division {
         traffic_(traffic) {}
 
   std::vector<Duty> Divide() {
-    // First the blocks that leave no choice, so that the others can even out the shares.
     uint64_t total = 0;
-    ForEachBlock([&](uint64_t block, std::span<const Portion> portions) {
+    for (uint64_t block = plan_.NextWithSource(0); block < plan_.blocks();
+         block = plan_.NextWithSource(block + 1)) {
+      const std::vector<Portion> portions = wants_.In(block);
+      if (portions.empty()) continue;
       total += BytesToRead(portions);
-      if (const auto host = SoleTaker(block, portions)) Count(*host, portions);
-    });
+      choices_.push_back({.block = block, .freedom = FreedomOf(block, portions)});
+    }
     const uint64_t share = CeilDiv(total, std::max<uint64_t>(Readers(), 1));
-
-    std::vector<Duty> duties(traffic_.size());
-    std::optional<uint32_t> current;   // Of the latest block that left a choice.
-    std::optional<uint32_t> previous;  // Of the latest block.
-    ForEachBlock([&](uint64_t block, std::span<const Portion> portions) {
-      std::optional<uint32_t> host = SoleTaker(block, portions);
-      if (!host.has_value()) {
-        host = current = Choose(block, portions, current, share);
-        Count(*host, portions);
+    // Those that leave the least choice come first, so that the others can even out the shares.
+    for (const Freedom freedom : {Freedom::kOneHost, Freedom::kSomeHosts, Freedom::kAnyHost}) {
+      std::optional<uint32_t> current;
+      for (Choice& choice : choices_) {
+        if (choice.freedom != freedom) continue;
+        const std::vector<Portion> portions = wants_.In(choice.block);
+        current = choice.host = Choose(choice.block, portions, current, share);
+        Count(choice.host, portions);
       }
-      std::vector<Range>& runs = duties[*host].runs;
+    }
+    return AsDuties();
+  }
+
+ private:
+  enum class Freedom : uint8_t { kOneHost, kSomeHosts, kAnyHost };
+
+  struct Choice {
+    uint64_t block = 0;
+    Freedom freedom = Freedom::kAnyHost;
+    uint32_t host = 0;
+  };
+
+  Freedom FreedomOf(uint64_t block, std::span<const Portion> portions) const {
+    const uint32_t file = plan_.FileOf(block);
+    absl::flat_hash_set<uint32_t> takers;
+    for (const Portion& portion : portions) {
+      if (portion.want->hosts.size() == traffic_.size()) return Freedom::kAnyHost;
+      for (const uint32_t host : portion.want->hosts) {
+        if (may_read_(host, file)) takers.insert(host);
+      }
+    }
+    if (takers.empty() || takers.size() == traffic_.size()) return Freedom::kAnyHost;
+    return takers.size() == 1 ? Freedom::kOneHost : Freedom::kSomeHosts;
+  }
+
+  std::vector<Duty> AsDuties() const {
+    std::vector<Duty> duties(traffic_.size());
+    std::optional<uint32_t> previous;
+    for (const auto& [block, freedom, host] : choices_) {
+      std::vector<Range>& runs = duties[host].runs;
       const bool goes_on = std::exchange(previous, host) == host &&
                            runs.back().end >= plan_.BlocksOf(plan_.FileOf(block)).begin;
       if (!goes_on) runs.push_back({.begin = block});
       runs.back().end = block + 1;
-      duties[*host].sender = *host;
-    });
+      duties[host].sender = host;
+    }
     std::erase_if(duties, [](const Duty& duty) { return duty.runs.empty(); });
     return duties;
-  }
-
- private:
-  void ForEachBlock(absl::FunctionRef<void(uint64_t, std::span<const Portion>)> visit) const {
-    for (uint64_t block = plan_.NextWithSource(0); block < plan_.blocks();
-         block = plan_.NextWithSource(block + 1)) {
-      if (const std::vector<Portion> portions = wants_.In(block); !portions.empty()) {
-        visit(block, portions);
-      }
-    }
   }
 
   uint64_t Readers() const {
@@ -78,15 +100,6 @@ class Division {
       readers += std::ranges::any_of(files, [&](size_t file) { return may_read_(host, file); });
     }
     return readers;
-  }
-
-  // The only host that wants the block, if that can read it.
-  std::optional<uint32_t> SoleTaker(uint64_t block, std::span<const Portion> portions) const {
-    const uint32_t host = portions.front().want->hosts.front();
-    const bool alone = std::ranges::all_of(portions, [&](const Portion& portion) {
-      return portion.want->hosts.size() == 1 && portion.want->hosts.front() == host;
-    });
-    return alone && may_read_(host, plan_.FileOf(block)) ? std::optional(host) : std::nullopt;
   }
 
   uint32_t Choose(uint64_t block, std::span<const Portion> portions,
@@ -127,6 +140,7 @@ class Division {
   const MayRead may_read_;
   const Wants wants_;
   std::vector<Traffic>& traffic_;
+  std::vector<Choice> choices_;  // For each block that has bytes of the supply, in order.
 };
 
 // As if each host read nothing itself.

@@ -1,0 +1,136 @@
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "loader/base/testing.h"
+#include "loader/layout/apply.h"
+#include "loader/layout/rules.h"
+#include "loader/layout/testing.h"
+#include "loader/plan/duties.h"
+#include "loader/plan/parcels.h"
+
+namespace weightlift {
+namespace {
+
+using ::testing::ElementsAre;
+
+constexpr std::string_view kReplicate = R"({"rules": []})";
+constexpr std::string_view kRows =
+    R"({"rules": [{"match": ".*", "split": [{"dim": 0, "axes": ["tp"]}]}]})";
+constexpr std::string_view kMixed =
+    R"({"rules": [{"match": "up.*", "split": [{"dim": 0, "axes": ["tp"]}]},
+                  {"match": "down.*", "split": [{"dim": 1, "axes": ["tp"]}]}]})";
+
+// 1 GiB on hosts of one device.
+Plan PlanOf(std::string_view layout, uint32_t tp, uint32_t dp = 1, PlanOptions options = {}) {
+  std::vector<TensorSpec> tensors;
+  tensors.reserve(16);
+  for (int i = 0; i < 16; ++i) {
+    tensors.push_back({absl::StrCat(i % 2 == 0 ? "up" : "down", i), {4096, 4096}});
+  }
+  auto manifest = std::make_shared<const Manifest>(ManifestOf(tensors));
+  const std::string mesh = absl::StrCat("dp=", dp, ",tp=", tp);
+  Sharding sharding = ApplyLayout(*manifest, ParseLayout(layout).value(), mesh, dp * tp).value();
+  return Plan::Create(manifest, std::move(sharding), std::vector<HostShape>(size_t{dp} * tp),
+                      options)
+      .value();
+}
+
+bool Anyone(uint32_t /*host*/, uint32_t /*file*/) { return true; }
+
+TEST(Duties, ReadEachByteOnceInEqualSharesByHostsThatWantIt) {
+  for (const std::string_view layout : {kReplicate, kRows, kMixed}) {
+    for (const uint32_t dp : {1, 3}) {
+      SCOPED_TRACE(absl::StrCat(layout, dp));
+      const Plan plan = PlanOf(layout, 4, dp);
+      const ExchangePlan exchange(plan);
+      const auto [duties, traffic] = AssignDuties(exchange, Anyone);
+      std::vector<int> readers(exchange.blocks());
+      for (const Duty& duty : duties) {
+        const Wants own(exchange, kStorageSupply, exchange.DevicesOf(duty.sender));
+        for (const Range& run : duty.runs) {
+          for (uint64_t block = run.begin; block < run.end; ++block) {
+            ++readers[block];
+            ASSERT_FALSE(own.In(block).empty());
+          }
+        }
+      }
+      EXPECT_THAT(readers, testing::Each(1));
+      Traffic all;
+      for (const Traffic& host : traffic) {
+        EXPECT_LE(host.storage_bytes, kGiB / traffic.size() + 2 * exchange.staging().block_bytes);
+        EXPECT_LE(host.received_bytes, layout == kReplicate ? kGiB : kGiB / 4);
+        all = {all.storage_bytes + host.storage_bytes, all.sent_bytes + host.sent_bytes,
+               all.received_bytes + host.received_bytes};
+      }
+      EXPECT_EQ(all.storage_bytes, kGiB);
+      EXPECT_EQ(all.sent_bytes, all.received_bytes);
+    }
+  }
+}
+
+TEST(Duties, AreLongRuns) {
+  const Plan plan = PlanOf(kReplicate, 8);
+  for (const Duty& duty : AssignDuties(ExchangePlan(plan), Anyone).duties) {
+    EXPECT_LE(duty.runs.size(), 2);
+  }
+}
+
+TEST(Duties, GoOnlyToHostsThatMayRead) {
+  const Plan plan = PlanOf(kRows, 4);
+  const auto odd = [](uint32_t host, uint32_t /*file*/) { return host % 2 == 1; };
+  const auto [duties, traffic] = AssignDuties(ExchangePlan(plan), odd);
+  for (const Duty& duty : duties) EXPECT_EQ(duty.sender % 2, 1);
+  EXPECT_EQ(traffic[0].received_bytes, kGiB / 4);
+  EXPECT_NEAR(traffic[1].storage_bytes, kGiB / 2, 0.05 * kGiB);
+  EXPECT_EQ(traffic[1].storage_bytes + traffic[3].storage_bytes, kGiB);
+}
+
+TEST(Supplies, LeaveToStorageOnlyWhatNoLenderHolds) {
+  const Plan held = PlanOf(kMixed, 4, 2);
+  const Plan plan = PlanOf(kRows, 2);
+  const auto lent_by = [&](std::vector<bool> lends) {
+    return Supplies(plan, Resident{held.sharding(), held.hosts(), std::move(lends)});
+  };
+  const Supplies all = lent_by(std::vector(8, true));
+  EXPECT_EQ(all.BytesOf(kStorageSupply), 0);
+  ASSERT_EQ(all.size(), 5);
+  EXPECT_THAT(all.HoldersOf(2), ElementsAre(1, 5));
+  EXPECT_EQ(all.BytesOf(2), kGiB / 4);
+  EXPECT_EQ(lent_by({false, true, true, true, true, true, true, true}).BytesOf(kStorageSupply), 0);
+  EXPECT_EQ(lent_by({false, true, true, true, false, true, true, true}).BytesOf(kStorageSupply),
+            kGiB / 4);
+}
+
+TEST(ExchangePlan, StagingHasEveryKindOfSlotWithinAnyBudget) {
+  for (uint64_t budget = kPageBytes; budget < 4 * kGiB; budget += budget / 3) {
+    const Plan plan = PlanOf(kReplicate, 2, 1, {.staging_bytes = budget});
+    const ExchangeStaging staging = ExchangePlan(plan).staging();
+    EXPECT_LE(staging.bytes(), budget);
+    EXPECT_GE(std::min({staging.read_slots, staging.pack_slots, staging.inbound_slots}), 1);
+  }
+}
+
+TEST(Parcels, AreSharedByReplicasAndNeedNoPackingWhereContiguous) {
+  const Plan plan = PlanOf(kMixed, 2, 2);
+  const ExchangePlan exchange(plan);
+  const Wants wants(exchange, kStorageSupply, exchange.AllDevices());
+  const uint64_t block_bytes = exchange.staging().block_bytes;
+
+  const std::vector<Portion> rows = wants.In(1);
+  const std::vector<Consignment> whole = Consign(rows);
+  ASSERT_EQ(whole.size(), 1);
+  EXPECT_THAT(whole[0].hosts, ElementsAre(0, 2));
+  EXPECT_TRUE(whole[0].parcel.is_stretch());
+
+  const std::vector<Portion> columns = wants.In(64 * kMiB / block_bytes + 1);
+  const std::vector<Consignment> halves = Consign(columns);
+  ASSERT_EQ(halves.size(), 2);
+  for (const auto& [parcel, hosts] : halves) {
+    EXPECT_EQ(hosts.size(), 2);
+    EXPECT_EQ(parcel.bytes(), block_bytes / 2);
+    EXPECT_FALSE(parcel.is_stretch());
+  }
+}
+
+}  // namespace
+}  // namespace weightlift
