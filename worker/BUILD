@@ -70,11 +70,17 @@ cc_library(
     deps = ["//loader/storage"],
 )
 
+cc_library(
+    name = "faulty_storage",
+    testonly = True,
+    hdrs = ["faulty_storage.h"],
+    deps = ["//loader/storage:local_storage"],
+)
+
 stand_in_cc_test(
     name = "worker_test",
     srcs = [
         "allowed_storage_test.cc",
-        "faulty_storage.h",
         "residence_test.cc",
         "share_server_test.cc",
         "worker_fixture.h",
@@ -82,6 +88,7 @@ stand_in_cc_test(
     ],
     deps = [
         ":allowed_storage",
+        ":faulty_storage",
         ":share_server",
         ":worker",
         "//loader/checkpoint:testing",

@@ -26,6 +26,25 @@ class ResidenceTest : public WorkerTest {
   internal::LoadRecord record_ = Record(1);
 };
 
+TEST_F(WorkerTest, LendsOnlyWeightsThatStayAsLoaded) {
+  const auto lend = [&](const std::function<void()>& meanwhile = [] {}) {
+    return worker_->catalog()->Find(1)->Lend([&](std::span<const Address> /*regions*/) {
+      meanwhile();
+      return absl::OkStatus();
+    });
+  };
+  Stage(Record(1));
+  EXPECT_THAT(lend(), IsError(Code::kFailedPrecondition, "not resident"));
+  Send(1, &Command::mutable_commit);
+  WL_EXPECT_OK(lend([&] { WL_EXPECT_OK(Attach(kRead, 1)); }));
+  // The trainer is not kept waiting. It is the copy that does not count.
+  EXPECT_THAT(lend([&] { EXPECT_TRUE(Attach(kOwn).value().Scribble()); }),
+              IsError(Code::kFailedPrecondition, "mode own"));
+  EXPECT_THAT(lend(), IsError(Code::kFailedPrecondition, "mode own"));
+  EXPECT_EQ(Attach(kRead).value().Bytes(0), Row(1, 0));
+  WL_EXPECT_OK(lend());
+}
+
 TEST_F(WorkerTest, DescribesShardsAsDTensorWould) {
   internal::LoadRecord record =
       Record(1, {{"a", DType::kI16, {5, 3000}, RandomBytes(30000, 1)}, {"s", DType::kU8, {}, "s"}});

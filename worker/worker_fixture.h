@@ -151,7 +151,8 @@ class WorkerTest : public testing::Test {
   void Send(Command command) {
     worker_->Handle(std::make_shared<const Command>(std::move(command)));
   }
-  void Send(uint64_t load, Command::Empty* (Command::*action)()) {
+  template <typename Action>
+  void Send(uint64_t load, Action* (Command::*action)()) {
     Command command;
     command.set_load(load);
     (command.*action)();
@@ -207,8 +208,9 @@ class WorkerTest : public testing::Test {
     *prepare.mutable_record() = record;
     prepare.set_manifest(last_[kScanned].scanned().manifest());
     for (int i = 0; i < record.workers_size(); ++i) {
-      prepare.add_hosts()->set_devices(devices_.size());
-      prepare.mutable_hosts(i)->set_cuda(devices_[0]->info().kind == DeviceKind::kCuda);
+      internal::LoadRecord::Host& host = *prepare.mutable_record()->add_hosts();
+      host.set_devices(devices_.size());
+      host.set_cuda(devices_[0]->info().kind == DeviceKind::kCuda);
     }
     return command;
   }

@@ -30,9 +30,15 @@ TEST_F(WorkerTest, GoesThroughThePhasesAsCommanded) {
 
 TEST_F(WorkerTest, RepeatedEarlyAndLateCommandsDoNoHarm) {
   const internal::LoadRecord record = Record(1);
-  const std::vector<Command::Empty* (Command::*)()> simple = {
-      &Command::mutable_stage, &Command::mutable_commit, &Command::mutable_describe};
-  for (const auto action : simple) Send(1, action);
+  const auto send_the_rest = [&] {
+    Send(1, &Command::mutable_describe);
+    Send(1, &Command::mutable_orders);
+    Send(1, &Command::mutable_peers);
+    Send(1, &Command::mutable_sample);
+    Send(1, &Command::mutable_stage);
+    Send(1, &Command::mutable_commit);
+  };
+  send_the_rest();
   Send(1, &Command::mutable_drop);
   Refresh();
   EXPECT_EQ(state_.parts_size(), 0);
@@ -48,7 +54,7 @@ TEST_F(WorkerTest, RepeatedEarlyAndLateCommandsDoNoHarm) {
   last_.clear();
   Send(ScanOf(record));
   Send(prepare);
-  for (const auto action : simple) Send(1, action);
+  send_the_rest();
   Refresh();
   EXPECT_TRUE(last_.contains(WorkerMessage::kStaged));
   EXPECT_EQ(last_[WorkerMessage::kRecord].record().request().name(), "m");
@@ -102,19 +108,19 @@ TEST_F(WorkerTest, AWrongCommandIsAnError) {
   };
   const std::vector<std::pair<std::function<void(Command::Prepare&)>, std::string>> cases = {
       {[](auto& p) { p.set_manifest("junk"); }, "malformed"},
-      {[](auto& p) { p.clear_hosts(); }, "other devices"},
-      {[](auto& p) { p.mutable_hosts(0)->set_devices(0); }, "other devices"},
-      {[](auto& p) { p.mutable_hosts(0)->set_cuda(true); }, "other devices"},
+      {[](auto& p) { p.mutable_record()->clear_hosts(); }, "other devices"},
+      {[](auto& p) { p.mutable_record()->mutable_hosts(0)->set_devices(0); }, "other devices"},
+      {[](auto& p) { p.mutable_record()->mutable_hosts(0)->set_cuda(true); }, "other devices"},
       {[](auto& p) { p.mutable_record()->set_workers(0, "w1"); }, "other devices"},
       {[](auto& p) {
          p.mutable_record()->add_workers("w1");
-         p.add_hosts()->set_devices(UINT32_MAX);
+         p.mutable_record()->add_hosts()->set_devices(UINT32_MAX);
        },
        "devices"},
       {[](auto& p) { p.clear_record(); }, "another load"},
       {[](auto& p) { p.mutable_record()->clear_request(); }, "no checkpoint"},
       {[](auto& p) { p.add_replaces(1); }, "itself"},
-      {resize, "wrong size"},
+      {resize, "its size is"},
   };
   const Command good = Scan(Record(1));
   for (const auto& [spoil, message] : cases) {

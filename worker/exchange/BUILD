@@ -35,3 +35,19 @@ cc_library(
         "//worker/transport",
     ],
 )
+
+stand_in_cc_test(
+    name = "exchange_test",
+    srcs = [
+        "exchange_fixture.h",
+        "exchange_test.cc",
+    ],
+    deps = [
+        ":exchange",
+        "//loader/device:devices",
+        "//loader/layout:rules",
+        "//loader/layout:testing",
+        "//worker:faulty_storage",
+        "//worker/transport:fake_transport",
+    ],
+)

@@ -37,6 +37,7 @@ absl::Status Agenda::Follow(const internal::Orders& orders, const ExchangePlan& 
     const auto known = std::ranges::find(earlier, task.id(), [](auto& e) { return e.next.task; });
     if (known != earlier.end()) {
       entry.next = known->next;
+      entry.reach = known->reach;
       entry.unfinished = std::move(known->unfinished);
     } else {
       entry.next = {.task = task.id(), .supply = task.blocks().supply()};
@@ -57,7 +58,8 @@ bool Agenda::HasNext() const {
 Errand Agenda::Start() {
   Entry& entry = *std::ranges::find_if(entries_, [](const Entry& e) { return !e.runs.empty(); });
   const Errand errand = entry.next;
-  entry.unfinished.insert(entry.next.block++);
+  entry.unfinished.insert(errand.block);
+  entry.reach = ++entry.next.block;
   entry.Settle();
   return errand;
 }
@@ -74,7 +76,7 @@ void Agenda::Report(internal::ExchangeState& state) const {
   for (const Entry& entry : entries_) {
     internal::ExchangeState::TaskState& task = *state.add_tasks();
     task.set_id(entry.next.task);
-    task.set_started(entry.next.block);
+    task.set_started(std::max(entry.next.block, entry.reach));
     task.set_done(entry.done());
   }
 }

@@ -40,6 +40,8 @@ class Agenda {
     // The runs that are not wholly started, the last first.
     std::vector<Range> runs;
     uint64_t end = 0;
+    // After the last block that it has started. The end may since have been cut to before that.
+    uint64_t reach = 0;
     std::set<uint64_t> unfinished;
 
     // Moves `next` into a run, or to the end.

@@ -1,0 +1,232 @@
+#include <array>
+#include <filesystem>
+
+#include "loader/device/stand_in/testing.h"
+#include "worker/exchange/envelope.h"
+#include "worker/exchange/exchange_fixture.h"
+
+namespace weightlift {
+namespace {
+
+using Fate = FakeNetwork::Fate;
+
+constexpr std::array kSplits = {
+    "",
+    R"({"dim": 0, "axes": ["a", "b"]})",
+    R"({"dim": 1, "axes": ["b", "a"]})",
+    R"({"dim": 2, "axes": ["b"], "granule": 2})",
+    R"({"dim": 1, "axes": ["a"]}, {"dim": 2, "axes": ["b"], "granule": 2})",
+    R"({"dim": 0, "axes": ["b"], "segments": [1, 2]}, {"dim": 2, "axes": ["a"], "granule": 2})",
+};
+
+std::vector<TensorSpec> RandomTensors(std::mt19937& random) {
+  constexpr std::array kTypes = {DType::kU8, DType::kF32, DType::kF4};
+  std::vector<TensorSpec> tensors;
+  for (uint64_t i = 0, count = 1 + random() % 6; i < count; ++i) {
+    const uint64_t columns = 2 * (random() % (random() % 2 == 0 ? 10 : 6000));
+    tensors.push_back({absl::StrCat(i), {3, random() % 6, columns}, kTypes[random() % 3]});
+  }
+  return tensors;
+}
+
+JobShape RandomShape(std::mt19937& random) {
+  JobShape shape{.splits = kSplits[random() % kSplits.size()],
+                 .hosts = static_cast<uint32_t>(2 + random() % 3),
+                 .staging_bytes = kPageBytes << random() % 4 * 4};
+  shape.devices = shape.hosts == 3 ? 2 : 1 + random() % 2;
+  return shape;
+}
+
+TEST(Exchange, GivesEveryHostItsBytesAsPlannedWithAnyBudget) {
+  std::mt19937 random(1);
+  for (int round = 0; round < 60; ++round) {
+    SCOPED_TRACE(round);
+    const RandomCheckpoint checkpoint(RandomTensors(random), 8 + random() % 5000);
+    FakeNetwork network;
+    TestJob job(checkpoint, RandomShape(random));
+    TestExchange exchange(network, job);
+    const std::vector<Traffic> planned = exchange.Start();
+    exchange.AwaitTasks();
+    uint64_t read = 0;
+    for (const TestHost& host : job.hosts) read += host.storage.bytes;
+    EXPECT_EQ(read, checkpoint.manifest->bytes());
+    exchange.ExpectExact();
+    for (size_t i = 0; i < planned.size(); ++i) {
+      EXPECT_EQ(exchange.CountsOf(i).storage_bytes(), planned[i].storage_bytes);
+      EXPECT_EQ(exchange.CountsOf(i).sent_bytes(), planned[i].sent_bytes);
+      EXPECT_EQ(exchange.CountsOf(i).received_bytes(), planned[i].received_bytes);
+      EXPECT_LE(planned[i].received_bytes, job.hosts[i].BytesIn(*job.hosts[i].weights).size());
+    }
+  }
+}
+
+TEST(Exchange, TakesResidentWeightsIntoAnyOtherLayout) {
+  std::mt19937 random(2);
+  for (int round = 0; round < 60; ++round) {
+    SCOPED_TRACE(round);
+    const RandomCheckpoint checkpoint(RandomTensors(random));
+    FakeNetwork network;
+    TestJob resident(checkpoint, RandomShape(random));
+    TestJob job(checkpoint, RandomShape(random));
+    std::vector<bool> lends(resident.hosts.size(), true);
+    if (round % 2 == 1) lends[random() % lends.size()] = false;
+    TestExchange exchange(network, job, &resident, lends);
+    exchange.Start();
+    exchange.AwaitTasks();
+    for (const TestHost& host : job.hosts) EXPECT_TRUE(round % 2 == 1 || host.storage.bytes == 0);
+    exchange.ExpectExact();
+  }
+}
+
+TEST(Exchange, KeepsTheRulesOfCuda) {
+  StandIn stand_in;
+  {
+    const RandomCheckpoint checkpoint({{"w", {3, 40, 3000}}, {"v", {3, 1, 20}}});
+    FakeNetwork network;
+    TestJob resident(checkpoint, {kSplits[3], 2, 2, kMiB, DeviceKind::kCuda});
+    TestJob job(checkpoint, {kSplits[4], 2, 2, kMiB, DeviceKind::kCuda});
+    TestExchange exchange(network, job, &resident, {true, true});
+    exchange.Start();
+    exchange.ExpectExact();
+  }
+  EXPECT_THAT(stand_in.Finish().problems, testing::IsEmpty());
+}
+
+TEST(Exchange, RotatesItsLinksThroughThePool) {
+  const RandomCheckpoint checkpoint({{"w", {40, 1, 500}}});
+  FakeNetwork network;
+  TestJob job(checkpoint, {.hosts = 40, .staging_bytes = kPageBytes});
+  TestExchange exchange(network, job);
+  exchange.Start();
+  exchange.ExpectExact();
+  EXPECT_EQ(network.MostLinksAtOnce(1), 32);
+  EXPECT_GE(network.LinksMade(1), 39);
+}
+
+class Faults : public testing::Test {
+ protected:
+  ~Faults() override {
+    for (TestHost& host : job_.hosts) host.storage.Resume();
+  }
+
+  // For the first `times` messages to host 1.
+  void Strike(int times, const std::function<Fate(const FakeNetwork::Message&)>& fault) {
+    network_.SetHook([this, times, fault](const FakeNetwork::Message& message) {
+      return message.to == 1 && struck_++ < times ? fault(message) : Fate::kDeliver;
+    });
+  }
+
+  const RandomCheckpoint checkpoint_{{{"w", {3, 100, 2000}}}};
+  std::atomic<int> struck_ = 0;
+  FakeNetwork network_;
+  TestJob job_{checkpoint_, {.splits = kSplits[3]}};
+  TestExchange exchange_{network_, job_};
+};
+
+TEST_F(Faults, ACorruptMessageIsRefusedAndFetchedAgain) {
+  std::atomic<size_t> turn = 0;
+  Strike(33, [&](const FakeNetwork::Message& message) {
+    const size_t at = turn++;
+    (at < message.label.size() ? message.label[at] : message.payload.back()) ^= std::byte{1};
+    return Fate::kDeliver;
+  });
+  exchange_.Start();
+  exchange_.AwaitTasks();
+  EXPECT_TRUE(exchange_.Repair(1, 2));
+  exchange_.ExpectExact();
+  EXPECT_EQ(exchange_.CountsOf(1).corrupt_messages(), 33);
+}
+
+TEST_F(Faults, ACutLinkIsMadeAgainWithNoMoreReads) {
+  Strike(2, [&](const auto&) { return struck_ == 1 ? Fate::kCutBefore : Fate::kCutAfter; });
+  const std::vector<Traffic> planned = exchange_.Start();
+  exchange_.ExpectExact();
+  EXPECT_GT(struck_, 2);
+  for (size_t i = 0; i < planned.size(); ++i) {
+    EXPECT_EQ(exchange_.CountsOf(i).storage_bytes(), planned[i].storage_bytes);
+  }
+}
+
+TEST_F(Faults, AHostThatCannotBeReachedReadsForItself) {
+  Strike(INT_MAX, [](const auto&) { return Fate::kCutBefore; });
+  exchange_.Start();
+  exchange_.AwaitTasks();
+  EXPECT_THAT(exchange_.CountsOf(0).fallbacks(),
+              testing::Contains(testing::HasSubstr("sending to host 1 failed")));
+  EXPECT_TRUE(exchange_.Repair(1, 1));
+  exchange_.ExpectExact();
+  EXPECT_EQ(exchange_.CountsOf(1).received_bytes(), 0);
+}
+
+TEST_F(Faults, APausedHostGetsNoMoreThanItsWindowAndHoldsUpNobodyOnceAbsent) {
+  std::atomic<uint64_t> unanswered = 0;
+  Strike(INT_MAX, [&](const FakeNetwork::Message& message) {
+    unanswered += message.payload.size();
+    return Fate::kHold;
+  });
+  exchange_.Start();
+  // Three senders have two blocks each, which is three messages or four.
+  TestExchange::Until([&] { return network_.held() >= 3 * 3; });
+  const std::string address = std::exchange(*exchange_.peers.mutable_addresses(1), "");
+  exchange_.SendPeers();
+  exchange_.AwaitTasks();
+  EXPECT_LE(unanswered, ExchangePlan(job_.plan).staging().block_bytes * 2 * 3);
+  for (const uint32_t host : {0, 2, 3}) exchange_.ExpectExact(host);
+
+  network_.SetHook([](const auto&) { return Fate::kDeliver; });
+  exchange_.peers.set_addresses(1, address);
+  exchange_.SendPeers();
+  EXPECT_TRUE(exchange_.Repair(1, 0));
+  exchange_.ExpectExact(1);
+}
+
+TEST_F(Faults, AHostWhoseReadsHangIsStillFilled) {
+  FaultyStorage& storage = job_.hosts[1].storage;
+  storage.hold = true;
+  exchange_.Start();
+  TestExchange::Until([&] { return storage.held == 2; });
+  EXPECT_EQ(exchange_.senders[1]->State().reads(), 2);
+  exchange_.Give(0, exchange_.Relieve(1));
+  WL_EXPECT_OK(exchange_.Fill(1));
+  const std::string filled = job_.hosts[1].BytesIn(*job_.hosts[1].weights);
+  for (const uint32_t host : {0, 2, 3}) exchange_.ExpectExact(host);
+  EXPECT_TRUE(filled == job_.hosts[3].BytesIn(*job_.hosts[3].weights));
+  storage.Resume();
+  TestExchange::Until([&] { return exchange_.senders[1]->State().reads() == 0; });
+}
+
+TEST_F(Faults, AFailedReadIsAnErrorAndIsNeverDone) {
+  job_.hosts[2].storage.fail = true;
+  exchange_.Start();
+  EXPECT_THAT(exchange_.Fill(2), IsError(absl::StatusCode::kDataLoss, "bad sector"));
+  EXPECT_THAT(exchange_.senders[2]->error(), IsError(absl::StatusCode::kDataLoss, "bad sector"));
+  const uint64_t done = exchange_.senders[2]->State().tasks(0).done();
+  EXPECT_EQ(done, exchange_.Relieve(2).blocks().runs(0));
+}
+
+TEST_F(Faults, NothingIsSentOfAFileThatHasChanged) {
+  std::filesystem::resize_file(checkpoint_.path, std::filesystem::file_size(checkpoint_.path) + 1);
+  exchange_.Start();
+  for (uint32_t host = 0; host < 4; ++host) {
+    EXPECT_THAT(exchange_.Fill(host), IsError(absl::StatusCode::kDataLoss, "changed"));
+    EXPECT_EQ(exchange_.CountsOf(host).sent_bytes(), 0);
+  }
+}
+
+TEST_F(Faults, OrdersForAnotherPlanAreRefused) {
+  internal::Task task;
+  task.mutable_blocks()->add_runs(0);
+  task.mutable_blocks()->add_runs(UINT64_MAX);
+  exchange_.Give(0, task);
+  EXPECT_THAT(exchange_.Fill(0), IsError(absl::StatusCode::kInvalidArgument, "another plan"));
+}
+
+TEST(Envelope, TheCheckIsCrc32c) {
+  const std::string_view digits = "123456789";
+  const std::array halves = {std::as_bytes(std::span(digits).first(4)),
+                             std::as_bytes(std::span(digits).subspan(4))};
+  EXPECT_EQ(static_cast<uint32_t>(CrcOf(halves)), 0xe3069283);
+}
+
+}  // namespace
+}  // namespace weightlift
