@@ -78,7 +78,9 @@ def test_a_copy_with_a_different_file_is_refused(model, tmp_path, difference):
         os.truncate(file, file.stat().st_size - 1)
     else:
         file.write_bytes(file.read_bytes().replace(b'"F32"', b'"I32"', 1))
-    run(mpirun(load_command(model), load_command(file.parent))).refused(rank(1), file)
+    flags = ["--strategy", "local" if difference == "absent" else "auto"]
+    job = mpirun(load_command(model, *flags), load_command(file.parent, *flags))
+    run(job).refused(rank(1), file)
 
 
 def test_ranks_with_different_layouts_are_refused(model):

@@ -66,7 +66,7 @@ def random_model(rng, seed, devices):
     return tensors, rules if layout == "rules" else layout, mesh
 
 
-def check_random_load(seed, ranks, folder, stand_in):
+def check_random_load(seed, ranks, folder, stand_in, strategy="auto"):
     rng = random.Random(seed)
     kind, per_host = rng.choice(["cpu", "cuda"]), rng.choice([1, 2, 4] if ranks else [1, 4, 6, 8])
     hosts = ranks or 1
@@ -79,6 +79,7 @@ def check_random_load(seed, ranks, folder, stand_in):
     flags = [
         oracle.mesh_flag(mesh),
         f"--layout={named}",
+        f"--strategy={strategy}",
         f"--staging-bytes={staging}",
         f"--max-buffer-bytes={largest_buffer}",
     ]
@@ -109,10 +110,12 @@ def check_random_load(seed, ranks, folder, stand_in):
         for r in (planned, report)
     ]
     assert sizes[0] == sizes[1]
+    assert planned["strategy"] == report["strategy"] == strategy.replace("auto", "local")
     for promised, host in zip(planned["hosts"], report["hosts"], strict=True):
         assert int(promised["staging_bytes"]) == int(host["staging_bytes"]) <= staging
-        if not cold:
-            assert promised["storage_bytes"] == host["storage_bytes"]
+        if not cold and report["reassigned_blocks"] == "0":
+            for field in "storage_bytes", "sent_bytes", "received_bytes":
+                assert promised[field] == host[field]
 
 
 @pytest.mark.parametrize("seed", range(132))
@@ -123,3 +126,8 @@ def test_one_worker(seed, tmp_path, stand_in):
 @pytest.mark.parametrize("seed", range(1000, 1022))
 def test_under_mpirun(seed, tmp_path, stand_in):
     check_random_load(seed, [2, 3, 4, 2, 3, 1][seed % 6], tmp_path, stand_in)
+
+
+@pytest.mark.parametrize("seed", range(2000, 2022))
+def test_exchanged_under_mpirun(seed, tmp_path, stand_in):
+    check_random_load(seed, [2, 3, 4][seed % 3], tmp_path, stand_in, "exchange")

@@ -5,7 +5,7 @@ import signal
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from tests.support.api import fails, ready, state_of, until
+from tests.support.api import fails, ready, until
 from tests.support.attach import Client, assert_exact, attach, probe_command, refused
 from tests.support.checkpoints import MIB
 from tests.support.cluster import IN_LARGE_FILE
@@ -134,27 +134,6 @@ def test_a_model_is_not_ready_when_a_worker_and_the_coordinator_restart(cluster,
     cluster.start_coordinator()
     cluster.add_worker("node1")
     assert "node1" in cluster.api.wait_for_state("m", 1, "INCOMPLETE").detail
-
-
-def test_a_worker_that_restarts_in_mid_load_fails_it(cluster, workers, large_file, gate):
-    stream = cluster.api.start("m", large_file, hosts=2)
-    gate.wait()
-    workers[1].kill()
-    cluster.add_worker("node1")
-    with fails("ABORTED", "node1"):
-        list(stream)
-    cluster.assert_all_freed()
-
-
-def test_a_worker_that_dies_in_mid_load_fails_it(cluster, workers, large_file, gate):
-    survivor, victim = workers
-    command = cluster.start_cli("load", large_file, "--hosts", 2, "--name", "m")
-    gate.wait()
-    victim.kill()
-    command.finish().failed("node1")
-    assert state_of(cluster.api.get("m")) == "FAILED"
-    refused("NOT_FOUND", survivor, "m")
-    cluster.assert_all_freed()
 
 
 def test_an_unload_reaches_a_worker_that_was_away(cluster, model):

@@ -10,6 +10,7 @@ from pathlib import Path
 from tests.support.api import Api
 from tests.support.checkpoints import MIB
 from tests.support.command import run, started
+from tests.support.relay import Relay
 from tests.support.waiting import PATIENCE, eventually
 
 HOST_INDEX_VARIABLES = ("JOB_COMPLETION_INDEX", "SLURM_PROCID")
@@ -97,11 +98,7 @@ class Cluster:
         self._stack = contextlib.ExitStack()
         # Not pytest's folder, whose path can be too long for a socket.
         self.folder = Path(self.enter(tempfile.TemporaryDirectory(prefix="cluster-")))
-        # Bound and never listening, which keeps the port ours while no coordinator runs.
-        reservation = self.enter(socket.socket())
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reservation.bind(("127.0.0.1", 0))
-        self.port = reservation.getsockname()[1]
+        self.port = self.reserve_port()
         self.address = f"127.0.0.1:{self.port}"
         self.coordinator = self.api = None
 
@@ -123,6 +120,13 @@ class Cluster:
     def enter(self, context):
         """Enters a context that lasts as long as the cluster."""
         return self._stack.enter_context(context)
+
+    def reserve_port(self):
+        """Bound and never listening, which keeps the port ours while no server has it."""
+        reservation = self.enter(socket.socket())
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        return reservation.getsockname()[1]
 
     def _next_log(self):
         return self.folder / f"{len(self._daemons)}.log"
@@ -159,6 +163,13 @@ class Cluster:
         worker = self.spawn_worker(worker_id, *flags, **how).registered()
         eventually(self.api.connected, lambda ids: worker_id in ids)
         return worker
+
+    def add_relayed_worker(self, worker_id, tamper=lambda offset, data: data, **how):
+        """One that its peers reach only over gRPC, through a Relay with this `tamper`."""
+        port = self.reserve_port()
+        relay = self.enter(Relay(port, tamper))
+        flags = ["--peer-listen", f"127.0.0.1:{port}", "--peer-address", relay.address]
+        return self.add_worker(worker_id, *flags, **how)
 
     def add_workers(self, count, *flags, **how):
         """The first that many, named node0 and up."""

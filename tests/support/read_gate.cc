@@ -1,8 +1,8 @@
 // A library for LD_PRELOAD that holds a load in mid-flight: see read_gate.py.
 //
-// A large preadv that covers the offset READ_GATE_OFFSET first connects to the socket
-// READ_GATE_SOCKET, sends its MPI rank as a byte, and waits for a byte in return: 0 to go on, or
-// else an errno to fail with.
+// A large preadv that covers the offset READ_GATE_OFFSET, or any if that is -1, first connects to
+// the socket READ_GATE_SOCKET, sends its MPI rank as a byte, and waits for a byte in return: 0 to
+// go on, or else an errno to fail with.
 
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -43,7 +43,7 @@ ssize_t GatedRead(int fd, const iovec* parts, int count, off_t offset) {
     const off_t gate = std::strtoll(gate_text, nullptr, 10);
     off_t bytes = 0;
     for (int i = 0; i < count; ++i) bytes += static_cast<off_t>(parts[i].iov_len);
-    if (bytes >= kLargeReadBytes && offset <= gate && gate < offset + bytes) {
+    if (bytes >= kLargeReadBytes && (gate < 0 || (offset <= gate && gate < offset + bytes))) {
       if (const int error = AskTest(path); error != 0) {
         errno = error;
         return -1;

@@ -1,9 +1,12 @@
 """Holds a load of a cached file at one read, until the test says how that read ends."""
 
+import contextlib
 import os
+import select
 import socket
 import struct
 import tempfile
+import threading
 
 from tests.support.command import BUILT, TIMEOUT
 
@@ -46,6 +49,32 @@ class ReadGate:
             f"READ_GATE_SOCKET={self._path}",
             f"READ_GATE_OFFSET={offset}",
         ]
+
+    def everywhere(self):
+        """Words to put before a command, so that it stops before each large read."""
+        return self.at(-1)
+
+    @contextlib.contextmanager
+    def slowing(self, seconds):
+        """Meanwhile lets the reads through one by one, each taking this long."""
+
+        over = threading.Event()
+
+        def serve():
+            while not over.is_set():
+                if select.select([self._listener], [], [], seconds)[0]:
+                    read = self.wait()
+                    over.wait(seconds)
+                    with contextlib.suppress(BrokenPipeError):  # The job may have ended.
+                        read.release()
+
+        server = threading.Thread(target=serve)
+        server.start()
+        try:
+            yield
+        finally:
+            over.set()
+            server.join()
 
     def wait(self):
         """Returns the next read that reaches the gate. Raises if none does."""

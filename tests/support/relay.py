@@ -1,4 +1,4 @@
-"""A link between a worker and its coordinator that a test can break."""
+"""A link to a coordinator or a worker that a test can break."""
 
 import contextlib
 import socket
@@ -6,10 +6,15 @@ import threading
 
 
 class Relay:
-    """Passes connections on to a port on loopback."""
+    """Passes connections on to a port on loopback.
 
-    def __init__(self, port):
+    What clients send goes through `tamper(offset in the connection, data)`, which returns what to
+    pass on, or None to end the connection.
+    """
+
+    def __init__(self, port, tamper=lambda offset, data: data):
         self._port = port
+        self._tamper = tamper
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self._sockets = []
@@ -49,14 +54,18 @@ class Relay:
                     client.close()
                     continue
                 self._sockets += [client, server]
-                for ends in (client, server), (server, client):
-                    self._threads.append(threading.Thread(target=self._pump, args=ends))
+                for args in (client, server, self._tamper), (server, client, None):
+                    self._threads.append(threading.Thread(target=self._pump, args=args))
                     self._threads[-1].start()
 
-    def _pump(self, source, sink):
+    def _pump(self, source, sink, tamper):
+        offset = 0
         with contextlib.suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(65536):
+                offset += len(data)
+                if tamper and (data := tamper(offset - len(data), data)) is None:
+                    break
                 if sink in self._deaf:
                     self.lost_bytes += len(data)
                 else:

@@ -1,0 +1,165 @@
+"""Workers of the service that are killed, paused or cut off in mid-load."""
+
+import signal
+
+import pytest
+
+from tests.support.api import fails, ready, state_of
+from tests.support.attach import assert_exact, attach, refused
+from tests.support.checkpoints import MIB
+from tests.support.cluster import IN_LARGE_FILE
+from tests.support.oracle import FSDP, REPLICATE
+from tests.support.waiting import eventually
+
+EXCHANGE = {"strategy": "exchange"}
+
+
+def assert_all_exact(workers, checkpoint, layout=REPLICATE):
+    seen = [attach(worker, "m") for worker in workers]
+    assert_exact(seen, checkpoint, layout, {layout: len(workers)})
+
+
+def load_through(cluster, large_file, tamper):
+    """Returns the report of a load on three workers, of which the second is behind `tamper`."""
+    workers = [
+        cluster.add_worker("node0"),
+        cluster.add_relayed_worker("node1", tamper),
+        cluster.add_worker("node2"),
+    ]
+    report = cluster.api.load("m", large_file, EXCHANGE, hosts=3).report
+    assert_all_exact(workers, large_file)
+    return report
+
+
+def test_a_corrupt_message(cluster, large_file):
+    contents, flipped = large_file.read_bytes(), []
+
+    def flip_a_bit_of_the_weights(offset, data):
+        if flipped or offset < MIB or len(data) < 64 or data[:64] not in contents:
+            return data
+        flipped.append(offset)
+        return bytes([data[0] ^ 1]) + data[1:]
+
+    report = load_through(cluster, large_file, flip_a_bit_of_the_weights)
+    assert [host.corrupt_messages for host in report.hosts] == [0, 1, 0]
+
+
+def test_links_that_are_cut_are_made_again(cluster, large_file):
+    cuts = []
+
+    def cut_twice(offset, data):
+        return cuts.append(offset) if offset > 3 * MIB and len(cuts) < 2 else data
+
+    report = load_through(cluster, large_file, cut_twice)
+    assert len(cuts) == 2
+    assert report.hosts[1].storage_bytes < 20 * MIB  # Its share is 16.
+
+
+def test_a_worker_that_is_cut_off_reads_for_itself(cluster, large_file):
+    passed = []
+
+    def cut_for_good(offset, data):
+        passed.append(len(data))
+        return data if sum(passed) < 4 * MIB else None
+
+    report = load_through(cluster, large_file, cut_for_good)
+    assert report.hosts[1].storage_bytes >= 44 * MIB
+    assert any("sending to host 1 failed" in note for note in report.hosts[0].fallbacks)
+
+
+@pytest.fixture(params=["shared memory", "grpc"])
+def held(request, cluster, gate):
+    """Three workers, of which the second is held part way through `large_file`."""
+    add = cluster.add_relayed_worker if request.param == "grpc" else cluster.add_worker
+    return [add(f"node{i}", under=gate.at(IN_LARGE_FILE) if i == 1 else ()) for i in range(3)]
+
+
+def wait_for_the_others(cluster, share=1):
+    """Until they have all their bytes, which are this share of the checkpoint each."""
+
+    def loaded(model):
+        return model.done_bytes >= 2 * share * model.report.checkpoint_bytes > 0
+
+    return eventually(lambda: cluster.api.get("m"), loaded)
+
+
+def test_a_paused_worker_holds_up_nobody_and_catches_up(cluster, held, large_file, gate):
+    stream = cluster.api.start("m", large_file, EXCHANGE, hosts=3)
+    read = gate.wait()
+    held[1].popen.send_signal(signal.SIGSTOP)
+    gate.open()
+    eventually(lambda: cluster.api.get("m"), lambda model: state_of(model) == "LOADING")
+    wait_for_the_others(cluster)
+    read.release()
+    held[1].popen.send_signal(signal.SIGCONT)
+    ready(stream)
+    assert_all_exact(held, large_file)
+
+
+def test_a_killed_worker_is_replaced_and_loads_just_its_own(cluster, held, large_file, gate):
+    stream = cluster.api.start("m", large_file, EXCHANGE, hosts=3)
+    gate.wait()
+    held[1].kill()
+    wait_for_the_others(cluster)
+    assert state_of(cluster.api.get("m")) == "LOADING"
+    refused("NOT_FOUND", held[0], "m")
+    assert cluster.api.held_bytes() >= 2 * 48 * MIB
+
+    held[1] = cluster.add_worker("node1")
+    report = ready(stream).report
+    assert_all_exact(held, large_file)
+    assert report.hosts[0].storage_bytes + report.hosts[2].storage_bytes <= 48 * MIB
+
+
+@pytest.fixture
+def bereaved(cluster, large_file, gate):
+    """The survivors of a load without an exchange whose second host has died, and its stream."""
+    workers = [
+        cluster.add_worker(f"node{i}", "--host-index", i, under=gate.at(8 * MIB) if i == 1 else ())
+        for i in range(3)
+    ]
+
+    def start(**fields):
+        stream = cluster.api.start("m", large_file, {"preset": FSDP}, hosts=3, **fields)
+        gate.wait()
+        workers[1].kill()
+        return [workers[0], workers[2]], stream
+
+    return start
+
+
+@pytest.mark.parametrize("successor", ["node1", "spare"])
+def test_a_replacement_has_the_same_id_or_host_index(cluster, bereaved, large_file, successor):
+    (first, last), stream = bereaved()
+    middle = cluster.add_worker(successor, "--host-index", 1)
+    report = ready(stream).report
+    assert_all_exact([first, middle, last], large_file, FSDP)
+    assert [host.worker_id for host in report.hosts] == ["node0", successor, "node2"]
+    assert [host.storage_bytes for host in report.hosts] == pytest.approx([16 * MIB] * 3, rel=0.01)
+
+
+def test_a_cancel_ends_the_wait_for_a_replacement(cluster, bereaved):
+    _, stream = bereaved()
+    eventually(lambda: cluster.api.get("m").detail, lambda detail: "node1" in detail)
+    cluster.api.cancel("m")
+    with fails("CANCELLED"):
+        list(stream)
+    cluster.assert_all_freed()
+
+
+def test_so_does_the_deadline(cluster, bereaved):
+    (survivor, _), stream = bereaved(wait_seconds=1)
+    with fails("DEADLINE_EXCEEDED", "node1"):
+        list(stream)
+    refused("NOT_FOUND", survivor, "m")
+    cluster.assert_all_freed()
+
+
+def test_a_cancelled_exchange_frees_everything(cluster, held, large_file, gate):
+    stream = cluster.api.start("m", large_file, EXCHANGE, hosts=3)
+    read = gate.wait()
+    cluster.api.cancel("m")
+    with fails("CANCELLED"):
+        list(stream)
+    read.release()
+    cluster.assert_all_freed()
