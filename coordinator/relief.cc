@@ -20,7 +20,7 @@ using Task = TaskBoard::Task;
 constexpr double kSlowSeconds = 0.5;
 // How long it takes to learn a rate, and at most for a state to come and new orders to go back.
 constexpr double kLagSeconds = 0.25;
-// Blocks that a sender keeps beyond that, since one that is read twice is paid for at the store.
+// Blocks that a sender keeps beyond that, so that it is not left idle itself.
 constexpr uint64_t kMarginBlocks = 2;
 constexpr size_t kTriesPerSender = 8;
 constexpr int kMostDoublings = 10;

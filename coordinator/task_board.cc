@@ -42,7 +42,7 @@ TaskBoard::TaskBoard(const ExchangePlan& plan, const FileProofs& proofs, uint32_
 }
 
 bool TaskBoard::IsClear() const {
-  return orphans_.empty() &&
+  return orphans_.empty() && handovers_.empty() &&
          std::ranges::all_of(senders_, [](const Sender& sender) { return sender.tasks.empty(); });
 }
 
@@ -64,6 +64,7 @@ bool TaskBoard::Observe(uint32_t index, const internal::ExchangeState* state,
   }
   sender.current = state != nullptr && state->orders_version() >= sender.version;
   if (state == nullptr) return false;
+  HandOver(index, state);
 
   uint64_t finished = 0;
   for (const internal::ExchangeState::TaskState& reported : state->tasks()) {
@@ -88,6 +89,7 @@ bool TaskBoard::Observe(uint32_t index, const internal::ExchangeState* state,
 void TaskBoard::MarkAbsent(uint32_t index) {
   Sender& sender = senders_[index];
   if (!sender.present && sender.tasks.empty()) return;
+  HandOver(index, nullptr);
   for (const Task& task : sender.tasks) orphans_.push_back(task.With(task.runs.From(task.done)));
   orphans_tried_ = false;
   sender = {.version = sender.version + 1, .survey = sender.survey};
@@ -111,12 +113,36 @@ void TaskBoard::Assign(uint32_t index, Task task) {
 void TaskBoard::Split(uint32_t index, size_t which, uint64_t block, uint32_t to) {
   Sender& sender = senders_[index];
   Task& task = sender.tasks[which];
-  reassigned_blocks_ += task.runs.CountFrom(block);
-  Assign(to, task.With(task.runs.From(block)));
+  handovers_.push_back({index, to, task.id, sender.version + 1, task.With(task.runs.From(block))});
+  senders_[to].expecting = true;
   task.runs = task.runs.Before(block);
   std::erase_if(sender.tasks, [](const Task& left) { return left.runs.CountFrom(left.done) == 0; });
   ++sender.version;
   sender.current = false;
+}
+
+void TaskBoard::HandOver(uint32_t from, const internal::ExchangeState* state) {
+  for (auto handover = handovers_.begin(); handover != handovers_.end();) {
+    Task& tail = handover->tail;
+    const bool own = handover->from == from;
+    for (int i = 0; own && state != nullptr && i < state->tasks_size(); ++i) {
+      if (state->tasks(i).id() == handover->id)
+        tail.runs = tail.runs.From(state->tasks(i).started());
+    }
+    if (!own || (state != nullptr && state->orders_version() < handover->version)) {
+      ++handover;
+      continue;
+    }
+    senders_[handover->to].expecting = false;
+    if (senders_[handover->to].present) {
+      reassigned_blocks_ += tail.runs.count();
+      Assign(handover->to, std::move(tail));
+    } else {
+      orphans_.push_back(std::move(tail));
+      orphans_tried_ = false;
+    }
+    handover = handovers_.erase(handover);
+  }
 }
 
 void TaskBoard::TakeOver(uint32_t index, size_t which) {
@@ -178,7 +204,9 @@ BlockRuns TaskBoard::Place(const Task& task, std::vector<uint64_t>& backlogs) {
 
 void TaskBoard::WithdrawAll() {
   orphans_.clear();
+  handovers_.clear();
   for (Sender& sender : senders_) {
+    sender.expecting = false;
     if (sender.tasks.empty()) continue;
     sender.tasks.clear();
     ++sender.version;

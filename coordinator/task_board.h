@@ -43,6 +43,8 @@ class TaskBoard {
     uint32_t reads = 0;
     // It has lost tasks for not moving, and is given more only if nobody else can do them.
     bool hung = false;
+    // Blocks are being handed over to it.
+    bool expecting = false;
     absl::Duration stuck_for;
     absl::Duration idle_for;
     // The blocks that it has done and the time that it has had tasks, the distant past counting
@@ -52,7 +54,9 @@ class TaskBoard {
 
     uint64_t CountUnstarted() const;
     uint64_t CountUndone() const;
-    bool IsIdle() const { return current && !hung && reads == 0 && CountUnstarted() == 0; }
+    bool IsIdle() const {
+      return current && !hung && !expecting && reads == 0 && CountUnstarted() == 0;
+    }
   };
 
   // `plan` and `proofs` outlive the board.
@@ -79,7 +83,8 @@ class TaskBoard {
   void Excuse();
 
   void Assign(uint32_t index, Task task);
-  // Gives `to` the blocks of a task from `block` on.
+  // Cuts a task off at `block`. Once its sender has seen that, `to` gets what it has not started,
+  // so that no block is read twice.
   void Split(uint32_t index, size_t which, uint64_t block, uint32_t to);
   // Takes what is not done of a task from a sender that is stuck.
   void TakeOver(uint32_t index, size_t which);
@@ -90,6 +95,17 @@ class TaskBoard {
   void RaiseSurvey(uint32_t host);
 
  private:
+  struct Handover {
+    uint32_t from = 0;
+    uint32_t to = 0;
+    // Of the task that was cut, and of the orders that say so.
+    uint64_t id = 0;
+    uint64_t version = 0;
+    Task tail;
+  };
+
+  // Completes those from this sender that it has seen. With no state, since it is absent, all.
+  void HandOver(uint32_t from, const internal::ExchangeState* state);
   // The holders that are well or, failing those, the hosts that may read the file.
   std::vector<uint32_t> Candidates(uint32_t supply, uint32_t file) const;
   // Returns the blocks that nobody can send.
@@ -98,6 +114,7 @@ class TaskBoard {
   const ExchangePlan& plan_;
   const FileProofs& proofs_;
   std::vector<Sender> senders_;
+  std::vector<Handover> handovers_;
   std::vector<Task> orphans_;
   bool orphans_tried_ = false;  // With the senders that are present now.
   uint64_t next_id_ = 1;

@@ -37,10 +37,8 @@ def served(hosts):
     return sum(read.size for read in hosts.store_reads())
 
 
-def assert_read_once(hosts, *reports):
-    # On a busy machine a reader can fall behind, and a block that is taken from it be read twice.
-    reassigned = any(int(report["reassigned_blocks"]) for report in reports)
-    assert SIZE <= served(hosts) <= (1.5 if reassigned else 1.02) * SIZE
+def assert_read_once(hosts):
+    assert SIZE <= served(hosts) <= 1.02 * SIZE
 
 
 def test_local_reads_a_replicated_model_once_for_each_host(hosts, tmp_path):
@@ -56,7 +54,7 @@ def test_auto_reads_a_replicated_model_once_in_all(hosts, tmp_path):
     report = load_over_mpi(hosts)
     oracle.assert_shards(report, tmp_path / "model", mesh={"dp": HOSTS})
     assert report["strategy"] == "exchange"
-    assert_read_once(hosts, report)
+    assert_read_once(hosts)
     assert min(hosts.received_bytes().values()) >= SIZE  # By the links, not by shared memory.
 
 
@@ -64,15 +62,14 @@ def test_auto_sends_no_weights_for_disjoint_shards(hosts, tmp_path):
     report = load_over_mpi(hosts, "--layout", "fsdp")
     oracle.assert_shards(report, tmp_path / "model", oracle.FSDP, {"fsdp": HOSTS})
     assert (report["strategy"], total(report, "sent_bytes")) == ("local", 0)
-    assert_read_once(hosts, report)
+    assert_read_once(hosts)
 
 
 def test_the_service_reads_once_for_a_model_and_its_replica(hosts, tmp_path):
-    service, reports = start_service(hosts), []
+    service = start_service(hosts)
     for name, workers in ("first", hosts.hosts[:-1]), ("second", hosts.hosts[-1:]):
         command = load_command(*service, "--name", name, "--workers", ",".join(workers))
         report = json.loads(hosts.run(command))
         oracle.assert_shards(report, tmp_path / "model", mesh={"dp": len(workers)})
         assert report["strategy"] == "exchange"
-        reports.append(report)
-        assert_read_once(hosts, *reports)
+        assert_read_once(hosts)
