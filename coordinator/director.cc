@@ -55,6 +55,9 @@ Director::Director(Context context, const internal::LoadRecord& record,
   lend->set_load(load_);
   *lend->mutable_lend()->mutable_record() = record;
   *lend->mutable_lend()->mutable_lending() = lending;
+  for (const std::string& worker : record.workers()) {
+    lend->mutable_lend()->add_addresses(context.fleet.Find(worker)->state.peer_address());
+  }
   lend_ = std::move(lend);
   const Supplies& supplies = context.plan.supplies();
   for (uint32_t supply = 0; supply < supplies.size(); ++supply) {

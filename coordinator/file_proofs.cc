@@ -21,8 +21,18 @@ absl::Status FileProofs::SetView(uint32_t host, const internal::StorageView& vie
       files[file] = standing;
     }
   }
+  // Else it would vouch for other files than those that the manifest and the fingerprint are of.
+  if (scanner_ == host && !view.unproven_files().empty()) {
+    return absl::DataLossError(
+        absl::StrCat(PathOn(view, view.unproven_files(0)),
+                     " changed after its header was read; load it when nothing is writing to it"));
+  }
   copies_[host] = {.view = view, .files = std::move(files)};
   return absl::OkStatus();
+}
+
+std::string FileProofs::PathOn(const internal::StorageView& view, uint32_t file) const {
+  return absl::StrCat(Printable(manifest_.files()[file].name), " of ", view.checkpoint());
 }
 
 const internal::StorageView* FileProofs::ViewOf(uint32_t host) const {
@@ -140,7 +150,7 @@ std::optional<FileProofs::Mismatch> FileProofs::Compare(uint32_t host) {
     if (hash != hashes_[file]) {
       return Mismatch{
           host, absl::FailedPreconditionError(absl::StrCat(
-                    Printable(manifest_.files()[file].name),
+                    PathOn(*copy.view, file),
                     " differs from the file that the load was planned for: it has the same header "
                     "but other content, as another fine-tune would; give every host the same "
                     "version of the checkpoint"))};

@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <string>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -67,6 +68,8 @@ class FileProofs {
     std::map<uint32_t, std::optional<uint64_t>> unsettled;
   };
 
+  // For messages.
+  std::string PathOn(const internal::StorageView& view, uint32_t file) const;
   std::optional<Mismatch> Compare(uint32_t host);
   void GiveUp(uint32_t file);
 

@@ -42,6 +42,7 @@ absl::StatusOr<bool> Sourcing::Choose(const internal::LoadRecord& record,
                                       bool may_wait, v1::Report& report) {
   std::vector<HostSituation> hosts;
   bool all_known = true;
+  bool any_unproven = false;
   for (uint32_t host = 0; host < seats_.size(); ++host) {
     const internal::StorageView* view = proofs_.ViewOf(host);
     if (view == nullptr || seats_[host].vacant()) {
@@ -49,6 +50,7 @@ absl::StatusOr<bool> Sourcing::Choose(const internal::LoadRecord& record,
       hosts.push_back({.shared = scanner_view_.shared()});
       continue;
     }
+    any_unproven = any_unproven || !view->unproven_files().empty();
     hosts.push_back({.label = seats_.LabelOf(host),
                      .shared = view->shared(),
                      .cached = view->cached(),
@@ -72,6 +74,9 @@ absl::StatusOr<bool> Sourcing::Choose(const internal::LoadRecord& record,
   stage->mutable_stage()->set_exchange(choice->exchange);
   stage_ = stage;
   if (choice->exchange) {
+    for (const std::string& worker : record.workers()) {
+      stage->mutable_stage()->add_addresses(fleet_.Find(worker)->state.peer_address());
+    }
     if (lenders.resident.has_value()) {
       *stage->mutable_stage()->mutable_lending() = std::move(lenders.lending);
     }
@@ -82,10 +87,12 @@ absl::StatusOr<bool> Sourcing::Choose(const internal::LoadRecord& record,
     stage->mutable_stage()->set_through_cache(true);
     stage_through_cache_ = std::move(stage);
     through_cache_ = std::move(choice->through_cache);
-    for (uint32_t host = 0; host < seats_.size(); ++host) RequireAllSamples(host);
   }
-  // A witness cannot sample once it stages, and a host that comes later may need its hashes.
-  if (!all_known && (!choice->exchange || lenders.lent_bytes == 0)) proofs_.Foresee();
+  if (choice->exchange && lenders.lent_bytes > 0) return true;
+  // Any host may come to read for itself or for another, and none can sample once it stages. One
+  // that comes later will need the hashes too.
+  for (uint32_t host = 0; host < seats_.size(); ++host) RequireAllSamples(host);
+  if (!all_known || any_unproven) proofs_.Foresee();
   return true;
 }
 

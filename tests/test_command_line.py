@@ -40,7 +40,7 @@ def test_help(command, mentions):
         ("--devices cpu --staging-bytes 12Q", "12Q"),
         ("--devices cpu --max-buffer-bytes 1", "buffer"),
         ("--devices cpu --strategy fastest", "fastest"),
-        ("--devices cpu --strategy exchange", "exchange"),
+        ("--devices cpu --strategy swap", "swap"),
         ("--devices cpu --layout tp", "tp"),
     ],
 )

@@ -1,13 +1,15 @@
 """Workers of the service that are killed, paused or cut off in mid-load."""
 
+import shutil
 import signal
 
 import pytest
 
 from tests.support.api import fails, ready, state_of
 from tests.support.attach import assert_exact, attach, refused
-from tests.support.checkpoints import MIB
+from tests.support.checkpoints import MIB, Tensor, write_folder
 from tests.support.cluster import IN_LARGE_FILE
+from tests.support.namespaces import unshared
 from tests.support.oracle import FSDP, REPLICATE
 from tests.support.waiting import eventually
 
@@ -65,6 +67,43 @@ def test_a_worker_that_is_cut_off_reads_for_itself(cluster, large_file):
     report = load_through(cluster, large_file, cut_for_good)
     assert report.hosts[1].storage_bytes >= 44 * MIB
     assert any("sending to host 1 failed" in note for note in report.hosts[0].fallbacks)
+
+
+@pytest.fixture
+def copied(tmp_path):
+    """Six files, and a function for words that give a command a copy of its own in their place."""
+    tensors = [Tensor(f"layer{i}", "F16", (1024, 2048)) for i in range(6)]
+    folder = write_folder(tmp_path / "model", tensors, files=6)
+
+    def own_copy():
+        copy = shutil.copytree(folder, tmp_path / f"copy{len(list(tmp_path.iterdir()))}")
+        script = f'mount --bind {copy} {folder} && exec "$@"'
+        return [*unshared("--mount"), "sh", "-c", script, "sh"]
+
+    return folder, own_copy
+
+
+def test_a_worker_that_is_cut_off_reads_its_own_copy(cluster, copied):
+    folder, own_copy = copied
+    workers = [
+        cluster.add_relayed_worker(f"node{i}", lambda offset, data: None, under=own_copy())
+        for i in range(3)
+    ]
+    report = cluster.api.load("m", folder, EXCHANGE, hosts=3).report
+    assert_all_exact(workers, folder)
+    assert all(host.storage_bytes >= report.checkpoint_bytes for host in report.hosts)
+
+
+def test_the_scanner_is_replaced_by_a_worker_with_another_copy(cluster, copied, gate):
+    folder, own_copy = copied
+    workers = [cluster.add_worker("node0", under=own_copy() + gate.everywhere())]
+    workers += [cluster.add_worker(f"node{i}", under=own_copy()) for i in (1, 2)]
+    stream = cluster.api.start("m", folder, EXCHANGE, hosts=3)
+    gate.wait()
+    workers[0].kill()
+    workers[0] = cluster.add_worker("node0", under=own_copy())
+    ready(stream)
+    assert_all_exact(workers, folder)
 
 
 @pytest.fixture(params=["shared memory", "grpc"])

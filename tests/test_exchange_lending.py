@@ -6,7 +6,14 @@ import pytest
 
 from tests.support.api import fails
 from tests.support.attach import Client, assert_exact, attach
-from tests.support.checkpoints import SMALL_MODEL, files_of, split, write_folder, write_layout
+from tests.support.checkpoints import (
+    SMALL_MODEL,
+    Tensor,
+    files_of,
+    split,
+    write_folder,
+    write_layout,
+)
 from tests.support.oracle import FSDP, REPLICATE, mesh_flag
 
 OLD, NEW = ["node0", "node1"], ["node2", "node3"]
@@ -85,6 +92,22 @@ def test_a_checkpoint_that_was_rewritten_is_read_again(cluster, workers, model):
     report = cluster.api.load("new", model, workers=NEW).report
     assert_holds(workers[2:], "new", model)
     assert not report.lenders
+
+
+def test_a_link_that_is_turned_after_the_scan_fails_the_load(cluster, tmp_path, gate):
+    tensors = [Tensor(f"{i}{'x' * 1000}", "F16", (64,)) for i in range(600)]  # A large header.
+    first, second = (write_folder(tmp_path / f"v{seed}", tensors, seed=seed) for seed in (1, 2))
+    current = tmp_path / "current"
+    current.symlink_to(first)
+    cluster.add_worker("node0", under=gate.at(400_000))
+    stream = cluster.api.start("m", current, hosts=1)
+    read = gate.wait()
+    gate.open()
+    current.unlink()
+    current.symlink_to(second)
+    read.release()
+    with fails("DATA_LOSS", "changed after its header was read"):
+        list(stream)
 
 
 def test_the_strategy_local_borrows_nothing(cluster, workers, model):

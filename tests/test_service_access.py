@@ -77,11 +77,11 @@ def test_any_other_address_needs_tls_and_authentication(cluster, ours, token_fla
         cluster.spawn([*command, "0.0.0.0:7717", *flags]).wait_for("listening on 0.0.0.0:7717")
 
 
-def test_a_worker_opens_no_port(cluster, model):
+def test_a_worker_opens_one_port_and_only_where_its_coordinator_is(cluster, model):
     [worker] = cluster.add_workers(1)
     cluster.api.load("m", model, hosts=1)
-    assert len(listening_on(cluster.coordinator)) == 1
-    assert listening_on(worker) == []
+    [coordinators], [workers] = listening_on(cluster.coordinator), listening_on(worker)
+    assert workers.partition(":")[0] == coordinators.partition(":")[0]
 
 
 def test_a_port_is_not_shared_with_a_second_coordinator(cluster):

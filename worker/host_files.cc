@@ -62,6 +62,7 @@ absl::Status HostFiles::Open(std::span<const uint32_t> wanted, bool may_lack) {
   view_.set_shared(cache.shared());
   view_.set_cached(cache.cached());
   view_.set_machine(MachineId());
+  view_.set_checkpoint(Printable(checkpoint_));
   return absl::OkStatus();
 }
 
@@ -72,14 +73,17 @@ bool HostFiles::IsProven(uint32_t file) const {
 
 absl::Status HostFiles::OpenScanned(std::span<const uint32_t> wanted) {
   std::vector<uint32_t> closed;
+  std::unique_lock lock(mutex_);
   for (const uint32_t i : wanted) {
     if (i >= files_.size()) return absl::InvalidArgumentError("the manifest has no such file");
     if (files_[i] == nullptr) closed.push_back(i);
   }
   if (closed.empty()) return absl::OkStatus();
+  lock.unlock();
   WL_ASSIGN_OR_RETURN(auto opened, OpenVerified(storage_, checkpoint_, *manifest_, closed));
+  lock.lock();
   for (const uint32_t i : closed) {
-    if (opened[i] == nullptr) continue;  // It was named twice.
+    if (files_[i] != nullptr) continue;
     if (!HasScannedIdentity(*opened[i], manifest_->files()[i])) {
       return absl::DataLossError(absl::StrCat(
           Printable(opened[i]->path()),
@@ -91,8 +95,8 @@ absl::Status HostFiles::OpenScanned(std::span<const uint32_t> wanted) {
 }
 
 absl::StatusOr<std::vector<uint64_t>> HostFiles::Sample(std::span<const uint32_t> wanted) {
-  const std::scoped_lock lock(mutex_);
   WL_RETURN_IF_ERROR(OpenScanned(wanted));
+  const std::scoped_lock lock(mutex_);
   std::vector<uint32_t> fresh(wanted.begin(), wanted.end());
   std::erase_if(fresh, [&](uint32_t i) { return samples_.contains(i); });
   WL_ASSIGN_OR_RETURN(std::vector<uint64_t> hashes,
@@ -104,8 +108,8 @@ absl::StatusOr<std::vector<uint64_t>> HostFiles::Sample(std::span<const uint32_t
 }
 
 absl::StatusOr<const File*> HostFiles::Get(uint32_t file) {
-  const std::scoped_lock lock(mutex_);
   WL_RETURN_IF_ERROR(OpenScanned(std::array{file}));
+  const std::scoped_lock lock(mutex_);
   if (IsProven(file)) return files_[file].get();
   return absl::FailedPreconditionError(
       absl::StrCat(Printable(files_[file]->path()),

@@ -61,8 +61,9 @@ class HostFiles {
   FileOrigins Origins() const;
 
  private:
-  // Both need the lock.
+  // Needs the lock.
   bool IsProven(uint32_t file) const;
+  // Holds the lock only between its calls to storage, which may hang.
   absl::Status OpenScanned(std::span<const uint32_t> wanted);
 
   Storage& storage_;

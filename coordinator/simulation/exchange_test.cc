@@ -122,10 +122,10 @@ TEST_F(ExchangeTest, AHostWithTheFilesReadsForTheRest) {
               IsError(StatusCode::kNotFound, "worker w1: "));
 }
 
-TEST_F(ExchangeTest, SamplesOnlyWhatAHostIsToRead) {
+TEST_F(ExchangeTest, SamplesOnlyOnTheScannerAndOnHostsWithCopies) {
   GiveOwnCopy(3);
   WL_ASSERT_OK(Finish(Submit(OnFour())));
-  EXPECT_EQ(Counted("sampled"), 2);  // One file, there and on the scanner.
+  EXPECT_EQ(Counted("sampled"), 4);  // Two files, there and on the scanner.
 }
 
 TEST_F(ExchangeTest, RefusesAnotherFineTuneBeforeTakingMemory) {

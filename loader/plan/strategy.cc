@@ -123,9 +123,11 @@ StrategyChoice Prefer(std::string_view asked, size_t hosts, const std::vector<st
     return {.reason = absl::StrCat("The hosts' shards are disjoint: together they read ",
                                    reads.Describe(reads.all), ".")};
   }
+  if (reads.shared == 0) return {.reason = "The files are on local disks."};
   if (reads.IsOnce(reads.shared)) {
-    return {.reason = absl::StrCat("The files are on local disks: shared storage serves ",
-                                   reads.Describe(reads.shared), ".")};
+    return {.reason =
+                absl::StrCat("Most hosts have the files on local disks: shared storage serves ",
+                             reads.Describe(reads.shared), ".")};
   }
   if (reads.IsOnce(reads.shared_uncached)) {
     return {.reason = absl::StrCat("The files are cached: shared storage serves ",

@@ -41,11 +41,15 @@ void DropFront(std::span<iovec>& iovecs, uint64_t bytes) {
 
 LocalFile::LocalFile(std::string path, Descriptor fd, const struct stat& opened)
     : path_(std::move(path)), fd_(std::move(fd)), opened_(opened), medium_(MediumOf(fd_.get())) {
-  // Device and inode numbers mean nothing on another machine. On shared storage the times stand in
-  // for them, if they are finer than seconds: no writer can choose a ctime.
-  identity_ = shared() && opened.st_ctim.tv_nsec != 0
-                  ? absl::StrCat(path_.substr(path_.rfind('/') + 1), ":", stamp())
-                  : absl::StrCat(MachineId(), ":", opened.st_dev, ":", opened.st_ino, ":", stamp());
+  // No writer can choose a ctime. With a number that its server gives the file, that holds on any
+  // machine. FUSE numbers files per mount, so there the name will do if the time is a fine one.
+  if (medium_ == Medium::kNetwork) {
+    identity_ = absl::StrCat(opened.st_ino, ":", stamp());
+  } else if (medium_ == Medium::kFuse && opened.st_ctim.tv_nsec != 0) {
+    identity_ = absl::StrCat(path_.substr(path_.rfind('/') + 1), ":", stamp());
+  } else {
+    identity_ = absl::StrCat(MachineId(), ":", opened.st_dev, ":", opened.st_ino, ":", stamp());
+  }
   // We keep our own reads in flight. The kernel's read-ahead would fetch other hosts' ranges.
   posix_fadvise(fd_.get(), 0, 0, POSIX_FADV_RANDOM);
 }

@@ -26,7 +26,8 @@ class LocalFile final : public File {
   uint64_t size() const override { return opened_.st_size; }
   const std::string& identity() const override { return identity_; }
   std::string stamp() const override;
-  bool shared() const override { return medium_ == Medium::kNetwork; }
+  // FUSE mostly leads to a network.
+  bool shared() const override { return medium_ == Medium::kNetwork || medium_ == Medium::kFuse; }
   double CachedShare() const override;
   absl::Status Read(uint64_t offset, Scatter into) const override;
   Route RouteFor(uint64_t offset, uint64_t bytes, Fallbacks& fallbacks) const override;

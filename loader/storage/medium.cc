@@ -12,12 +12,13 @@ Medium MediumOf(int fd) {
     case TMPFS_MAGIC:
     case RAMFS_MAGIC:
       return Medium::kMemory;
+    case 0x65735546:  // Also virtiofs.
+      return Medium::kFuse;
     case NFS_SUPER_MAGIC:
     case V9FS_MAGIC:
     case AFS_SUPER_MAGIC:
     case AFS_FS_MAGIC:
     case OCFS2_SUPER_MAGIC:
-    case 0x65735546:  // FUSE and virtiofs
     case 0xff534d42:  // CIFS
     case 0xfe534d42:  // SMB2
     case 0x00c36400:  // CephFS

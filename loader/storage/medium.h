@@ -5,9 +5,9 @@
 namespace weightlift {
 
 // Where a file system keeps its files.
-enum class Medium : uint8_t { kDisk, kMemory, kNetwork };
+enum class Medium : uint8_t { kDisk, kMemory, kNetwork, kFuse };
 
-// Of an open file. FUSE counts as a network, which is what it mostly leads to.
+// Of an open file.
 Medium MediumOf(int fd);
 
 }  // namespace weightlift

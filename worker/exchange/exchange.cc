@@ -81,7 +81,7 @@ absl::Status Exchange::Start() {
   };
   pack_slots_ = pool(read_slots, pack_slots);
 
-  // All windows to a host fill its inbound slots. One that pauses holds at most half of ours.
+  // All windows to a host fill its inbound slots. One that pauses holds half of our slots, or one.
   const auto hosts = static_cast<uint32_t>(plan.plan().hosts().size());
   const uint32_t window_blocks = plan.staging().inbound_slots / std::max(hosts - 1, 1U);
   outbox_ = std::make_unique<Outbox>(
