@@ -124,6 +124,12 @@ toolchain(
 ]]
 
 cc_library(
+    name = "python_headers",
+    hdrs = glob(["python/**/*.h"]),
+    includes = ["python"],
+)
+
+cc_library(
     name = "gtest",
     testonly = True,
     linkopts = [

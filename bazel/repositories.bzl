@@ -9,6 +9,9 @@ def _installed_toolchain(ctx):
     ctx.file("versions", ctx.read(ctx.attr.versions))
     for tool in ["protoc", "grpc_cpp_plugin"]:
         ctx.symlink(prefix + "/bin/" + tool, tool)
+    for folder in ctx.path(prefix + "/include").readdir():
+        if folder.basename.startswith("python3."):
+            ctx.symlink(folder, "python")
 
     libraries = [f.basename for f in ctx.path(prefix + "/lib").readdir()]
     abseil = [
@@ -26,6 +29,19 @@ installed_toolchain = repository_rule(
     _installed_toolchain,
     attrs = {"versions": attr.label()},
     doc = "The compiler and the libraries of environment.yml.",
+    local = True,
+)
+
+def _installed_headers(ctx):
+    prefix = ctx.getenv("WEIGHTLIFT_HEADERS")
+    if not prefix:
+        fail("the toolchain is not active: use `./run bazel ...`")
+    ctx.symlink(prefix + "/include", "include")
+    ctx.template("BUILD", Label("//bazel:headers.BUILD"))
+
+installed_headers = repository_rule(
+    _installed_headers,
+    doc = "The libraries of requirements/headers.yml.",
     local = True,
 )
 

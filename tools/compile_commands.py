@@ -33,6 +33,13 @@ def standard_library_flags() -> list[str]:
     ]
 
 
+def installed(folder: str) -> str:
+    """Where `folder` really is, if it belongs to another repository, which the checkout lacks."""
+    if not folder.startswith("external/"):
+        return folder
+    return str((ROOT / "bazel-out/../../.." / folder).resolve(strict=True))
+
+
 def for_clang(arguments: list[str]) -> list[str]:
     """A GCC command line without its outputs and without what clang does not know."""
     kept = []
@@ -40,6 +47,8 @@ def for_clang(arguments: list[str]) -> list[str]:
     for argument in rest:
         if argument in ("-o", "-MF"):
             next(rest)
+        elif argument == "-isystem":
+            kept += [argument, installed(next(rest))]
         elif not argument.startswith(("-MD", "-frandom-seed", "-fno-canonical-system-headers")):
             kept.append(argument)
     return kept

@@ -27,16 +27,31 @@ install_once() {
   ) 9>"$cache/install.lock" >&2 </dev/null
 }
 
+python_with_pip() {
+  local python
+  while read -r python; do
+    "$python" -m pip --version >/dev/null 2>&1 </dev/null && echo "$python" && return
+  done < <(type -ap python3 python)
+  return 1
+}
+
 install_toolchain() {
   local python installer=$cache/installer
   [[ $(uname -sm) == "Linux x86_64" ]] || { say "weightlift builds on x86-64 Linux only" && exit 1; }
-  python=$(command -v python3 || command -v python) || { say "Python with pip is needed" && exit 1; }
+  python=$(python_with_pip) || { say "Python with pip is needed" && exit 1; }
   say "installing the toolchain (3 GB) into $cache"
   rm -rf "$installer"
   PIP_ROOT_USER_ACTION=ignore PIP_USER=false PIP_REQUIRE_VIRTUALENV=false \
     "$python" -m pip install --quiet --target "$installer" "$rattler"
   PYTHONPATH=$installer "$python" "${root:?}/tools/install_toolchain.py" \
     "$root/environment.yml" "$toolchain" "$cache/conda"
+}
+
+# With it, another checkout builds only what differs. Bazel trims the cache while it is idle.
+use_disk_cache() {
+  local file=$root/cache.bazelrc
+  local line="build \"--disk_cache=$cache/bazel\" --experimental_disk_cache_gc_max_size=4G"
+  [[ -e $file && $(<"$file") == "$line" ]] || echo "$line" >"$file"
 }
 
 use_toolchain() {
@@ -48,6 +63,9 @@ use_toolchain() {
   # Containers run as root, and trying out many ranks on a few cores is the point of the demo.
   export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
   export PRTE_MCA_rmaps_default_mapping_policy=${PRTE_MCA_rmaps_default_mapping_policy:-:oversubscribe}
+  use_list headers
+  export WEIGHTLIFT_HEADERS=$prefix
+  use_disk_cache
 }
 
 uv_install() {
@@ -78,21 +96,37 @@ use_python() {
   venv=$cache/python-$1-$(hash_of "$root/environment.yml" "${files[@]}")
   install_once "$venv" install_python "$1" "$venv"
   export PATH=$venv/bin:$PATH
+  # uv installs no bytecode, so with this set every process would compile torch again.
+  unset PYTHONDONTWRITEBYTECODE
 }
 
-install_fuse() {
+install_list() {
   local python=$toolchain/bin/python installer=$cache/installer
-  say "installing libfuse"
+  say "installing the packages of requirements/$1.yml"
   rm -rf "$installer"
   uv_install --python "$python" --target "$installer" "$rattler"
-  PYTHONPATH=$installer "$python" "$root/tools/install_toolchain.py" "$1" "$2" "$cache/conda"
+  PYTHONPATH=$installer "$python" "$root/tools/install_toolchain.py" \
+    "$root/requirements/$1.yml" "$2" "$cache/conda"
+}
+
+# use_list NAME: sets $prefix to a folder that has the conda packages of requirements/NAME.yml.
+use_list() {
+  prefix=$cache/$1-$(hash_of "$root/requirements/$1.yml")
+  install_once "$prefix" install_list "$1" "$prefix"
 }
 
 # Provides libfuse to bench/rig, where that can run at all.
 use_fuse() {
   [[ $EUID == 0 && -e /dev/fuse ]] || return 0
-  local list=$root/requirements/fuse.yml folder
-  folder=$cache/fuse-$(hash_of "$list")
-  install_once "$folder" install_fuse "$list" "$folder"
-  export FUSE_LIBRARY_PATH=$folder/lib/libfuse3.so
+  use_list fuse
+  export FUSE_LIBRARY_PATH=$prefix/lib/libfuse3.so
+}
+
+# Makes `import weightlift` find the checkout's package, with the extension as last built.
+use_package() {
+  local built=$root/bazel-bin/python/_engine.abi3.so staged=$root/python/weightlift/_engine.abi3.so
+  if [[ -e $built ]] && [[ $built -nt $staged || $built -ot $staged ]]; then
+    (cd "$root" && python -m tools.package) >&2 </dev/null
+  fi
+  export PYTHONPATH=$root/python${PYTHONPATH:+:$PYTHONPATH}
 }

@@ -72,6 +72,9 @@ def linters(files: list[str], fix: bool) -> list[tuple[str, list[str], Linter]]:
 
     starlark = [name for name in files if is_starlark(name)]
     python = ending(".py", ".pyi")
+    typed = [name for name in python if not is_python_test(name)]
+    package = [name for name in typed if name.startswith("python/")]
+    mypy = ["mypy", "--no-error-summary"]
     buildifier_fix = command("buildifier", "--mode=fix", "--lint=fix", BUILDIFIER_WARNINGS)
     return [
         (
@@ -90,11 +93,8 @@ def linters(files: list[str], fix: bool) -> list[tuple[str, list[str], Linter]]:
         ("shellcheck", list(filter(is_shell, files)), command("shellcheck", "--external-sources")),
         ("ruff format", python, command("ruff", "format", "--quiet", *either("--diff", ""))),
         ("ruff check", python, command("ruff", "check", "--quiet", *either("", "--fix"))),
-        (
-            "mypy",
-            [name for name in python if not is_python_test(name)],
-            command("mypy", "--no-error-summary"),
-        ),
+        ("mypy", [name for name in typed if name not in package], command(*mypy)),
+        ("mypy for 3.10", package, command(*mypy, "--python-version=3.10")),
         ("clang-tidy", ending(".cc", ".h"), clang_tidy.check),
     ]
 

@@ -1,0 +1,6 @@
+cc_library(
+    name = "dlpack",
+    hdrs = ["include/dlpack/dlpack.h"],
+    includes = ["include"],
+    visibility = ["//visibility:public"],
+)
