@@ -5,13 +5,15 @@ import hashlib
 import os
 import re
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tools import compile_commands
+from tools import compile_commands, precompiled
 from tools.compile_commands import ROOT
 
 INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
+SCRIPTS = {Path("tools/clang_tidy.py"), Path("tools/precompiled.py")}
 
 
 @functools.cache
@@ -41,7 +43,7 @@ def fingerprint(source: str, command: list[str], inputs: set[Path]) -> str:
     """Of all that decides the outcome. The command names the toolchain, whose path is a hash."""
     configs = {folder / ".clang-tidy" for folder in Path(source).parents}
     digest = hashlib.sha256("\0".join(command).encode())
-    for path in sorted(inputs | configs | {Path("tools/clang_tidy.py")}):
+    for path in sorted(inputs | configs | SCRIPTS):
         if (ROOT / path).exists():
             digest.update(f"\0{path}\0".encode() + (ROOT / path).read_bytes())
     return digest.hexdigest()
@@ -75,7 +77,7 @@ def check(files: list[str]) -> bool:
     def tidy(source: str) -> bool:
         run = subprocess.run(
             # Warnings are GCC's job.
-            ["clang-tidy", "--quiet", "-p", ROOT, "--extra-arg=-w", source],
+            ["clang-tidy", "--quiet", "-p", ROOT, "--extra-arg=-w", *flags[source], source],
             cwd=ROOT,
             capture_output=True,
             text=True,
@@ -87,5 +89,15 @@ def check(files: list[str]) -> bool:
             marks[source].touch()  # Only if nothing was edited meanwhile.
         return run.returncode == 0
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    recipes = {
+        source: precompiled.recipe_of(
+            commands[source], ((ROOT / path).read_text() for path in inputs[source])
+        )
+        for source in stale
+    }
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool,
+    ):
+        flags = precompiled.make(recipes, Path(folder), pool)
         return all(list(pool.map(tidy, stale))) and complete
