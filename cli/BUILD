@@ -25,6 +25,7 @@ cc_library(
     ],
     deps = [
         "//loader/base",
+        "//loader/request",
         "//proto:load",
     ],
 )
@@ -39,6 +40,7 @@ cc_library(
         "//coordinator",
         "//loader/device:devices",
         "//loader/plan:spec",
+        "//loader/request",
     ],
 )
 
@@ -56,7 +58,7 @@ cc_library(
     deps = [
         ":request",
         "//loader/checkpoint:scan",
-        "//loader/plan:strategy",
+        "//loader/request",
         "//loader/storage:local_storage",
     ],
 )

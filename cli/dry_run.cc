@@ -12,8 +12,7 @@
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/checkpoint/scan.h"
-#include "loader/plan/spec.h"
-#include "loader/plan/strategy.h"
+#include "loader/request/request.h"
 #include "loader/storage/local_storage.h"
 
 namespace weightlift {
@@ -68,22 +67,6 @@ void PrintTensors(const Manifest& manifest) {
                      shares.empty() ? "" : absl::StrCat(" (", ListSome(shares), ")"), ".\n"));
 }
 
-// Looks at this machine's GPUs only where the flags leave their number open.
-absl::StatusOr<HostShape> HostShapeFrom(const Flags& flags) {
-  WL_ASSIGN_OR_RETURN(const DeviceSpec spec, DevicesFrom(flags, /*aloud=*/true));
-  size_t devices = spec.count > 0 ? spec.count : spec.ordinals.size();
-  if (devices == 0) {
-    const absl::StatusOr<std::vector<DeviceInfo>> visible = ListDevices(spec);
-    if (!visible.ok()) {
-      return Annotate(visible.status(),
-                      "to plan for other machines' GPUs, give their number, as "
-                      "in --devices 8xcuda; here");
-    }
-    devices = visible->size();
-  }
-  return HostShape{.kind = spec.kind, .devices = static_cast<uint32_t>(devices)};
-}
-
 }  // namespace
 
 absl::Status RunInspect(const Flags& flags) {
@@ -99,13 +82,10 @@ absl::Status RunInspect(const Flags& flags) {
 
 absl::Status RunPlan(const Flags& flags) {
   WL_ASSIGN_OR_RETURN(const v1::LoadSpec spec, SpecFrom(flags));
-  WL_ASSIGN_OR_RETURN(const HostShape shape, HostShapeFrom(flags));
-  WL_ASSIGN_OR_RETURN(Scan scan, ScanHeaders(flags));
-  WL_ASSIGN_OR_RETURN(const Plan plan,
-                      MakePlan(std::make_shared<const Manifest>(std::move(scan.manifest)), spec,
-                               std::vector(std::max(flags.hosts, 1U), shape)));
-  WL_ASSIGN_OR_RETURN(v1::Report report, MeasurePlan(plan, scan.warnings));
-  WL_RETURN_IF_ERROR(ImagineStrategy(plan, spec.strategy(), scan.shared, scan.cached, report));
+  WL_ASSIGN_OR_RETURN(const DeviceSpec devices, DevicesFrom(flags, /*aloud=*/true));
+  WL_ASSIGN_OR_RETURN(const HostShape shape, ImagineHost(devices));
+  WL_ASSIGN_OR_RETURN(const v1::Report report, DryRun(*NewLocalStorage(), flags.checkpoint, spec,
+                                                      std::max(flags.hosts, 1U), shape));
   for (const std::string& warning : report.warnings()) Warn(warning);
   PrintReport(report, {}, flags.json);
   return absl::OkStatus();

@@ -1,30 +1,19 @@
 #include "cli/report_output.h"
 
-#include <google/protobuf/json/json.h>
-
 #include <algorithm>
 #include <map>
 #include <string>
 
-#include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "cli/console.h"
 #include "cli/table.h"
 #include "loader/base/text.h"
+#include "loader/request/request.h"
 
 namespace weightlift {
 namespace {
-
-std::string ToJson(const google::protobuf::Message& message) {
-  google::protobuf::json::PrintOptions options;
-  options.preserve_proto_field_names = true;
-  options.always_print_fields_with_no_presence = true;
-  std::string json;
-  CHECK_OK(google::protobuf::json::MessageToJsonString(message, &json, options));
-  return json;
-}
 
 void PrintReportJson(const v1::Report& report, const ShardList& shards) {
   const std::string json = ToJson(report);

@@ -1,29 +1,15 @@
 #include "cli/request.h"
 
-#include <filesystem>
 #include <string>
 
-#include "absl/strings/str_cat.h"
 #include "cli/console.h"
 #include "coordinator/requests.h"
-#include "loader/base/small_file.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
-#include "loader/layout/rules.h"
 #include "loader/plan/spec.h"
+#include "loader/request/request.h"
 
 namespace weightlift {
-namespace {
-
-absl::StatusOr<std::string> ReadLayoutFile(const std::string& path) {
-  absl::StatusOr<std::string> text = ReadSmallFile(path);
-  if (text.ok()) return text;
-  return absl::InvalidArgumentError(
-      absl::StrCat("the layout ", Quote(path), " is not replicate, fsdp or a readable rule file (",
-                   text.status().message(), ")"));
-}
-
-}  // namespace
 
 absl::StatusOr<v1::LoadSpec> SpecFrom(const Flags& flags) {
   v1::LoadSpec spec;
@@ -35,14 +21,8 @@ absl::StatusOr<v1::LoadSpec> SpecFrom(const Flags& flags) {
   spec.set_digest(flags.digest);
   if (flags.staging_bytes.has_value()) spec.set_staging_bytes(*flags.staging_bytes);
   if (flags.max_buffer_bytes.has_value()) spec.set_max_buffer_bytes(*flags.max_buffer_bytes);
-  if (PresetLayout(flags.layout).has_value() || flags.layout == "tp") {
-    spec.set_preset(flags.layout);
-  } else {
-    WL_ASSIGN_OR_RETURN(const std::string json, ReadLayoutFile(flags.layout));
-    absl::StatusOr<v1::Layout> layout = ParseLayout(json);
-    if (!layout.ok()) return Annotate(layout.status(), flags.layout);
-    *spec.mutable_rules() = *std::move(layout);
-  }
+  if (flags.alignment.has_value()) spec.set_alignment(*flags.alignment);
+  WL_RETURN_IF_ERROR(SetLayout(flags.layout, spec));
   WL_RETURN_IF_ERROR(CheckSpec(spec));
   return spec;
 }
@@ -52,15 +32,7 @@ absl::StatusOr<std::string> NameFrom(const Flags& flags) {
     WL_RETURN_IF_ERROR(CheckName("name", flags.name));
     return flags.name;
   }
-  std::error_code ignored;
-  std::filesystem::path path =
-      std::filesystem::absolute(flags.checkpoint, ignored).lexically_normal();
-  if (!path.has_filename()) path = path.parent_path();
-  std::string name = path.filename().string().substr(0, 128);
-  for (char& c : name) {
-    if (!CheckName("name", {&c, 1}).ok()) c = '_';
-  }
-  return name.empty() ? "model" : name;
+  return DefaultName(flags.checkpoint);
 }
 
 std::vector<DeviceInfo> Pick(const std::vector<DeviceInfo>& devices,

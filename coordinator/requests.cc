@@ -3,6 +3,7 @@
 #include <google/protobuf/util/message_differencer.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <set>
 
 #include "absl/strings/ascii.h"
@@ -26,6 +27,17 @@ absl::Status CheckName(std::string_view what, std::string_view name) {
   return absl::InvalidArgumentError(absl::StrCat("the ", what, " ", Quote(name), " must be 1 to ",
                                                  kLongest, " letters, digits or characters of ",
                                                  kPunctuation));
+}
+
+std::string DefaultName(const std::string& checkpoint) {
+  std::error_code ignored;
+  std::filesystem::path path = std::filesystem::absolute(checkpoint, ignored).lexically_normal();
+  if (!path.has_filename()) path = path.parent_path();
+  std::string name = path.filename().string().substr(0, 128);
+  for (char& c : name) {
+    if (!CheckName("name", {&c, 1}).ok()) c = '_';
+  }
+  return name.empty() ? "model" : name;
 }
 
 absl::Status CheckRequest(const v1::LoadRequest& request) {

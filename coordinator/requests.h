@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 #include "absl/status/status.h"
@@ -12,6 +13,9 @@ namespace weightlift {
 
 // For the names of models, workers and requests. `what` is for the message.
 absl::Status CheckName(std::string_view what, std::string_view name);
+
+// The last part of the path, made fit to be a model's name.
+std::string DefaultName(const std::string& checkpoint);
 
 // All but the name, which a dry run lacks.
 absl::Status CheckRequest(const v1::LoadRequest& request);

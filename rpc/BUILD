@@ -1,6 +1,7 @@
 package(default_visibility = [
     "//cli:__pkg__",
     "//coordinator/server:__pkg__",
+    "//python:__subpackages__",
     "//worker/link:__pkg__",
     "//worker/transport:__pkg__",
 ])

@@ -52,8 +52,9 @@ class CudaRegion final : public Region {
     if (address_ == 0) return;
     context_.CleanUp([&](const CudaDriver& driver) {
       // The program's own kernels may still be using it, and unmapping need not wait for them.
-      absl::Status status = imported_ ? driver.Check(driver.cuCtxSynchronize(), "cuCtxSynchronize")
-                                      : absl::OkStatus();
+      absl::Status status = in_program_
+                                ? driver.Check(driver.cuCtxSynchronize(), "cuCtxSynchronize")
+                                : absl::OkStatus();
       for (const Buffer& buffer : buffers_) {
         if (buffer.mapped_at != 0) {
           status.Update(WL_CUDA(driver, cuMemUnmap, buffer.mapped_at, buffer.bytes));
@@ -87,6 +88,7 @@ class CudaRegion final : public Region {
   absl::Status Create(const CudaDriver& driver, std::span<const uint64_t> buffer_bytes,
                       Sharing sharing, Fallbacks& fallbacks) {
     shareable_ = sharing == Sharing::kShareable;
+    in_program_ = !shareable_;
     if (shareable_) WL_RETURN_IF_ERROR(CheckCanShare(driver));
     const CUmemAllocationProp properties = Properties(sharing);
     WL_ASSIGN_OR_RETURN(const uint64_t granularity, Granularity(driver, properties));
@@ -112,7 +114,7 @@ class CudaRegion final : public Region {
       return WL_CUDA(driver, cuMemImportFromShareableHandle, &handle, value, kHandleType);
     };
     WL_RETURN_IF_ERROR(Map(driver, buffer_bytes, granularity, access, import));
-    imported_ = true;
+    in_program_ = true;
     return absl::OkStatus();
   }
 
@@ -166,7 +168,8 @@ class CudaRegion final : public Region {
 
   CudaContext& context_;
   bool shareable_ = false;
-  bool imported_ = false;
+  // Whether the program that we are part of may compute with it.
+  bool in_program_ = false;
   CUdeviceptr address_ = 0;
   uint64_t bytes_ = 0;
   std::vector<Buffer> buffers_;

@@ -5,7 +5,6 @@ cc_library(
     srcs = [
         "digest.cc",
         "landing.cc",
-        "landing.h",
         "lane.cc",
         "lane.h",
         "pipeline.cc",
@@ -14,6 +13,7 @@ cc_library(
     ],
     hdrs = [
         "digest.h",
+        "landing.h",
         "pipeline.h",
         "planes.h",
         "progress.h",

@@ -1,0 +1,14 @@
+cc_library(
+    name = "request",
+    srcs = ["request.cc"],
+    hdrs = ["request.h"],
+    visibility = [
+        "//cli:__pkg__",
+        "//python:__pkg__",
+    ],
+    deps = [
+        "//loader/checkpoint:scan",
+        "//loader/device:devices",
+        "//loader/plan:strategy",
+    ],
+)

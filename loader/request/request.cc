@@ -1,0 +1,80 @@
+#include "loader/request/request.h"
+
+#include <google/protobuf/json/json.h>
+
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "absl/log/check.h"
+#include "absl/strings/str_cat.h"
+#include "loader/base/limits.h"
+#include "loader/base/small_file.h"
+#include "loader/base/status.h"
+#include "loader/base/text.h"
+#include "loader/checkpoint/scan.h"
+#include "loader/layout/rules.h"
+#include "loader/plan/spec.h"
+#include "loader/plan/strategy.h"
+
+namespace weightlift {
+
+absl::Status SetLayout(const std::string& layout, v1::LoadSpec& spec) {
+  if (PresetLayout(layout).has_value() || layout == "tp") {
+    spec.set_preset(layout);
+    return absl::OkStatus();
+  }
+  const absl::StatusOr<std::string> json = ReadSmallFile(layout);
+  if (!json.ok()) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "the layout ", Quote(layout), " is not replicate, fsdp or a readable rule file (",
+        json.status().message(), ")"));
+  }
+  absl::StatusOr<v1::Layout> rules = ParseLayout(*json);
+  if (!rules.ok()) return Annotate(rules.status(), layout);
+  *spec.mutable_rules() = *std::move(rules);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<HostShape> ImagineHost(const DeviceSpec& devices) {
+  size_t count = devices.count > 0 ? devices.count : devices.ordinals.size();
+  if (count == 0) {
+    const absl::StatusOr<std::vector<DeviceInfo>> visible = ListDevices(devices);
+    if (!visible.ok()) {
+      return Annotate(visible.status(),
+                      "to plan for other machines' GPUs, give their number, as "
+                      "in --devices 8xcuda; here");
+    }
+    count = visible->size();
+  }
+  return HostShape{.kind = devices.kind, .devices = static_cast<uint32_t>(count)};
+}
+
+absl::StatusOr<v1::Report> DryRun(Storage& storage, const std::string& checkpoint,
+                                  const v1::LoadSpec& spec, uint32_t hosts, HostShape shape) {
+  WL_RETURN_IF_ERROR(CheckSpec(spec));
+  if (hosts == 0 || hosts > kMaxHosts) {
+    return absl::InvalidArgumentError(absl::StrCat("a job has from 1 to ", kMaxHosts, " hosts"));
+  }
+  WL_ASSIGN_OR_RETURN(Scan scan,
+                      ScanCheckpoint(storage, checkpoint,
+                                     {.variant = spec.variant(),
+                                      .allow_trailing_bytes = spec.allow_trailing_bytes()}));
+  WL_ASSIGN_OR_RETURN(const Plan plan,
+                      MakePlan(std::make_shared<const Manifest>(std::move(scan.manifest)), spec,
+                               std::vector(hosts, shape)));
+  WL_ASSIGN_OR_RETURN(v1::Report report, MeasurePlan(plan, scan.warnings));
+  WL_RETURN_IF_ERROR(ImagineStrategy(plan, spec.strategy(), scan.shared, scan.cached, report));
+  return report;
+}
+
+std::string ToJson(const google::protobuf::Message& message) {
+  google::protobuf::json::PrintOptions options;
+  options.preserve_proto_field_names = true;
+  options.always_print_fields_with_no_presence = true;
+  std::string json;
+  CHECK_OK(google::protobuf::json::MessageToJsonString(message, &json, options));
+  return json;
+}
+
+}  // namespace weightlift

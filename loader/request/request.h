@@ -1,0 +1,30 @@
+// From what a person gives to what the engine takes, and back. The command and the Python package
+// both come through here.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "loader/device/device_spec.h"
+#include "loader/plan/plan.h"
+#include "loader/storage/storage.h"
+#include "weightlift/v1/load.pb.h"
+
+namespace weightlift {
+
+// `layout` is a preset's name, or the path of a rule file, which is read.
+absl::Status SetLayout(const std::string& layout, v1::LoadSpec& spec);
+
+// Looks at this machine's GPUs only where `devices` leaves their number open.
+absl::StatusOr<HostShape> ImagineHost(const DeviceSpec& devices);
+
+// The report for `hosts` separate machines that see the files as this one does. `checkpoint` is the
+// spec's, but need not be UTF-8.
+absl::StatusOr<v1::Report> DryRun(Storage& storage, const std::string& checkpoint,
+                                  const v1::LoadSpec& spec, uint32_t hosts, HostShape shape);
+
+// With the proto's field names, and fields at their defaults too.
+std::string ToJson(const google::protobuf::Message& message);
+
+}  // namespace weightlift

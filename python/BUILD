@@ -1,0 +1,73 @@
+cc_library(
+    name = "fill_job",
+    srcs = ["engine/fill_job.cc"],
+    hdrs = ["engine/fill_job.h"],
+    deps = [
+        "//coordinator",
+        "//coordinator/server",
+        "//loader/device:devices",
+        "//loader/storage:local_storage",
+        "//proto:boxes",
+        "//worker",
+        "//worker/link",
+        "//worker/transport:socket_transport",
+    ],
+)
+
+cc_library(
+    name = "local_load",
+    srcs = [
+        "engine/local_load.cc",
+        "engine/memory.cc",
+        "engine/tensor_stream.cc",
+    ],
+    hdrs = [
+        "engine/local_load.h",
+        "engine/memory.h",
+        "engine/tensor_stream.h",
+    ],
+    deps = [
+        "//loader/checkpoint:scan",
+        "//loader/device:devices",
+        "//loader/device:host_memory",
+        "//loader/pipeline",
+        "//loader/plan:spec",
+        "//loader/storage:local_storage",
+    ],
+)
+
+# The interpreter supplies Python's symbols. All of ours but the entry point are hidden, so that
+# none meets a namesake in torch or grpcio.
+cc_binary(
+    name = "_engine.abi3.so",
+    srcs = [
+        "engine/bind_attach.cc",
+        "engine/bind_buffer.cc",
+        "engine/bind_fill_job.cc",
+        "engine/bind_loading.cc",
+        "engine/bind_requests.cc",
+        "engine/closable.h",
+        "engine/glue.cc",
+        "engine/glue.h",
+        "engine/module.cc",
+    ],
+    additional_linker_inputs = ["engine/exports.lds"],
+    linkopts = ["-Wl,--version-script=$(location engine/exports.lds)"],
+    linkshared = True,
+    deps = [
+        ":fill_job",
+        ":local_load",
+        "//coordinator",
+        "//loader/request",
+        "//rpc:client",
+        "//worker/client",
+        "@env//:python_headers",
+        "@headers//:dlpack",
+    ],
+)
+
+alias(
+    name = "extension",
+    actual = ":_engine.abi3.so",
+    visibility = ["//visibility:public"],
+)

@@ -1,0 +1,70 @@
+// _engine.FillJob.
+#include "loader/base/status.h"
+#include "python/engine/closable.h"
+#include "python/engine/fill_job.h"
+
+namespace weightlift {
+namespace {
+
+using JobObject = Boxed<Closable<FillJob>>;
+
+// A job writes to its caller's memory, so it is never left to end by itself.
+constexpr absl::Duration kUntilStopped = absl::InfiniteDuration();
+
+PyObject* NewJob(PyObject* arguments) {
+  FillJob::Options options;
+  std::vector<std::string> devices;
+  if (PyArg_ParseTuple(arguments, "IIO&O&O&", &options.rank, &options.ranks, TextsArgument,
+                       &devices, TextArgument, &options.ip, TextArgument, &options.label) == 0) {
+    return nullptr;
+  }
+  auto job = ResultOf(
+      [=](const std::stop_token&) -> absl::StatusOr<std::unique_ptr<FillJob>> {
+        FillJob::Options completed = options;
+        WL_ASSIGN_OR_RETURN(completed.devices, FindDevices(devices));
+        return FillJob::Open(std::move(completed));
+      },
+      kTimeToStop);
+  return job ? JobObject::New({*std::move(job), kUntilStopped}) : nullptr;
+}
+
+PyObject* Invitation(PyObject* self, PyObject* /*arguments*/) {
+  const std::shared_ptr<FillJob> job = JobObject::Of(self).Use();
+  return job == nullptr ? nullptr : ToPython(job->invitation());
+}
+
+PyObject* RunJob(PyObject* self, PyObject* arguments) {
+  std::string invitation;
+  std::string spec;
+  std::string boxes;
+  std::vector<Address> addresses;
+  if (PyArg_ParseTuple(arguments, "O&O&O&O&", TextArgument, &invitation, TextArgument, &spec,
+                       TextArgument, &boxes, NumbersArgument, &addresses) == 0) {
+    return nullptr;
+  }
+  const std::shared_ptr<FillJob> job = JobObject::Of(self).Use();
+  if (job == nullptr) return nullptr;
+  const std::optional<std::string> report = ResultOf(
+      [=](const std::stop_token& stop) {
+        return job->Run(invitation, spec, boxes, addresses, stop);
+      },
+      kUntilStopped);
+  return report ? ToPython(*report) : nullptr;
+}
+
+PyObject* CloseJob(PyObject* self, PyObject* /*arguments*/) {
+  JobObject::Of(self).Close();
+  return Py_NewRef(Py_None);
+}
+
+}  // namespace
+
+bool AddFillJob(PyObject* module) {
+  static PyMethodDef methods[] = {
+      MethodOf<Invitation>("invitation"), MethodOf<RunJob>("run"), MethodOf<CloseJob>("close"), {}};
+  return JobObject::Define(module, "weightlift._engine.FillJob",
+                           {ConstructorOf<NewJob>(), {Py_tp_methods, methods}},
+                           Closable<FillJob>::Delete);
+}
+
+}  // namespace weightlift

@@ -1,0 +1,138 @@
+// What _engine offers for loads within this process.
+#include "loader/base/status.h"
+#include "python/engine/closable.h"
+#include "python/engine/local_load.h"
+#include "python/engine/tensor_stream.h"
+
+namespace weightlift {
+namespace {
+
+using CheckpointObject = Boxed<std::shared_ptr<const LocalCheckpoint>>;
+using StreamObject = Boxed<Closable<TensorStream>>;
+
+std::optional<LocalCheckpoint> ScanAside(PyObject* arguments) {
+  std::string path;
+  ScanOptions options;
+  int allow_trailing_bytes = 0;
+  if (PyArg_ParseTuple(arguments, "O&O&p", PathArgument, &path, TextArgument, &options.variant,
+                       &allow_trailing_bytes) == 0) {
+    return std::nullopt;
+  }
+  options.allow_trailing_bytes = allow_trailing_bytes != 0;
+  return ResultOf([=](const std::stop_token&) { return LocalCheckpoint::Read(path, options); },
+                  absl::ZeroDuration());
+}
+
+PyObject* ContentsOf(const LocalCheckpoint& checkpoint) {
+  PyObject* tensors = ListOf(checkpoint.manifest->tensors(), [](const StoredTensor& tensor) {
+    return TupleOf(tensor.name, DTypeName(tensor.dtype), std::span<const uint64_t>(tensor.shape));
+  });
+  return tensors == nullptr ? nullptr : TupleOf(tensors, checkpoint.warnings);
+}
+
+PyObject* ScanFunction(PyObject* /*module*/, PyObject* arguments) {
+  const std::optional<LocalCheckpoint> checkpoint = ScanAside(arguments);
+  return checkpoint ? ContentsOf(*checkpoint) : nullptr;
+}
+
+PyObject* NewCheckpoint(PyObject* arguments) {
+  std::optional<LocalCheckpoint> checkpoint = ScanAside(arguments);
+  if (!checkpoint) return nullptr;
+  return CheckpointObject::New(std::make_shared<const LocalCheckpoint>(*std::move(checkpoint)));
+}
+
+PyObject* Contents(PyObject* self, PyObject* /*arguments*/) {
+  return ContentsOf(*CheckpointObject::Of(self));
+}
+
+PyObject* LoadMethod(PyObject* self, PyObject* arguments) {
+  LocalLoad::Options options;
+  if (PyArg_ParseTuple(arguments, "O&O&O&", TextArgument, &options.devices.emplace_back(),
+                       OptionalNumberArgument, &options.staging_bytes, NumberArgument,
+                       &options.alignment) == 0) {
+    return nullptr;
+  }
+  using Loaded = std::pair<std::vector<HeldBytes>, std::vector<std::string>>;
+  const std::optional<Loaded> loaded = ResultOf(
+      [options, checkpoint = CheckpointObject::Of(self)](
+          const std::stop_token& stop) -> absl::StatusOr<Loaded> {
+        WL_ASSIGN_OR_RETURN(const auto load, LocalLoad::Prepare(*checkpoint, options));
+        WL_ASSIGN_OR_RETURN(std::vector<HeldBytes> tensors, load->RunWhole(stop));
+        return Loaded(std::move(tensors), load->fallbacks.notes());
+      },
+      kTimeToStop);
+  return loaded ? TupleOf(loaded->first, loaded->second) : nullptr;
+}
+
+PyObject* StreamMethod(PyObject* self, PyObject* arguments) {
+  LocalLoad::Options options;
+  uint64_t prefetch = 0;
+  if (PyArg_ParseTuple(arguments, "O&O&O&O&", TextsArgument, &options.devices,
+                       OptionalNumberArgument, &options.staging_bytes, NumberArgument,
+                       &options.alignment, NumberArgument, &prefetch) == 0) {
+    return nullptr;
+  }
+  auto stream = ResultOf(
+      [options, prefetch, checkpoint = CheckpointObject::Of(self)](
+          const std::stop_token&) -> absl::StatusOr<std::unique_ptr<TensorStream>> {
+        WL_ASSIGN_OR_RETURN(auto load, LocalLoad::Prepare(*checkpoint, options));
+        return TensorStream::Start(std::move(load), prefetch);
+      },
+      absl::ZeroDuration());
+  return stream ? StreamObject::New({*std::move(stream), kTimeToStop}) : nullptr;
+}
+
+PyObject* NextTensor(PyObject* self, PyObject* /*arguments*/) {
+  const std::shared_ptr<TensorStream> stream = StreamObject::Of(self).Use();
+  if (stream == nullptr) return nullptr;
+  std::optional<absl::StatusOr<std::vector<HeldBytes>>> next;
+  if (!WaitWithoutGil([&](absl::Duration time) {
+        next = stream->Next(time);
+        return next.has_value();
+      })) {
+    return nullptr;
+  }
+  return next->ok() ? ToPython(**next) : RaiseStatus(next->status());
+}
+
+PyObject* CloseStream(PyObject* self, PyObject* /*arguments*/) {
+  Closable<TensorStream>& stream = StreamObject::Of(self);
+  std::vector<std::string> notes;
+  if (stream.IsOpen()) notes = stream.Use()->fallbacks().notes();
+  stream.Close();
+  return ToPython(notes);
+}
+
+PyObject* AllocateFunction(PyObject* /*module*/, PyObject* arguments) {
+  std::string device;
+  std::vector<uint64_t> sizes;
+  uint64_t alignment = 0;
+  if (PyArg_ParseTuple(arguments, "O&O&O&", TextArgument, &device, NumbersArgument, &sizes,
+                       NumberArgument, &alignment) == 0) {
+    return nullptr;
+  }
+  const auto parts = ResultOf(
+      [=](const std::stop_token&) { return AllocateParts(device, sizes, alignment); }, kTimeToStop);
+  return parts ? ToPython(*parts) : nullptr;
+}
+
+}  // namespace
+
+bool AddLoading(PyObject* module) {
+  static PyMethodDef functions[] = {
+      MethodOf<ScanFunction>("scan"), MethodOf<AllocateFunction>("allocate"), {}};
+  static PyMethodDef checkpoint_methods[] = {MethodOf<Contents>("contents"),
+                                             MethodOf<LoadMethod>("load"),
+                                             MethodOf<StreamMethod>("stream"),
+                                             {}};
+  static PyMethodDef stream_methods[] = {
+      MethodOf<NextTensor>("next"), MethodOf<CloseStream>("close"), {}};
+  return PyModule_AddFunctions(module, functions) == 0 &&
+         CheckpointObject::Define(
+             module, "weightlift._engine.Checkpoint",
+             {ConstructorOf<NewCheckpoint>(), {Py_tp_methods, checkpoint_methods}}) &&
+         StreamObject::Define(module, "weightlift._engine.Stream",
+                              {{Py_tp_methods, stream_methods}}, Closable<TensorStream>::Delete);
+}
+
+}  // namespace weightlift

@@ -1,0 +1,208 @@
+// What _engine offers for dry runs, and for calls to a coordinator.
+#include <google/protobuf/json/json.h>
+#include "python/engine/glue.h"
+
+#include <mutex>
+
+#include "coordinator/requests.h"
+#include "loader/base/status.h"
+#include "loader/base/text.h"
+#include "loader/layout/rules.h"
+#include "loader/request/request.h"
+#include "loader/storage/local_storage.h"
+#include "rpc/client.h"
+
+namespace weightlift {
+namespace {
+
+template <typename Message>
+absl::StatusOr<Message> FromJson(const std::string& json) {
+  Message message;
+  WL_RETURN_IF_ERROR(google::protobuf::json::JsonStringToMessage(json, &message));
+  return message;
+}
+
+template <typename Message>
+absl::StatusOr<std::string> AsJson(const absl::StatusOr<Message>& message) {
+  WL_RETURN_IF_ERROR(message.status());
+  return ToJson(*message);
+}
+
+// For work that takes no memory, and so can be left behind at once.
+PyObject* TextOf(std::function<absl::StatusOr<std::string>()> work) {
+  const std::optional<std::string> text = ResultOf(
+      [work = std::move(work)](const std::stop_token&) { return work(); }, absl::ZeroDuration());
+  return text ? ToPython(*text) : nullptr;
+}
+
+PyObject* ParseBytesFunction(PyObject* /*module*/, PyObject* arguments) {
+  std::string text;
+  if (PyArg_ParseTuple(arguments, "O&", TextArgument, &text) == 0) return nullptr;
+  const absl::StatusOr<uint64_t> bytes = ParseBytes(text);
+  return bytes.ok() ? ToPython(*bytes) : RaiseStatus(bytes.status());
+}
+
+PyObject* DefaultNameFunction(PyObject* /*module*/, PyObject* arguments) {
+  std::string path;
+  if (PyArg_ParseTuple(arguments, "O&", PathArgument, &path) == 0) return nullptr;
+  return ToPython(DefaultName(path));
+}
+
+PyObject* LayoutFunction(PyObject* /*module*/, PyObject* arguments) {
+  std::string text;
+  int is_json = 0;
+  if (PyArg_ParseTuple(arguments, "O&p", PathArgument, &text, &is_json) == 0) return nullptr;
+  return TextOf([=]() -> absl::StatusOr<std::string> {
+    v1::LoadSpec spec;
+    if (is_json != 0) {
+      WL_ASSIGN_OR_RETURN(*spec.mutable_rules(), ParseLayout(text));
+    } else {
+      WL_RETURN_IF_ERROR(SetLayout(text, spec));
+    }
+    return ToJson(spec);
+  });
+}
+
+absl::StatusOr<HostShape> HostShapeOf(const std::string& devices) {
+  WL_ASSIGN_OR_RETURN(const DeviceSpec spec,
+                      devices.empty() ? DefaultDeviceSpec() : ParseDeviceSpec(devices));
+  const absl::StatusOr<HostShape> shape = ImagineHost(spec);
+  // NOT_FOUND would pass for a missing file.
+  if (!shape.ok()) return absl::FailedPreconditionError(shape.status().message());
+  return *shape;
+}
+
+PyObject* HostShapeFunction(PyObject* /*module*/, PyObject* arguments) {
+  std::string devices;
+  if (PyArg_ParseTuple(arguments, "O&", TextArgument, &devices) == 0) return nullptr;
+  const std::optional<HostShape> shape =
+      ResultOf([=](const std::stop_token&) { return HostShapeOf(devices); }, absl::ZeroDuration());
+  return shape ? TupleOf(DeviceKindName(shape->kind), shape->devices) : nullptr;
+}
+
+PyObject* PlanFunction(PyObject* /*module*/, PyObject* arguments) {
+  std::string path;
+  std::string json;
+  uint64_t hosts = 0;
+  std::string devices;
+  if (PyArg_ParseTuple(arguments, "O&O&O&O&", PathArgument, &path, TextArgument, &json,
+                       NumberArgument, &hosts, TextArgument, &devices) == 0) {
+    return nullptr;
+  }
+  return TextOf([=]() -> absl::StatusOr<std::string> {
+    WL_ASSIGN_OR_RETURN(auto spec, FromJson<v1::LoadSpec>(json));
+    spec.set_checkpoint(Printable(path));
+    WL_ASSIGN_OR_RETURN(const HostShape shape, HostShapeOf(devices));
+    return AsJson(
+        DryRun(*NewLocalStorage(), path, spec, std::min<uint64_t>(hosts, UINT32_MAX), shape));
+  });
+}
+
+// Into an Endpoint. The files are read for each call, so that credentials can be renewed.
+int EndpointArgument(PyObject* object, void* endpoint) {
+  std::string address;
+  SecurityFlags flags;
+  int tls = 0;
+  int insecure = 0;
+  if (PyArg_ParseTuple(object, "O&O&O&O&O&pp", TextArgument, &address, PathArgument,
+                       &flags.tls_cert, PathArgument, &flags.tls_key, PathArgument, &flags.tls_ca,
+                       PathArgument, &flags.token_file, &tls, &insecure) == 0) {
+    return 0;
+  }
+  flags.tls = tls != 0;
+  flags.insecure = insecure != 0;
+  absl::StatusOr<Endpoint> checked = DialingEndpoint(address, flags);
+  if (!checked.ok()) {
+    RaiseStatus(checked.status());
+    return 0;
+  }
+  *static_cast<Endpoint*>(endpoint) = *std::move(checked);
+  return 1;
+}
+
+PyObject* CallFunction(PyObject* /*module*/, PyObject* arguments) {
+  Endpoint endpoint;
+  std::string method;
+  std::string json;
+  if (PyArg_ParseTuple(arguments, "O&O&O&", EndpointArgument, &endpoint, TextArgument, &method,
+                       TextArgument, &json) == 0) {
+    return nullptr;
+  }
+  return TextOf([=]() -> absl::StatusOr<std::string> {
+    const CoordinatorClient client(endpoint);
+    if (method == "List") return AsJson(client.List());
+    if (method == "Plan") {
+      WL_ASSIGN_OR_RETURN(const auto request, FromJson<v1::PlanRequest>(json));
+      return AsJson(client.Plan(request));
+    }
+    WL_ASSIGN_OR_RETURN(const auto request, FromJson<v1::NameRequest>(json));
+    if (method == "Cancel") return AsJson(client.Cancel(request.name()));
+    if (method == "Unload") return AsJson(client.Unload(request.name()));
+    return absl::InvalidArgumentError("there is no method " + Quote(method));
+  });
+}
+
+// Events on their way to the thread that has the GIL.
+class EventMailbox {
+ public:
+  void Post(std::string event) {
+    const std::scoped_lock lock(mutex_);
+    events_.push_back(std::move(event));
+  }
+
+  // False if `callback` raises.
+  bool DeliverTo(PyObject* callback) {
+    return std::ranges::all_of(TakeAll(), [&](const std::string& event) {
+      PyObject* result = PyObject_CallFunction(callback, "s#", event.data(), std::ssize(event));
+      Py_XDECREF(result);
+      return result != nullptr;
+    });
+  }
+
+ private:
+  std::vector<std::string> TakeAll() {
+    const std::scoped_lock lock(mutex_);
+    return std::exchange(events_, {});
+  }
+
+  std::mutex mutex_;
+  std::vector<std::string> events_;
+};
+
+PyObject* WatchLoadFunction(PyObject* /*module*/, PyObject* arguments) {
+  Endpoint endpoint;
+  std::string json;
+  PyObject* on_event = nullptr;
+  if (PyArg_ParseTuple(arguments, "O&O&O", EndpointArgument, &endpoint, TextArgument, &json,
+                       &on_event) == 0) {
+    return nullptr;
+  }
+  const auto mailbox = std::make_shared<EventMailbox>();
+  const auto watch = [=](const std::stop_token& stop) -> absl::StatusOr<bool> {
+    WL_ASSIGN_OR_RETURN(const auto request, FromJson<v1::LoadRequest>(json));
+    WL_RETURN_IF_ERROR(CoordinatorClient(endpoint).Load(
+        request,
+        {.on_event = [&](const v1::LoadEvent& event) { mailbox->Post(ToJson(event)); },
+         .on_lost = [&] { mailbox->Post(""); }},
+        stop));
+    return true;
+  };
+  if (!ResultOf(watch, kTimeToStop, [&] { return mailbox->DeliverTo(on_event); })) return nullptr;
+  return Py_NewRef(Py_None);
+}
+
+}  // namespace
+
+bool AddRequests(PyObject* module) {
+  static PyMethodDef functions[] = {MethodOf<ParseBytesFunction>("parse_bytes"),
+                                    MethodOf<DefaultNameFunction>("default_name"),
+                                    MethodOf<LayoutFunction>("layout"),
+                                    MethodOf<HostShapeFunction>("host_shape"),
+                                    MethodOf<PlanFunction>("plan"),
+                                    MethodOf<CallFunction>("call"),
+                                    MethodOf<WatchLoadFunction>("watch_load"),
+                                    {}};
+  return PyModule_AddFunctions(module, functions) == 0;
+}
+
+}  // namespace weightlift

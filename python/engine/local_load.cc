@@ -1,0 +1,95 @@
+#include "python/engine/local_load.h"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "loader/base/status.h"
+#include "loader/base/text.h"
+#include "loader/checkpoint/verify.h"
+#include "loader/device/device_spec.h"
+#include "loader/pipeline/pipeline.h"
+#include "loader/plan/spec.h"
+#include "loader/storage/local_storage.h"
+
+namespace weightlift {
+namespace {
+
+// Each file takes up to two descriptors, and a sharded save can have thousands. The limit is the
+// program's own, so it is left alone where it will do.
+void MakeRoomForFiles(size_t files) {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || 4 * files <= limit.rlim_cur) return;
+  limit.rlim_cur = std::min<rlim_t>(limit.rlim_max, limit.rlim_cur + 2 * files);
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+}  // namespace
+
+absl::StatusOr<LocalCheckpoint> LocalCheckpoint::Read(std::string path,
+                                                      const ScanOptions& options) {
+  if (path.empty()) return absl::InvalidArgumentError("no checkpoint is named");
+  WL_ASSIGN_OR_RETURN(Scan scan, ScanCheckpoint(*NewLocalStorage(), path, options));
+  for (std::string& warning : scan.warnings) warning = Printable(warning);
+  return LocalCheckpoint{.path = std::move(path),
+                         .manifest = std::make_shared<const Manifest>(std::move(scan.manifest)),
+                         .warnings = std::move(scan.warnings)};
+}
+
+absl::StatusOr<std::unique_ptr<LocalLoad>> LocalLoad::Prepare(const LocalCheckpoint& checkpoint,
+                                                              const Options& options) {
+  WL_RETURN_IF_ERROR(CheckAlignment(options.alignment));
+  WL_ASSIGN_OR_RETURN(const std::vector<DeviceInfo> found, FindDevices(options.devices));
+  v1::LoadSpec spec;
+  spec.set_checkpoint(Printable(checkpoint.path));
+  if (options.staging_bytes.has_value()) spec.set_staging_bytes(*options.staging_bytes);
+  const HostShape shape{.kind = found.front().kind, .devices = static_cast<uint32_t>(found.size())};
+  PlanOptions plan_options;
+  plan_options.host_alignment = options.alignment;
+
+  auto load = std::make_unique<LocalLoad>();
+  WL_ASSIGN_OR_RETURN(load->plan, MakePlan(checkpoint.manifest, spec, {shape}, plan_options));
+  WL_ASSIGN_OR_RETURN(load->host, HostPlan::Create(*load->plan, 0));
+  load->storage = NewLocalStorage();
+  MakeRoomForFiles(load->host->files().size());
+  WL_ASSIGN_OR_RETURN(load->files, OpenVerified(*load->storage, checkpoint.path,
+                                                *checkpoint.manifest, load->host->files()));
+  for (const uint32_t i : load->host->files()) {
+    if (HasScannedIdentity(*load->files[i], checkpoint.manifest->files()[i])) continue;
+    return absl::DataLossError(
+        absl::StrCat(Printable(load->files[i]->path()),
+                     " changed after its header was read; load it when nothing is writing to it"));
+  }
+  for (const DeviceInfo& info : found) {
+    WL_ASSIGN_OR_RETURN(load->devices.emplace_back(), OpenDevice(info));
+  }
+  return load;
+}
+
+absl::StatusOr<std::vector<HeldBytes>> LocalLoad::RunWhole(const std::stop_token& stop) {
+  const uint64_t bytes = host->devices().front().bytes;
+  WL_RETURN_IF_ERROR(CheckRoom(devices, bytes, host->staging().bytes()));
+  std::vector<Device*> targets;
+  targets.reserve(devices.size());
+  for (const std::shared_ptr<Device>& device : devices) targets.push_back(device.get());
+  Progress progress;
+  WL_ASSIGN_OR_RETURN(Weights weights, Weights::Allocate(*host, targets, Sharing::kPrivate,
+                                                         fallbacks, progress, stop));
+  WL_RETURN_IF_ERROR(RunPipeline({.storage = *storage,
+                                  .files = files,
+                                  .weights = weights,
+                                  .progress = progress,
+                                  .fallbacks = fallbacks,
+                                  .stop = stop})
+                         .status());
+  const HeldBytes whole = HoldRegion(devices.front(), weights.TakeRegion(0), bytes);
+  std::vector<HeldBytes> tensors(plan->sharding().targets.size());
+  for (uint32_t i = 0; i < tensors.size(); ++i) {
+    tensors[i] = PartOf(whole, weights.placement().Offset(i, 0), host->ShardBytes(i, 0));
+  }
+  return tensors;
+}
+
+}  // namespace weightlift

@@ -1,0 +1,20 @@
+// The extension module. python/weightlift/_engine.pyi describes it.
+#include "absl/log/globals.h"
+#include "loader/base/machine.h"
+#include "python/engine/glue.h"
+
+// NOLINTNEXTLINE(readability-identifier-naming): Python looks for this name.
+PyMODINIT_FUNC PyInit__engine() {
+  // gRPC would write to the program's stderr about failures that it also reports to us.
+  if (weightlift::EnvironmentVariable("GRPC_VERBOSITY").empty()) {
+    absl::SetMinLogLevel(absl::LogSeverityAtLeast::kFatal);
+  }
+  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "weightlift._engine",
+                                   "The C++ engine under the weightlift package.", -1};
+  PyObject* module = PyModule_Create(&definition);
+  for (const auto add : {weightlift::AddBuffer, weightlift::AddLoading, weightlift::AddFillJob,
+                         weightlift::AddAttach, weightlift::AddRequests}) {
+    if (module != nullptr && !add(module)) Py_CLEAR(module);
+  }
+  return module;
+}

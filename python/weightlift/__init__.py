@@ -1,0 +1,26 @@
+"""Loads safetensors checkpoints into torch, JAX and NumPy, at the speed of the storage.
+
+`load` and `stream` bring whole tensors into this process. `weightlift.torch` and `weightlift.jax`
+fill sharded models. `attach`, `plan` and `Client` are for the service that keeps weights resident.
+No framework is imported until it is used.
+"""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from weightlift._attach import Attachment, Box, ShardInfo, attach
+from weightlift._load import load, stream
+from weightlift._service import Client, plan
+
+__all__ = ["Attachment", "Box", "Client", "ShardInfo", "attach", "load", "plan", "stream"]
+
+if TYPE_CHECKING:
+    from weightlift import jax as jax
+    from weightlift import torch as torch
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        if name in ("torch", "jax"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,62 @@
+"""From the many ways to name a device or a size, to the one that the engine takes."""
+
+from __future__ import annotations
+
+import operator
+import os
+import re
+from typing import TYPE_CHECKING, TypeAlias
+
+from weightlift import _engine
+
+if TYPE_CHECKING:
+    import jax
+    import torch
+
+Path: TypeAlias = "str | os.PathLike[str]"
+# "cpu", "cuda", "cuda:1", a GPU's number, or a framework's own.
+Device: TypeAlias = "str | int | torch.device | jax.Device"
+# Bytes, or such as "512M".
+Size: TypeAlias = "int | str"
+
+
+def size(value: Size | None) -> int | None:
+    if value is None:
+        return None
+    count = _engine.parse_bytes(value) if isinstance(value, str) else operator.index(value)
+    if count < 0:
+        raise ValueError(f"a size cannot be {count}")
+    return count
+
+
+def absolute(path: Path) -> str:
+    """Unlike os.path.abspath it keeps "..", which may follow a link. A URL stays as it is."""
+    text = os.fsdecode(path)
+    return text if not text or os.path.isabs(text) or "://" in text else f"{os.getcwd()}/{text}"
+
+
+def device_text(device: Device) -> str:
+    if isinstance(device, int):
+        return f"cuda:{device}"
+    if platform := getattr(device, "platform", None):
+        kind = "cuda" if platform == "gpu" else platform
+        return f"{kind}:{getattr(device, 'local_hardware_id', None)}"
+    return str(device)
+
+
+def device_name(device: Device, framework: str) -> str:
+    """Gives "cpu:N" or "cuda:N", which `framework` can use."""
+    text = device_text(device)
+    if not (match := re.fullmatch(r"(cpu|cuda)(?::([0-9]+))?", text)):
+        raise ValueError(f"cannot use device {text!r}: write 'cpu', 'cuda' or 'cuda:N'")
+    kind, number = match[1], int(match[2] or 0)
+    if kind == "cuda" and framework == "numpy":
+        raise ValueError(f"NumPy cannot use memory on {text}; use torch or JAX")
+    if kind == "cuda" and framework == "torch":
+        import torch
+
+        if not torch.cuda.is_available():
+            raise RuntimeError(f"cannot use device {text!r}: torch finds no GPU")
+        if match[2] is None:
+            number = torch.cuda.current_device()
+    return f"{kind}:{number}"

@@ -1,0 +1,153 @@
+"""Takes weights that a worker keeps resident, without a copy."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+from weightlift import _arguments, _engine, _frameworks
+from weightlift._arguments import Device, Path
+from weightlift._frameworks import Framework
+
+
+class Box(NamedTuple):
+    """A box of the whole tensor, and its place in a shard. In elements."""
+
+    global_offsets: tuple[int, ...]
+    local_offsets: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
+class ShardInfo(NamedTuple):
+    """One device's part of a tensor: a contiguous, row-major array."""
+
+    dtype: str  # As safetensors spells it.
+    shape: tuple[int, ...]
+    global_shape: tuple[int, ...]
+    global_offsets: tuple[int, ...]  # Of its first box.
+    boxes: tuple[Box, ...]  # Several if the layout gives it segments, none if it is empty.
+    buffer: _engine.Buffer
+
+
+class Attachment(Mapping[str, Any]):
+    """One device's shards of one version of a model, as tensors by name, in file order.
+
+    The lease on them lasts until this has been closed or dropped, and so has every tensor taken
+    from it. Until then they stay valid, even if the model is unloaded or the worker dies.
+
+    Attributes:
+        name, version: The model's.
+        device: "cpu:N" among the worker's devices, or "cuda:N" as this process numbers its GPUs.
+        global_device: The device's position in the mesh, in row-major order.
+        mesh: The size of each axis, outermost first.
+        shards: Where each tensor lies in the whole.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        version: int,
+        device: str,
+        global_device: int,
+        mesh: dict[str, int],
+        shards: dict[str, ShardInfo],
+        framework: Framework,
+    ) -> None:
+        self.name = name
+        self.version = version
+        self.device = device
+        self.global_device = global_device
+        self.mesh = mesh
+        self.shards = shards
+        self._framework = framework
+        self._tensors: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        """ValueError if the framework lacks the tensor's type."""
+        if name not in self._tensors:
+            shard = self.shards[name]
+            _frameworks.check(self._framework, [(name, shard.dtype, shard.shape)])
+            convert = _frameworks.converter(self._framework)
+            self._tensors[name] = convert(shard.buffer, shard.dtype, shard.shape)
+        return self._tensors[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.shards
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.shards)
+
+    def __len__(self) -> int:
+        return len(self.shards)
+
+    def __repr__(self) -> str:
+        return f"<Attachment of {self.name!r}, version {self.version}, on {self.device}>"
+
+    def close(self) -> None:
+        """Leaves this empty. Tensors that were taken from it stay valid, and keep the lease."""
+        self.shards, self._tensors = {}, {}
+
+    def __enter__(self) -> Attachment:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def attach(
+    name: str | None = None,
+    *,
+    socket: Path | None = None,
+    device: Device | None = None,
+    mode: Literal["read", "own"] = "read",
+    version: int | None = None,
+    framework: Framework = "torch",
+    timeout: float | None = None,
+) -> Attachment:
+    """Maps one device's shards of a model that a worker on this machine keeps resident.
+
+    Never write to a torch tensor in mode "read". Torch cannot mark a tensor read-only, so it tries
+    the write: in host memory that **kills the process with SIGSEGV**, and on a GPU it is a fault
+    after which the process cannot use CUDA. The weights stay as they were. To train, use mode "own"
+    or clone. NumPy arrays are marked read-only, and JAX arrays are immutable.
+
+    Args:
+        name: The model. By default $WEIGHTLIFT_NAME.
+        socket: The worker's. By default $WEIGHTLIFT_SOCKET.
+        device: "cuda:N" as this process numbers its GPUs, a GPU's UUID, or "cpu:N" among the
+            worker's devices. By default the GPU of this thread's CUDA context, else the first.
+        mode: "read" shares the weights with other readers. "own" is sole and writable; whoever
+            attaches next waits for them to be loaded afresh.
+        version: 0 is the newest. By default $WEIGHTLIFT_VERSION for the model $WEIGHTLIFT_NAME,
+            else the newest.
+        framework: "torch", "numpy" or "jax". JAX copies host memory unless the model was loaded
+            with an alignment of 64.
+        timeout: The most seconds to wait for the worker.
+
+    Raises:
+        FileNotFoundError: There is no such socket, model, version or device.
+        PermissionError: The socket is not open to this user.
+        ConnectionError, TimeoutError: The worker is gone, or took too long.
+        RuntimeError: The mode conflicts with another program's.
+        ValueError: An argument is bad.
+    """
+    if mode not in ("read", "own"):
+        raise ValueError(f"there is no mode {mode!r}; use 'read' or 'own'")
+    _frameworks.converter(framework)
+    name, version, place, global_device, mesh, rows = _engine.attach(
+        os.fspath(socket or ""),
+        name or "",
+        version,
+        mode == "own",
+        "" if device is None else _arguments.device_text(device),
+        math.inf if timeout is None else timeout,
+    )
+    axes = (axis.split("=") for axis in mesh.split(",") if axis)
+    shards = {
+        key: ShardInfo(dtype, shape, whole, offsets, tuple(map(Box._make, boxes)), buffer)
+        for key, dtype, shape, whole, offsets, boxes, buffer in rows
+    }
+    sizes = {axis: int(size) for axis, size in axes}
+    return Attachment(name, version, place, global_device, sizes, shards, framework)

@@ -1,0 +1,110 @@
+"""The C++ engine: see python/engine. Protos travel as JSON, in the form that the command prints.
+
+Calls that wait release the GIL and end on Ctrl-C. A device is "cpu:N" or "cuda:N".
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+_Dims = tuple[int, ...]
+# Name, dtype and shape.
+_Tensor = tuple[str, str, _Dims]
+# Name, dtype, shape, global shape, global offsets, boxes (global offsets, local offsets, shape).
+_Shard = tuple[str, str, _Dims, _Dims, _Dims, list[tuple[_Dims, _Dims, _Dims]], Buffer]
+# Address, certificate, key, authority, token file, tls, insecure. An empty path is none.
+_Endpoint = tuple[str, str, str, str, str, bool, bool]
+
+@final
+class Buffer:
+    """Finished bytes on a device. They last as long as this, or any tensor made from it."""
+
+    @property
+    def address(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def device(self) -> str: ...
+    @property
+    def read_only(self) -> bool: ...
+    def view(self, code: int, bits: int, shape: Sequence[int], device_id: int = -1, /) -> Buffer:
+        """The same bytes, exported as a row-major array of this DLPack type, not as uint8.
+
+        Host memory is DLPack's CPU 0, unless `device_id` says otherwise.
+        """
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+@final
+class Checkpoint:
+    """A checkpoint whose headers have been read. Host memory is aligned to `alignment`."""
+
+    def __new__(cls, path: str, variant: str, allow_trailing_bytes: bool, /) -> Checkpoint: ...
+    def contents(self) -> tuple[list[_Tensor], list[str]]:
+        """The tensors in file order, and the warnings."""
+
+    def load(
+        self, device: str, staging_bytes: int | None, alignment: int, /
+    ) -> tuple[list[Buffer], list[str]]:
+        """The tensors in file order, and the fast paths that the system refused."""
+
+    def stream(
+        self, devices: Sequence[str], staging_bytes: int | None, alignment: int, prefetch: int, /
+    ) -> Stream: ...
+
+@final
+class Stream:
+    def next(self) -> list[Buffer]:
+        """The next tensor, by device. RuntimeError after the last."""
+
+    def close(self) -> list[str]:
+        """Returns the fast paths that the system refused."""
+
+@final
+class FillJob:
+    """See python/engine/fill_job.h."""
+
+    def __new__(
+        cls, rank: int, ranks: int, devices: Sequence[str], ip: str, label: str, /
+    ) -> FillJob: ...
+    def invitation(self) -> str: ...
+    def run(self, invitation: str, spec: str, boxes: str, addresses: Sequence[int], /) -> str: ...
+    def close(self) -> None: ...
+
+def scan(path: str, variant: str, allow_trailing_bytes: bool, /) -> tuple[list[_Tensor], list[str]]:
+    """The tensors in file order, and the warnings."""
+
+def allocate(device: str, sizes: Sequence[int], alignment: int, /) -> list[Buffer]:
+    """Views of one fresh region. `alignment` is a power of two up to 4096; a GPU's is 256 or more.
+
+    MemoryError if they do not fit.
+    """
+
+def attach(
+    socket: str, name: str, version: int | None, own: bool, device: str, seconds: float, /
+) -> tuple[str, int, str, int, str, list[_Shard]]:
+    """Name, version, device, global device, mesh and shards. The buffers hold the lease."""
+
+def parse_bytes(text: str, /) -> int: ...
+def default_name(checkpoint: str, /) -> str: ...
+def layout(text: str, is_json: bool, /) -> str:
+    """A v1.LoadSpec with just its layout: a preset's name, a rule file's path, or its contents."""
+
+def host_shape(devices: str, /) -> tuple[str, int]:
+    """The kind and the number of the devices that the command would plan for."""
+
+def plan(path: str, spec: str, hosts: int, devices: str, /) -> str:
+    """The v1.Report for a v1.LoadSpec."""
+
+def call(endpoint: _Endpoint, method: str, request: str, /) -> str:
+    """Plan, List, Cancel or Unload of v1.Coordinator."""
+
+def watch_load(endpoint: _Endpoint, request: str, on_event: Callable[[str], object], /) -> None:
+    """Load. `on_event` gets each v1.LoadEvent on this thread, and "" when they will start over."""

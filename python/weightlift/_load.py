@@ -1,0 +1,129 @@
+"""Whole tensors into this process: all at once, or one by one."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import warnings
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
+
+from weightlift import _arguments, _engine, _frameworks
+from weightlift._arguments import Device, Path, Size
+from weightlift._frameworks import Framework
+
+_Tensors = list[tuple[str, str, tuple[int, ...]]]
+_Converter = Callable[[_engine.Buffer, str, Sequence[int]], Any]
+
+
+def load(
+    path: Path,
+    device: Device = "cpu",
+    framework: Framework = "torch",
+    *,
+    variant: str | None = None,
+    allow_trailing_bytes: bool = False,
+    staging_bytes: Size | None = None,
+) -> dict[str, Any]:
+    """Every tensor of a checkpoint by name, in file order, as `safetensors.torch.load_file` has it.
+
+    The tensors have been read, are writable, and no longer depend on the files. They lie in one
+    allocation, which is freed with the last of them.
+
+    Args:
+        path: A safetensors file, an index, or a folder that holds either.
+        device: "cpu", "cuda", "cuda:N", a GPU's number, or a torch or JAX device.
+        framework: "torch", "numpy" or "jax".
+        variant: Such as "fp16", for NAME.fp16.safetensors.
+        allow_trailing_bytes: Accept files that go on after their last tensor.
+        staging_bytes: The most host memory for blocks in flight, 256 MiB by default.
+
+    Raises:
+        FileNotFoundError, PermissionError: A file is missing, or closed to this user.
+        ValueError: The checkpoint or an argument is bad, or the framework lacks one of the types.
+        MemoryError: It would not fit. Nothing has been allocated.
+        OSError: A file could not be read, or changed meanwhile.
+        RuntimeError: The GPU is not there, or it failed.
+    """
+    (target,), (convert,) = _targets([device], framework)
+    staging = _arguments.size(staging_bytes)
+    checkpoint, tensors = _open(path, variant, allow_trailing_bytes, framework)
+    buffers, fallbacks = checkpoint.load(target, staging, _alignment(framework))
+    _log(fallbacks)
+    return {
+        name: convert(buffer, dtype, shape)
+        for (name, dtype, shape), buffer in zip(tensors, buffers, strict=True)
+    }
+
+
+def stream(
+    path: Path,
+    device: Device | Sequence[Device] = "cpu",
+    framework: Framework = "torch",
+    prefetch: int = 2,
+    *,
+    variant: str | None = None,
+    allow_trailing_bytes: bool = False,
+    staging_bytes: Size | None = None,
+) -> Generator[tuple[str, Any], None, None]:
+    """Yields (name, tensor) in file order, while the next `prefetch` tensors are on their way.
+
+    With a list of devices, all of a kind, it yields (name, [one replica for each]) from one read.
+    Each tensor has memory of its own, which is never overwritten and is freed when the tensor is
+    dropped. Closing or dropping the generator frees all that it has not yielded.
+
+    The other arguments and the errors are those of `load`. This call checks the checkpoint and
+    starts to read. A file that changes later is an OSError in place of any tensor it could spoil.
+    """
+    if prefetch < 0:
+        raise ValueError(f"prefetch cannot be {prefetch}")
+    replicated = isinstance(device, Sequence) and not isinstance(device, str)
+    devices: Any = device if replicated else [device]
+    targets, converters = _targets(devices, framework)
+    staging = _arguments.size(staging_bytes)
+    checkpoint, tensors = _open(path, variant, allow_trailing_bytes, framework)
+    source = checkpoint.stream(targets, staging, _alignment(framework), prefetch)
+
+    def take(dtype: str, shape: tuple[int, ...]) -> Any:
+        pairs = zip(converters, source.next(), strict=True)
+        replicas = [convert(buffer, dtype, shape) for convert, buffer in pairs]
+        return replicas if replicated else replicas[0]
+
+    def generate() -> Generator[tuple[str, Any], None, None]:
+        try:
+            for name, dtype, shape in tensors:
+                yield name, take(dtype, shape)  # A variable here would keep the tensor alive.
+        finally:
+            _log(source.close())
+
+    return generate()
+
+
+def _targets(devices: Sequence[Device], framework: str) -> tuple[list[str], list[_Converter]]:
+    convert = _frameworks.converter(framework)
+    names = [_arguments.device_name(device, framework) for device in devices]
+    if framework != "jax":
+        return names, [convert] * len(names)
+    places = map(_frameworks.jax_device, names)
+    return names, [functools.partial(_frameworks.to_jax, device=place) for place in places]
+
+
+def _open(
+    path: Path, variant: str | None, allow_trailing_bytes: bool, framework: str
+) -> tuple[_engine.Checkpoint, _Tensors]:
+    checkpoint = _engine.Checkpoint(os.fspath(path), variant or "", allow_trailing_bytes)
+    tensors, remarks = checkpoint.contents()
+    for remark in remarks:
+        warnings.warn(remark, stacklevel=3)
+    _frameworks.check(framework, tensors)
+    return checkpoint, tensors
+
+
+def _alignment(framework: str) -> int:
+    return _frameworks.JAX_ALIGNMENT if framework == "jax" else 1
+
+
+def _log(fallbacks: Sequence[str]) -> None:
+    for note in fallbacks:
+        logging.getLogger("weightlift").info(note)
