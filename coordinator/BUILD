@@ -1,6 +1,7 @@
 package(default_visibility = [
     "//cli:__subpackages__",
     "//coordinator:__subpackages__",
+    "//python:__subpackages__",
 ])
 
 cc_library(

@@ -64,6 +64,15 @@ absl::StatusOr<Coordinator::Ticket> Coordinator::Submit(const v1::LoadRequest& r
   return *earlier;
 }
 
+absl::StatusOr<Coordinator::Ticket> Coordinator::SubmitBoxes(const v1::LoadRequest& request,
+                                                             internal::Boxes boxes,
+                                                             absl::Time now) {
+  WL_RETURN_IF_ERROR(CheckRequest(request));
+  internal::LoadRecord record;
+  *record.mutable_boxes() = std::move(boxes);
+  return AddRequest(request, now, std::move(record));
+}
+
 absl::StatusOr<Coordinator::Ticket> Coordinator::SubmitPlan(const v1::PlanRequest& plan,
                                                             absl::Time now) {
   v1::LoadRequest request;
@@ -99,8 +108,8 @@ absl::Status Coordinator::CheckRoom() const {
       absl::StrCat(kMaxRunningLoads, " loads are running or waiting; try again when one ends"));
 }
 
-std::shared_ptr<LoadEntry> Coordinator::AddRequest(const v1::LoadRequest& request, absl::Time now) {
-  internal::LoadRecord record;
+std::shared_ptr<LoadEntry> Coordinator::AddRequest(const v1::LoadRequest& request, absl::Time now,
+                                                   internal::LoadRecord record) {
   record.set_id(next_id_++);
   *record.mutable_request() = request;
   record.mutable_request()->DiscardUnknownFields();

@@ -30,6 +30,9 @@ class Coordinator {
   Coordinator& operator=(const Coordinator&) = delete;
 
   absl::StatusOr<Ticket> Submit(const v1::LoadRequest& request, absl::Time now);
+  // A load into memory that the workers' processes own, for a coordinator that has no other.
+  absl::StatusOr<Ticket> SubmitBoxes(const v1::LoadRequest& request, internal::Boxes boxes,
+                                     absl::Time now);
   absl::StatusOr<Ticket> SubmitPlan(const v1::PlanRequest& plan, absl::Time now);
   absl::StatusOr<Ticket> Cancel(const std::string& name, absl::Status cause, absl::Time now);
   absl::StatusOr<Ticket> Unload(const std::string& name, absl::Time now);
@@ -53,7 +56,9 @@ class Coordinator {
  private:
   absl::Status CheckRoom() const;
   std::shared_ptr<LoadEntry> Add(internal::LoadRecord record, absl::Time now);
-  std::shared_ptr<LoadEntry> AddRequest(const v1::LoadRequest& request, absl::Time now);
+  // `record` has what is not in a request.
+  std::shared_ptr<LoadEntry> AddRequest(const v1::LoadRequest& request, absl::Time now,
+                                        internal::LoadRecord record = {});
   void Adopt(const std::string& worker, internal::LoadRecord record, absl::Time now);
   void ForgetOldWorkers(absl::Time now);
 

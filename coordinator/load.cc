@@ -8,6 +8,7 @@
 #include "coordinator/sourcing.h"
 #include "loader/base/status.h"
 #include "loader/checkpoint/manifest_wire.h"
+#include "loader/plan/record.h"
 #include "loader/plan/spec.h"
 #include "loader/plan/strategy.h"
 
@@ -111,19 +112,18 @@ void Load::TakeScanned(const internal::WorkerMessage::Scanned& scanned, absl::Ti
 
 absl::Status Load::PlanFrom(const internal::WorkerMessage::Scanned& scanned) {
   record_.set_fingerprint(scanned.fingerprint());
-  std::vector<HostShape> shapes;
   for (const std::string& worker : record_.workers()) {
     const auto& devices = fleet_.Find(worker)->state.devices();
     internal::LoadRecord::Host& host = *record_.add_hosts();
     host.set_cuda(devices[0].cuda());
     host.set_devices(devices.size());
-    shapes.push_back({host.cuda() ? DeviceKind::kCuda : DeviceKind::kCpu, host.devices()});
   }
-  if (!imagined_.empty()) shapes = imagined_;
 
   WL_ASSIGN_OR_RETURN(Manifest decoded, DecodeManifest(scanned.manifest()));
   auto manifest = std::make_shared<const Manifest>(std::move(decoded));
-  WL_ASSIGN_OR_RETURN(Plan plan, MakePlan(manifest, request().spec(), std::move(shapes)));
+  WL_ASSIGN_OR_RETURN(Plan plan, imagined_.empty()
+                                     ? PlanOfRecord(manifest, record_)
+                                     : MakePlan(manifest, request().spec(), imagined_));
   WL_ASSIGN_OR_RETURN(report_,
                       MeasurePlan(plan, {scanned.warnings().begin(), scanned.warnings().end()}));
   for (uint32_t host = 0; host < seats_.size() && imagined_.empty(); ++host) {

@@ -81,7 +81,9 @@ void Scheduler::Start(LoadEntry& entry, absl::Time now) const {
     version = std::max(version, other->load.record().version() + 1);
     order = std::max(order, other->load.record().order() + 1);
   }
-  if (absl::Status gpus = CheckGpusDistinct(choice.workers, fleet_); !gpus.ok()) {
+  // Processes that bring their own memory may share a GPU.
+  if (absl::Status gpus = CheckGpusDistinct(choice.workers, fleet_);
+      !gpus.ok() && !load.record().has_boxes()) {
     return load.Release(std::move(gpus), now);
   }
   load.Start(choice.workers, version, order, now);

@@ -6,6 +6,7 @@ package_group(
         "//bench/...",
         "//cli/...",
         "//loader/...",
+        "//python/...",
         "//tests/...",
         "//tools/...",
         "//worker/...",

@@ -27,6 +27,11 @@ cc_proto(
 )
 
 cc_proto(
+    name = "boxes",
+    src = "weightlift/internal/boxes.proto",
+)
+
+cc_proto(
     name = "exchange",
     src = "weightlift/internal/exchange.proto",
     deps = [":report"],
@@ -36,6 +41,7 @@ cc_proto(
     name = "control",
     src = "weightlift/internal/control.proto",
     deps = [
+        ":boxes",
         ":exchange",
         ":load",
     ],

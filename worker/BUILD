@@ -2,6 +2,7 @@ load("//loader/device/stand_in:test.bzl", "stand_in_cc_test")
 
 package(default_visibility = [
     "//cli:__subpackages__",
+    "//python:__subpackages__",
     "//tests:__subpackages__",
     "//worker:__subpackages__",
 ])
@@ -12,6 +13,7 @@ cc_library(
         "catalog.cc",
         "description.cc",
         "description.h",
+        "destinations.cc",
         "holding.cc",
         "host_files.cc",
         "loan.cc",
@@ -29,6 +31,7 @@ cc_library(
     ],
     hdrs = [
         "catalog.h",
+        "destinations.h",
         "holding.h",
         "host_files.h",
         "residence.h",

@@ -16,6 +16,7 @@
 #include "loader/pipeline/weights.h"
 #include "loader/storage/storage.h"
 #include "weightlift/internal/control.pb.h"
+#include "worker/destinations.h"
 #include "worker/host_files.h"
 
 namespace weightlift {
@@ -35,6 +36,8 @@ struct Host {
   Sharing sharing = Sharing::kPrivate;
   // Without one, it takes part in no exchange.
   Transport* transport = nullptr;
+  // For a load with boxes.
+  Destinations destinations;
 
   const std::string& CheckpointOf(const internal::LoadRecord& record) const {
     return own_checkpoint.empty() ? record.request().spec().checkpoint() : own_checkpoint;

@@ -7,11 +7,18 @@ cc_library(
         "follow.h",
         "hub.cc",
         "hub.h",
+        "job_server.cc",
         "server.cc",
         "services.h",
     ],
-    hdrs = ["server.h"],
-    visibility = ["//cli:__pkg__"],
+    hdrs = [
+        "job_server.h",
+        "server.h",
+    ],
+    visibility = [
+        "//cli:__pkg__",
+        "//python:__subpackages__",
+    ],
     deps = [
         "//coordinator",
         "//proto:coordinator_grpc",

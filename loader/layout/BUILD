@@ -36,6 +36,16 @@ cc_library(
 )
 
 cc_library(
+    name = "boxes",
+    srcs = ["boxes.cc"],
+    hdrs = ["boxes.h"],
+    deps = [
+        ":sharding",
+        "//proto:boxes",
+    ],
+)
+
+cc_library(
     name = "testing",
     testonly = True,
     hdrs = ["testing.h"],
@@ -47,6 +57,7 @@ cc_test(
     size = "small",
     srcs = ["layout_test.cc"],
     deps = [
+        ":boxes",
         ":rules",
         ":testing",
         "//loader/base:testing",

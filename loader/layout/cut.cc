@@ -27,9 +27,12 @@ Chunk ChunkOf(uint64_t segment, const DimSplit& split, uint32_t device) {
 }  // namespace
 
 Shard Cut::ShardOn(uint32_t global_device) const {
-  Shard shard{.shape = shape};
-  if (ElementCount(shape) > 0) {
-    shard.fills.push_back({.from = Dims(shape.size()), .to = Dims(shape.size()), .extent = shape});
+  if (!boxes.empty() && !boxes[global_device].has_value()) return {.shape = {0}};
+  const Dims zeros(shape.size());
+  const TensorBox box = boxes.empty() ? TensorBox{zeros, shape} : *boxes[global_device];
+  Shard shard{.shape = box.extent};
+  if (ElementCount(box.extent) > 0) {
+    shard.fills.push_back({.from = box.origin, .to = zeros, .extent = box.extent});
   }
   for (const DimSplit& split : splits) {
     decltype(shard.fills) narrowed;
@@ -54,6 +57,7 @@ Shard Cut::ShardOn(uint32_t global_device) const {
 }
 
 Dims Cut::OriginOn(uint32_t global_device) const {
+  if (!boxes.empty()) return boxes[global_device].value_or(TensorBox{shape, {}}).origin;
   Dims origin(shape.size());
   for (const DimSplit& split : splits) {
     for (const uint64_t segment : split.segments) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
@@ -10,6 +11,11 @@
 #include "loader/layout/mesh.h"
 
 namespace weightlift {
+
+struct TensorBox {
+  Dims origin;
+  Dims extent;
+};
 
 // A box of a stored tensor, and its place in a shard. Never empty.
 struct Fill {
@@ -41,6 +47,8 @@ struct Cut {
   Dims shape;
   // Each of another dimension.
   std::vector<DimSplit> splits;
+  // If not empty, in place of those: each global device's box, if it has one.
+  std::vector<std::optional<TensorBox>> boxes;
 
   Shard ShardOn(uint32_t global_device) const;
 

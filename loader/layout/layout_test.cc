@@ -1,6 +1,7 @@
 #include "absl/strings/str_cat.h"
 #include "loader/base/testing.h"
 #include "loader/layout/apply.h"
+#include "loader/layout/boxes.h"
 #include "loader/layout/rules.h"
 #include "loader/layout/testing.h"
 
@@ -134,6 +135,40 @@ TEST(RuleFile, NamesEachMistake) {
       {R"({"rules": [{"skip": true}]})", "no 'match'"},
   };
   for (const auto& [json, cause] : mistakes) EXPECT_THAT(ParseLayout(json), Refused(cause)) << json;
+}
+
+TEST(Boxes, GiveShardsAsListedAndMustFitTheCheckpoint) {
+  const Manifest manifest = ManifestOf({{"skipped", {2}}, {"w", {6}}});
+  internal::Boxes good;
+  internal::Boxes::Kind& kind = *good.add_kinds();
+  kind.add_names("w");
+  kind.set_dtype("F32");
+  kind.add_shape(6);
+  kind.add_boxes();
+  internal::Boxes::Box& box = *kind.add_boxes();
+  box.set_wanted(true);
+  box.add_offsets(2);
+  box.add_shape(4);
+  WL_ASSERT_OK_AND_ASSIGN(const Sharding sharding, ApplyBoxes(manifest, good, 2));
+  ASSERT_EQ(sharding.targets.size(), 1);
+  EXPECT_TRUE(sharding.cuts[0].ShardOn(0).fills.empty());
+  EXPECT_EQ(sharding.cuts[0].ShardOn(1).fills.at(0).from, Dims{2});
+
+  const std::vector<std::pair<std::function<void(internal::Boxes::Kind&)>, std::string>> cases = {
+      {[](auto& k) { k.set_names(0, "absent"); }, "no tensor 'absent'"},
+      {[](auto& k) { k.add_names("w"); }, "twice"},
+      {[](auto& k) { k.set_dtype("F16"); }, "not F16"},
+      {[](auto& k) { k.set_shape(0, 7); }, "not F32 [7]"},
+      {[](auto& k) { k.add_boxes(); }, "each device"},
+      {[](auto& k) { k.mutable_boxes(1)->set_offsets(0, 3); }, "does not lie within"},
+      {[](auto& k) { k.mutable_boxes(1)->set_shape(0, UINT64_MAX); }, "does not lie within"},
+  };
+  for (const auto& [spoil, message] : cases) {
+    internal::Boxes boxes = good;
+    spoil(*boxes.mutable_kinds(0));
+    EXPECT_THAT(ApplyBoxes(manifest, boxes, 2),
+                IsError(absl::StatusCode::kInvalidArgument, message));
+  }
 }
 
 }  // namespace

@@ -10,7 +10,7 @@ absl::StatusOr<Weights> Weights::Allocate(const HostPlan& plan, std::span<Device
                                           Sharing sharing, Fallbacks& fallbacks, Progress& progress,
                                           const std::stop_token& stop) {
   CHECK_EQ(devices.size(), plan.devices().size());
-  Weights weights(plan, devices);
+  Weights weights(plan, devices, Placement(plan));
   // A GPU takes a good part of a second to set up, and several can do so at once.
   const int threads = plan.kind() == DeviceKind::kCuda ? static_cast<int>(devices.size()) : 1;
   WL_RETURN_IF_ERROR(ParallelFor(devices.size(), threads, [&](size_t i) -> absl::Status {

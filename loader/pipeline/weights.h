@@ -25,11 +25,18 @@ class Weights {
                                           Sharing sharing, Fallbacks& fallbacks, Progress& progress,
                                           const std::stop_token& stop);
 
+  // For a plan into the caller's memory, where `addresses` has each shard. That outlives the result
+  // too.
+  static Weights Borrow(const HostPlan& plan, std::span<Device* const> devices,
+                        Placement addresses) {
+    return {plan, devices, std::move(addresses)};
+  }
+
   const HostPlan& plan() const { return *plan_; }
   const Placement& placement() const { return placement_; }
   std::span<Device* const> devices() const { return devices_; }
 
-  // 0 for a device whose shards are all empty.
+  // 0 for a device whose shards are all empty or in the caller's memory.
   Address RegionAddress(uint32_t device) const {
     return regions_[device] == nullptr ? 0 : regions_[device]->address();
   }
@@ -43,9 +50,9 @@ class Weights {
   std::unique_ptr<Region> TakeRegion(uint32_t device) { return std::move(regions_[device]); }
 
  private:
-  Weights(const HostPlan& plan, std::span<Device* const> devices)
+  Weights(const HostPlan& plan, std::span<Device* const> devices, Placement placement)
       : plan_(&plan),
-        placement_(plan),
+        placement_(std::move(placement)),
         devices_(devices.begin(), devices.end()),
         regions_(devices.size()) {}
 

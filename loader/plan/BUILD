@@ -80,6 +80,7 @@ cc_library(
     deps = [
         ":exchange",
         ":spec",
+        "//loader/layout:boxes",
         "//proto:control",
     ],
 )

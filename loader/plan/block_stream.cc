@@ -48,6 +48,8 @@ bool BlockStream::Refill() {
 }
 
 void BlockStream::Take(uint64_t end, Block& block) {
+  // No copy may span two of the caller's allocations, even if they lie side by side.
+  if (host_.plan().options().callers_memory) std::ranges::fill(latest_put_, std::nullopt);
   for (const Put& put : host_.PutsOf(*source_)) {
     StridedCopy copy = put.copy;
     copy.from += source_->offset;

@@ -85,7 +85,8 @@ absl::Status HostPlan::MeasureDevices() {
   // The bound must hold in any order of shards, so that measuring never walks the tensors. In host
   // memory it pads each to the widest element, and adds a page for each large run there could be.
   const bool host_memory = kind() == DeviceKind::kCpu;
-  const uint64_t padding_unit = host_memory ? 8 : kCudaAlignment;
+  const uint64_t padding_unit =
+      host_memory ? std::max<uint64_t>(8, plan_->options().host_alignment) : kCudaAlignment;
   const uint64_t granularity = BufferGranularity(kind());
   const uint64_t largest = RoundDown(plan_->options().max_buffer_bytes, granularity);
   for (uint32_t device = 0; device < devices_.size(); ++device) {
@@ -99,7 +100,7 @@ absl::Status HostPlan::MeasureDevices() {
       shards += uses;
     }
     if (host_memory) needs.bytes += kPageBytes * std::min(shards, needs.weight_bytes / kLargeRun);
-    needs.bytes = RoundUp(needs.bytes, granularity);
+    needs.bytes = plan_->options().callers_memory ? 0 : RoundUp(needs.bytes, granularity);
     if (CeilDiv(needs.bytes, largest) > kMaxBuffers) {
       return absl::InvalidArgumentError(
           absl::StrCat("device ", first_device() + device, " would hold ", FormatBytes(needs.bytes),

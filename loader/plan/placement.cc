@@ -8,8 +8,9 @@
 namespace weightlift {
 namespace {
 
-uint64_t ElementAlignment(const Plan& plan, uint32_t target) {
-  return CeilDiv(DTypeBits(plan.CutOf(target).dtype), 8);
+uint64_t HostAlignment(const Plan& plan, uint32_t target) {
+  return std::max<uint64_t>(CeilDiv(DTypeBits(plan.CutOf(target).dtype), 8),
+                            plan.options().host_alignment);
 }
 
 // For each target whose shard starts a large run, the run's file offset.
@@ -24,7 +25,7 @@ std::vector<std::optional<uint64_t>> FindLargeRuns(const HostPlan& host, uint32_
     if (put == puts.end()) continue;
     const uint64_t begin = source.offset + put->copy.from;
     const bool whole_shard = put->copy.run_bytes == host.ShardBytes(source.target, device);
-    if (!whole_shard || begin % ElementAlignment(plan, source.target) != 0) continue;
+    if (!whole_shard || begin % HostAlignment(plan, source.target) != 0) continue;
     if (first == nullptr || first->file != source.file || begin != run.end) {
       first = &source;
       run.begin = begin;
@@ -44,7 +45,7 @@ std::vector<uint64_t> Place(const HostPlan& host, uint32_t device) {
   for (uint32_t target = 0; target < offsets.size(); ++target) {
     const uint64_t bytes = host.ShardBytes(target, device);
     if (bytes == 0) continue;
-    end = RoundUp(end, host_memory ? ElementAlignment(host.plan(), target) : kCudaAlignment);
+    end = RoundUp(end, host_memory ? HostAlignment(host.plan(), target) : kCudaAlignment);
     if (host_memory) end += (runs[target].value_or(end) - end) % kPageBytes;
     offsets[target] = end;
     end += bytes;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "loader/plan/host_plan.h"
@@ -15,6 +16,8 @@ namespace weightlift {
 class Placement {
  public:
   explicit Placement(const HostPlan& host);
+  // In the caller's memory: by device, then by target.
+  explicit Placement(std::vector<std::vector<uint64_t>> offsets) : offsets_(std::move(offsets)) {}
 
   // `device` is local. 0 for an empty shard.
   uint64_t Offset(uint32_t target, uint32_t device) const { return offsets_[device][target]; }

@@ -22,6 +22,11 @@ struct PlanOptions {
   // The most host memory that a worker sets aside for blocks in flight.
   uint64_t staging_bytes = 256 * kMiB;
   uint64_t max_buffer_bytes = 4 * kGiB;
+  // A shard in host memory starts at a multiple of this, a power of two up to the page size, and of
+  // its element size.
+  uint64_t host_alignment = 1;
+  // Each shard has memory of the caller's, so there are no buffers.
+  bool callers_memory = false;
 };
 
 // Holds what all hosts share. HostPlan works out one host's part from it.

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "loader/base/status.h"
+#include "loader/layout/boxes.h"
 #include "loader/plan/spec.h"
 
 namespace weightlift {
@@ -11,10 +12,16 @@ namespace weightlift {
 absl::StatusOr<Plan> PlanOfRecord(std::shared_ptr<const Manifest> manifest,
                                   const internal::LoadRecord& record) {
   std::vector<HostShape> shapes;
+  uint64_t devices = 0;
   for (const internal::LoadRecord::Host& host : record.hosts()) {
     shapes.push_back({host.cuda() ? DeviceKind::kCuda : DeviceKind::kCpu, host.devices()});
+    devices += host.devices();
   }
-  return MakePlan(std::move(manifest), record.request().spec(), std::move(shapes));
+  const v1::LoadSpec& spec = record.request().spec();
+  if (!record.has_boxes()) return MakePlan(std::move(manifest), spec, std::move(shapes));
+  WL_ASSIGN_OR_RETURN(Sharding sharding, ApplyBoxes(*manifest, record.boxes(), devices));
+  return Plan::Create(std::move(manifest), std::move(sharding), std::move(shapes),
+                      OptionsOf(spec, {.callers_memory = true}));
 }
 
 absl::StatusOr<std::optional<Resident>> ResidentOf(std::shared_ptr<const Manifest> manifest,

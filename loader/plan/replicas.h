@@ -15,7 +15,8 @@ struct Replicas {
   std::vector<uint32_t> devices;
 };
 
-// The different shards that these global devices have, without empty ones. They share no element.
+// The different shards that these global devices have, without empty ones. Unless the cut lists
+// its boxes, they share no element.
 std::vector<Replicas> ReplicasOf(const Cut& cut, Range devices);
 
 }  // namespace weightlift

@@ -1,5 +1,6 @@
 #include "loader/plan/spec.h"
 
+#include <bit>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -32,12 +33,24 @@ absl::Status CheckSpec(const v1::LoadSpec& spec) {
     return absl::InvalidArgumentError(
         absl::StrCat("there is no strategy ", Quote(strategy), "; use auto, local or exchange"));
   }
+  if (spec.has_alignment() &&
+      (!std::has_single_bit(spec.alignment()) || spec.alignment() > kPageBytes)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--alignment must be a power of two up to ", kPageBytes));
+  }
   WL_ASSIGN_OR_RETURN(const v1::Layout layout, LayoutOf(spec));
   return CheckLayout(layout);
 }
 
+PlanOptions OptionsOf(const v1::LoadSpec& spec, PlanOptions options) {
+  if (spec.has_staging_bytes()) options.staging_bytes = spec.staging_bytes();
+  if (spec.has_max_buffer_bytes()) options.max_buffer_bytes = spec.max_buffer_bytes();
+  if (spec.has_alignment()) options.host_alignment = spec.alignment();
+  return options;
+}
+
 absl::StatusOr<Plan> MakePlan(std::shared_ptr<const Manifest> manifest, const v1::LoadSpec& spec,
-                              std::vector<HostShape> hosts) {
+                              std::vector<HostShape> hosts, PlanOptions options) {
   WL_RETURN_IF_ERROR(CheckSpec(spec));
   uint64_t devices = 0;
   for (const HostShape& host : hosts) devices += host.devices;
@@ -47,10 +60,8 @@ absl::StatusOr<Plan> MakePlan(std::shared_ptr<const Manifest> manifest, const v1
   }
   WL_ASSIGN_OR_RETURN(const v1::Layout layout, LayoutOf(spec));
   WL_ASSIGN_OR_RETURN(Sharding sharding, ApplyLayout(*manifest, layout, spec.mesh(), devices));
-  PlanOptions options;
-  if (spec.has_staging_bytes()) options.staging_bytes = spec.staging_bytes();
-  if (spec.has_max_buffer_bytes()) options.max_buffer_bytes = spec.max_buffer_bytes();
-  return Plan::Create(std::move(manifest), std::move(sharding), std::move(hosts), options);
+  return Plan::Create(std::move(manifest), std::move(sharding), std::move(hosts),
+                      OptionsOf(spec, options));
 }
 
 absl::StatusOr<v1::Report> MeasurePlan(const Plan& plan,

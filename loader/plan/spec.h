@@ -15,8 +15,11 @@ namespace weightlift {
 // Refuses what is wrong with `spec` whatever the checkpoint and the hosts.
 absl::Status CheckSpec(const v1::LoadSpec& spec);
 
+// `options`, with what the spec sets.
+PlanOptions OptionsOf(const v1::LoadSpec& spec, PlanOptions options);
+
 absl::StatusOr<Plan> MakePlan(std::shared_ptr<const Manifest> manifest, const v1::LoadSpec& spec,
-                              std::vector<HostShape> hosts);
+                              std::vector<HostShape> hosts, PlanOptions options = {});
 
 // Measures every host, which completes the validation. Its warnings follow `scan_warnings`.
 absl::StatusOr<v1::Report> MeasurePlan(const Plan& plan,

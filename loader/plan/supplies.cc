@@ -74,8 +74,8 @@ Supplies::Supplies(const Plan& plan, const std::optional<Resident>& resident)
   }
 }
 
-const std::vector<Supplies::Box>* Supplies::BoxesOf(uint32_t supply, uint32_t kind) const {
-  static const auto* const none = new std::vector<Box>;
+const std::vector<TensorBox>* Supplies::BoxesOf(uint32_t supply, uint32_t kind) const {
+  static const auto* const none = new std::vector<TensorBox>;
   if (kind < boxes_[supply].size()) return &boxes_[supply][kind];
   return supply == kStorageSupply ? nullptr : none;
 }

@@ -25,11 +25,6 @@ inline constexpr uint32_t kStorageSupply = 0;
 // lender holds and no earlier one does. Storage can stand in for any lender.
 class Supplies {
  public:
-  struct Box {
-    Dims origin;
-    Dims extent;
-  };
-
   // Neither argument is kept.
   Supplies(const Plan& plan, const std::optional<Resident>& resident);
 
@@ -45,13 +40,13 @@ class Supplies {
   // Tensors of one kind are divided alike.
   uint32_t KindOf(uint32_t target) const { return kinds_[target]; }
   // Null for all of the tensor.
-  const std::vector<Box>* BoxesOf(uint32_t supply, uint32_t kind) const;
+  const std::vector<TensorBox>* BoxesOf(uint32_t supply, uint32_t kind) const;
 
  private:
-  std::vector<uint32_t> kinds_;                       // By target.
-  std::vector<std::vector<uint32_t>> holders_;        // By supply.
-  std::vector<uint64_t> bytes_;                       // By supply.
-  std::vector<std::vector<std::vector<Box>>> boxes_;  // By supply, then by kind.
+  std::vector<uint32_t> kinds_;                             // By target.
+  std::vector<std::vector<uint32_t>> holders_;              // By supply.
+  std::vector<uint64_t> bytes_;                             // By supply.
+  std::vector<std::vector<std::vector<TensorBox>>> boxes_;  // By supply, then by kind.
 };
 
 }  // namespace weightlift

@@ -7,6 +7,14 @@
 #include "loader/plan/wanted_ranges.h"
 
 namespace weightlift {
+namespace {
+
+// Within a piece, a box is known by its first and its last byte.
+std::pair<uint64_t, uint64_t> OrderOf(const StridedCopy& copy) {
+  return {copy.from, copy.SourceHull().end};
+}
+
+}  // namespace
 
 std::span<const Want> Wants::Of(const Plan::Source& source) const {
   const Supplies& supplies = plan_.supplies();
@@ -34,9 +42,9 @@ const std::vector<Wants::Takers>& Wants::TakersOf(uint32_t cut) const {
   return known->second;
 }
 
-std::vector<Want> Wants::WorkOut(uint32_t form, const std::vector<Supplies::Box>* boxes) const {
+std::vector<Want> Wants::WorkOut(uint32_t form, const std::vector<TensorBox>* boxes) const {
   const auto [target, piece] = plan_.plan().forms()[form];
-  const std::vector<Supplies::Box> whole = {{piece->origin, piece->shape}};
+  const std::vector<TensorBox> whole = {{piece->origin, piece->shape}};
   std::vector<Want> wants;
   for (const auto& [replicas, hosts] : TakersOf(plan_.plan().sharding().targets[target].cut)) {
     for (const Fill& fill : replicas.shard.fills) {
@@ -52,7 +60,7 @@ std::vector<Want> Wants::WorkOut(uint32_t form, const std::vector<Supplies::Box>
       }
     }
   }
-  std::ranges::sort(wants, {}, [](const Want& want) { return want.copy.from; });
+  std::ranges::sort(wants, {}, [](const Want& want) { return OrderOf(want.copy); });
   return wants;
 }
 

@@ -39,7 +39,7 @@ class Wants {
   Wants(const ExchangePlan& plan, std::optional<uint32_t> supply, Range devices)
       : plan_(plan), supply_(supply), devices_(devices) {}
 
-  // They share no byte, and last as long as this.
+  // They last as long as this.
   std::span<const Want> Of(const Plan::Source& source) const;
 
   // Their order does not depend on the devices asked about: one host's portions come in the same
@@ -53,7 +53,7 @@ class Wants {
   };
 
   const std::vector<Takers>& TakersOf(uint32_t cut) const;
-  std::vector<Want> WorkOut(uint32_t form, const std::vector<Supplies::Box>* boxes) const;
+  std::vector<Want> WorkOut(uint32_t form, const std::vector<TensorBox>* boxes) const;
 
   const ExchangePlan& plan_;
   const std::optional<uint32_t> supply_;

@@ -42,6 +42,8 @@ struct JobShape {
   uint32_t devices = 1;
   uint64_t staging_bytes = kMiB;
   DeviceKind kind = DeviceKind::kCpu;
+  // If set, gives each device its box in place of the splits.
+  std::function<std::optional<TensorBox>(const Dims& shape)> box;
 };
 
 struct TestHost {
@@ -102,8 +104,11 @@ struct TestJob {
     const auto layout =
         ParseLayout(absl::StrCat(R"({"rules": [{"match": ".*", "split": [)", shape.splits, "]}]}"));
     const std::string mesh = absl::StrCat("a=2,b=", devices / 2);
-    return Plan::Create(checkpoint.manifest,
-                        ApplyLayout(*checkpoint.manifest, layout.value(), mesh, devices).value(),
+    Sharding sharding = ApplyLayout(*checkpoint.manifest, layout.value(), mesh, devices).value();
+    for (Cut& cut : sharding.cuts) {
+      while (shape.box && cut.boxes.size() < devices) cut.boxes.push_back(shape.box(cut.shape));
+    }
+    return Plan::Create(checkpoint.manifest, std::move(sharding),
                         std::vector(shape.hosts, HostShape{shape.kind, shape.devices}),
                         {.staging_bytes = shape.staging_bytes})
         .value();

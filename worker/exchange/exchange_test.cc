@@ -78,6 +78,29 @@ TEST(Exchange, TakesResidentWeightsIntoAnyOtherLayout) {
   }
 }
 
+TEST(Exchange, ServesBoxesThatOverlap) {
+  std::mt19937 random(3);
+  const auto box = [&](const Dims& shape) -> std::optional<TensorBox> {
+    if (random() % 5 == 0) return std::nullopt;
+    TensorBox some;
+    for (const uint64_t size : shape) {
+      const uint64_t half = size / 4 * 2;  // Even, for the types that pack two elements in a byte.
+      some.origin.push_back(random() % 2 * half);
+      some.extent.push_back(random() % 2 == 0 ? half : size - some.origin.back());
+    }
+    return some;
+  };
+  for (int round = 0; round < 40; ++round) {
+    SCOPED_TRACE(round);
+    const RandomCheckpoint checkpoint(RandomTensors(random));
+    FakeNetwork network;
+    TestJob job(checkpoint, {.hosts = 2, .devices = 3, .staging_bytes = 64 * kKiB, .box = box});
+    TestExchange exchange(network, job);
+    exchange.Start();
+    exchange.ExpectExact();
+  }
+}
+
 TEST(Exchange, KeepsTheRulesOfCuda) {
   StandIn stand_in;
   {

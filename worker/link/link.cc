@@ -57,6 +57,9 @@ class Connection {
     return FromGrpc(stream_->Finish());
   }
 
+  // After Result.
+  bool was_answered() const { return answered_; }
+
  private:
   void Read(const Waker& waker) {
     for (bool open = true; open; waker.Wake()) {
@@ -64,6 +67,7 @@ class Connection {
       open = ReadFramed(*stream_, *command);
       const std::scoped_lock lock(mutex_);
       open_ = open;
+      answered_ = answered_ || open;
       if (open) received_.push_back(std::move(command));
     }
   }
@@ -74,6 +78,7 @@ class Connection {
   std::mutex mutex_;
   Commands received_;
   bool open_ = true;
+  bool answered_ = false;
   std::jthread reader_;  // Last: it uses all of the above.
 };
 
@@ -146,6 +151,26 @@ class Link {
 
 void ServeCoordinator(Worker& worker, const Waker& waker, const LinkOptions& options) {
   Link(worker, waker, options).Run();
+}
+
+absl::Status ServeOnce(Worker& worker, const Waker& waker, const Endpoint& coordinator,
+                       const std::stop_token& stop) {
+  const std::stop_callback on_stop(stop, [&] { waker.Wake(); });
+  Connection connection(coordinator, waker);
+  for (Commands commands; connection.Receive(commands); waker.Wait(Worker::kPollInterval)) {
+    if (stop.stop_requested()) {
+      connection.Close().IgnoreError();
+      return absl::CancelledError("the load was cancelled");
+    }
+    for (std::shared_ptr<const internal::Command>& command : commands) {
+      worker.Handle(std::move(command));
+    }
+    for (const internal::WorkerMessage& message : worker.Collect(SteadyNow())) {
+      connection.Send(message);
+    }
+  }
+  const absl::Status ended = connection.Result();
+  return connection.was_answered() ? absl::OkStatus() : ended;
 }
 
 }  // namespace weightlift

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <stop_token>
 #include <string>
 #include <string_view>
 
@@ -22,5 +23,10 @@ struct LinkOptions {
 // Keeps `worker`, which wakes `waker`, connected to its coordinator over gRPC, through any number
 // of restarts and refusals. Returns when it has drained.
 void ServeCoordinator(Worker& worker, const Waker& waker, const LinkOptions& options);
+
+// Serves a coordinator over one connection, until that hangs up. An error if it never got to
+// register, or CANCELLED once `stop` is requested.
+absl::Status ServeOnce(Worker& worker, const Waker& waker, const Endpoint& coordinator,
+                       const std::stop_token& stop);
 
 }  // namespace weightlift

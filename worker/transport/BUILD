@@ -1,6 +1,7 @@
 package(default_visibility = [
     "//bench:__subpackages__",
     "//cli:__subpackages__",
+    "//python:__subpackages__",
     "//worker:__subpackages__",
 ])
 

@@ -1,0 +1,76 @@
+#include "loader/layout/boxes.h"
+
+#include <optional>
+#include <string_view>
+#include <utility>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/str_cat.h"
+#include "loader/base/status.h"
+#include "loader/base/text.h"
+
+namespace weightlift {
+namespace {
+
+bool LiesWithin(const TensorBox& box, const Dims& shape) {
+  if (box.origin.size() != shape.size() || box.extent.size() != shape.size()) return false;
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    if (box.origin[dim] > shape[dim] || box.extent[dim] > shape[dim] - box.origin[dim])
+      return false;
+  }
+  return true;
+}
+
+absl::StatusOr<Cut> CutOf(const internal::Boxes::Kind& kind, uint64_t devices) {
+  const std::optional<DType> dtype = ParseDType(kind.dtype());
+  if (!dtype.has_value() || std::cmp_not_equal(kind.boxes_size(), devices)) {
+    return absl::InvalidArgumentError("it needs a known dtype, and an entry for each device");
+  }
+  Cut cut{.dtype = *dtype, .shape = {kind.shape().begin(), kind.shape().end()}};
+  for (const internal::Boxes::Box& given : kind.boxes()) {
+    std::optional<TensorBox>& box = cut.boxes.emplace_back();
+    if (!given.wanted()) continue;
+    box = {{given.offsets().begin(), given.offsets().end()},
+           {given.shape().begin(), given.shape().end()}};
+    if (LiesWithin(*box, cut.shape)) continue;
+    return absl::InvalidArgumentError(absl::StrCat("the shard of shape ", FormatDims(box->extent),
+                                                   " at ", FormatDims(box->origin),
+                                                   " does not lie within ", FormatDims(cut.shape)));
+  }
+  return cut;
+}
+
+}  // namespace
+
+absl::StatusOr<Sharding> ApplyBoxes(const Manifest& manifest, const internal::Boxes& boxes,
+                                    uint64_t devices) {
+  Sharding sharding;
+  absl::flat_hash_map<std::string_view, uint32_t> cuts;
+  for (const internal::Boxes::Kind& kind : boxes.kinds()) {
+    if (kind.names().empty()) continue;
+    for (const std::string& name : kind.names()) {
+      if (cuts.try_emplace(name, sharding.cuts.size()).second) continue;
+      return absl::InvalidArgumentError(absl::StrCat(Quote(name), " is listed twice"));
+    }
+    absl::StatusOr<Cut> cut = CutOf(kind, devices);
+    if (!cut.ok()) return Annotate(cut.status(), Quote(kind.names(0)));
+    sharding.cuts.push_back(*std::move(cut));
+  }
+  for (uint32_t i = 0; i < manifest.tensors().size(); ++i) {
+    const StoredTensor& tensor = manifest.tensors()[i];
+    const auto wanted = cuts.extract(tensor.name);
+    if (wanted.empty()) continue;
+    const Cut& cut = sharding.cuts[wanted.mapped()];
+    if (cut.dtype != tensor.dtype || cut.shape != tensor.shape) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          Quote(tensor.name), " is ", DTypeName(tensor.dtype), " ", FormatDims(tensor.shape),
+          " in the checkpoint, not ", DTypeName(cut.dtype), " ", FormatDims(cut.shape)));
+    }
+    sharding.targets.push_back({.tensor = i, .cut = wanted.mapped()});
+  }
+  if (cuts.empty()) return sharding;
+  return absl::InvalidArgumentError(
+      absl::StrCat("the checkpoint has no tensor ", Quote(cuts.begin()->first)));
+}
+
+}  // namespace weightlift

@@ -1,0 +1,174 @@
+#include "python/engine/fill_job.h"
+
+#include <google/protobuf/util/json_util.h>
+
+#include <future>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "coordinator/coordinator.h"
+#include "coordinator/model_view.h"
+#include "coordinator/server/job_server.h"
+#include "loader/base/clock.h"
+#include "loader/base/status.h"
+#include "loader/device/device_spec.h"
+#include "loader/storage/local_storage.h"
+#include "worker/link/link.h"
+#include "worker/transport/peer_address.h"
+#include "worker/transport/socket_transport.h"
+
+namespace weightlift {
+namespace {
+
+template <typename Message>
+absl::StatusOr<Message> FromJson(std::string_view json) {
+  Message message;
+  WL_RETURN_IF_ERROR(google::protobuf::util::JsonStringToMessage(json, &message));
+  return message;
+}
+
+absl::StatusOr<std::string> ToJson(const v1::Report& report) {
+  std::string json;
+  WL_RETURN_IF_ERROR(google::protobuf::util::MessageToJsonString(
+      report, &json,
+      {.always_print_fields_with_no_presence = true, .preserve_proto_field_names = true}));
+  return json;
+}
+
+absl::StatusOr<Destinations> DestinationsOf(const internal::Boxes& boxes,
+                                            std::span<const Address> addresses, size_t devices) {
+  Destinations destinations;
+  for (const internal::Boxes::Kind& kind : boxes.kinds()) {
+    for (const std::string& name : kind.names()) {
+      if (addresses.size() < devices) return absl::InvalidArgumentError("too few addresses");
+      const std::span<const Address> own = addresses.first(devices);
+      destinations[name].assign(own.begin(), own.end());
+      addresses = addresses.subspan(devices);
+    }
+  }
+  return destinations;
+}
+
+// With the coordinator and its one worker on this thread.
+absl::StatusOr<v1::Report> ConductAlone(Worker& worker, const Waker& waker,
+                                        const v1::LoadRequest& request, internal::Boxes boxes,
+                                        const std::stop_token& stop) {
+  const std::stop_callback on_stop(stop, [&] { waker.Wake(); });
+  Coordinator coordinator({.release = {}, .news = {}}, /*first_id=*/1);
+  WL_ASSIGN_OR_RETURN(const Coordinator::Ticket ticket,
+                      coordinator.SubmitBoxes(request, std::move(boxes), SteadyNow()));
+  const Load& load = ticket->load;
+  while (!stop.stop_requested()) {
+    for (internal::WorkerMessage& message : worker.Collect(SteadyNow())) {
+      coordinator.Receive(request.workers(0), std::move(message), SteadyNow());
+    }
+    const std::vector<Outgoing> commands = coordinator.Advance(SteadyNow());
+    for (const Outgoing& out : commands) worker.Handle(out.command);
+    if (load.phase() >= Load::Phase::kResident) {
+      WL_RETURN_IF_ERROR(ResultOf(ViewOf(*ticket, coordinator.fleet())));
+      return load.report();
+    }
+    if (commands.empty()) waker.Wait(Worker::kPollInterval);
+  }
+  return absl::CancelledError("interrupted");
+}
+
+class Job final : public FillJob {
+ public:
+  explicit Job(Options options) : options_(std::move(options)) {}
+
+  absl::Status Start() {
+    for (const DeviceInfo& info : options_.devices) {
+      WL_ASSIGN_OR_RETURN(devices_.emplace_back(), OpenDevice(info));
+    }
+    if (options_.ranks == 1) return absl::OkStatus();
+    const NetworkAddress own{.host = options_.ip};
+    WL_ASSIGN_OR_RETURN(transport_, NewSocketTransport({.landmark = own, .listen = own}));
+    if (options_.rank > 0) return absl::OkStatus();
+    WL_ASSIGN_OR_RETURN(server_, JobServer::Start({.address = own, .token = NewSecret()}));
+    return absl::OkStatus();
+  }
+
+  std::string invitation() const override {
+    if (server_ == nullptr) return "";
+    return absl::StrCat(server_->endpoint().address.ToString(), " ", server_->endpoint().token);
+  }
+
+  absl::StatusOr<std::string> Run(std::string_view invitation, std::string_view spec_json,
+                                  std::string_view boxes_json,
+                                  const std::vector<Address>& addresses,
+                                  const std::stop_token& stop) override {
+    // It goes when this returns, however early, so that no other rank is left waiting.
+    const std::unique_ptr<JobServer> server = std::move(server_);
+    v1::LoadRequest request;
+    request.set_name("weights");
+    WL_ASSIGN_OR_RETURN(*request.mutable_spec(), FromJson<v1::LoadSpec>(spec_json));
+    for (uint32_t rank = 0; rank < options_.ranks; ++rank) request.add_workers(absl::StrCat(rank));
+    WL_ASSIGN_OR_RETURN(internal::Boxes boxes, FromJson<internal::Boxes>(boxes_json));
+
+    const Waker waker;
+    Worker::Options options{.host = {.worker_id = absl::StrCat(options_.rank),
+                                     .storage = storage_.get(),
+                                     .own_checkpoint = request.spec().checkpoint(),
+                                     .transport = transport_.get()},
+                            .label = options_.label,
+                            .wake = [&waker] { waker.Wake(); }};
+    for (const std::unique_ptr<Device>& device : devices_) {
+      options.host.devices.push_back(device.get());
+    }
+    WL_ASSIGN_OR_RETURN(options.host.destinations,
+                        DestinationsOf(boxes, addresses, devices_.size()));
+    Worker worker(std::move(options));
+
+    absl::StatusOr<v1::Report> report;
+    if (options_.ranks == 1) {
+      report = ConductAlone(worker, waker, request, std::move(boxes), stop);
+    } else if (server == nullptr) {
+      WL_RETURN_IF_ERROR(Join(worker, waker, invitation, stop));
+      return "";
+    } else {
+      auto conducted = std::async(std::launch::async,
+                                  [&] { return server->Conduct(request, std::move(boxes), stop); });
+      const absl::Status joined = Join(worker, waker, invitation, stop);
+      report = conducted.get();
+      if (absl::IsDeadlineExceeded(report.status())) WL_RETURN_IF_ERROR(joined);
+    }
+    WL_RETURN_IF_ERROR(report.status());
+    report->clear_name();
+    report->clear_version();
+    return ToJson(*report);
+  }
+
+ private:
+  static absl::Status Join(Worker& worker, const Waker& waker, std::string_view invitation,
+                           const std::stop_token& stop) {
+    const std::pair<std::string, std::string> parts = absl::StrSplit(invitation, ' ');
+    WL_ASSIGN_OR_RETURN(NetworkAddress address, NetworkAddress::Parse(parts.first));
+    const absl::Status served =
+        ServeOnce(worker, waker, {.address = std::move(address), .token = parts.second}, stop);
+    if (served.ok() || stop.stop_requested()) return served;
+    return absl::UnavailableError(
+        absl::StrCat("cannot reach rank 0 at ", parts.first, " (", served.message(),
+                     "); name the network interface in WEIGHTLIFT_IFNAME"));
+  }
+
+  const Options options_;
+  const std::unique_ptr<Storage> storage_ = NewLocalStorage();
+  std::vector<std::unique_ptr<Device>> devices_;
+  std::unique_ptr<Transport> transport_;
+  std::unique_ptr<JobServer> server_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<FillJob>> FillJob::Open(Options options) {
+  if (options.devices.empty() || options.rank >= options.ranks) {
+    return absl::InvalidArgumentError("a job needs a device, and a rank that is among its ranks");
+  }
+  auto job = std::make_unique<Job>(std::move(options));
+  WL_RETURN_IF_ERROR(job->Start());
+  return job;
+}
+
+}  // namespace weightlift

@@ -1,0 +1,215 @@
+"""Fills memory that a framework owns, on one process or on all of a group as one job."""
+
+import builtins
+import json
+import os
+import socket
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from weightlift import _engine, _network
+
+T = TypeVar("T")
+
+
+class Group(Protocol):
+    """The processes that load together. They make the same calls here, in the same order."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def landmark(self) -> str | None:
+        """A host that all of them reach, if one is known."""
+
+    def all_gather(self, data: bytes) -> list[bytes]:
+        """Every rank's `data`, by rank."""
+
+
+class Alone:
+    """The group of just this process."""
+
+    rank, size, landmark = 0, 1, None
+
+    def all_gather(self, data: bytes) -> list[bytes]:
+        return [data]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor of the checkpoint."""
+
+    dtype: str  # As safetensors spells it.
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A box of a stored tensor, and the row-major memory that takes it."""
+
+    offsets: tuple[int, ...]
+    shape: tuple[int, ...]
+    address: int
+
+
+@dataclass(frozen=True)
+class Source:
+    """A checkpoint, by this process's path to it, and how to read it."""
+
+    path: str | os.PathLike[str]
+    variant: str | None = None
+    allow_trailing_bytes: bool = False
+    strategy: str = "auto"
+    staging_bytes: int | None = None
+
+
+def share(group: Group, step: Callable[[], Any]) -> list[Any]:
+    """Every rank's result of `step`, which is fit for JSON. An error on one is raised on all."""
+    error: BaseException | None = None
+    try:
+        word = {"result": step()}
+    except BaseException as caught:  # Also Ctrl-C, or the others would wait for this rank.
+        if group.size == 1:
+            raise
+        error = caught
+        kind = next(cls for cls in type(caught).__mro__ if cls.__module__ == "builtins")
+        word = {"error": kind.__name__, "message": str(caught) or type(caught).__name__}
+    if group.size == 1:
+        return [word["result"]]
+    words = [json.loads(data) for data in group.all_gather(json.dumps(word).encode())]
+    if error is not None:
+        raise error
+    # Rank 0 comes last: as the coordinator, it also fails whenever another does.
+    for rank in [*range(1, group.size), 0]:
+        if "error" in words[rank]:
+            raise _rebuilt(words[rank]["error"], f"rank {rank} failed: {words[rank]['message']}")
+    return [word["result"] for word in words]
+
+
+def agree(group: Group, step: Callable[[], T]) -> T:
+    """This rank's result of `step`. An error on one rank is raised on all."""
+    results: list[T] = []
+    share(group, lambda: results.append(step()))
+    return results[0]
+
+
+def _rebuilt(kind: str, message: str) -> Exception:
+    try:
+        error = getattr(builtins, kind)(message)
+    except TypeError:  # Its constructor takes more than a message.
+        error = None
+    return error if isinstance(error, Exception) else RuntimeError(message)
+
+
+def scan(group: Group, source: Source) -> dict[str, Stored]:
+    """The checkpoint's tensors in file order, as the first rank that has it finds them."""
+    missing: list[FileNotFoundError] = []
+
+    def look(rank: int) -> Any:
+        if group.rank != rank:
+            return None
+        try:
+            return _engine.scan(
+                os.fspath(source.path), source.variant or "", source.allow_trailing_bytes
+            )[0]
+        except FileNotFoundError as error:
+            missing.append(error)
+            return None
+
+    for rank in range(1 if source.strategy == "local" else group.size):
+        found = share(group, lambda rank=rank: look(rank))[rank]  # type: ignore[misc]
+        if found is not None:
+            return {name: Stored(dtype, tuple(shape)) for name, dtype, shape in found}
+    raise FileNotFoundError(share(group, lambda: [str(error) for error in missing])[0][0])
+
+
+def fill(
+    group: Group,
+    source: Source,
+    stored: Mapping[str, Stored],
+    devices: Sequence[str],
+    shards: Mapping[str, Sequence[Shard | None]],
+) -> dict[str, Any]:
+    """Writes the shards, and returns the load's report.
+
+    `devices` are this rank's, at least one and all of a kind: "cpu:N" or "cuda:N". `shards` has one
+    entry for each of them under each name that this rank wants; ranks may want different names.
+    Nothing may use that memory meanwhile. After an error its contents are undefined.
+    """
+    views = share(group, _network.survey) if group.size > 1 else []
+
+    def open_job() -> _engine.FillJob:
+        ip = _network.choose(views, group.rank, group.landmark) if views else ""
+        label = f"rank {group.rank} on {socket.gethostname()}" if group.size > 1 else ""
+        return _engine.FillJob(group.rank, group.size, list(devices), ip, label)
+
+    job = agree(group, open_job)
+    try:
+        offers = share(group, lambda: [job.invitation(), len(devices), _by_boxes(shards)])
+        kinds = _kinds([offer[1:] for offer in offers], stored)
+        nowhere = [None] * len(devices)
+        addresses = [
+            0 if shard is None else shard.address
+            for kind in kinds
+            for name in kind["names"]
+            for shard in shards.get(name, nowhere)
+        ]
+        boxes = json.dumps({"kinds": kinds})
+        run = share(group, lambda: job.run(offers[0][0], _spec(source), boxes, addresses))
+    finally:
+        job.close()
+    report: dict[str, Any] = json.loads(run[0])
+    for warning in report["warnings"] if group.rank == 0 else []:
+        warnings.warn(warning, stacklevel=3)
+    return report
+
+
+def _spec(source: Source) -> str:
+    return json.dumps(
+        {
+            "checkpoint": os.fspath(source.path),
+            "variant": source.variant,
+            "allow_trailing_bytes": source.allow_trailing_bytes,
+            "strategy": source.strategy,
+            "staging_bytes": source.staging_bytes,
+        }
+    )
+
+
+def _by_boxes(shards: Mapping[str, Sequence[Shard | None]]) -> list[Any]:
+    """The names, grouped by this rank's boxes: a model has many tensors but few kinds of them."""
+    groups: dict[Any, list[str]] = {}
+    for name, own in shards.items():
+        boxes = tuple(None if shard is None else (shard.offsets, shard.shape) for shard in own)
+        groups.setdefault(boxes, []).append(name)
+    return list(groups.items())
+
+
+def _kinds(offers: Sequence[Any], stored: Mapping[str, Stored]) -> list[dict[str, Any]]:
+    """The same on every rank, from each one's number of devices and `_by_boxes`."""
+    chosen: dict[str, list[int]] = {}
+    for rank, (_, groups) in enumerate(offers):
+        for index, (_, names) in enumerate(groups):
+            for name in names:
+                chosen.setdefault(name, [-1] * len(offers))[rank] = index
+    alike: dict[tuple[Stored, tuple[int, ...]], list[str]] = {}
+    for name, indexes in chosen.items():
+        alike.setdefault((stored[name], tuple(indexes)), []).append(name)
+    return [
+        {
+            "names": names,
+            "dtype": tensor.dtype,
+            "shape": tensor.shape,
+            "boxes": [
+                {} if box is None else {"wanted": True, "offsets": box[0], "shape": box[1]}
+                for (devices, groups), index in zip(offers, picks, strict=True)
+                for box in ([None] * devices if index < 0 else groups[index][0])
+            ],
+        }
+        for (tensor, picks), names in alike.items()
+    ]

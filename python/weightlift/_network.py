@@ -1,0 +1,79 @@
+"""Picks the address at which the other processes of a group reach this one."""
+
+import contextlib
+import fcntl
+import ipaddress
+import os
+import socket
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypedDict
+
+VARIABLE = "WEIGHTLIFT_IFNAME"
+SIOCGIFADDR, SIOCGIFNETMASK = 0x8915, 0x891B
+
+
+class View(TypedDict):
+    """How one process is connected."""
+
+    stack: str  # Equal for processes that have the same loopback.
+    interfaces: dict[str, str]  # "ADDRESS/MASK" by name.
+
+
+def survey() -> View:
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return {"stack": f"{boot} {Path('/proc/self/ns/net').readlink()}", "interfaces": _interfaces()}
+
+
+def choose(views: Sequence[View], rank: int, landmark: str | None) -> str:
+    """This rank's IP. It sends nothing."""
+    own = {name: ipaddress.ip_interface(text) for name, text in views[rank]["interfaces"].items()}
+    if name := os.environ.get(VARIABLE):
+        if name not in own:
+            raise ValueError(
+                f"{VARIABLE} is {name!r}, but the interfaces with an address are {', '.join(own)}"
+            )
+        return str(own[name].ip)
+    others = [view for view in views if view["stack"] != views[rank]["stack"]]
+    if not others:
+        return "127.0.0.1"
+    if landmark and (ip := _towards(landmark)):
+        return ip
+    # An address that others have too, such as that of a container bridge, leads to themselves.
+    theirs = [ipaddress.ip_interface(text) for v in others for text in v["interfaces"].values()]
+    taken = {interface.ip for interface in theirs}
+    usable = [one for one in own.values() if not one.ip.is_loopback and one.ip not in taken]
+    if not usable:
+        raise OSError(f"found no address at which other ranks reach this one; set {VARIABLE}")
+    return str(max(usable, key=lambda one: sum(other.ip in one.network for other in theirs)).ip)
+
+
+def _towards(host: str) -> str | None:
+    """The address from which this machine would reach `host`, unless that is loopback."""
+    with contextlib.suppress(OSError):
+        family, _, _, _, address = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(address)
+            ip = ipaddress.ip_address(probe.getsockname()[0])
+        return None if ip.is_loopback else str(ip)
+    return None
+
+
+def _interfaces() -> dict[str, str]:
+    """Each one's IPv4 address, or else a global IPv6 one."""
+    found = {}
+    with contextlib.suppress(FileNotFoundError):
+        for line in Path("/proc/net/if_inet6").read_text().splitlines():
+            address, _, prefix, scope, _, name = line.split()
+            if int(scope, 16) == 0:
+                found[name] = f"{ipaddress.IPv6Address(int(address, 16))}/{int(prefix, 16)}"
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex():
+            request = struct.pack("40s", os.fsencode(name))
+            with contextlib.suppress(OSError):
+                answers = [
+                    fcntl.ioctl(probe, ask, request) for ask in (SIOCGIFADDR, SIOCGIFNETMASK)
+                ]
+                found[name] = "/".join(socket.inet_ntoa(answer[20:24]) for answer in answers)
+    return found
