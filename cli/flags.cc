@@ -117,6 +117,8 @@ CLI::Option* AddLoadFlags(CLI::App& app, Flags& flags) {
           "Each worker's host memory for blocks in flight. Default: 256M");
   AddSize(app, "--max-buffer-bytes", flags.max_buffer_bytes,
           "The largest single buffer on a device. Default: 4G");
+  AddSize(app, "--alignment", flags.alignment,
+          "Shards in host memory start at multiples of this; JAX needs 64. Default: element size");
   app.add_flag("--digest", flags.digest, "Read each shard back and report its SHA-256");
   AddStallTimeout(app, flags);
 

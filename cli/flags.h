@@ -40,6 +40,7 @@ struct Flags {
   std::string strategy = "auto";
   std::optional<uint64_t> staging_bytes;
   std::optional<uint64_t> max_buffer_bytes;
+  std::optional<uint64_t> alignment;
   uint32_t hosts = 0;
   absl::Duration stall_timeout = absl::Seconds(120);
   bool digest = false;

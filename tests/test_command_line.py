@@ -39,6 +39,7 @@ def test_help(command, mentions):
         ("--devices cpu --staging-bytes 1K", "staging"),
         ("--devices cpu --staging-bytes 12Q", "12Q"),
         ("--devices cpu --max-buffer-bytes 1", "buffer"),
+        ("--devices cpu --alignment 48", "power of two"),
         ("--devices cpu --strategy fastest", "fastest"),
         ("--devices cpu --strategy swap", "swap"),
         ("--devices cpu --layout tp", "tp"),
