@@ -1,0 +1,104 @@
+"""Allocates this process's shards of some leaves, and makes global arrays of them."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import jax
+
+from weightlift import _engine, _fill, _frameworks
+from weightlift._jax_leaves import Box, Leaf, engine_device
+
+ALIGNMENT = {"cpu": _frameworks.JAX_ALIGNMENT, "cuda": 256}
+# A region lives as long as any array in it. Small ones let a program free part of a model, and at
+# this size little is lost to whole huge pages.
+REGION_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """What one buffer holds."""
+
+    device: str
+    name: str
+    box: Box
+    copy: int
+
+
+class Memory:
+    """`devices` and `shards` are for `_fill.fill`, after which `take_arrays` may be called once."""
+
+    def __init__(self, leaves: Sequence[Leaf], stored: Mapping[str, _fill.Stored]) -> None:
+        self._leaves = leaves
+        self._pieces = [
+            {device: _piece(leaf, number, device) for device in leaf.boxes}
+            for number, leaf in enumerate(leaves)
+        ]
+        order = {name: number for number, name in enumerate(stored)}
+        distinct = dict.fromkeys(piece for own in self._pieces for piece in own.values())
+        self._buffers: dict[_Piece, _engine.Buffer] = {}
+        for device, sizes in _regions(sorted(distinct, key=lambda p: order[p.name]), stored):
+            buffers = _engine.allocate(device, [*sizes.values()], ALIGNMENT[device.split(":")[0]])
+            self._buffers.update(zip(sizes, buffers, strict=True))
+
+        # The engine gives a device one box of a tensor, so one that takes more is listed again.
+        taken: Counter[tuple[str, str]] = Counter()
+        seats: defaultdict[tuple[str, int], dict[str, _fill.Shard]] = defaultdict(dict)
+        for piece, buffer in self._buffers.items():
+            if buffer.nbytes:
+                seat = seats[piece.device, taken[piece.device, piece.name]]
+                seat[piece.name] = _fill.Shard(*piece.box, buffer.address)
+                taken[piece.device, piece.name] += 1
+        self.devices = [
+            f"cpu:{number}" if device.startswith("cpu") else device
+            for number, (device, _) in enumerate(seats)
+        ] or ["cpu:0"]
+        self.shards = {name: [seat.get(name) for seat in seats.values()] for _, name in taken}
+
+    def take_arrays(self) -> list[jax.Array]:
+        buffers, self._buffers = self._buffers, {}
+        return [
+            assemble(
+                leaf.stored,
+                leaf.sharding,
+                [(device, piece.box[1], buffers[piece]) for device, piece in pieces.items()],
+            )
+            for leaf, pieces in zip(self._leaves, self._pieces, strict=True)
+        ]
+
+
+def assemble(
+    tensor: _fill.Stored,
+    sharding: jax.sharding.Sharding,
+    shards: Sequence[tuple[jax.Device, tuple[int, ...], _engine.Buffer]],
+) -> jax.Array:
+    """A global array from the shape and memory of each local device's shard."""
+    arrays = [_frameworks.to_jax(data, tensor.dtype, shape, on) for on, shape, data in shards]
+    dtype = _frameworks.jax_dtype(tensor.dtype)
+    return jax.make_array_from_single_device_arrays(tensor.shape, sharding, arrays, dtype=dtype)
+
+
+def _piece(leaf: Leaf, number: int, device: jax.Device) -> _Piece:
+    # XLA never writes to host memory that it does not own, so equal shards there can be one.
+    copy = 0 if device.platform == "cpu" else number
+    return _Piece(engine_device(device), leaf.name, leaf.boxes[device], copy)
+
+
+def _regions(
+    pieces: Sequence[_Piece], stored: Mapping[str, _fill.Stored]
+) -> Iterator[tuple[str, dict[_Piece, int]]]:
+    """The device of each region, and the sizes of its pieces."""
+    filling: defaultdict[tuple[str, bool], dict[_Piece, int]] = defaultdict(dict)
+    used: Counter[tuple[str, bool]] = Counter()
+    for piece in pieces:
+        bits = _frameworks.bits(stored[piece.name].dtype)
+        # Packed types are converted, and then nothing should keep their region.
+        key = piece.device, bits < 8
+        filling[key][piece] = size = -(-math.prod(piece.box[1]) * bits // 8)
+        used[key] += size
+        if used[key] >= REGION_BYTES:
+            del used[key]
+            yield piece.device, filling.pop(key)
+    for (device, _), sizes in filling.items():
+        yield device, sizes

@@ -1,0 +1,72 @@
+"""Checkpoints and resident weights as global JAX arrays."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from weightlift import _fill, _jax_group, _jax_leaves, _jax_memory, _jax_resident
+
+if TYPE_CHECKING:
+    from weightlift import Attachment
+
+__all__ = ["load", "to_global"]
+
+
+def load(
+    path: str | os.PathLike[str],
+    abstract_tree: Any,
+    *,
+    names: Mapping[str, str] | Callable[[str], str] | None = None,
+    variant: str | None = None,
+    allow_trailing_bytes: bool = False,
+    strategy: str = "auto",
+    staging_bytes: int | None = None,
+) -> Any:
+    """Returns `abstract_tree` with each leaf replaced by its tensor, sharded as the leaf says.
+
+    A leaf is a `jax.ShapeDtypeStruct` or an array, with its tensor's shape and dtype. One with no
+    sharding goes to this process's default device. Its tensor's name is its path joined by ".", or
+    what `names` makes of that. Tensors that no leaf names are not read.
+
+    Every process that has a device in the leaves' meshes must make this call, in the same order as
+    its other ones. They load as one job, and an error on one is raised on all. Leaves that do not
+    fit raise ValueError or TypeError before any weights are read.
+    """
+    entries, structure = jax.tree_util.tree_flatten_with_path(abstract_tree)
+    group = _jax_group.owners(_jax_leaves.mesh_devices(value for _, value in entries))
+    source = _fill.Source(path, variant, allow_trailing_bytes, strategy, staging_bytes)
+    stored = _fill.scan(group, source)
+    leaves = _fill.agree(group, lambda: _jax_leaves.examine(entries, names, stored))
+    _jax_leaves.check_same_everywhere(group, leaves)
+    memory = _fill.agree(group, lambda: _jax_memory.Memory(leaves, stored))
+    if any(_fill.share(group, lambda: bool(memory.shards))):
+        _fill.fill(group, source, stored, memory.devices, memory.shards)
+    return structure.unflatten(_fill.agree(group, memory.take_arrays))
+
+
+def to_global(attachments: Iterable["Attachment"], mesh: jax.sharding.Mesh) -> dict[str, jax.Array]:
+    """Resident weights as global arrays on `mesh`, sharded as they were loaded.
+
+    `mesh` has the axes of the load, and its devices in row-major order are the load's. Each of its
+    processes makes this call, with one attachment for each device that it has there. A tensor that
+    is split unevenly or in segments raises ValueError. An error on one process is raised on all.
+    """
+    group = _jax_group.owners(mesh.devices.flat)
+    own = _fill.agree(group, lambda: list(attachments))
+    described = _fill.share(group, lambda: _jax_resident.describe(own, mesh))
+
+    def assemble() -> dict[str, jax.Array]:
+        found = _jax_resident.shardings([one for some in described for one in some], mesh)
+        placed = [(mesh.devices.flat[one.global_device], one.shards) for one in own]
+        return {
+            name: _jax_memory.assemble(
+                tensor,
+                sharding,
+                [(on, shards[name].shape, shards[name].buffer) for on, shards in placed],
+            )
+            for name, (tensor, sharding) in found.items()
+        }
+
+    return _fill.agree(group, assemble)
