@@ -6,17 +6,25 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import cluster, load, memory, report, service
+from bench import cluster, load, memory, python_jax, python_load, python_torch, report, service
 from bench.settings import Settings
 
 # How many timed runs each makes, unless told.
-ROUNDS = {"load": 5, "memory": 5, "service": 5, "cluster": 1}
+ROUNDS = {
+    "load": 5,
+    "memory": 5,
+    "service": 5,
+    "python-load": 5,
+    "python-torch": 3,
+    "python-jax": 3,
+    "cluster": 1,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(ROUNDS)}")
-    parser.add_argument("--rounds", type=int, help="timed runs of each (default: 5; cluster: 1)")
+    parser.add_argument("--rounds", type=int, help="timed runs of each (default: 1 to 5)")
     parser.add_argument("--small", action="store_true", help="tiny checkpoints, to try it out")
     parser.add_argument(
         "--folder",
@@ -39,6 +47,9 @@ def main() -> None:
         "load": load.run,
         "memory": memory.run,
         "service": service.run,
+        "python-load": python_load.run,
+        "python-torch": python_torch.run,
+        "python-jax": python_jax.run,
         "cluster": lambda settings: cluster.run(settings, args),
     }
     print(report.machine(folder))

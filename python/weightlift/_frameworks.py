@@ -143,6 +143,7 @@ def to_jax(
     `device` already.
     """
     import jax
+    import numpy as np
 
     wanted = jax_dtype(dtype)
     on_host = buffer.device.startswith("cpu")
@@ -150,12 +151,10 @@ def to_jax(
         device = jax_device("cpu:0" if on_host else buffer.device)
     _, code, width = _TYPES[dtype]
     if buffer.nbytes == 0:
-        return jax.device_put(_empty(shape, wanted), device)
-    if width < 8 and on_host:
-        return jax.device_put(to_numpy(buffer, dtype, shape), device)
+        return jax.device_put(np.empty(shape, wanted), device)
     if width < 8:
-        packed = jax.dlpack.from_dlpack(buffer, device)
-        return jax.lax.bitcast_convert_type(packed, wanted).reshape(shape)
+        packed = np.asarray(jax.dlpack.from_dlpack(buffer))
+        return jax.device_put(_unpacked(packed, width).view(wanted).reshape(shape), device)
     number = device.local_hardware_id if on_host and device.platform == "cpu" else -1
     return jax.dlpack.from_dlpack(buffer.view(code, width, shape, number), device)
 
@@ -198,12 +197,6 @@ _CONVERTERS: dict[str, Callable[[Buffer, str, Sequence[int]], Any]] = {
     "numpy": to_numpy,
     "jax": to_jax,
 }
-
-
-def _empty(shape: Sequence[int], dtype: np.dtype[Any]) -> npt.NDArray[Any]:
-    import numpy as np
-
-    return np.empty(shape, dtype)
 
 
 def _unpacked(packed: npt.NDArray[Any], width: int) -> npt.NDArray[Any]:

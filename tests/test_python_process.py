@@ -1,0 +1,197 @@
+"""The package within a process: signals, threads, forks, exit, and the stand-in CUDA driver."""
+
+import errno
+import hashlib
+import re
+import signal
+
+import pytest
+
+from tests.support.checkpoints import MIB, Tensor, write_file, write_folder
+from tests.support.cluster import IN_LARGE_FILE
+from tests.support.command import read_until, run, started
+from tests.support.namespaces import unshared
+from tests.support.python_package import program, stored_bytes
+
+HOWS = ["load", "stream"]
+
+# Takes a tensor through DLPack as a framework would, and reads it back with the driver.
+CUDA_CONSUMER = """
+        import ctypes, hashlib, json
+        from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+        from weightlift import _engine
+        cuda = ctypes.CDLL("libcuda.so.1")
+        pointer_of = ctypes.pythonapi.PyCapsule_GetPointer
+        pointer_of.restype, pointer_of.argtypes = c_void_p, [ctypes.py_object, ctypes.c_char_p]
+        def enter(gpu):
+            context = c_void_p()
+            assert cuda.cuInit(0) == 0 == cuda.cuDevicePrimaryCtxRetain(byref(context), gpu)
+            assert cuda.cuCtxPushCurrent_v2(context) == 0
+        def leave(gpu):
+            assert cuda.cuCtxPopCurrent_v2(byref(c_void_p())) == 0
+            assert cuda.cuDevicePrimaryCtxRelease_v2(gpu) == 0
+        def digest(buffer):
+            capsule = buffer.__dlpack__(stream=1)
+            tensor = pointer_of(capsule, b"dltensor")
+            data, (kind, gpu) = c_uint64.from_address(tensor), (c_int * 2).from_address(tensor + 8)
+            assert (kind, gpu) == (2, int(buffer.device[5:])) and data.value % 256 == 0
+            enter(gpu)
+            host = ctypes.create_string_buffer(buffer.nbytes)
+            assert cuda.cuMemcpyDtoH_v2(host, data, c_size_t(buffer.nbytes)) == 0
+            leave(gpu)
+            return hashlib.sha256(host).hexdigest()
+"""
+
+
+def digests(checkpoint):
+    return {n: hashlib.sha256(data).hexdigest() for n, data in stored_bytes(checkpoint).items()}
+
+
+def test_frameworks_are_imported_only_when_used(large_file):
+    code = """
+        heavy = {"torch", "jax", "numpy", "grpc", "google.protobuf"}
+        weightlift.plan(sys.argv[1], devices="cpu")
+        print(*sorted(heavy & set(sys.modules)))
+        weightlift.load(sys.argv[1], framework="numpy")
+        print(*sorted(heavy & set(sys.modules)))
+    """
+    result = run(program(code, large_file)).succeeded()
+    assert (result.stdout, result.stderr) == ("\nnumpy\n", "")
+
+
+@pytest.mark.parametrize("how", HOWS)
+def test_other_threads_run_and_ctrl_c_ends_a_read_that_hangs(large_file, gate, how):
+    code = f"""
+        import os, signal, threading
+        def answer():
+            signal.sigwait([signal.SIGUSR1])
+            print("another thread ran", flush=True)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        threading.Thread(target=answer).start()
+        try:
+            dict(weightlift.{how}(sys.argv[1], framework="numpy"))
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    with started([*gate.at(IN_LARGE_FILE), *program(code, large_file)]) as process:
+        gate.wait()
+        process.popen.send_signal(signal.SIGUSR1)
+        read_until(process.popen.stdout.fileno(), re.compile("another thread ran\n"))
+        process.popen.send_signal(signal.SIGINT)
+        result = process.finish().succeeded()
+    assert (result.stdout, result.stderr) == ("interrupted\n", "")
+
+
+@pytest.mark.parametrize("how", HOWS)
+def test_a_failed_read_is_an_os_error(large_file, gate, how):
+    code = f"dict(weightlift.{how}(sys.argv[1], framework='numpy'))"
+    with started([*gate.at(IN_LARGE_FILE), *program(code, large_file)]) as process:
+        gate.wait().fail(errno.EIO)
+        last_line = process.finish().stderr.splitlines()[-1]
+    assert re.fullmatch(r"OSError: cannot read .*large.safetensors .*output error", last_line)
+
+
+def test_an_unreadable_file_is_a_permission_error(large_file):
+    large_file.chmod(0)
+    # In a user namespace that maps no user, even root is refused.
+    powerless = unshared("--user")
+    result = run([*powerless, *program("weightlift.load(sys.argv[1])", large_file)])
+    assert result.stderr.splitlines()[-1].startswith("PermissionError: no permission to read")
+
+
+def test_more_files_than_the_soft_limit_allows(tmp_path):
+    write_folder(tmp_path, [Tensor(f"t{i}", "U8", (8,)) for i in range(300)], files=300)
+    code = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, int(sys.argv[2])))
+        print(len(weightlift.load(sys.argv[1], framework="numpy")))
+    """
+    assert run(program(code, tmp_path, 1024)).report() == 300
+    assert re.match("OSError: .*ulimit", run(program(code, tmp_path, 128)).stderr.splitlines()[-1])
+
+
+def test_fork_and_exit_with_live_tensors_and_streams(large_file):
+    code = """
+        import os, threading, zlib
+        def load():
+            return weightlift.load(sys.argv[1], framework="numpy")
+        loaded, streaming = load(), weightlift.stream(sys.argv[1], framework="numpy")
+        _, first = next(streaming)
+        expected = zlib.crc32(first)
+        if os.fork() == 0:
+            assert zlib.crc32(loaded["layer0"]) == zlib.crc32(load()["layer0"]) == expected
+            try:
+                next(streaming)
+            except RuntimeError as error:
+                print(error)
+            sys.exit()
+        assert os.wait()[1] == 0
+        assert zlib.crc32(next(streaming)[1]) == zlib.crc32(loaded["layer1"])
+        busy = threading.Event()
+        def work():
+            while load():
+                busy.set()
+        threading.Thread(target=work, daemon=True).start()
+        busy.wait()
+    """
+    result = run(program(code, large_file), {"PYTHONWARNINGS": "ignore"}).succeeded()
+    assert (result.stdout, result.stderr) == ("it cannot be used in a forked child\n", "")
+
+
+def test_loading_and_streaming_onto_gpus(model, stand_in):
+    code = """
+        import os
+        checkpoint = _engine.Checkpoint(sys.argv[1], "", False)
+        names = [name for name, _, _ in checkpoint.contents()[0]]
+        loaded, _ = checkpoint.load("cuda:1", None, 1)
+        stream = checkpoint.stream(["cuda:2", "cuda:0"], 65536, 1, 2)
+        streamed = [stream.next() for _ in names]
+        stream.close()
+        if os.fork() == 0:
+            del loaded, streamed
+            os._exit(0)
+        assert os.wait()[1] == 0
+        results = zip(loaded, *zip(*streamed))
+        print(json.dumps({n: {b.device: digest(b) for b in all} for n, all in zip(names, results)}))
+    """
+    found = run(program(CUDA_CONSUMER + code, model), stand_in.env()).report()
+    gpus = ["cuda:0", "cuda:1", "cuda:2"]
+    assert found == {name: dict.fromkeys(gpus, one) for name, one in digests(model).items()}
+    stand_in.assert_used_correctly()
+    # The program's kernels are waited for before any of their memory goes.
+    assert stand_in.calls("cuCtxSynchronize") == stand_in.calls("cuMemAddressFree") > 0
+
+
+def test_a_stream_fits_a_gpu_that_the_whole_load_does_not(tmp_path, stand_in):
+    tensors = [Tensor(f"large{i}", "U8", (2 * MIB,)) for i in range(12)]
+    path = write_file(tmp_path / "f", tensors + [Tensor(f"t{i}", "U8", (9,)) for i in range(200)])
+    code = """
+        checkpoint = weightlift._engine.Checkpoint(sys.argv[1], "", False)
+        stream = checkpoint.stream(["cuda:0"], None, 1, 2)
+        for _ in range(12):
+            stream.next()
+        small = [stream.next() for _ in range(200)]
+        for gpu in "cuda:0", "cuda:7":
+            try:
+                checkpoint.load(gpu, None, 1)
+            except Exception as error:
+                print(repr(error))
+    """
+    output = run(program(code, path), stand_in.env(memory=10 * MIB)).succeeded().stdout
+    assert re.fullmatch(r"MemoryError.*fit in memory of cuda:0.*\nRuntimeError.*cuda:7.*\n", output)
+    stand_in.assert_used_correctly()
+
+
+def test_attaching_takes_the_gpu_of_the_callers_context(cluster, model, stand_in):
+    [worker] = cluster.add_workers(1, devices="2xcuda", env=stand_in.env())
+    cluster.api.load("m", model, hosts=1)
+    code = """
+        enter(1)
+        weights = weightlift.attach("m", socket=sys.argv[1])
+        leave(1)
+        assert weights.device == "cuda:1"
+        print(json.dumps({name: digest(shard.buffer) for name, shard in weights.shards.items()}))
+    """
+    found = run(program(CUDA_CONSUMER + code, worker.socket), stand_in.env()).report()
+    assert found == digests(model)
+    stand_in.assert_used_correctly()
