@@ -58,7 +58,7 @@ struct ExportedArray {
 
   ArrayView view;
   absl::InlinedVector<int64_t, 4> strides;
-  Managed managed{};
+  Managed managed{};  // NOLINT(bugprone-invalid-enum-default-initialization): set on construction.
 };
 
 PyObject* View(PyObject* self, PyObject* arguments) {
@@ -131,10 +131,11 @@ PyObject* ToPython(HeldBytes bytes) {
 
 bool AddBuffer(PyObject* module) {
   const PyCFunctionWithKeywords dlpack = Guarded<Dlpack>;
+  const auto untyped = reinterpret_cast<void (*)()>(dlpack);
   static PyMethodDef methods[] = {
       MethodOf<View>("view"),
       MethodOf<DlpackDevice>("__dlpack_device__"),
-      {"__dlpack__", std::bit_cast<PyCFunction>(dlpack), METH_VARARGS | METH_KEYWORDS},
+      {"__dlpack__", reinterpret_cast<PyCFunction>(untyped), METH_VARARGS | METH_KEYWORDS},
       {}};
   static PyGetSetDef properties[] = {
       {"address", [](PyObject* self, void*) { return ToPython(BytesOf(self).address); }},

@@ -178,8 +178,8 @@ def converter(framework: str) -> Callable[[Buffer, str, Sequence[int]], Any]:
 
 
 def check(framework: str, tensors: Iterable[tuple[str, str, tuple[int, ...]]]) -> None:
-    """ValueError, with its name, for the first (name, dtype, shape) that `framework` cannot hold."""
-    find = {"torch": torch_dtype, "numpy": numpy_dtype, "jax": jax_dtype}[framework]
+    """ValueError, by name, for the first (name, dtype, shape) that `framework` cannot hold."""
+    find = _DTYPES[framework]
     known = set()
     for name, dtype, shape in tensors:
         try:
@@ -192,6 +192,11 @@ def check(framework: str, tensors: Iterable[tuple[str, str, tuple[int, ...]]]) -
             raise ValueError(f"cannot load {name!r}: {error}") from None
 
 
+_DTYPES: dict[str, Callable[[str], object]] = {
+    "torch": torch_dtype,
+    "numpy": numpy_dtype,
+    "jax": jax_dtype,
+}
 _CONVERTERS: dict[str, Callable[[Buffer, str, Sequence[int]], Any]] = {
     "torch": to_torch,
     "numpy": to_numpy,
