@@ -1,0 +1,53 @@
+"""torch's process groups and device meshes, as groups that load together."""
+
+import os
+from typing import Any
+
+import torch.distributed as dist
+
+
+class OfProcesses:
+    """The ranks of a process group. Under NCCL, it talks through the current CUDA device."""
+
+    def __init__(self, group: "dist.ProcessGroup") -> None:
+        if group == dist.GroupMember.NON_GROUP_MEMBER:
+            raise ValueError("this process is not a member of `group`")
+        if not isinstance(group, dist.ProcessGroup):
+            raise TypeError(f"`group` must be a ProcessGroup or None, not {type(group).__name__}")
+        self._group = group
+        self.rank: int = dist.get_rank(group)
+        self.size: int = dist.get_world_size(group)
+        self.landmark = os.environ.get("MASTER_ADDR")
+
+    def all_gather(self, data: bytes) -> list[bytes]:
+        return _gather(self._group, data)
+
+
+class OfMesh:
+    """The ranks of a mesh, numbered in its row-major order."""
+
+    landmark = None
+
+    def __init__(self, mesh: "dist.DeviceMesh") -> None:
+        coordinate = mesh.get_coordinate()
+        if coordinate is None:
+            raise ValueError("this process is not part of the device mesh")
+        self._mesh = mesh
+        self.size: int = mesh.size()
+        self.rank = 0
+        for size, index in zip(mesh.shape, coordinate, strict=True):
+            self.rank = self.rank * size + index
+
+    def all_gather(self, data: bytes) -> list[bytes]:
+        # Along each axis in turn, since a mesh has no process group of all its ranks.
+        known = {self.rank: data}
+        for axis in range(self._mesh.ndim):
+            for theirs in _gather(self._mesh.get_group(axis), known):
+                known |= theirs
+        return [known[rank] for rank in range(self.size)]
+
+
+def _gather(group: "dist.ProcessGroup", value: Any) -> list[Any]:
+    values = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group=group)
+    return values

@@ -1,0 +1,135 @@
+"""Fills torch modules and state dicts, sharded or not, and presents attached shards as DTensors."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from weightlift import _fill, _torch_group, _torch_meta, _torch_targets, _torch_writes
+from weightlift._torch_meta import Init
+from weightlift._torch_targets import Names
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor
+
+    from weightlift import Attachment
+
+__all__ = ["Loaded", "load_into", "to_dtensors"]
+
+
+class _Keys(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class Loaded(_Keys):
+    """The pair that `load_state_dict` returns, with the load's report beside it."""
+
+    # Usually one. Each kind of device takes a pass over its own tensors, GPUs first.
+    reports: list[dict[str, Any]]
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """The first of `reports`, as `weightlift load --json` prints it."""
+        return self.reports[0]
+
+
+def load_into(
+    module_or_state_dict: torch.nn.Module | Mapping[str, Any],
+    path: str | os.PathLike[str],
+    group: "torch.distributed.ProcessGroup | None" = None,
+    *,
+    strict: bool = True,
+    names: Names | None = None,
+    device: torch.device | str | int | None = None,
+    init: Init | None = None,
+    variant: str | None = None,
+    allow_trailing_bytes: bool = False,
+    strategy: str = "auto",
+    staging_bytes: int | None = None,
+) -> Loaded:
+    """Writes a checkpoint into the tensors' own storage, each DTensor getting its local shard.
+
+    The writes follow the work queued on the current CUDA stream. Keys, shapes, dtypes and
+    placements are checked first, and a RuntimeError lists all that does not fit, with nothing
+    changed. An error after that point says that the contents are undefined.
+
+    Args:
+        group: All its ranks make this call and load as one job, which reads the checkpoint once.
+            An error on one is raised on all. With None this process loads alone and waits for
+            nobody, even if it has DTensors.
+        strict: Whether missing and unexpected keys are errors. Tied tensors need one stored name.
+        names: From a key of the state dict to its name in the checkpoint, or to None to leave it
+            out. A key that a dict lacks is its own name.
+        device: Where meta tensors are materialised. By default on the DTensors' kind of device if
+            there are any, else on torch's default device.
+        init: Called as `init(name, tensor)` for each meta tensor that the checkpoint does not
+            fill. It writes into `tensor` or returns the values; doing neither is an error.
+        variant, allow_trailing_bytes, strategy, staging_bytes: As the flags of `weightlift load`.
+    """
+    ranks = _fill.Alone() if group is None else _torch_group.OfProcesses(group)
+    source = _fill.Source(path, variant, allow_trailing_bytes, strategy, staging_bytes)
+    stored = _fill.scan(ranks, source)
+
+    def validate() -> tuple[_torch_targets.Match, _torch_meta.Materialiser]:
+        match = _torch_targets.match(module_or_state_dict, stored, names, strict, init is not None)
+        return match, _torch_meta.Materialiser(match, device)
+
+    def prepare() -> _torch_writes.Writes:
+        meta.allocate(init)
+        return _torch_writes.Writes(match.targets, meta.memory_of)
+
+    def finish() -> None:
+        writes.finish()
+        meta.install()
+        if isinstance(module_or_state_dict, torch.nn.Module):
+            _run_post_hooks(module_or_state_dict, result)
+
+    with torch.no_grad():
+        match, meta = _fill.agree(ranks, validate)
+        # A step of its own, since `init` may communicate.
+        writes = _fill.agree(ranks, prepare)
+        passes = {tuple(one) for own in _fill.share(ranks, writes.begin) for one in own}
+        result = Loaded(match.missing, match.unexpected)
+        result.reports = []
+        with _undefined_on_failure():
+            for kind, turn in sorted(passes, key=lambda one: (one[0] == "cpu", one[1])):
+                devices, shards = writes.of_pass(kind, turn)
+                result.reports.append(_fill.fill(ranks, source, stored, devices, shards))
+            _fill.agree(ranks, finish)
+    return result
+
+
+def to_dtensors(attachment: "Attachment", device_mesh: "DeviceMesh") -> "dict[str, DTensor]":
+    """The attached shards as DTensors over the same memory. All ranks of the mesh make this call.
+
+    The placements are worked out from the ranks' boxes. Every rank raises ValueError if the ranks
+    hold different models or versions, or if no placements on this mesh give some tensor's shards.
+    """
+    from weightlift import _torch_attached  # DTensor is slow to import.
+
+    return _torch_attached.to_dtensors(attachment, device_mesh)
+
+
+def _run_post_hooks(module: torch.nn.Module, result: Loaded) -> None:
+    """In the order of `load_state_dict`. It is how FSDP2 learns of a parameter's new storage."""
+    for child in module.children():
+        _run_post_hooks(child, result)
+    for hook in module._load_state_dict_post_hooks.values():
+        hook(module, result)
+
+
+@contextlib.contextmanager
+def _undefined_on_failure() -> Iterator[None]:
+    note = "(the contents of the tensors being loaded are now undefined)"
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, OSError) and error.strerror:
+            error.strerror = f"{error.strerror} {note}"
+        else:
+            error.args = (f"{str(error) or type(error).__name__} {note}",)
+        raise

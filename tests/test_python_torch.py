@@ -1,0 +1,349 @@
+"""load_into on one process, against load_state_dict of what safetensors reads."""
+
+import copy
+import weakref
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+from tests.support import checkpoints
+from weightlift.torch import load_into
+
+
+class Net(nn.Module):
+    def __init__(self, tied=False, table=False):
+        super().__init__()
+        self.embed = nn.Embedding(11, 6)
+        self.body = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6))
+        self.head = nn.Linear(6, 11, bias=False)
+        if tied:
+            self.head.weight = self.embed.weight
+        if table:
+            self.register_buffer("table", torch.arange(4.0), persistent=False)
+
+
+def on_meta(make, *args, **options):
+    with torch.device("meta"):
+        return make(*args, **options)
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(dict(actual), dict(expected), rtol=0, atol=0)
+
+
+def without(state, *keys):
+    return {key: value for key, value in state.items() if key not in keys}
+
+
+@pytest.fixture
+def state():
+    torch.manual_seed(0)
+    return {k: (100 * torch.rand(v.shape) + 1).to(v.dtype) for k, v in Net().state_dict().items()}
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(tensors):
+        save_file(tensors, tmp_path / "model.safetensors")
+        return tmp_path
+
+    return write
+
+
+def test_a_module_is_filled_in_place(state, save):
+    net = Net()
+    addresses = [tensor.data_ptr() for tensor in net.state_dict().values()]
+    result = load_into(net, save(state))
+    assert_equal(net.state_dict(), state)
+    assert [tensor.data_ptr() for tensor in net.state_dict().values()] == addresses
+    assert result == ([], [])
+    assert int(result.report["checkpoint_bytes"]) == sum(t.nbytes for t in state.values())
+
+
+def test_a_state_dict_fills_its_module(state, save):
+    net = Net()
+    load_into(net.state_dict(), save(state))
+    assert_equal(net.state_dict(), state)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_every_dtype_and_odd_shapes(tmp_path, device):
+    dtypes = [dtype for dtype in checkpoints.BITS if not dtype.startswith("F6")]
+    tensors = [checkpoints.Tensor(dtype, dtype, (3, 10)) for dtype in dtypes]
+    shapes = {"scalar": (), "empty": (0, 3), "large": (1025, 1025)}
+    tensors += [checkpoints.Tensor(name, "F32", shape) for name, shape in shapes.items()]
+    path = checkpoints.write_file(tmp_path / "all.safetensors", tensors, misalignment=3)
+    expected = load_file(checkpoints.write_file(tmp_path / "aligned.safetensors", tensors))
+    target = {k: torch.empty(v.shape, dtype=v.dtype, device=device) for k, v in expected.items()}
+    load_into(target, path)
+    for name, tensor in expected.items():
+        assert (target[name].dtype, target[name].shape) == (tensor.dtype, tensor.shape)
+        assert torch.equal(*(t.flatten().view(torch.uint8) for t in (target[name], tensor))), name
+
+
+def test_views_are_written_and_their_neighbours_are_not(save):
+    state = {name: torch.rand(3, 4) for name in ("rows", "strided", "transposed")}
+    state["conjugate"] = torch.rand(3, dtype=torch.complex64)
+
+    def views(memory):
+        conjugate = torch.view_as_complex(memory[4, :3, :2]).conj()
+        parts = memory[0].flatten()[1:13].view(3, 4), memory[1, :3, ::2], memory[2, :4, :3].T
+        return dict(zip(state, [*parts, conjugate], strict=True))
+
+    actual, expected = torch.zeros(5, 8, 8), torch.zeros(5, 8, 8)
+    load_into(views(actual), save(state))
+    for name, view in views(expected).items():
+        view.copy_(state[name])
+    assert torch.equal(actual, expected)
+
+
+def test_overlapping_tensors_are_written_in_the_order_of_their_keys(save):
+    memory = torch.zeros(6)
+    path = save({"a": torch.full((2,), 1.0), "z": torch.full((6,), 2.0)})
+    load_into({"z": memory, "a": memory[1:3]}, path)
+    assert memory.tolist() == [2, 1, 1, 2, 2, 2]
+
+
+def test_autograd_notices_the_write(state, save):
+    net = Net()
+    loss = net.head(torch.ones(6, requires_grad=True)).sum()
+    load_into(net, save(state))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_inference_mode(state, save, device):
+    with torch.inference_mode():
+        with torch.device(device):
+            net = Net()
+        load_into(net, save(state))
+    assert_equal(net.state_dict(), state)
+
+
+def test_missing_and_unexpected_keys_are_those_of_load_state_dict(state, save):
+    state = without(state, "body.0.bias", "body.1.num_batches_tracked") | {"extra": torch.ones(2)}
+    net = Net()
+    oracle = copy.deepcopy(net)
+    with pytest.raises(RuntimeError, match=r'(?s)Missing key.*"body.0.bias".*Unexpected.*"extra"'):
+        load_into(net, save(state))
+    assert_equal(net.state_dict(), oracle.state_dict())
+
+    result = load_into(net, save(state), strict=False)
+    assert result == oracle.load_state_dict(state, strict=False)
+    assert (result.missing_keys, result.unexpected_keys) == (["body.0.bias"], ["extra"])
+    assert_equal(net.state_dict(), oracle.state_dict())
+
+
+def test_a_checkpoint_with_no_key_in_common(state, save):
+    assert load_into({}, save({"a": torch.ones(1)}), strict=False) == ([], ["a"])
+
+
+def test_all_misfits_are_named_and_nothing_changes(state, save):
+    state |= {"head.weight": torch.ones(6, 11), "body.0.bias": torch.ones(6, dtype=torch.half)}
+    net = Net()
+    net.embed = on_meta(nn.Embedding, 11, 6)
+    before = net.body[0].weight.clone()
+    with pytest.raises(RuntimeError) as raised:
+        load_into(net, save(state), strict=False)
+    assert raised.match(r'"head.weight": size mismatch: it is \[11, 6\], but stored as \[6, 11\]')
+    assert raised.match('"body.0.bias": dtype mismatch: it is torch.float32, but stored as torch.f')
+    assert "undefined" not in str(raised.value)
+    assert net.embed.weight.is_meta
+    assert torch.equal(net.body[0].weight, before)
+
+
+def freed():
+    tensor = torch.ones(2, 2)
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+class Wrapper(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, *args, **kwargs):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: torch.ones(2).expand(2, 2), "expanded"),
+        (lambda: torch.eye(2).to_sparse(), "not a dense tensor"),
+        (lambda: torch.Tensor._make_wrapper_subclass(Wrapper, (2, 2)), "it is a Wrapper"),
+        (nn.UninitializedParameter, "lazy"),
+        (freed, "freed"),
+        (lambda: [1, 2], "not a parameter or buffer"),
+    ],
+)
+def test_what_cannot_be_written_is_refused_by_name(save, make, reason):
+    with pytest.raises(RuntimeError, match=f'Cannot load "w": .*{reason}'):
+        load_into({"w": make()}, save({"w": torch.ones(2, 2)}))
+
+
+def test_an_entry_that_a_hook_computes_is_refused(state, save):
+    def double(module, entries, *_):
+        entries["head.weight"] = 2 * entries["head.weight"]
+
+    net = Net()
+    net.register_state_dict_post_hook(double)
+    with pytest.raises(RuntimeError, match=r'"head\.weight": it is not a parameter or buffer'):
+        load_into(net, save(state))
+
+
+def test_post_hooks_see_the_loaded_values(state, save):
+    net, seen = on_meta(Net), []
+    net.head.register_load_state_dict_post_hook(lambda head, _: seen.append(head.weight.clone()))
+    load_into(net, save(state))
+    torch.testing.assert_close(seen, [state["head.weight"]])
+
+
+def test_a_later_failure_says_that_the_contents_are_undefined(state, save):
+    path, net = save(state), Net(table=True)
+    net.table = torch.empty(4, device="meta")
+
+    def init(name, tensor):  # After the checks, and before the reading.
+        (path / "model.safetensors").unlink()
+        return torch.ones(4)
+
+    with pytest.raises(FileNotFoundError, match=r"safetensors.*contents .* are now undefined"):
+        load_into(net, path, init=init)
+    assert net.table.is_meta
+
+
+def test_a_meta_module_keeps_its_parameters_and_their_properties(state, save):
+    class Marked(nn.Parameter):
+        pass
+
+    net = on_meta(Net)
+    net.head.weight = Marked(net.head.weight.data, requires_grad=False)
+    net.embed.weight.note = "kept"
+    net.body[0].weight = nn.Parameter(torch.empty(6, 6, device="meta").T.clone())
+    before = [(id(p), type(p), p.requires_grad, p.stride()) for p in net.parameters()]
+    load_into(net, save(state), device="cpu")
+    assert_equal(net.state_dict(), state)
+    assert [(id(p), type(p), p.requires_grad, p.stride()) for p in net.parameters()] == before
+    assert net.embed.weight.note == "kept"
+    net.head(net.body(net.embed(torch.arange(3)))).sum().backward()
+    assert net.embed.weight.grad is not None
+
+
+def test_a_meta_batch_norm_needs_no_stored_counter(state, save):
+    net = on_meta(Net)
+    load_into(net, save(without(state, "body.1.num_batches_tracked")))
+    assert net.body[1].num_batches_tracked.item() == 0
+
+
+def test_a_parameter_that_cannot_be_swapped_is_replaced_wherever_it_is(state, save):
+    net = on_meta(Net, tied=True)
+    reference = weakref.ref(net.embed.weight)
+    load_into(net, save(without(state, "head.weight")))
+    assert reference() is not net.embed.weight
+    assert net.head.weight is net.embed.weight
+    assert isinstance(net.head.weight, nn.Parameter)
+    assert torch.equal(net.head.weight, state["embed.weight"])
+
+
+def test_meta_views_of_one_storage_go_on_sharing_it(save):
+    whole = torch.empty(2, 3, device="meta")
+    target = {"whole": whole, "row": whole[1]}
+    load_into(target, save({"whole": torch.ones(2, 3), "row": torch.ones(3)}))
+    target["row"].zero_()
+    assert target["whole"].tolist() == [[1, 1, 1], [0, 0, 0]]
+
+
+def test_an_unfilled_meta_tensor_is_named(state, save):
+    net = on_meta(Net, table=True)
+    net.body.scale = torch.ones(1, device="meta")
+    path = save(without(state, "head.weight"))
+    for init in None, lambda name, tensor: None:
+        with pytest.raises(
+            RuntimeError, match=r'Meta tensor.*"table", "body.scale", "head.weight"'
+        ):
+            load_into(net, path, strict=False, init=init)
+    assert all(tensor.is_meta for tensor in net.state_dict().values())
+
+
+@pytest.mark.parametrize(
+    "init",
+    [
+        lambda name, tensor: torch.full((4,), 7),
+        lambda name, tensor: nn.init.constant_(tensor, 7),
+        lambda name, tensor: tensor.numpy().fill(7),
+        lambda name, tensor: setattr(tensor, "data", torch.full((4,), 7.0)),
+    ],
+)
+def test_init_fills_the_rest(state, save, init):
+    net = on_meta(Net, table=True)
+    load_into(net, save(state), init=init)
+    assert_equal(net.state_dict(), state)
+    assert net.table.tolist() == [7] * 4
+
+
+def test_init_must_return_the_right_shape(state, save):
+    with pytest.raises(ValueError, match=r'"table".*shape \[4\]'):
+        load_into(on_meta(Net, table=True), save(state), init=lambda *_: torch.ones(1))
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("dropped", [["head.weight"], ["embed.weight"], []])
+def test_tied_weights_need_one_name_and_stay_tied(state, save, device, dropped):
+    with torch.device(device):
+        net = Net(tied=True)
+    state = without(state, *dropped)
+    assert load_into(net, save(state)) == ([], [])
+    oracle = Net(tied=True)
+    oracle.load_state_dict(state, strict=False)
+    assert_equal(net.state_dict(), oracle.state_dict())
+    assert net.head.weight is net.embed.weight
+
+    with torch.device(device):
+        entries = Net(tied=True).state_dict()
+    assert load_into(entries, save(state)) == ([], [])
+    assert_equal(entries, oracle.state_dict())
+    assert entries["head.weight"].data_ptr() == entries["embed.weight"].data_ptr()
+
+
+def test_names_by_a_function(state, save):
+    net = Net()
+    load_into(net, save({f"net.{k}": v for k, v in state.items()}), names="net.{}".format)
+    assert_equal(net.state_dict(), state)
+
+
+def test_names_by_a_dict_share_a_stored_tensor_and_leave_a_key_out(state, save):
+    net = Net()
+    expected = state | {"head.weight": state["embed.weight"], "body.0.bias": net.body[0].bias + 0}
+    path = save(without(state, "head.weight", "body.0.bias"))
+    load_into(net, path, names={"head.weight": "embed.weight", "body.0.bias": None})
+    assert_equal(net.state_dict(), expected)
+
+
+def test_activation_checkpointing_keeps_its_keys(state, save):
+    net = on_meta(Net)
+    net.body = checkpoint_wrapper(net.body)
+    load_into(net, save(state))
+    assert_equal(net.state_dict(), state)
+
+
+@pytest.mark.slow
+def test_a_compiled_module_has_the_keys_of_its_state_dict(state, save):
+    net = on_meta(Net)
+    compiled = torch.compile(net, backend="eager")
+    with pytest.raises(RuntimeError, match=r'Missing key.*"_orig_mod.embed.weight"'):
+        load_into(compiled, save(state))
+    load_into(compiled, save(state), names=lambda key: key.removeprefix("_orig_mod."))
+    assert_equal(net.state_dict(), state)
+
+
+def test_bad_arguments(state, save, tmp_path):
+    with pytest.raises(FileNotFoundError, match="nowhere"):
+        load_into(Net(), tmp_path / "nowhere")
+    with pytest.raises(TypeError, match="module or a state dict"):
+        load_into([], save(state))
+    with pytest.raises(TypeError, match="ProcessGroup"):
+        load_into(Net(), save(state), "world")
+    with pytest.raises(ValueError, match="`device`"):
+        load_into(on_meta(Net), save(state), device="meta")

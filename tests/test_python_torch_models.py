@@ -1,0 +1,92 @@
+"""A published language model filled by load_into, against transformers' from_pretrained."""
+
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+
+from bench import rig
+from tests.support.command import ROOT, run
+from tests.support.torch_ranks import Ranks
+
+pytestmark = pytest.mark.slow
+
+LLAMA = "transformers.models.llama.modeling_llama"
+
+
+@pytest.fixture(scope="module")
+def llama():
+    """Imported late, since transformers would slow down every collection of tests."""
+    from tests.support import language_model
+
+    return language_model
+
+
+@pytest.fixture(scope="module")
+def folder():
+    files = ["config.json", "model.safetensors"]
+    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
+
+
+@pytest.fixture(scope="module")
+def expected(llama, folder):
+    logits = llama.logits_around_a_step(llama.AutoModelForCausalLM.from_pretrained(folder))
+    assert (logits[1] - logits[0]).abs().max() > 0.1  # So the step cannot hide in the tolerance.
+    return logits
+
+
+def assert_close(logits, expected):
+    torch.testing.assert_close(torch.as_tensor(logits), expected, rtol=0, atol=2e-3)
+
+
+def test_one_process_gives_the_same_logits(llama, folder, expected):
+    assert torch.equal(llama.logits_around_a_step(llama.loaded(folder)), expected)
+
+
+@pytest.mark.parametrize(("fsdp", "tp"), [(2, 1), (4, 1), (1, 2), (1, 4), (2, 2)])
+def test_ranks_give_the_same_logits(llama, folder, expected, tmp_path_factory, fsdp, tp):
+    with Ranks(fsdp * tp, tmp_path_factory, [llama.__name__, LLAMA]) as ranks:
+        for logits in ranks.run(llama.sharded_logits, folder, fsdp, tp):
+            assert_close(logits, expected)
+
+
+def test_ranks_in_separate_network_namespaces_read_the_checkpoint_once(
+    llama, folder, expected, tmp_path
+):
+    if lacking := rig.missing():
+        pytest.skip(f"this needs {lacking}")
+    shutil.copytree(folder, tmp_path / "model")
+    program = [sys.executable, "-m", llama.__name__, f"{rig.MOUNT}/model"]
+    with rig.started(tmp_path, 2) as hosts:
+        ranks = [
+            hosts.start([*program, str(rank), "2", str(tmp_path / host)], host)
+            for rank, host in enumerate(hosts.hosts)
+        ]
+        for rank, host in zip(ranks, hosts.hosts, strict=True):
+            rank.wait_for("(?m)^saved$")
+            assert_close(torch.load(tmp_path / host), expected)
+        served = sum(read.size for read in hosts.store_reads())
+    assert 1 <= served / (folder / "model.safetensors").stat().st_size < 1.05
+
+
+def test_the_training_example(tmp_path):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(
+        LlamaConfig(vocab_size=67, num_hidden_layers=2, initializer_range=0.5, **sizes)
+    )
+    model.save_pretrained(tmp_path)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [*torchrun, *local, ROOT / "examples/train_fsdp2.py", tmp_path]
+    said = run(command, {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}).succeeded().stdout
+    first, *_, last = map(float, re.findall(r"loss (\S+)", said))
+    tokens = torch.arange(32)[None]
+    assert first == pytest.approx(model(tokens, labels=tokens).loss.item(), abs=1e-3)
+    assert last < first

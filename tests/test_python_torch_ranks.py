@@ -1,0 +1,325 @@
+"""load_into and to_dtensors on 4 gloo ranks. Each test's function runs on all of them."""
+
+import functools
+import itertools
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file, save_file
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
+
+import weightlift
+from tests.support import checkpoints
+from tests.support.command import total
+from tests.support.torch_ranks import Ranks
+from weightlift.torch import load_into, to_dtensors
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    with Ranks(4, tmp_path_factory, [__name__]) as started:
+        yield started
+
+
+@pytest.fixture
+def path(tmp_path):
+    torch.manual_seed(0)
+    save_file(without_head(Net()), tmp_path / "model.safetensors")
+    return tmp_path / "model.safetensors"
+
+
+class Net(nn.Module):
+    """Its sizes leave some ranks with short shards, and some with empty ones."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(13, 5)
+        self.up, self.down = nn.Linear(5, 12), nn.Linear(12, 5)
+        self.head = nn.Linear(5, 13, bias=False)
+        self.head.weight = self.embed.weight
+
+    def forward(self, tokens):
+        return self.head(self.down(self.up(self.embed(tokens)).tanh()))
+
+
+def without_head(net):
+    return {key: value for key, value in net.state_dict().items() if key != "head.weight"}
+
+
+@functools.cache
+def mesh_of(*sizes):
+    return init_device_mesh("cpu", sizes, mesh_dim_names=("outer", "inner")[-len(sizes) :])
+
+
+@functools.cache
+def pair_of(*members):
+    return dist.new_group(list(members), sort_ranks=False)
+
+
+def sharded(layout, device="meta"):
+    with torch.device(device):
+        net = Net()
+    mesh = mesh_of(4) if layout in ("fsdp", "tp") else mesh_of(2, 2)
+    if "tp" in layout:
+        plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+        parallelize_module(net, mesh["inner"], plan, src_data_rank=None)
+    if layout != "tp":
+        fully_shard(net, mesh=mesh["outer"] if "tp" in layout else mesh)
+    return net
+
+
+def assert_holds(state, path):
+    for name, expected in load_file(path).items():
+        whole = state[name].full_tensor() if isinstance(state[name], DTensor) else state[name]
+        torch.testing.assert_close(whole, expected, rtol=0, atol=0)
+
+
+def load_and_train(path, layout, device):
+    net, oracle = sharded(layout, device), Net()
+    oracle.load_state_dict(load_file(path), strict=False)
+    optimisers = [torch.optim.SGD(one.parameters(), 0.1, foreach=False) for one in (net, oracle)]
+    tokens = torch.arange(13)
+    for _ in range(2):  # The second load finds a model that has been used.
+        assert load_into(net, path, dist.group.WORLD) == ([], [])
+        assert_holds(net.state_dict(), path)
+        assert net.head.weight is net.embed.weight
+        oracle.load_state_dict(load_file(path), strict=False)
+        for one, optimiser in zip((net, oracle), optimisers, strict=True):
+            one(tokens).square().mean().backward()
+            optimiser.step()
+            optimiser.zero_grad()
+        torch.testing.assert_close(net(tokens), oracle(tokens))
+
+
+@pytest.mark.parametrize(
+    ("layout", "device"),
+    [("fsdp", "meta"), ("fsdp", "cpu"), ("tp", "meta"), ("fsdp+tp", "meta"), ("hsdp", "meta")],
+)
+def test_a_sharded_model_loads_and_trains(ranks, path, layout, device):
+    ranks.run(load_and_train, path, layout, device)
+
+
+def load_every_placement(path):
+    mesh, state, expected, names = mesh_of(2, 2), {}, {}, {}
+    plain = itertools.product([Replicate(), Shard(0), Shard(1)], repeat=2)
+    strided = [(_StridedShard(dim, split_factor=2), Shard(dim)) for dim in (0, 1)]
+    for placements in [*plain, *strided]:
+        for name, whole in load_file(path).items():
+            key = f"{name} {placements}"
+            expected[key] = distribute_tensor(whole, mesh, placements, src_data_rank=None)
+            local = torch.zeros_like(expected[key].to_local())
+            state[key] = DTensor.from_local(
+                local, mesh, placements, shape=whole.shape, stride=whole.stride()
+            )
+            names[key] = name
+    load_into(state, path, dist.group.WORLD, names=names)
+    for key, tensor in state.items():
+        assert torch.equal(tensor.to_local(), expected[key].to_local()), key
+
+
+def test_every_placement_gives_the_shards_that_torch_cuts(ranks, tmp_path):
+    shapes = [(8, 4), (1, 3), (5, 7), (10, 2), (0, 3)]
+    save_file({str(shape): torch.rand(shape) + 1 for shape in shapes}, tmp_path / "t.safetensors")
+    ranks.run(load_every_placement, tmp_path / "t.safetensors")
+
+
+def load_packed_columns(path):
+    whole = load_file(path)["w"]
+    expected = whole.view(torch.uint8).chunk(4, dim=1)[dist.get_rank()]
+    local = torch.zeros_like(expected).view(whole.dtype)
+    load_into({"w": DTensor.from_local(local, mesh_of(4), [Shard(1)])}, path, dist.group.WORLD)
+    assert torch.equal(local.view(torch.uint8), expected)
+
+
+def test_packed_fp4_is_cut_between_bytes(ranks, tmp_path):
+    tensors = [checkpoints.Tensor("w", "F4", (3, 24))]
+    ranks.run(load_packed_columns, checkpoints.write_file(tmp_path / "w.safetensors", tensors))
+
+
+def load_plain(path, strategy):
+    state = {name: torch.zeros_like(tensor) for name, tensor in load_file(path).items()}
+    own_path = path.with_name("absent") if dist.get_rank() == 0 and strategy == "auto" else path
+    report = load_into(state, own_path, dist.group.WORLD, strategy=strategy).report
+    for name, tensor in load_file(path).items():
+        assert torch.equal(state[name].view(torch.uint8), tensor.view(torch.uint8)), name
+    return total(report, "storage_bytes") / int(report["checkpoint_bytes"])
+
+
+@pytest.mark.parametrize(("strategy", "times"), [("exchange", 1), ("auto", 1), ("local", 4)])
+def test_the_checkpoint_is_read_once_even_if_a_rank_lacks_it(ranks, large_file, strategy, times):
+    assert ranks.run(load_plain, large_file, strategy) == [pytest.approx(times, rel=0.02)] * 4
+
+
+def load_in_stages(path):
+    expected = dict(list(load_file(path).items())[dist.get_rank() :: 3][: dist.get_rank()])
+    state = {name: torch.zeros_like(tensor) for name, tensor in expected.items()}
+    load_into(state, path, dist.group.WORLD, strict=False)
+    torch.testing.assert_close(state, expected, rtol=0, atol=0)
+    return len(state)
+
+
+def test_ranks_may_want_different_tensors_or_none(ranks, path):
+    assert ranks.run(load_in_stages, path) == [0, 1, 1, 1]
+
+
+def load_without_the_others(path):
+    net, pair = sharded("fsdp"), pair_of(3, 1)
+    if dist.get_rank() == 2:
+        assert len(load_into(net, path).report["hosts"]) == 1
+        expected = load_file(path)["up.weight"].chunk(4)[2]
+        assert torch.equal(net.up.weight.to_local(), expected)
+    if dist.get_rank() in (0, 2):
+        with pytest.raises(ValueError, match="not a member"):
+            load_into(net, path, pair)
+        return
+    with torch.device("meta"):
+        net = Net()
+    fully_shard(net, mesh=DeviceMesh.from_group(pair, "cpu"))
+    assert len(load_into(net, path, pair).report["hosts"]) == 2
+    assert_holds(net.state_dict(), path)
+
+
+def test_a_subgroup_or_one_rank_loads_without_the_others(ranks, path):
+    ranks.run(load_without_the_others, path)
+
+
+def resume_on_two(path, folder):
+    net, pair = sharded("fsdp"), pair_of(0, 1)
+    load_into(net, path, dist.group.WORLD)
+    writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
+    dcp.save(without_head(net), storage_writer=writer)
+    if dist.get_rank() < 2:
+        with torch.device("meta"):
+            net = Net()
+        fully_shard(net, mesh=DeviceMesh.from_group(pair, "cpu"))
+        load_into(net, folder, pair)
+        assert_holds(net.state_dict(), path)
+
+
+def test_what_fsdp2_saved_on_four_ranks_loads_on_two(ranks, path, tmp_path):
+    ranks.run(resume_on_two, path, tmp_path / "save")
+    assert len(checkpoints.files_of(tmp_path / "save")) == 4
+
+
+def fail_on_rank_two(path, fault):
+    net, options, faulty = sharded("fsdp"), {}, dist.get_rank() == 2
+    if faulty and fault == "key":
+        net.register_buffer("surplus", torch.ones(1))
+    if faulty and fault == "init":
+        net.register_buffer("table", torch.ones(1, device="meta"), persistent=False)
+        options["init"] = lambda *_: 1 / 0
+    if faulty and fault == "interface":
+        os.environ["WEIGHTLIFT_IFNAME"] = "nonesuch"
+    if fault == "reading":
+        options["strategy"] = "local"
+    own_path = path.with_name("absent") if faulty and fault == "reading" else path
+    with pytest.raises(Exception) as raised:  # noqa: PT011
+        load_into(net, own_path, dist.group.WORLD, **options)
+    os.environ.pop("WEIGHTLIFT_IFNAME", None)
+    assert all(parameter.is_meta for parameter in net.parameters())
+    load_into(net := sharded("fsdp"), path, dist.group.WORLD)
+    assert_holds(net.state_dict(), path)
+    return raised.type, str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "mention"),
+    [
+        ("key", RuntimeError, '"surplus"'),
+        ("init", ZeroDivisionError, "division by zero"),
+        ("interface", ValueError, "nonesuch"),
+        ("reading", FileNotFoundError, "undefined"),
+    ],
+)
+def test_an_error_on_one_rank_is_raised_on_all(ranks, path, fault, kind, mention):
+    errors = ranks.run(fail_on_rank_two, path, fault)
+    assert [(raised, mention in message) for raised, message in errors] == [(kind, True)] * 4
+    assert "rank 2" in errors[1][1]
+
+
+def refuse_placements(path):
+    def placed(local, placement):
+        shape, stride = torch.Size([12, 5]), (5, 1)
+        return DTensor.from_local(local, mesh_of(4), [placement], shape=shape, stride=stride)
+
+    for tensor, reason in [
+        (placed(torch.zeros(12, 5), Partial()), "Partial"),
+        (placed(torch.zeros(3, 5), _StridedShard(0, split_factor=3)), "not one box"),
+        (placed(torch.zeros([6, 0, 3, 3][dist.get_rank()], 5), Shard(0)), "local shard has shape"),
+    ]:
+        with pytest.raises(RuntimeError, match=f'Cannot load "up.weight": .*{reason}'):
+            load_into({"up.weight": tensor}, path, dist.group.WORLD, strict=False)
+        assert not tensor.to_local().any()
+
+
+def test_placements_that_are_not_boxes_are_refused_by_name(ranks, path):
+    ranks.run(refuse_placements, path)
+
+
+def init_sharded(path):
+    values = torch.arange(65.0).view(13, 5)
+    for init in [
+        lambda name, tensor: values,
+        lambda name, tensor: distribute_tensor(values, mesh_of(4), [Shard(1)]),
+        lambda name, tensor: tensor.copy_(distribute_tensor(values, mesh_of(4), [Shard(0)])),
+    ]:
+        net, names = sharded("fsdp"), {"embed.weight": None, "head.weight": None}
+        load_into(net, path, dist.group.WORLD, strict=False, names=names, init=init)
+        assert torch.equal(net.head.weight.full_tensor(), values)
+
+
+def test_init_fills_dtensors(ranks, path):
+    ranks.run(init_sharded, path)
+
+
+def attach(socket, name):
+    return weightlift.attach(name, socket=socket, device=f"cpu:{dist.get_rank()}")
+
+
+def attach_as_dtensors(socket, path):
+    attachment = attach(socket, "net")
+    tensors = to_dtensors(attachment, mesh_of(2, 2))
+    assert_holds(tensors, path)
+    for name, tensor in tensors.items():
+        assert tensor.to_local().data_ptr() == attachment[name].data_ptr(), name
+    with pytest.raises(
+        ValueError, match=r"no placements on a mesh of shape \(4,\) give the shards"
+    ):
+        to_dtensors(attachment, mesh_of(4))
+    with pytest.raises(ValueError, match=r"'up\.bias' cannot be a DTensor: .* segments"):
+        to_dtensors(attach(socket, "fused"), mesh_of(2, 2))
+    with pytest.raises(ValueError, match="version 1 of net and version 1 of twin"):
+        to_dtensors(attach(socket, "twin" if dist.get_rank() == 3 else "net"), mesh_of(2, 2))
+    return {name: " ".join(map(str, tensor.placements)) for name, tensor in tensors.items()}
+
+
+def test_attached_shards_become_dtensors(ranks, path, cluster, tmp_path):
+    split, mesh = checkpoints.split, "--mesh=outer=2,inner=2"
+    tiles = [{"dim": 0, "axes": ["inner"]}, {"dim": 1, "axes": ["outer"]}]
+    rules = [
+        split("embed.weight", 0, "outer", "inner"),
+        split("up.weight", 0, "inner", "outer"),
+        split("up.bias", 0, "inner"),
+        {"match": "down.weight", "split": tiles},
+    ]
+    fused = [split("up.bias", 0, "inner", segments=[6, 6])]
+    [worker] = cluster.add_workers(1, devices="4xcpu")
+    for name, own in {"net": rules, "twin": rules, "fused": fused}.items():
+        layout = checkpoints.write_layout(tmp_path, own)
+        cluster.cli("load", path, "--hosts=1", "--name", name, mesh, "--layout", layout).succeeded()
+    expected = {
+        "embed.weight": "S(0) S(0)",
+        "up.weight": f"{_StridedShard(0, split_factor=2)} S(0)",
+        "up.bias": "R S(0)",
+        "down.weight": "S(1) S(0)",
+        "down.bias": "R R",
+    }
+    assert ranks.run(attach_as_dtensors, worker.socket, path) == [expected] * 4
