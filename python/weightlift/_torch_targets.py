@@ -1,6 +1,5 @@
 """Matches a module or state dict against a checkpoint. It changes nothing."""
 
-import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 
 from weightlift import _frameworks
 from weightlift._fill import Stored
-from weightlift._torch_tensors import is_dtensor, local, obstacle, storage_key, view_key
+from weightlift._torch_tensors import extent, is_dtensor, local, obstacle, storage_key, view_key
 
 Names = Mapping[str, str | None] | Callable[[str], str | None]
 
@@ -118,7 +117,7 @@ def local_box(tensor: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
     if (coordinate := mesh.get_coordinate()) is None:
         return (0,), (0,)
     offsets, shape = box_of(tensor.shape, tensor.placements, mesh.shape, coordinate)
-    if shape != tuple(own.shape) and (math.prod(shape) or own.numel()):
+    if shape != tuple(own.shape) and (0 not in shape or own.numel()):
         raise ValueError(
             f"its local shard has shape {list(own.shape)}, but {tensor.placements} "
             f"gives this rank {list(shape)}"
@@ -169,6 +168,9 @@ def _target(tensor: torch.Tensor, source: str, stored: Stored) -> Target:
     if tensor.dtype != dtype:
         raise ValueError(f"dtype mismatch: it is {tensor.dtype}, but stored as {dtype}")
     own = local(tensor)
+    needed = own.storage_offset() * own.element_size() + extent(own)
+    if own.numel() and needed > own.untyped_storage().nbytes():
+        raise ValueError("its storage has been freed")
     steps = zip(own.shape, own.stride(), strict=True)
     if not own.is_meta and own.numel() and any(size > 1 and not step for size, step in steps):
         raise ValueError("it is expanded, so several of its elements share their memory")

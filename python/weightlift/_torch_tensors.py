@@ -1,4 +1,4 @@
-"""What memory a tensor stands for. All of this is called with gradients off."""
+"""What memory a tensor stands for."""
 
 import sys
 from collections.abc import Hashable
@@ -12,7 +12,8 @@ def is_dtensor(tensor: torch.Tensor) -> bool:
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to_local() if is_dtensor(tensor) else tensor
+    """Not to_local(), which makes a new view each time."""
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
 
 
 def obstacle(tensor: torch.Tensor) -> str | None:
@@ -26,9 +27,6 @@ def obstacle(tensor: torch.Tensor) -> str | None:
         return "it is not a dense tensor"
     if tensor.device.type not in ("cpu", "cuda", "meta"):
         return f"it is on {tensor.device}, which is neither host memory nor a CUDA device"
-    needed = tensor.storage_offset() * tensor.element_size() + extent(tensor)
-    if tensor.numel() and needed > tensor.untyped_storage().nbytes():
-        return "its storage has been freed"
     return None
 
 

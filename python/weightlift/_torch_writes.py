@@ -15,14 +15,21 @@ Pass = tuple[str, int]
 
 
 class Writes:
-    def __init__(
-        self, targets: Sequence[Target], memory_of: Callable[[torch.Tensor], torch.Tensor]
-    ) -> None:
-        self._changed = [t for target in targets for t in (target.tensor, memory_of(target.tensor))]
+    def __init__(self) -> None:
+        self._changed: list[torch.Tensor] = []
+        self._gpus: set[torch.device] = set()
         self._temporaries: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._passes: dict[Pass, dict[str, dict[str, Shard]]] = {}  # Then by name and device.
+
+    def add(
+        self, targets: Sequence[Target], memory_of: Callable[[torch.Tensor], torch.Tensor]
+    ) -> None:
+        """Called once."""
+        # Empty shards count as changed too, so that all ranks' versions move alike.
+        self._changed = [target.tensor for target in targets]
         targets = [target for target in targets if math.prod(target.shape)]
         memories = [memory_of(target.tensor) for target in targets]
+        self._changed += memories
         overlapping = _overlapping(memories)
         turns: Counter[tuple[str, str]] = Counter()
         for index, (target, memory) in enumerate(zip(targets, memories, strict=True)):
@@ -39,17 +46,21 @@ class Writes:
             turns[target.source, device] += 1
         self._gpus = {memory.device for memory in memories if memory.is_cuda}
 
-    def begin(self) -> list[Pass]:
-        """Waits for the work that may still use the memory. Returns at least one pass."""
+    @property
+    def passes(self) -> list[Pass]:
+        """At least one."""
+        return list(self._passes) or [("cpu", 0)]
+
+    def wait_for_streams(self) -> None:
         if torch.cuda.is_initialized():
             # Host memory can be the end of a queued copy from the current device.
             host = any(kind == "cpu" for kind, _ in self._passes)
             for device in self._gpus | ({None} if host else set()):
                 torch.cuda.current_stream(device).synchronize()
-        # Now, so that a failed load counts as a change too.
+
+    def mark_changed(self) -> None:
         for tensor in self._changed:
             torch.autograd.graph.increment_version(tensor)
-        return list(self._passes) or [("cpu", 0)]
 
     def of_pass(self, kind: str, turn: int) -> tuple[list[str], dict[str, list[Shard | None]]]:
         """The devices and shards for `_fill.fill`. The pass may be only another rank's."""

@@ -73,14 +73,17 @@ def load_into(
     ranks = _fill.Alone() if group is None else _torch_group.OfProcesses(group)
     source = _fill.Source(path, variant, allow_trailing_bytes, strategy, staging_bytes)
     stored = _fill.scan(ranks, source)
+    writes = _torch_writes.Writes()
 
     def validate() -> tuple[_torch_targets.Match, _torch_meta.Materialiser]:
         match = _torch_targets.match(module_or_state_dict, stored, names, strict, init is not None)
         return match, _torch_meta.Materialiser(match, device)
 
-    def prepare() -> _torch_writes.Writes:
+    def prepare() -> list[_torch_writes.Pass]:
         meta.allocate(init)
-        return _torch_writes.Writes(match.targets, meta.memory_of)
+        writes.add(match.targets, meta.memory_of)
+        writes.wait_for_streams()
+        return writes.passes
 
     def finish() -> None:
         writes.finish()
@@ -91,8 +94,8 @@ def load_into(
     with torch.no_grad():
         match, meta = _fill.agree(ranks, validate)
         # A step of its own, since `init` may communicate.
-        writes = _fill.agree(ranks, prepare)
-        passes = {tuple(one) for own in _fill.share(ranks, writes.begin) for one in own}
+        passes = {tuple(one) for own in _fill.share(ranks, prepare) for one in own}
+        writes.mark_changed()  # Now, so that a failed load counts as a change too.
         result = Loaded(match.missing, match.unexpected)
         result.reports = []
         with _undefined_on_failure():
