@@ -5,7 +5,9 @@ import subprocess
 
 import pytest
 
+from tests.support import command
 from tools import bundle, gpu_kit
+from tools.gpu_kit_files import digests, python_package
 
 
 @pytest.fixture(scope="module")
@@ -39,8 +41,11 @@ def test_rehearsal_passes_and_says_what_it_is(kit, tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     lines = result.stdout.splitlines()
     assert lines[0].startswith("REHEARSAL")
-    steps = ("suite", "digests", "attach", "benchmark")
+    steps = ("suite", "digests", "attach", "python", "exchange", "benchmark")
     assert {f"{step}: passed" for step in steps} <= set(lines)
+    assert f"weightlift from {kit}/python" in result.stdout
+    for call in ("load", "stream", "load_into", "attach"):
+        assert f"{call} on cpu: all 8 tensors are right" in lines
     assert list(tmp_path.iterdir()) == []
 
 
@@ -52,6 +57,25 @@ def test_checks_catch_copies_that_never_arrive(kit, tmp_path, step):
     assert result.returncode == 1
     assert "are wrong" in result.stdout
     assert f"{step}: FAILED" in result.stdout
+
+
+def test_the_python_checks_catch_a_wrong_byte(tmp_path):
+    digests.write_checkpoint(tmp_path / "model")
+    file = next(tmp_path.glob("model/*.safetensors"))
+    data = bytearray(file.read_bytes())
+    data[-1] ^= 1
+    file.write_bytes(data)
+    result = command.run([*python_package.CHECKS, "cpu", tmp_path / "model"])
+    assert result.status == 1
+    assert "are wrong" in result.stderr
+
+
+def test_a_machine_without_torch_is_told_what_did_not_run(kit, tmp_path):
+    path = f"{os.environ['WEIGHTLIFT_TOOLCHAIN']}/bin:{os.environ['PATH']}"
+    result = run(kit, tmp_path, "--rehearse", "--only", "python", PATH=path)
+    assert result.returncode == 3, result.stdout + result.stderr
+    assert "has no torch" in result.stdout
+    assert "python: NOT RUN" in result.stdout
 
 
 def test_the_stand_in_cannot_pass_for_a_gpu(kit, tmp_path):

@@ -8,6 +8,7 @@ filegroup(
         "//cli:weightlift",
         "//loader/device:device_suite",
         "//loader/device/stand_in:libcuda.so.1",
+        "//python:extension",
         "//tests:attach_probe",
     ],
     visibility = ["//tests:__pkg__"],

@@ -7,6 +7,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+from tools import package
 from tools.bundle import bundle
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -20,6 +21,7 @@ PROGRAMS = {
     "cli/weightlift": "bin/weightlift",
     "loader/device/device_suite": "bin/device_suite",
     "loader/device/stand_in/libcuda.so.1": "stand_in/libcuda.so.1",
+    "python/_engine.abi3.so": "python/weightlift/_engine.abi3.so",
     "tests/attach_probe": "bin/attach_probe",
 }
 MODULES = ["bench/*.py", "bench/gpu/*.py", "tools/gpu_kit_files/*.py"]
@@ -32,6 +34,7 @@ def assemble(kit: Path) -> None:
         target = kit / "python" / module.relative_to(ROOT)
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(module, target)
+    package.copy_sources(kit / "python/weightlift")
     # So that a package named `tools` on the machine cannot take this one's place.
     (kit / "python/tools/__init__.py").touch()
     for file in ("tools/gpu_kit_files/run", "docs/gpu.md", "LICENSE"):

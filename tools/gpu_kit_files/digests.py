@@ -67,12 +67,17 @@ def write_file(path: Path, tensors: dict[str, Tensor]) -> None:
     path.write_bytes(struct.pack("<Q", len(text)) + text + data)
 
 
-def write_checkpoint(folder: Path) -> dict[str, Tensor]:
+def generate() -> dict[str, Tensor]:
+    """The same in every process."""
     generator = random.Random(0)
-    tensors = {
+    return {
         name: Tensor(dtype, shape, generator.randbytes(math.prod(shape) * ELEMENT_BYTES[dtype]))
         for name, (dtype, shape) in TENSORS.items()
     }
+
+
+def write_checkpoint(folder: Path) -> dict[str, Tensor]:
+    tensors = generate()
     folder.mkdir()
     weight_map: dict[str, str] = {}
     for number in (1, 2):

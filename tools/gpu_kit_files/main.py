@@ -1,4 +1,4 @@
-"""Runs the device suite, the digest and attach checks and the benchmark on all visible GPUs."""
+"""Runs the device suite, the checks of loads and the benchmark on all visible GPUs."""
 
 import argparse
 import os
@@ -11,10 +11,11 @@ from pathlib import Path
 from bench import checkpoints, report
 from bench.gpu import race
 from bench.process import measure
-from tools.gpu_kit_files import attach, digests
+from tools.gpu_kit_files import attach, digests, python_package
 
 KIT = Path(__file__).resolve().parents[3]
-STEPS = ["suite", "digests", "attach", "benchmark"]
+STEPS = ["suite", "digests", "attach", "python", "exchange", "benchmark"]
+PASSED, FAILED, NOT_RUN = "passed", "FAILED", "NOT RUN"
 STAND_IN_MODEL = "Stand-in GPU"
 REHEARSAL = "REHEARSAL on the stand-in driver: no GPU is used, and the speeds mean nothing."
 
@@ -71,17 +72,20 @@ def run_suite(folder: Path) -> None:
         raise RuntimeError(f"the device suite ended with status {status.returncode}")
 
 
-def passes(name: str, step: Callable[[], None]) -> bool:
+def outcome(name: str, step: Callable[[], None]) -> str:
     print(f"\n## {name}\n")
     try:
         step()
     except (RuntimeError, OSError) as error:
         print(f"FAILED: {error}")
-        return False
-    return True
+        return FAILED
+    except python_package.NotRunError as error:
+        print(f"NOT RUN: {error}. Put a python3 that has torch with CUDA first on PATH.")
+        return NOT_RUN
+    return PASSED
 
 
-def run_steps(folder: Path, only: str | None, rehearse: bool) -> dict[str, bool]:
+def run_steps(folder: Path, only: str | None, rehearse: bool) -> dict[str, str]:
     log = folder / "stand-in.log"
     if rehearse:
         use_stand_in(log)
@@ -92,18 +96,20 @@ def run_steps(folder: Path, only: str | None, rehearse: bool) -> dict[str, bool]
         uuids = find_gpus(folder, rehearse)
     except RuntimeError as error:
         print(f"FAILED: {error}")
-        return {"first load": False}
+        return {"first load": FAILED}
 
     gpus = len(uuids)
     steps: dict[str, Callable[[], None]] = {
         "suite": lambda: run_suite(folder),
         "digests": lambda: digests.run(folder, gpus),
         "attach": lambda: attach.run(folder, uuids),
+        "python": lambda: python_package.run_alone(folder, rehearse),
+        "exchange": lambda: python_package.run_exchange(folder, rehearse),
         "benchmark": lambda: race.run(folder, gpus, rounds=1 if rehearse else 5, small=rehearse),
     }
-    results = {name: passes(name, step) for name, step in steps.items() if only in (None, name)}
+    results = {name: outcome(name, step) for name, step in steps.items() if only in (None, name)}
     if rehearse:
-        results["stand-in log"] = passes("stand-in log", lambda: check_stand_in_log(log))
+        results["stand-in log"] = outcome("stand-in log", lambda: check_stand_in_log(log))
     return results
 
 
@@ -114,11 +120,13 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="gpu-kit-", dir=args.folder.resolve()) as folder:
         results = run_steps(Path(folder), args.only, args.rehearse)
     print("\n## summary\n")
-    for name, passed in results.items():
-        print(f"{name}: {'passed' if passed else 'FAILED'}")
+    for name, result in results.items():
+        print(f"{name}: {result}")
     if args.rehearse:
         print(REHEARSAL)
-    return 0 if all(results.values()) else 1
+    if FAILED in results.values():
+        return 1
+    return 3 if NOT_RUN in results.values() else 0
 
 
 if __name__ == "__main__":
