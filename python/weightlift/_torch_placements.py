@@ -17,13 +17,8 @@ def box_of(
 ) -> Box:
     """The local shard's place in the whole tensor. Raises ValueError if it is not one box."""
     held = [[range(size)] for size in shape]  # Of each dimension, the runs of indexes in order.
-    for placement, chunks, index in zip(placements, mesh_shape, coordinate, strict=True):
-        if type(placement) is Replicate:
-            continue
-        if type(placement) not in (Shard, _StridedShard):
-            raise ValueError(f"its placement {placement!r} is neither Shard nor Replicate")
-        # A strided shard is its chunk of each of several parts.
-        parts = placement.split_factor if type(placement) is _StridedShard else 1
+    for axis, parts in _cuts(placements, mesh_shape):
+        placement, chunks, index = placements[axis], mesh_shape[axis], coordinate[axis]
         runs = held[placement.dim]
         whole = range(sum(map(len, runs)))
         kept = [_chunk(_chunk(whole, parts, part), chunks, index) for part in range(parts)]
@@ -34,6 +29,29 @@ def box_of(
     if any(a.stop != b.start for runs in held for a, b in itertools.pairwise(runs)):
         raise ValueError(f"its local shard under {tuple(placements)} is not one box of the tensor")
     return tuple(runs[0].start for runs in held), sizes
+
+
+def _cuts(placements: Sequence[Placement], mesh_shape: Sequence[int]) -> list[tuple[int, int]]:
+    """The axes in the order in which they cut, and of how many parts each takes a chunk."""
+    cuts: list[tuple[int, int]] = []
+    for axis, placement in reversed(list(enumerate(placements))):
+        if type(placement) is Replicate:
+            continue
+        if type(placement) not in (Shard, _StridedShard):
+            raise ValueError(f"its placement {placement!r} is neither Shard nor Replicate")
+        parts = placement.split_factor if type(placement) is _StridedShard else 1
+        # FSDP2 says with a stride that later axes have cut first. Where the chunks are uneven, that
+        # is not the same as taking a chunk of each part.
+        ahead, position = 1, 0
+        while ahead < parts and position < len(cuts):
+            other = cuts[position][0]
+            ahead *= mesh_shape[other] if placements[other].dim == placement.dim else 1
+            position += 1
+        if ahead == parts:
+            cuts.insert(position, (axis, 1))
+        else:
+            cuts.insert(0, (axis, parts))
+    return cuts
 
 
 def placements_for(
