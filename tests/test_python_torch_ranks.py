@@ -3,6 +3,8 @@
 import functools
 import itertools
 import os
+import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +22,8 @@ import weightlift
 from tests.support import checkpoints
 from tests.support.command import total
 from tests.support.torch_ranks import Ranks
+from weightlift._torch_group import OfProcesses
+from weightlift._torch_placements import box_of
 from weightlift.torch import load_into, to_dtensors
 
 
@@ -323,3 +327,58 @@ def test_attached_shards_become_dtensors(ranks, path, cluster, tmp_path):
         "down.bias": "R R",
     }
     assert ranks.run(attach_as_dtensors, worker.socket, path) == [expected] * 4
+
+
+@pytest.mark.parametrize(
+    ("rows", "dp", "tp"), [(50257, 8, 2), (32001, 4, 2), (38, 4, 4), (3, 2, 3)]
+)
+def test_fsdp2_chunks_each_tensor_parallel_shard(rows, dp, tp):
+    def chunk(values, count, index):
+        return [*values.chunk(count), *[values[:0]] * count][index]
+
+    placements = [_StridedShard(0, split_factor=tp), Shard(0)]
+    for outer, inner in itertools.product(range(dp), range(tp)):
+        own = chunk(chunk(torch.arange(rows), tp, inner), dp, outer).tolist()
+        [start], [size] = box_of([rows], placements, [dp, tp], [outer, inner])
+        assert list(range(start, start + size)) == own
+
+
+def interrupted_between_steps(path):
+    gather, calls = OfProcesses.all_gather, itertools.count()
+
+    def outcome(turn):
+        def interrupting(self, data):
+            if self.rank == turn % 2 and next(calls) == turn // 2:
+                signal.raise_signal(signal.SIGINT)
+            return gather(self, data)
+
+        with mock.patch.object(OfProcesses, "all_gather", interrupting):
+            try:
+                load_into(Net(), path, dist.group.WORLD)
+            except (KeyboardInterrupt, RuntimeError) as error:
+                return type(error).__name__
+        return "loaded"
+
+    outcomes = []
+    for turn in 0, 3, 12:  # The last is just before rank 0 would start to coordinate.
+        calls = itertools.count()
+        outcomes.append(outcome(turn))
+    return outcomes
+
+
+def test_ctrl_c_between_steps_reaches_every_rank(ranks, path):
+    seen = ranks.run(interrupted_between_steps, path)
+    for outcomes, victim in zip(zip(*seen, strict=True), (0, 1, 0), strict=True):
+        expected = ["KeyboardInterrupt" if rank == victim else "RuntimeError" for rank in range(4)]
+        assert list(outcomes) == expected
+
+
+def with_a_bad_option_on_rank_0(path):
+    strategy = "exchang" if dist.get_rank() == 0 else "auto"
+    with pytest.raises(ValueError, match="no strategy") as caught:
+        load_into(Net(), path, dist.group.WORLD, strategy=strategy, staging_bytes="1M")
+    return str(caught.value)
+
+
+def test_a_bad_option_is_refused_on_all_before_any_write(ranks, path):
+    assert not any("undefined" in text for text in ranks.run(with_a_bad_option_on_rank_0, path))

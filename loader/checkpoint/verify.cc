@@ -1,5 +1,7 @@
 #include "loader/checkpoint/verify.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <string_view>
 
@@ -14,6 +16,15 @@
 
 namespace weightlift {
 namespace {
+
+// Each file takes up to two descriptors, and a sharded save can have thousands. The limit may be
+// that of a program that has us as a library, so it is left alone where it will do.
+void MakeRoomForFiles(size_t files) {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || 4 * files <= limit.rlim_cur) return;
+  limit.rlim_cur = std::min<rlim_t>(limit.rlim_max, limit.rlim_cur + 2 * files);
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
 
 absl::Status Differs(const File& file, std::string_view how) {
   return absl::FailedPreconditionError(absl::StrCat(
@@ -45,6 +56,7 @@ absl::StatusOr<std::vector<std::unique_ptr<File>>> OpenVerified(Storage& storage
   std::ranges::sort(unique);
   unique.erase(std::ranges::unique(unique).begin(), unique.end());
   CHECK_LT(unique.back(), stored.size());
+  MakeRoomForFiles(stored.size());
 
   const auto lacked = [&](const absl::Status& status) {
     return options.may_lack && absl::IsNotFound(status);

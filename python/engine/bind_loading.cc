@@ -45,6 +45,10 @@ PyObject* Contents(PyObject* self, PyObject* /*arguments*/) {
   return ContentsOf(*CheckpointObject::Of(self));
 }
 
+PyObject* Fingerprint(PyObject* self, PyObject* /*arguments*/) {
+  return ToPython(CheckpointObject::Of(self)->fingerprint);
+}
+
 PyObject* LoadMethod(PyObject* self, PyObject* arguments) {
   LocalLoad::Options options;
   if (PyArg_ParseTuple(arguments, "O&O&O&", TextArgument, &options.devices.emplace_back(),
@@ -122,6 +126,7 @@ bool AddLoading(PyObject* module) {
   static PyMethodDef functions[] = {
       MethodOf<ScanFunction>("scan"), MethodOf<AllocateFunction>("allocate"), {}};
   static PyMethodDef checkpoint_methods[] = {MethodOf<Contents>("contents"),
+                                             MethodOf<Fingerprint>("fingerprint"),
                                              MethodOf<LoadMethod>("load"),
                                              MethodOf<StreamMethod>("stream"),
                                              {}};

@@ -1,7 +1,5 @@
 #include "python/engine/local_load.h"
 
-#include <sys/resource.h>
-
 #include <algorithm>
 #include <utility>
 
@@ -15,18 +13,6 @@
 #include "loader/storage/local_storage.h"
 
 namespace weightlift {
-namespace {
-
-// Each file takes up to two descriptors, and a sharded save can have thousands. The limit is the
-// program's own, so it is left alone where it will do.
-void MakeRoomForFiles(size_t files) {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || 4 * files <= limit.rlim_cur) return;
-  limit.rlim_cur = std::min<rlim_t>(limit.rlim_max, limit.rlim_cur + 2 * files);
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
-
-}  // namespace
 
 absl::StatusOr<LocalCheckpoint> LocalCheckpoint::Read(std::string path,
                                                       const ScanOptions& options) {
@@ -35,7 +21,8 @@ absl::StatusOr<LocalCheckpoint> LocalCheckpoint::Read(std::string path,
   for (std::string& warning : scan.warnings) warning = Printable(warning);
   return LocalCheckpoint{.path = std::move(path),
                          .manifest = std::make_shared<const Manifest>(std::move(scan.manifest)),
-                         .warnings = std::move(scan.warnings)};
+                         .warnings = std::move(scan.warnings),
+                         .fingerprint = std::move(scan.fingerprint)};
 }
 
 absl::StatusOr<std::unique_ptr<LocalLoad>> LocalLoad::Prepare(const LocalCheckpoint& checkpoint,
@@ -53,7 +40,6 @@ absl::StatusOr<std::unique_ptr<LocalLoad>> LocalLoad::Prepare(const LocalCheckpo
   WL_ASSIGN_OR_RETURN(load->plan, MakePlan(checkpoint.manifest, spec, {shape}, plan_options));
   WL_ASSIGN_OR_RETURN(load->host, HostPlan::Create(*load->plan, 0));
   load->storage = NewLocalStorage();
-  MakeRoomForFiles(load->host->files().size());
   WL_ASSIGN_OR_RETURN(load->files, OpenVerified(*load->storage, checkpoint.path,
                                                 *checkpoint.manifest, load->host->files()));
   for (const uint32_t i : load->host->files()) {

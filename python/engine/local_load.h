@@ -21,6 +21,7 @@ struct LocalCheckpoint {
   std::string path;
   std::shared_ptr<const Manifest> manifest;
   std::vector<std::string> warnings;
+  std::string fingerprint;
 };
 
 // Planned, with its files and devices open. Each device gets every tensor, and the plan's targets

@@ -47,6 +47,9 @@ class Checkpoint:
     """A checkpoint whose headers have been read. Host memory is aligned to `alignment`."""
 
     def __new__(cls, path: str, variant: str, allow_trailing_bytes: bool, /) -> Checkpoint: ...
+    def fingerprint(self) -> str:
+        """Differs between two scans if a file was changed or replaced in between."""
+
     def contents(self) -> tuple[list[_Tensor], list[str]]:
         """The tensors in file order, and the warnings."""
 

@@ -1,15 +1,17 @@
 """Fills memory that a framework owns, on one process or on all of a group as one job."""
 
 import builtins
+import contextlib
 import json
+import mmap
 import os
 import socket
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from weightlift import _engine, _network
+from weightlift import _arguments, _engine, _interrupts, _network
 
 T = TypeVar("T")
 
@@ -65,29 +67,37 @@ class Source:
     variant: str | None = None
     allow_trailing_bytes: bool = False
     strategy: str = "auto"
-    staging_bytes: int | None = None
+    staging_bytes: int | str | None = None
 
 
-def share(group: Group, step: Callable[[], Any]) -> list[Any]:
-    """Every rank's result of `step`, which is fit for JSON. An error on one is raised on all."""
+def share(
+    group: Group, step: Callable[[], Any], undo: Callable[[], None] = lambda: None
+) -> list[Any]:
+    """Every rank's result of `step`, which is fit for JSON. An error on one is raised on all.
+
+    A rank that fails calls `undo` before it waits for the others.
+    """
+    if group.size == 1:
+        return [step()]
     error: BaseException | None = None
     try:
-        word = {"result": step()}
+        with _interrupts.allowed():
+            word = {"result": step()}
     except BaseException as caught:  # Also Ctrl-C, or the others would wait for this rank.
-        if group.size == 1:
-            raise
         error = caught
         kind = next(cls for cls in type(caught).__mro__ if cls.__module__ == "builtins")
         word = {"error": kind.__name__, "message": str(caught) or type(caught).__name__}
-    if group.size == 1:
-        return [word["result"]]
+        undo()
     words = [json.loads(data) for data in group.all_gather(json.dumps(word).encode())]
-    if error is not None:
-        raise error
     # Rank 0 comes last: as the coordinator, it also fails whenever another does.
-    for rank in [*range(1, group.size), 0]:
-        if "error" in words[rank]:
-            raise _rebuilt(words[rank]["error"], f"rank {rank} failed: {words[rank]['message']}")
+    failed = [rank for rank in [*range(1, group.size), 0] if "error" in words[rank]]
+    if 0 in failed and words[0]["error"] != "TimeoutError":
+        # It did not wait for those that could not reach it, so they have only its failure to tell.
+        failed = [rank for rank in failed if rank == 0 or words[rank]["error"] != "ConnectionError"]
+    if error is not None and group.rank in failed:
+        raise error
+    for rank in failed:
+        raise _rebuilt(words[rank]["error"], f"rank {rank} failed: {words[rank]['message']}")
     return [word["result"] for word in words]
 
 
@@ -111,6 +121,7 @@ def scan(group: Group, source: Source) -> dict[str, Stored]:
     missing: list[FileNotFoundError] = []
 
     def look(rank: int) -> Any:
+        _spec(source)  # Refuses bad options.
         if group.rank != rank:
             return None
         try:
@@ -126,6 +137,28 @@ def scan(group: Group, source: Source) -> dict[str, Stored]:
         if found is not None:
             return {name: Stored(dtype, tuple(shape)) for name, dtype, shape in found}
     raise FileNotFoundError(share(group, lambda: [str(error) for error in missing])[0][0])
+
+
+@contextlib.contextmanager
+def one_version(group: Group, source: Source) -> Iterator[None]:
+    """Around several calls of `fill`: an error at the end if the checkpoint has changed meanwhile."""
+
+    def fingerprint() -> str:
+        with contextlib.suppress(FileNotFoundError):
+            options = source.variant or "", source.allow_trailing_bytes
+            return _engine.Checkpoint(os.fspath(source.path), *options).fingerprint()
+        return ""
+
+    before = share(group, fingerprint)
+    yield
+    if share(group, fingerprint) != before:
+        raise OSError(f"{source.path} changed during the load; load it when nothing writes to it")
+
+
+def check_room(device: str, size: int) -> None:
+    """MemoryError unless that much fits. Host memory counts as free until it is written to."""
+    if device.startswith("cpu"):
+        _engine.allocate(device, [size], 1)
 
 
 def fill(
@@ -160,7 +193,8 @@ def fill(
             for shard in shards.get(name, nowhere)
         ]
         boxes = json.dumps({"kinds": kinds})
-        run = share(group, lambda: job.run(offers[0][0], _spec(source), boxes, addresses))
+        spec = _spec(source)
+        run = share(group, lambda: job.run(offers[0][0], spec, boxes, addresses), job.close)
     finally:
         job.close()
     report: dict[str, Any] = json.loads(run[0])
@@ -170,13 +204,18 @@ def fill(
 
 
 def _spec(source: Source) -> str:
+    if source.strategy not in ("auto", "local", "exchange"):
+        raise ValueError(f"there is no strategy {source.strategy!r}; use auto, local or exchange")
+    staging_bytes = _arguments.size(source.staging_bytes)
+    if staging_bytes is not None and staging_bytes < mmap.PAGESIZE:
+        raise ValueError(f"staging_bytes must be at least {mmap.PAGESIZE}")
     return json.dumps(
         {
             "checkpoint": os.fspath(source.path),
             "variant": source.variant,
             "allow_trailing_bytes": source.allow_trailing_bytes,
             "strategy": source.strategy,
-            "staging_bytes": source.staging_bytes,
+            "staging_bytes": staging_bytes,
         }
     )
 

@@ -38,7 +38,10 @@ class Memory:
         order = {name: number for number, name in enumerate(stored)}
         distinct = dict.fromkeys(piece for own in self._pieces for piece in own.values())
         self._buffers: dict[_Piece, _engine.Buffer] = {}
-        for device, sizes in _regions(sorted(distinct, key=lambda p: order[p.name]), stored):
+        regions = list(_regions(sorted(distinct, key=lambda p: order[p.name]), stored))
+        if regions:
+            _fill.check_room(regions[0][0], sum(sum(sizes.values()) for _, sizes in regions))
+        for device, sizes in regions:
             buffers = _engine.allocate(device, [*sizes.values()], ALIGNMENT[device.split(":")[0]])
             self._buffers.update(zip(sizes, buffers, strict=True))
 

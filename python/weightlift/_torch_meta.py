@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-from weightlift import _engine, _frameworks
+from weightlift import _engine, _fill, _frameworks
 from weightlift._torch_targets import Match, Slot, local_box, quoted
 from weightlift._torch_tensors import is_dtensor, local, storage_key, view_key
 
@@ -30,6 +30,8 @@ class Materialiser:
         for tensor in tensors:
             if tensor.is_meta:
                 by_storage.setdefault(storage_key(tensor), {})[view_key(tensor)] = local(tensor)
+        total = sum(_bytes_of(views) for views in by_storage.values())
+        _fill.check_room(f"{self._device.type}:0", total)
         for views in by_storage.values():
             self._allocate_storage(views)
         for slot in self._match.counters:
@@ -57,10 +59,7 @@ class Materialiser:
                     slot.holder[slot.key] = new
 
     def _allocate_storage(self, views: dict[Hashable, torch.Tensor]) -> None:
-        first = next(iter(views.values()))
-        # Several views go on sharing. One alone may be a small part of its storage.
-        shared = len(views) > 1
-        storage = self._storage(first.untyped_storage().nbytes() if shared else first.nbytes)
+        shared, storage = len(views) > 1, self._storage(_bytes_of(views))
         for key, view in views.items():
             like = view if shared or view.is_contiguous() else torch.empty_like(view)
             tensor = torch.empty(0, dtype=view.dtype, device=self._device)
@@ -88,6 +87,12 @@ class Materialiser:
         memory.copy_(written)
         moved = written.data_ptr() != raw.data_ptr()
         return moved or not raw.numel() or bool(raw.ne(UNWRITTEN).any())
+
+
+def _bytes_of(views: dict[Hashable, torch.Tensor]) -> int:
+    """Several views go on sharing their storage. One alone may be a small part of its own."""
+    first = next(iter(views.values()))
+    return int(first.untyped_storage().nbytes() if len(views) > 1 else first.nbytes)
 
 
 def _default_device(match: Match) -> torch.device:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from weightlift import _fill, _jax_group, _jax_leaves, _jax_memory, _jax_resident
+from weightlift import _fill, _interrupts, _jax_group, _jax_leaves, _jax_memory, _jax_resident
 
 if TYPE_CHECKING:
     from weightlift import Attachment
@@ -22,7 +22,7 @@ def load(
     variant: str | None = None,
     allow_trailing_bytes: bool = False,
     strategy: str = "auto",
-    staging_bytes: int | None = None,
+    staging_bytes: int | str | None = None,
 ) -> Any:
     """Returns `abstract_tree` with each leaf replaced by its tensor, sharded as the leaf says.
 
@@ -37,13 +37,14 @@ def load(
     entries, structure = jax.tree_util.tree_flatten_with_path(abstract_tree)
     group = _jax_group.owners(_jax_leaves.mesh_devices(value for _, value in entries))
     source = _fill.Source(path, variant, allow_trailing_bytes, strategy, staging_bytes)
-    stored = _fill.scan(group, source)
-    leaves = _fill.agree(group, lambda: _jax_leaves.examine(entries, names, stored))
-    _jax_leaves.check_same_everywhere(group, leaves)
-    memory = _fill.agree(group, lambda: _jax_memory.Memory(leaves, stored))
-    if any(_fill.share(group, lambda: bool(memory.shards))):
-        _fill.fill(group, source, stored, memory.devices, memory.shards)
-    return structure.unflatten(_fill.agree(group, memory.take_arrays))
+    with _interrupts.deferred(group.size):
+        stored = _fill.scan(group, source)
+        leaves = _fill.agree(group, lambda: _jax_leaves.examine(entries, names, stored))
+        _jax_leaves.check_same_everywhere(group, leaves)
+        memory = _fill.agree(group, lambda: _jax_memory.Memory(leaves, stored))
+        if any(_fill.share(group, lambda: bool(memory.shards))):
+            _fill.fill(group, source, stored, memory.devices, memory.shards)
+        return structure.unflatten(_fill.agree(group, memory.take_arrays))
 
 
 def to_global(attachments: Iterable["Attachment"], mesh: jax.sharding.Mesh) -> dict[str, jax.Array]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from weightlift import _fill, _torch_group, _torch_meta, _torch_targets, _torch_writes
+from weightlift import _fill, _interrupts, _torch_group, _torch_meta, _torch_targets, _torch_writes
 from weightlift._torch_meta import Init
 from weightlift._torch_targets import Names
 
@@ -49,7 +49,7 @@ def load_into(
     variant: str | None = None,
     allow_trailing_bytes: bool = False,
     strategy: str = "auto",
-    staging_bytes: int | None = None,
+    staging_bytes: int | str | None = None,
 ) -> Loaded:
     """Writes a checkpoint into the tensors' own storage, each DTensor getting its local shard.
 
@@ -58,7 +58,7 @@ def load_into(
     changed. An error after that point says that the contents are undefined.
 
     Args:
-        group: All its ranks make this call and load as one job, which reads the checkpoint once.
+        group: All its ranks make this call and load as one job, which reads shared storage once.
             An error on one is raised on all. With None this process loads alone and waits for
             nobody, even if it has DTensors.
         strict: Whether missing and unexpected keys are errors. Tied tensors need one stored name.
@@ -72,7 +72,6 @@ def load_into(
     """
     ranks = _fill.Alone() if group is None else _torch_group.OfProcesses(group)
     source = _fill.Source(path, variant, allow_trailing_bytes, strategy, staging_bytes)
-    stored = _fill.scan(ranks, source)
     writes = _torch_writes.Writes()
 
     def validate() -> tuple[_torch_targets.Match, _torch_meta.Materialiser]:
@@ -91,7 +90,8 @@ def load_into(
         if isinstance(module_or_state_dict, torch.nn.Module):
             _run_post_hooks(module_or_state_dict, result)
 
-    with torch.no_grad():
+    with torch.no_grad(), _interrupts.deferred(ranks.size):
+        stored = _fill.scan(ranks, source)
         match, meta = _fill.agree(ranks, validate)
         # A step of its own, since `init` may communicate.
         passes = {tuple(one) for own in _fill.share(ranks, prepare) for one in own}
@@ -99,9 +99,10 @@ def load_into(
         result = Loaded(match.missing, match.unexpected)
         result.reports = []
         with _undefined_on_failure():
-            for kind, turn in sorted(passes, key=lambda one: (one[0] == "cpu", one[1])):
-                devices, shards = writes.of_pass(kind, turn)
-                result.reports.append(_fill.fill(ranks, source, stored, devices, shards))
+            with _fill.one_version(ranks, source) if len(passes) > 1 else contextlib.nullcontext():
+                for kind, turn in sorted(passes, key=lambda one: (one[0] == "cpu", one[1])):
+                    devices, shards = writes.of_pass(kind, turn)
+                    result.reports.append(_fill.fill(ranks, source, stored, devices, shards))
             _fill.agree(ranks, finish)
     return result
 
