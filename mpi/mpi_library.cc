@@ -2,13 +2,19 @@
 
 #include <dlfcn.h>
 
+#include <cstdlib>
+
 #include "absl/strings/str_cat.h"
 
 namespace weightlift {
 
 absl::StatusOr<MpiLibrary> LoadMpi() {
   // Global, since its plug-ins look for its symbols.
-  void* library = dlopen("libmpi.so.40", RTLD_LAZY | RTLD_GLOBAL);
+  constexpr int kFlags = RTLD_LAZY | RTLD_GLOBAL;
+  // Open MPI 5's mpirun says where its own library is, which need not be on any search path.
+  const char* folder = std::getenv("OMPI_LIBDIR_LOC");
+  void* library = folder ? dlopen(absl::StrCat(folder, "/libmpi.so.40").c_str(), kFlags) : nullptr;
+  if (library == nullptr) library = dlopen("libmpi.so.40", kFlags);
   bool complete = library != nullptr;
   const auto find = [&]<typename T>(const char* name, T& target) {
     if (complete) target = reinterpret_cast<T>(dlsym(library, name));
