@@ -1,0 +1,111 @@
+"""Builds the wheel: the Python package and the command, with the libraries that they need."""
+
+import argparse
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+
+from pyproject_metadata import StandardMetadata
+
+from tools import bundle, package
+from tools.package import EXTENSION, ROOT
+
+TAG = "cp310-abi3-manylinux_2_28_x86_64"
+TARGETS = ["//cli:weightlift", "//python:extension"]
+# From bazel-bin to the package.
+BINARIES = {"cli/weightlift": "_bin/weightlift", f"python/{EXTENSION}": EXTENSION}
+
+
+@contextlib.contextmanager
+def built(isolated: bool) -> Iterator[Path]:
+    """Bazel's folder of outputs."""
+
+    def bazel(*args: str) -> None:
+        command = ["bazel", *args, "--show_result=0", *TARGETS]
+        if status := subprocess.run(command, cwd=ROOT, stdout=sys.stderr, check=False).returncode:
+            sys.exit(status)
+
+    if not isolated:
+        bazel("build")
+        yield ROOT / "bazel-bin"
+        return
+    with tempfile.TemporaryDirectory(prefix="build-", dir=os.environ["WEIGHTLIFT_CACHE"]) as folder:
+        bazel("--batch", f"--output_base={folder}/base", "build", f"--symlink_prefix={folder}/")
+        yield Path(folder, "bin")
+
+
+def copy_licences(libraries: set[Path], folder: Path) -> None:
+    """Those of the packages that the libraries come from, and of the header-only ones."""
+    for prefix in (Path(os.environ[f"WEIGHTLIFT_{name}"]) for name in ("TOOLCHAIN", "HEADERS")):
+        wanted = {os.path.relpath(library, prefix.resolve()) for library in libraries}
+        for file in prefix.glob("conda-meta/*.json"):
+            record = json.loads(file.read_text())
+            if record["name"] not in ("cli11", "dlpack") and wanted.isdisjoint(record["files"]):
+                continue
+            target = folder / record["name"]
+            target.mkdir(parents=True)
+            (target / "SPDX").write_text(f"{record['license']}\n")
+            origin = Path(record["extracted_package_dir"])
+            for texts in (origin / "info/licenses", origin / "share/licenses"):
+                if texts.is_dir():
+                    shutil.copytree(texts, target, dirs_exist_ok=True)
+
+
+def write_metadata(tree: Path) -> Path:
+    """Returns the .dist-info folder."""
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    project = StandardMetadata.from_pyproject(settings, ROOT)
+    info = tree / f"{project.name}-{project.version}.dist-info"
+    (info / "licenses").mkdir(parents=True)
+    for licence in project.license_files or []:
+        shutil.copyfile(ROOT / licence, info / "licenses" / licence)
+    (info / "METADATA").write_bytes(project.as_rfc822().as_bytes())
+    (info / "WHEEL").write_text(
+        f"Wheel-Version: 1.0\nGenerator: weightlift\nRoot-Is-Purelib: false\nTag: {TAG}\n"
+    )
+    scripts = "".join(f"{name} = {target}\n" for name, target in project.scripts.items())
+    (info / "entry_points.txt").write_text(f"[console_scripts]\n{scripts}")
+    return info
+
+
+def assemble(outputs: Path, tree: Path) -> None:
+    folder = tree / "weightlift"
+    package.copy_sources(folder)
+    binaries = {outputs / source: folder / target for source, target in BINARIES.items()}
+    bundle.bundle(binaries, folder / "_lib")
+    libraries = {path for binary in binaries for path in bundle.libraries_of(binary).values()}
+    copy_licences(libraries, write_metadata(tree) / "licenses")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./run wheel", description=__doc__)
+    parser.add_argument(
+        "--folder", type=Path, default=ROOT / "dist", help="where to put it, from the root"
+    )
+    parser.add_argument(
+        "--isolated",
+        action="store_true",
+        help="leave no Bazel server and no outputs behind, except in the disk cache",
+    )
+    args = parser.parse_args()
+    for number in (signal.SIGHUP, signal.SIGTERM):  # So that temporary folders are removed.
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    args.folder.mkdir(parents=True, exist_ok=True)
+    with built(args.isolated) as outputs, tempfile.TemporaryDirectory(dir=args.folder) as scratch:
+        tree = Path(scratch, "tree")
+        assemble(outputs, tree)
+        bundle.output_of(sys.executable, "-m", "wheel", "pack", "--dest-dir", scratch, tree)
+        (wheel,) = Path(scratch).glob("*.whl")
+        print(wheel.replace(args.folder / wheel.name))
+
+
+if __name__ == "__main__":
+    main()
