@@ -141,7 +141,7 @@ def scan(group: Group, source: Source) -> dict[str, Stored]:
 
 @contextlib.contextmanager
 def one_version(group: Group, source: Source) -> Iterator[None]:
-    """Around several calls of `fill`: an error at the end if the checkpoint has changed meanwhile."""
+    """Around several calls of `fill`: an error at the end if the checkpoint has changed."""
 
     def fingerprint() -> str:
         with contextlib.suppress(FileNotFoundError):
