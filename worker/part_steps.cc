@@ -181,7 +181,7 @@ void Part::Enter(Phase phase, std::optional<internal::WorkerMessage> answer) {
   {
     const std::scoped_lock lock(mutex_);
     phase_ = std::max(phase_, phase);
-    if (answer.has_value()) answers_[answer->body_case()] = *std::move(answer);
+    if (answer.has_value()) answers_[answer->body_case()].Swap(&*answer);
     // Both hold the whole manifest.
     if (phase_ > internal::Part::SCANNED) {
       prepare_.reset();

@@ -81,7 +81,7 @@ TEST(Duties, GoOnlyToHostsThatMayRead) {
   const auto [duties, traffic] = AssignDuties(ExchangePlan(plan), odd);
   for (const Duty& duty : duties) EXPECT_EQ(duty.sender % 2, 1);
   EXPECT_EQ(traffic[0].received_bytes, kGiB / 4);
-  EXPECT_NEAR(traffic[1].storage_bytes, kGiB / 2, 0.05 * kGiB);
+  EXPECT_NEAR(traffic[1].storage_bytes, 0.5 * kGiB, 0.05 * kGiB);
   EXPECT_EQ(traffic[1].storage_bytes + traffic[3].storage_bytes, kGiB);
 }
 

@@ -145,7 +145,7 @@ class Job final : public FillJob {
                            const std::stop_token& stop) {
     const std::pair<std::string, std::string> parts = absl::StrSplit(invitation, ' ');
     WL_ASSIGN_OR_RETURN(NetworkAddress address, NetworkAddress::Parse(parts.first));
-    const absl::Status served =
+    absl::Status served =
         ServeOnce(worker, waker, {.address = std::move(address), .token = parts.second}, stop);
     if (served.ok() || stop.stop_requested()) return served;
     return absl::UnavailableError(
