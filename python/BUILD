@@ -6,6 +6,7 @@ cc_library(
         "//coordinator",
         "//coordinator/server",
         "//loader/device:devices",
+        "//loader/request",
         "//loader/storage:local_storage",
         "//proto:boxes",
         "//worker",

@@ -84,11 +84,7 @@ absl::Status HostFiles::OpenScanned(std::span<const uint32_t> wanted) {
   lock.lock();
   for (const uint32_t i : closed) {
     if (files_[i] != nullptr) continue;
-    if (!HasScannedIdentity(*opened[i], manifest_->files()[i])) {
-      return absl::DataLossError(absl::StrCat(
-          Printable(opened[i]->path()),
-          " changed after its header was read; load it when nothing is writing to it"));
-    }
+    WL_RETURN_IF_ERROR(CheckStillScanned(*opened[i], manifest_->files()[i]));
     files_[i] = std::move(opened[i]);
   }
   return absl::OkStatus();

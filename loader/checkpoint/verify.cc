@@ -83,6 +83,13 @@ absl::StatusOr<std::vector<std::unique_ptr<File>>> OpenVerified(Storage& storage
   return files;
 }
 
+absl::Status CheckStillScanned(const File& file, const StoredFile& stored) {
+  if (HasScannedIdentity(file, stored)) return absl::OkStatus();
+  return absl::DataLossError(
+      absl::StrCat(Printable(file.path()),
+                   " changed after its header was read; load it when nothing is writing to it"));
+}
+
 absl::StatusOr<std::vector<uint64_t>> HashSamples(const Manifest& manifest,
                                                   std::span<const std::unique_ptr<File>> files,
                                                   std::span<const uint32_t> wanted,

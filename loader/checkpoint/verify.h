@@ -36,6 +36,9 @@ inline bool HasScannedIdentity(const File& file, const StoredFile& stored) {
   return !stored.identity.empty() && file.identity() == stored.identity;
 }
 
+// For a process that has itself scanned the file: DATA_LOSS unless it still is that one.
+absl::Status CheckStillScanned(const File& file, const StoredFile& stored);
+
 // The hash of a sample of each of the `wanted` files, in that order: see sample.h. `files` is by
 // index in the manifest, and has those.
 absl::StatusOr<std::vector<uint64_t>> HashSamples(const Manifest& manifest,

@@ -77,4 +77,8 @@ std::string ToJson(const google::protobuf::Message& message) {
   return json;
 }
 
+absl::Status ReadJson(std::string_view json, google::protobuf::Message& into) {
+  return google::protobuf::json::JsonStringToMessage(json, &into);
+}
+
 }  // namespace weightlift

@@ -4,8 +4,10 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 #include "absl/status/statusor.h"
+#include "loader/base/status.h"
 #include "loader/device/device_spec.h"
 #include "loader/plan/plan.h"
 #include "loader/storage/storage.h"
@@ -26,5 +28,14 @@ absl::StatusOr<v1::Report> DryRun(Storage& storage, const std::string& checkpoin
 
 // With the proto's field names, and fields at their defaults too.
 std::string ToJson(const google::protobuf::Message& message);
+
+absl::Status ReadJson(std::string_view json, google::protobuf::Message& into);
+
+template <typename Message>
+absl::StatusOr<Message> FromJson(std::string_view json) {
+  Message message;
+  WL_RETURN_IF_ERROR(ReadJson(json, message));
+  return message;
+}
 
 }  // namespace weightlift

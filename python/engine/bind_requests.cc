@@ -1,5 +1,4 @@
 // What _engine offers for dry runs, and for calls to a coordinator.
-#include <google/protobuf/json/json.h>
 #include "python/engine/glue.h"
 
 #include <mutex>
@@ -14,13 +13,6 @@
 
 namespace weightlift {
 namespace {
-
-template <typename Message>
-absl::StatusOr<Message> FromJson(const std::string& json) {
-  Message message;
-  WL_RETURN_IF_ERROR(google::protobuf::json::JsonStringToMessage(json, &message));
-  return message;
-}
 
 template <typename Message>
 absl::StatusOr<std::string> AsJson(const absl::StatusOr<Message>& message) {

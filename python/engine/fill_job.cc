@@ -1,7 +1,5 @@
 #include "python/engine/fill_job.h"
 
-#include <google/protobuf/util/json_util.h>
-
 #include <future>
 #include <utility>
 
@@ -13,6 +11,7 @@
 #include "loader/base/clock.h"
 #include "loader/base/status.h"
 #include "loader/device/device_spec.h"
+#include "loader/request/request.h"
 #include "loader/storage/local_storage.h"
 #include "worker/link/link.h"
 #include "worker/transport/peer_address.h"
@@ -20,21 +19,6 @@
 
 namespace weightlift {
 namespace {
-
-template <typename Message>
-absl::StatusOr<Message> FromJson(std::string_view json) {
-  Message message;
-  WL_RETURN_IF_ERROR(google::protobuf::util::JsonStringToMessage(json, &message));
-  return message;
-}
-
-absl::StatusOr<std::string> ToJson(const v1::Report& report) {
-  std::string json;
-  WL_RETURN_IF_ERROR(google::protobuf::util::MessageToJsonString(
-      report, &json,
-      {.always_print_fields_with_no_presence = true, .preserve_proto_field_names = true}));
-  return json;
-}
 
 absl::StatusOr<Destinations> DestinationsOf(const internal::Boxes& boxes,
                                             std::span<const Address> addresses, size_t devices) {

@@ -1,9 +1,7 @@
 #include "python/engine/local_load.h"
 
-#include <algorithm>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/checkpoint/verify.h"
@@ -43,10 +41,7 @@ absl::StatusOr<std::unique_ptr<LocalLoad>> LocalLoad::Prepare(const LocalCheckpo
   WL_ASSIGN_OR_RETURN(load->files, OpenVerified(*load->storage, checkpoint.path,
                                                 *checkpoint.manifest, load->host->files()));
   for (const uint32_t i : load->host->files()) {
-    if (HasScannedIdentity(*load->files[i], checkpoint.manifest->files()[i])) continue;
-    return absl::DataLossError(
-        absl::StrCat(Printable(load->files[i]->path()),
-                     " changed after its header was read; load it when nothing is writing to it"));
+    WL_RETURN_IF_ERROR(CheckStillScanned(*load->files[i], checkpoint.manifest->files()[i]));
   }
   for (const DeviceInfo& info : found) {
     WL_ASSIGN_OR_RETURN(load->devices.emplace_back(), OpenDevice(info));
