@@ -21,6 +21,8 @@ std::optional<Block> BlockStream::Next() {
   Block block{.file = source_->file, .range = {.begin = pending_.begin, .end = pending_.begin}};
   latest_put_.assign(host_.devices().size(), std::nullopt);
   uint64_t limit = RoundDown(pending_.begin, kPageBytes) + host_.staging().block_bytes;
+  // The page cache is filled fastest by whole huge pages.
+  if (host_.staging().block_bytes >= 2 * kHugePageBytes) limit = RoundDown(limit, kHugePageBytes);
   do {
     Take(std::min(pending_.end, limit), block);
     if (block.puts.size() >= kEnoughPuts) limit = RoundUp(block.range.end, kPageBytes);

@@ -13,6 +13,7 @@ cc_library(
     name = "local_file",
     srcs = [
         "cache_probe.cc",
+        "huge_fetch.cc",
         "local_file.cc",
         "medium.cc",
         "thread_queue.cc",
@@ -20,6 +21,7 @@ cc_library(
     ],
     hdrs = [
         "cache_probe.h",
+        "huge_fetch.h",
         "local_file.h",
         "local_queues.h",
         "medium.h",

@@ -159,7 +159,11 @@ LocalRead::LocalRead(const File& file, Route route, uint64_t offset, Scatter int
     : file_(&dynamic_cast<const LocalFile&>(file)),
       direct_(route == Route::kDirect),
       offset_(offset),
-      into_(ToIovecs(into)) {}
+      into_(ToIovecs(into)) {
+  if (!direct_ && file_->medium_ == Medium::kDisk) {
+    fetch_ = HugeFetch(fd(), offset, TotalBytes(into_));
+  }
+}
 
 absl::Status LocalRead::Complete(int64_t result, Fallbacks& fallbacks) const {
   if (result < 0) {

@@ -11,6 +11,7 @@
 
 #include "loader/base/descriptor.h"
 #include "loader/storage/cache_probe.h"
+#include "loader/storage/huge_fetch.h"
 #include "loader/storage/medium.h"
 #include "loader/storage/storage.h"
 
@@ -69,6 +70,8 @@ class LocalRead {
   bool direct() const { return direct_; }
   uint64_t offset() const { return offset_; }
   const std::vector<iovec>& into() const { return into_; }
+  // To be done before the read.
+  const HugeFetch& fetch() const { return fetch_; }
 
   // Takes the bytes read or a negated errno. Whatever the call left undone, through a short count
   // or by refusing direct I/O, is read now.
@@ -79,6 +82,7 @@ class LocalRead {
   bool direct_ = false;
   uint64_t offset_ = 0;
   std::vector<iovec> into_;
+  HugeFetch fetch_;
 };
 
 }  // namespace weightlift

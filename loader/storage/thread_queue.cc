@@ -1,3 +1,4 @@
+#include <sys/mman.h>
 #include <sys/uio.h>
 
 #include <cerrno>
@@ -24,6 +25,7 @@ class ThreadQueue final : public ReadQueue {
                       Scatter into) override {
     // A thread costs microseconds to start, and a cold read takes milliseconds.
     const auto work = [this, tag, read = LocalRead(file, route, offset, into)] {
+      madvise(read.fetch().address(), read.fetch().length(), HugeFetch::kAdvice);
       const ssize_t got =
           preadv(read.fd(), read.into().data(), static_cast<int>(read.into().size()),
                  static_cast<off_t>(read.offset()));

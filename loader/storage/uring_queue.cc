@@ -12,6 +12,9 @@
 namespace weightlift {
 namespace {
 
+// In place of a read's tag.
+constexpr int kFetchTag = -1;
+
 class UringQueue final : public ReadQueue {
  public:
   UringQueue(int depth, Fallbacks& fallbacks) : reads_(depth), fallbacks_(fallbacks) {}
@@ -25,11 +28,11 @@ class UringQueue final : public ReadQueue {
 
   // Returns 0 or a negated errno.
   int Open() {
-    const int result = io_uring_queue_init(reads_.size(), &ring_, 0);
+    const int result = io_uring_queue_init(2 * reads_.size(), &ring_, 0);
     if (result < 0) return result;
     open_ = true;
     // A sandbox may let the ring be made and then refuse its use.
-    io_uring_prep_nop(io_uring_get_sqe(&ring_));
+    io_uring_prep_nop(NewEntry(0));
     if (const int sent = Send(); sent < 0) return sent;
     return Reap().result;
   }
@@ -37,10 +40,13 @@ class UringQueue final : public ReadQueue {
   absl::Status Submit(int tag, const File& file, Route route, uint64_t offset,
                       Scatter into) override {
     const LocalRead& read = reads_[tag] = LocalRead(file, route, offset, into);
-    io_uring_sqe* entry = io_uring_get_sqe(&ring_);
-    CHECK(entry != nullptr);
+    if (const HugeFetch& fetch = read.fetch(); fetch.length() > 0) {
+      io_uring_sqe* first = NewEntry(kFetchTag);
+      io_uring_prep_madvise(first, fetch.address(), fetch.length(), HugeFetch::kAdvice);
+      io_uring_sqe_set_flags(first, IOSQE_IO_HARDLINK);
+    }
+    io_uring_sqe* entry = NewEntry(tag);
     io_uring_prep_readv(entry, read.fd(), read.into().data(), read.into().size(), offset);
-    io_uring_sqe_set_data64(entry, tag);
     // Many file systems would do a buffered read within the submitting call, one after another.
     if (!read.direct()) io_uring_sqe_set_flags(entry, IOSQE_ASYNC);
     if (const int sent = Send(); sent < 0) {
@@ -51,7 +57,8 @@ class UringQueue final : public ReadQueue {
   }
 
   absl::StatusOr<int> Wait() override {
-    const Completion done = Reap();
+    Completion done = Reap();
+    while (done.tag == kFetchTag) done = Reap();
     WL_RETURN_IF_ERROR(reads_[done.tag].Complete(done.result, fallbacks_));
     return done.tag;
   }
@@ -62,11 +69,20 @@ class UringQueue final : public ReadQueue {
     int result;
   };
 
+  io_uring_sqe* NewEntry(int tag) {
+    io_uring_sqe* entry = io_uring_get_sqe(&ring_);
+    CHECK(entry != nullptr);
+    io_uring_sqe_set_data64(entry, tag);
+    return entry;
+  }
+
   int Send() {
-    int sent = -EINTR;
-    while (sent == -EINTR) sent = io_uring_submit(&ring_);
-    if (sent > 0) ++in_flight_;
-    return sent == 0 ? -EAGAIN : sent;
+    while (io_uring_sq_ready(&ring_) > 0) {
+      const int sent = io_uring_submit(&ring_);
+      if (sent > 0) in_flight_ += sent;
+      if (sent <= 0 && sent != -EINTR) return sent == 0 ? -EAGAIN : sent;
+    }
+    return 0;
   }
 
   Completion Reap() {
