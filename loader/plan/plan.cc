@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
 #include "loader/base/text.h"
 
@@ -12,10 +13,7 @@ namespace weightlift {
 
 absl::StatusOr<Plan> Plan::Create(std::shared_ptr<const Manifest> manifest, Sharding sharding,
                                   std::vector<HostShape> hosts, PlanOptions options) {
-  if (options.staging_bytes < kPageBytes) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("--staging-bytes must be at least ", FormatBytes(kPageBytes)));
-  }
+  CHECK_GE(options.staging_bytes, kPageBytes);
   Plan plan;
   uint32_t devices = 0;
   for (const HostShape& host : hosts) {

@@ -19,7 +19,7 @@ struct HostShape {
 };
 
 struct PlanOptions {
-  // The most host memory that a worker sets aside for blocks in flight.
+  // The most host memory that a worker sets aside for blocks in flight. At least a page.
   uint64_t staging_bytes = 256 * kMiB;
   uint64_t max_buffer_bytes = 4 * kGiB;
   // A shard in host memory starts at a multiple of this, a power of two up to the page size, and of

@@ -33,6 +33,10 @@ absl::Status CheckSpec(const v1::LoadSpec& spec) {
     return absl::InvalidArgumentError(
         absl::StrCat("there is no strategy ", Quote(strategy), "; use auto, local or exchange"));
   }
+  if (spec.has_staging_bytes() && spec.staging_bytes() < kPageBytes) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--staging-bytes must be at least ", FormatBytes(kPageBytes)));
+  }
   if (spec.has_alignment() &&
       (!std::has_single_bit(spec.alignment()) || spec.alignment() > kPageBytes)) {
     return absl::InvalidArgumentError(

@@ -30,11 +30,6 @@ PyObject* ContentsOf(const LocalCheckpoint& checkpoint) {
   return tensors == nullptr ? nullptr : TupleOf(tensors, checkpoint.warnings);
 }
 
-PyObject* ScanFunction(PyObject* /*module*/, PyObject* arguments) {
-  const std::optional<LocalCheckpoint> checkpoint = ScanAside(arguments);
-  return checkpoint ? ContentsOf(*checkpoint) : nullptr;
-}
-
 PyObject* NewCheckpoint(PyObject* arguments) {
   std::optional<LocalCheckpoint> checkpoint = ScanAside(arguments);
   if (!checkpoint) return nullptr;
@@ -115,16 +110,30 @@ PyObject* AllocateFunction(PyObject* /*module*/, PyObject* arguments) {
                        NumberArgument, &alignment) == 0) {
     return nullptr;
   }
-  const auto parts = ResultOf(
-      [=](const std::stop_token&) { return AllocateParts(device, sizes, alignment); }, kTimeToStop);
+  const auto allocate = [=](const std::stop_token&) {
+    return AllocateParts(device, sizes, alignment);
+  };
+  if (device.starts_with("cpu")) {  // Only a mapping, which is quicker than starting a thread.
+    const auto parts = allocate({});
+    return parts.ok() ? ToPython(*parts) : RaiseStatus(parts.status());
+  }
+  const auto parts = ResultOf(allocate, kTimeToStop);
   return parts ? ToPython(*parts) : nullptr;
+}
+
+PyObject* CheckHostRoomFunction(PyObject* /*module*/, PyObject* arguments) {
+  uint64_t bytes = 0;
+  if (PyArg_ParseTuple(arguments, "O&", NumberArgument, &bytes) == 0) return nullptr;
+  const absl::Status room = CheckRoom({}, 0, bytes);
+  return room.ok() ? Py_NewRef(Py_None) : RaiseStatus(room);
 }
 
 }  // namespace
 
 bool AddLoading(PyObject* module) {
-  static PyMethodDef functions[] = {
-      MethodOf<ScanFunction>("scan"), MethodOf<AllocateFunction>("allocate"), {}};
+  static PyMethodDef functions[] = {MethodOf<CheckHostRoomFunction>("check_host_room"),
+                                    MethodOf<AllocateFunction>("allocate"),
+                                    {}};
   static PyMethodDef checkpoint_methods[] = {MethodOf<Contents>("contents"),
                                              MethodOf<Fingerprint>("fingerprint"),
                                              MethodOf<LoadMethod>("load"),

@@ -7,6 +7,7 @@
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/layout/rules.h"
+#include "loader/plan/spec.h"
 #include "loader/request/request.h"
 #include "loader/storage/local_storage.h"
 #include "rpc/client.h"
@@ -38,6 +39,14 @@ PyObject* DefaultNameFunction(PyObject* /*module*/, PyObject* arguments) {
   std::string path;
   if (PyArg_ParseTuple(arguments, "O&", PathArgument, &path) == 0) return nullptr;
   return ToPython(DefaultName(path));
+}
+
+PyObject* CheckSpecFunction(PyObject* /*module*/, PyObject* arguments) {
+  std::string json;
+  if (PyArg_ParseTuple(arguments, "O&", TextArgument, &json) == 0) return nullptr;
+  const absl::StatusOr<v1::LoadSpec> spec = FromJson<v1::LoadSpec>(json);
+  const absl::Status checked = spec.ok() ? CheckSpec(*spec) : spec.status();
+  return checked.ok() ? Py_NewRef(Py_None) : RaiseStatus(checked);
 }
 
 PyObject* LayoutFunction(PyObject* /*module*/, PyObject* arguments) {
@@ -188,6 +197,7 @@ PyObject* WatchLoadFunction(PyObject* /*module*/, PyObject* arguments) {
 bool AddRequests(PyObject* module) {
   static PyMethodDef functions[] = {MethodOf<ParseBytesFunction>("parse_bytes"),
                                     MethodOf<DefaultNameFunction>("default_name"),
+                                    MethodOf<CheckSpecFunction>("check_spec"),
                                     MethodOf<LayoutFunction>("layout"),
                                     MethodOf<HostShapeFunction>("host_shape"),
                                     MethodOf<PlanFunction>("plan"),

@@ -143,7 +143,6 @@ absl::StatusOr<std::vector<HeldBytes>> AllocateParts(const std::string& device_n
     }
     total += RoundUp(size, alignment);
   }
-  WL_RETURN_IF_ERROR(CheckRoom({&device, 1}, total, 0));
   Fallbacks fallbacks;
   WL_ASSIGN_OR_RETURN(const HeldBytes whole, AllocateHeld(device, total, fallbacks));
   std::vector<HeldBytes> parts;

@@ -57,7 +57,7 @@ absl::Status CheckRoom(std::span<const std::shared_ptr<Device>> devices, uint64_
 // INVALID_ARGUMENT unless it is a power of two, up to a page.
 absl::Status CheckAlignment(uint64_t alignment);
 
-// Parts of one fresh region.
+// Parts of one fresh region. Host memory is granted whether or not there is room: see CheckRoom.
 absl::StatusOr<std::vector<HeldBytes>> AllocateParts(const std::string& device_name,
                                                      std::span<const uint64_t> sizes,
                                                      uint64_t alignment);

@@ -81,13 +81,13 @@ class FillJob:
     def run(self, invitation: str, spec: str, boxes: str, addresses: Sequence[int], /) -> str: ...
     def close(self) -> None: ...
 
-def scan(path: str, variant: str, allow_trailing_bytes: bool, /) -> tuple[list[_Tensor], list[str]]:
-    """The tensors in file order, and the warnings."""
+def check_host_room(size: int, /) -> None:
+    """MemoryError unless that much more host memory can be written to."""
 
 def allocate(device: str, sizes: Sequence[int], alignment: int, /) -> list[Buffer]:
     """Views of one fresh region. `alignment` is a power of two up to 4096; a GPU's is 256 or more.
 
-    MemoryError if they do not fit.
+    MemoryError if they do not fit on a GPU. Host memory needs `check_host_room` first.
     """
 
 def attach(
@@ -96,6 +96,9 @@ def attach(
     """Name, version, device, global device, mesh and shards. The buffers hold the lease."""
 
 def parse_bytes(text: str, /) -> int: ...
+def check_spec(spec: str, /) -> None:
+    """ValueError for what is wrong with a v1.LoadSpec, whatever the checkpoint."""
+
 def default_name(checkpoint: str, /) -> str: ...
 def layout(text: str, is_json: bool, /) -> str:
     """A v1.LoadSpec with just its layout: a preset's name, a rule file's path, or its contents."""

@@ -3,7 +3,6 @@
 import builtins
 import contextlib
 import json
-import mmap
 import os
 import socket
 import warnings
@@ -69,6 +68,10 @@ class Source:
     strategy: str = "auto"
     staging_bytes: int | str | None = None
 
+    def open(self) -> _engine.Checkpoint:
+        path = os.fspath(self.path)
+        return _engine.Checkpoint(path, self.variant or "", self.allow_trailing_bytes)
+
 
 def share(
     group: Group, step: Callable[[], Any], undo: Callable[[], None] = lambda: None
@@ -121,13 +124,11 @@ def scan(group: Group, source: Source) -> dict[str, Stored]:
     missing: list[FileNotFoundError] = []
 
     def look(rank: int) -> Any:
-        _spec(source)  # Refuses bad options.
+        _engine.check_spec(_spec(source))
         if group.rank != rank:
             return None
         try:
-            return _engine.scan(
-                os.fspath(source.path), source.variant or "", source.allow_trailing_bytes
-            )[0]
+            return source.open().contents()[0]
         except FileNotFoundError as error:
             missing.append(error)
             return None
@@ -145,8 +146,7 @@ def one_version(group: Group, source: Source) -> Iterator[None]:
 
     def fingerprint() -> str:
         with contextlib.suppress(FileNotFoundError):
-            options = source.variant or "", source.allow_trailing_bytes
-            return _engine.Checkpoint(os.fspath(source.path), *options).fingerprint()
+            return source.open().fingerprint()
         return ""
 
     before = share(group, fingerprint)
@@ -158,7 +158,7 @@ def one_version(group: Group, source: Source) -> Iterator[None]:
 def check_room(device: str, size: int) -> None:
     """MemoryError unless that much fits. Host memory counts as free until it is written to."""
     if device.startswith("cpu"):
-        _engine.allocate(device, [size], 1)
+        _engine.check_host_room(size)
 
 
 def fill(
@@ -174,17 +174,21 @@ def fill(
     entry for each of them under each name that this rank wants; ranks may want different names.
     Nothing may use that memory meanwhile. After an error its contents are undefined.
     """
-    views = share(group, _network.survey) if group.size > 1 else []
+    offers = share(group, lambda: [len(devices), _by_boxes(shards), _survey(group)])
+    jobs: list[_engine.FillJob] = []
 
-    def open_job() -> _engine.FillJob:
-        ip = _network.choose(views, group.rank, group.landmark) if views else ""
-        label = f"rank {group.rank} on {socket.gethostname()}" if group.size > 1 else ""
-        return _engine.FillJob(group.rank, group.size, list(devices), ip, label)
+    def open_job() -> str:
+        ip = label = ""
+        if group.size > 1:
+            ip = _network.choose([offer[2] for offer in offers], group.rank, group.landmark)
+            label = f"rank {group.rank} on {socket.gethostname()}"
+        jobs.append(_engine.FillJob(group.rank, group.size, list(devices), ip, label))
+        return jobs[0].invitation()
 
-    job = agree(group, open_job)
     try:
-        offers = share(group, lambda: [job.invitation(), len(devices), _by_boxes(shards)])
-        kinds = _kinds([offer[1:] for offer in offers], stored)
+        invitation = share(group, open_job)[0]
+        [job] = jobs
+        kinds = _kinds([offer[:2] for offer in offers], stored)
         nowhere = [None] * len(devices)
         addresses = [
             0 if shard is None else shard.address
@@ -194,28 +198,28 @@ def fill(
         ]
         boxes = json.dumps({"kinds": kinds})
         spec = _spec(source)
-        run = share(group, lambda: job.run(offers[0][0], spec, boxes, addresses), job.close)
+        run = share(group, lambda: job.run(invitation, spec, boxes, addresses), job.close)
     finally:
-        job.close()
+        for job in jobs:
+            job.close()
     report: dict[str, Any] = json.loads(run[0])
     for warning in report["warnings"] if group.rank == 0 else []:
         warnings.warn(warning, stacklevel=3)
     return report
 
 
+def _survey(group: Group) -> _network.View | None:
+    return _network.survey() if group.size > 1 else None
+
+
 def _spec(source: Source) -> str:
-    if source.strategy not in ("auto", "local", "exchange"):
-        raise ValueError(f"there is no strategy {source.strategy!r}; use auto, local or exchange")
-    staging_bytes = _arguments.size(source.staging_bytes)
-    if staging_bytes is not None and staging_bytes < mmap.PAGESIZE:
-        raise ValueError(f"staging_bytes must be at least {mmap.PAGESIZE}")
     return json.dumps(
         {
             "checkpoint": os.fspath(source.path),
             "variant": source.variant,
             "allow_trailing_bytes": source.allow_trailing_bytes,
             "strategy": source.strategy,
-            "staging_bytes": staging_bytes,
+            "staging_bytes": _arguments.size(source.staging_bytes),
         }
     )
 

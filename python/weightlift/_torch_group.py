@@ -3,7 +3,11 @@
 import os
 from typing import Any
 
+import torch
 import torch.distributed as dist
+
+# Most steps have little to tell, which then takes one collective instead of two.
+SHORT_BYTES = 256
 
 
 class OfProcesses:
@@ -20,7 +24,21 @@ class OfProcesses:
         self.landmark = os.environ.get("MASTER_ADDR")
 
     def all_gather(self, data: bytes) -> list[bytes]:
-        return _gather(self._group, data)
+        if "cpu:" not in dist.get_backend_config(self._group):
+            return _gather(self._group, data)
+        heads = self._gather_equal(len(data).to_bytes(8, "little") + data, 8 + SHORT_BYTES)
+        sizes = [int.from_bytes(head[:8], "little") for head in heads]
+        padded = [head[8:] for head in heads]
+        if max(sizes) > SHORT_BYTES:
+            padded = self._gather_equal(data, max(sizes))
+        return [bytes(one[:size]) for one, size in zip(padded, sizes, strict=True)]
+
+    def _gather_equal(self, data: bytes, size: int) -> list[bytearray]:
+        """Each rank's `data`, cut or padded to `size`."""
+        own, *into = (bytearray(data[:size].ljust(size)) for _ in range(1 + self.size))
+        tensors = [torch.frombuffer(one, dtype=torch.uint8) for one in into]
+        dist.all_gather(tensors, torch.frombuffer(own, dtype=torch.uint8), group=self._group)
+        return into
 
 
 class OfMesh:
