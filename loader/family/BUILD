@@ -1,0 +1,37 @@
+genrule(
+    name = "embed",
+    srcs = glob(["*/*.json"]),
+    outs = ["data_files.inc"],
+    cmd = """for f in $(SRCS); do
+      printf '{"%s", "%s", R"json(' $$(basename $$(dirname $$f)) $$(basename $$f .json)
+      cat $$f
+      echo ')json"},'
+    done > $@""",
+)
+
+cc_library(
+    name = "family",
+    srcs = [
+        "catalogue.cc",
+        "catalogue.h",
+        "config_reader.cc",
+        "config_reader.h",
+        "drafts.cc",
+        "drafts.h",
+        "family.cc",
+        "json_tree.cc",
+        "json_tree.h",
+    ],
+    hdrs = ["family.h"],
+    textual_hdrs = ["data_files.inc"],
+    visibility = ["//loader:users"],
+    deps = [
+        "//loader/base",
+        "//loader/checkpoint:manifest",
+        "//loader/checkpoint:scan_steps",
+        "//loader/storage",
+        "//proto:layout",
+        "@env//:re2",
+        "@env//:simdjson",
+    ],
+)

@@ -1,0 +1,18 @@
+// The data files in this folder, built into the program. docs/families.md gives their fields.
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "loader/family/json_tree.h"
+
+namespace weightlift {
+
+// Each returns a file merged over its bases, or INVALID_ARGUMENT with what is known.
+
+// The file in families/ that is named after the model_type of `config`.
+absl::StatusOr<JsonTree> FindFamily(const JsonTree& config);
+
+// The file in formats/ that is named after the quant_method of `quantization`, if it takes the
+// other settings there. For null, the format of a model that is not quantised.
+absl::StatusOr<JsonTree> FindWeightFormat(const JsonTree& quantization);
+
+}  // namespace weightlift

@@ -1,0 +1,65 @@
+// Every rule that a family and a weight format could need. A rule's sizes are only worked out once
+// it is known to apply, so a config need not describe modules that its model lacks.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "loader/family/config_reader.h"
+#include "loader/family/json_tree.h"
+#include "weightlift/v1/layout.pb.h"
+
+namespace weightlift {
+
+struct RuleDraft {
+  enum class Kind : uint8_t {
+    kWhole,    // A module that tp replicates.
+    kPart,     // A known tensor of a split module.
+    kStray,    // Any other tensor of a split module.
+    kUnknown,  // What the family does not name.
+  };
+  enum class Stage : uint8_t { kAll, kFirst, kLast, kLayer, kExtraLayer };
+
+  Kind kind = Kind::kUnknown;
+  Stage stage = Stage::kAll;
+  std::string match;
+  // Within the data files. Null where there is none.
+  const JsonTree* group = nullptr;
+  const JsonTree* module = nullptr;
+  const JsonTree* part = nullptr;
+
+  bool in_layer() const { return stage == Stage::kLayer || stage == Stage::kExtraLayer; }
+};
+
+// Errors are those of ConfigReader.
+class RuleDrafter {
+ public:
+  // The arguments outlive this and its drafts.
+  RuleDrafter(const JsonTree& family, const JsonTree& format, const ConfigReader& model,
+              const ConfigReader& quantization)
+      : family_(family), format_(format), model_(model), quantization_(quantization) {}
+
+  // The first that matches a name is the one for it.
+  absl::StatusOr<std::vector<RuleDraft>> Drafts() const;
+
+  // `quantised` is of the draft's module. `serves_as_head` sends an embedding to the last stage
+  // too.
+  absl::StatusOr<v1::Rule> Finish(const RuleDraft& draft, bool quantised,
+                                  bool serves_as_head) const;
+
+ private:
+  void AddGroup(const JsonTree& group, RuleDraft::Stage stage, const std::string& start,
+                std::vector<RuleDraft>& drafts) const;
+  void AddLayers(RuleDraft::Stage stage, const std::string& numbers,
+                 std::vector<RuleDraft>& drafts) const;
+  absl::Status AddSplit(const RuleDraft& draft, bool quantised, v1::Rule& rule) const;
+
+  const JsonTree& family_;
+  const JsonTree& format_;
+  const ConfigReader& model_;
+  const ConfigReader& quantization_;
+};
+
+}  // namespace weightlift
