@@ -7,6 +7,7 @@ filegroup(
         ":libread_gate.so",
         ":restrict",
         "//examples:attach",
+        "//loader/cast:kernel.ptx",
         "//loader/device/stand_in:libcuda.so.1",
         "//tools:gpu_kit_programs",
         "//worker/transport:throughput",

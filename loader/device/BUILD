@@ -14,6 +14,7 @@ cc_library(
     deps = [
         ":device_kind",
         "//loader/base",
+        "//loader/cast",
     ],
 )
 
@@ -75,6 +76,8 @@ cc_library(
 cc_library(
     name = "cuda_device",
     srcs = [
+        "cuda_cast.cc",
+        "cuda_cast.h",
         "cuda_context.cc",
         "cuda_context.h",
         "cuda_device.cc",
@@ -88,6 +91,7 @@ cc_library(
     deps = [
         ":buffers",
         ":cuda_driver",
+        "//loader/cast:kernel",
     ],
 )
 
@@ -109,6 +113,8 @@ cc_library(
     name = "conformance",
     testonly = True,
     srcs = [
+        "cast_conformance_test.cc",
+        "conformance_fixture.h",
         "conformance_test.cc",
         "sharing_conformance_test.cc",
     ],
@@ -136,6 +142,7 @@ cc_binary(
 stand_in_cc_test(
     name = "unit_test",
     srcs = [
+        "cuda_cast_test.cc",
         "cuda_device_test.cc",
         "device_spec_test.cc",
         "host_memory_test.cc",

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "loader/base/status.h"
 #include "loader/device/buffers.h"
+#include "loader/device/cuda_cast.h"
 #include "loader/device/cuda_context.h"
 #include "loader/device/cuda_driver.h"
 #include "loader/device/cuda_queue.h"
@@ -45,7 +46,10 @@ class CudaPin final : public Pin {
 class CudaDevice final : public Device {
  public:
   CudaDevice(DeviceInfo info, std::unique_ptr<CudaContext> context, uint64_t max_pitch)
-      : info_(std::move(info)), context_(std::move(context)), max_pitch_(max_pitch) {}
+      : info_(std::move(info)),
+        context_(std::move(context)),
+        cast_kernel_(*context_),
+        max_pitch_(max_pitch) {}
 
   const DeviceInfo& info() const override { return info_; }
 
@@ -84,7 +88,7 @@ class CudaDevice final : public Device {
   }
 
   absl::StatusOr<std::unique_ptr<CopyQueue>> NewQueue() override {
-    return NewCudaQueue(*context_, max_pitch_);
+    return NewCudaQueue(*context_, cast_kernel_, max_pitch_);
   }
 
   absl::Status Read(Address from, std::span<std::byte> into) override {
@@ -97,6 +101,7 @@ class CudaDevice final : public Device {
  private:
   DeviceInfo info_;
   std::unique_ptr<CudaContext> context_;
+  CudaCastKernel cast_kernel_;
   uint64_t max_pitch_;
 };
 

@@ -35,8 +35,8 @@ absl::StatusOr<std::unique_ptr<Region>> Share(Device& device, Region& region) {
   return device.Import(sizes, Access::kRead, [&] { return std::move(next++->fd); });
 }
 
-// Uses every driver function but those of CurrentCudaDevice, and leaves a copy pending. DATA_LOSS
-// if wrong bytes arrive.
+// Uses every driver function but those of CurrentCudaDevice, and leaves a cast and a copy
+// pending. DATA_LOSS if wrong bytes arrive.
 absl::Status SmallLoad(Fallbacks& fallbacks) {
   WL_ASSIGN_OR_RETURN(const auto device, OpenGpu());
   WL_RETURN_IF_ERROR(device->Pools().status());
@@ -63,6 +63,14 @@ absl::Status SmallLoad(Fallbacks& fallbacks) {
   WL_RETURN_IF_ERROR(device->Read(from, std::as_writable_bytes(std::span(arrived))));
   if (arrived != "abcdefghij") return absl::DataLossError(arrived);
   imported.reset();
+
+  constexpr Cast kWiden = {Float::kBF16, Float::kF32};
+  WL_RETURN_IF_ERROR(queue->Put({.from = source, .to = to + 2, .row_bytes = 2, .cast = kWiden}));
+  WL_ASSIGN_OR_RETURN(const CopyQueue::Ticket third, queue->Mark());
+  WL_RETURN_IF_ERROR(queue->Wait(third));
+  WL_ASSIGN_OR_RETURN(const std::optional<uint32_t> overflowed, queue->Overflowed());
+  if (overflowed) return absl::DataLossError("an overflow");
+  WL_RETURN_IF_ERROR(queue->Put({.from = source, .to = to + 2, .row_bytes = 2, .cast = kWiden}));
   WL_RETURN_IF_ERROR(queue->Put({.from = source, .to = to, .row_bytes = 1}));
   return queue->Mark().status();
 }
@@ -102,6 +110,7 @@ TEST(CudaDeviceTest, EveryFailingCallIsReportedAndLeaksNothing) {
                                        "cuMemHostUnregister",
                                        "cuMemRelease",
                                        "cuMemUnmap",
+                                       "cuModuleUnload",
                                        "cuStreamDestroy"};
   for (const auto& [function, count] : clean.log.calls) {
     for (int call = 1; call <= count; ++call) {
@@ -140,8 +149,8 @@ TEST(CudaDeviceTest, CopiesFromPinnedMemoryAndReusesEvents) {
   EXPECT_THAT(outcome.fallbacks, IsEmpty());
   EXPECT_EQ(outcome.log.pageable_copies, 0);
   EXPECT_EQ(outcome.log.calls["cuMemcpy2DAsync"], 1);
-  EXPECT_EQ(outcome.log.calls["cuMemCreate"], 3);
-  EXPECT_EQ(outcome.log.calls["cuEventRecord"], 3);
+  EXPECT_EQ(outcome.log.calls["cuMemCreate"], 3 + 1);
+  EXPECT_EQ(outcome.log.calls["cuEventRecord"], 4);
   EXPECT_EQ(outcome.log.calls["cuEventCreate"], 2);
 }
 
@@ -162,7 +171,7 @@ TEST(CudaDeviceTest, CopesWithOtherGranularities) {
   WL_EXPECT_OK(coarse.status);
   EXPECT_THAT(coarse.log.problems, IsEmpty());
   EXPECT_THAT(coarse.fallbacks, ElementsAre(HasSubstr("units of 4.00 MiB")));
-  EXPECT_EQ(coarse.log.calls["cuMemCreate"], 2);
+  EXPECT_EQ(coarse.log.calls["cuMemCreate"], 2 + 1);
 }
 
 TEST(CudaDeviceTest, FreeMemoryFollowsRegions) {

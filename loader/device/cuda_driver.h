@@ -31,6 +31,7 @@
   X(cuGetErrorName)                 \
   X(cuGetErrorString)               \
   X(cuInit)                         \
+  X(cuLaunchKernel)                 \
   X(cuMemAddressFree)               \
   X(cuMemAddressReserve)            \
   X(cuMemCreate)                    \
@@ -47,6 +48,10 @@
   X(cuMemcpy2DAsync)                \
   X(cuMemcpyDtoH)                   \
   X(cuMemcpyHtoDAsync)              \
+  X(cuMemsetD8Async)                \
+  X(cuModuleGetFunction)            \
+  X(cuModuleLoadData)               \
+  X(cuModuleUnload)                 \
   X(cuStreamCreate)                 \
   X(cuStreamDestroy)                \
   X(cuStreamSynchronize)

@@ -12,7 +12,8 @@ namespace {
 
 class CudaQueue final : public CopyQueue {
  public:
-  CudaQueue(CudaContext& context, uint64_t max_pitch) : context_(context), max_pitch_(max_pitch) {}
+  CudaQueue(CudaContext& context, CudaCastKernel& kernel, uint64_t max_pitch)
+      : context_(context), caster_(context, kernel), max_pitch_(max_pitch) {}
   CudaQueue(const CudaQueue&) = delete;
   CudaQueue& operator=(const CudaQueue&) = delete;
 
@@ -39,6 +40,11 @@ class CudaQueue final : public CopyQueue {
 
   absl::Status Put(const Plane& plane) override {
     if (plane.rows == 0 || plane.row_bytes == 0) return absl::OkStatus();
+    if (!plane.cast.none()) {
+      return caster_.Put(plane, stream_, [&](const CudaDriver& driver, const Plane& piece) {
+        return StartCopy(driver, piece);
+      });
+    }
     return context_.Run([&](const CudaDriver& driver) { return StartCopy(driver, plane); });
   }
 
@@ -78,6 +84,8 @@ class CudaQueue final : public CopyQueue {
       return absl::OkStatus();
     });
   }
+
+  absl::StatusOr<std::optional<uint32_t>> Overflowed() override { return caster_.Overflowed(); }
 
  private:
   absl::Status StartCopy(const CudaDriver& driver, const Plane& plane) {
@@ -119,6 +127,7 @@ class CudaQueue final : public CopyQueue {
   }
 
   CudaContext& context_;
+  CudaCaster caster_;
   uint64_t max_pitch_;
   CUstream stream_ = nullptr;
   // Tickets up to `done_` are known to be done; `marks_` holds the events of those after it.
@@ -129,8 +138,10 @@ class CudaQueue final : public CopyQueue {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<CopyQueue>> NewCudaQueue(CudaContext& context, uint64_t max_pitch) {
-  auto queue = std::make_unique<CudaQueue>(context, max_pitch);
+absl::StatusOr<std::unique_ptr<CopyQueue>> NewCudaQueue(CudaContext& context,
+                                                        CudaCastKernel& kernel,
+                                                        uint64_t max_pitch) {
+  auto queue = std::make_unique<CudaQueue>(context, kernel, max_pitch);
   WL_RETURN_IF_ERROR(queue->Open());
   return queue;
 }

@@ -84,7 +84,7 @@ class CudaRegion final : public Region {
     return shared;
   }
 
-  // After an error in either of these two, the destructor frees as much as was taken.
+  // After an error in any of these three, the destructor frees as much as was taken.
   absl::Status Create(const CudaDriver& driver, std::span<const uint64_t> buffer_bytes,
                       Sharing sharing, Fallbacks& fallbacks) {
     shareable_ = sharing == Sharing::kShareable;
@@ -100,6 +100,14 @@ class CudaRegion final : public Region {
     return Map(driver, sizes, granularity, Access::kWrite, [&](Handle& handle, uint64_t bytes) {
       return WL_CUDA(driver, cuMemCreate, &handle, bytes, &properties, 0);
     });
+  }
+
+  absl::Status CreateScratch(const CudaDriver& driver, uint64_t bytes) {
+    // Scratch is not in the plan, so rounding it up departs from nothing.
+    Fallbacks unreported;
+    absl::Status status = Create(driver, {&bytes, 1}, Sharing::kPrivate, unreported);
+    in_program_ = false;
+    return status;
   }
 
   absl::Status Import(const CudaDriver& driver, std::span<const uint64_t> buffer_bytes,
@@ -184,6 +192,15 @@ absl::StatusOr<std::unique_ptr<Region>> NewCudaRegion(CudaContext& context,
   WL_RETURN_IF_ERROR(context.Run([&](const CudaDriver& driver) {
     return Annotate(region->Create(driver, buffer_bytes, sharing, fallbacks),
                     "allocating " + FormatBytes(absl::c_accumulate(buffer_bytes, uint64_t{0})));
+  }));
+  return region;
+}
+
+absl::StatusOr<std::unique_ptr<Region>> NewCudaScratch(CudaContext& context, uint64_t bytes) {
+  auto region = std::make_unique<CudaRegion>(context);
+  WL_RETURN_IF_ERROR(context.Run([&](const CudaDriver& driver) {
+    return Annotate(region->CreateScratch(driver, bytes),
+                    absl::StrCat("allocating ", FormatBytes(bytes), " of scratch memory"));
   }));
   return region;
 }

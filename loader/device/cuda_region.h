@@ -17,7 +17,10 @@ absl::StatusOr<std::unique_ptr<Region>> NewCudaRegion(CudaContext& context,
                                                       std::span<const uint64_t> buffer_bytes,
                                                       Sharing sharing, Fallbacks& fallbacks);
 
-// Device::Import, likewise.
+// At least `bytes` for the back end's own use. Freeing them waits for no work on the GPU.
+absl::StatusOr<std::unique_ptr<Region>> NewCudaScratch(CudaContext& context, uint64_t bytes);
+
+// Device::Import, as NewCudaRegion is Device::Allocate.
 absl::StatusOr<std::unique_ptr<Region>> ImportCudaRegion(CudaContext& context,
                                                          std::span<const uint64_t> buffer_bytes,
                                                          Access access, NextDescriptor next);

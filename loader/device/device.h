@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -12,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "loader/base/descriptor.h"
 #include "loader/base/fallbacks.h"
+#include "loader/cast/cast.h"
 #include "loader/device/device_kind.h"
 
 namespace weightlift {
@@ -58,8 +60,8 @@ class Region {
   virtual absl::StatusOr<std::vector<SharedBuffer>> Export(Access access) = 0;
 };
 
-// `rows` runs of `row_bytes` each, from host memory to a device. Pitches are at least `row_bytes`,
-// and mean nothing when there is one row.
+// `rows` runs of `row_bytes` each, from host memory to a device. Pitches are at least a row's
+// size on their side, and mean nothing when there is one row.
 struct Plane {
   const std::byte* from = nullptr;
   uint64_t from_pitch = 0;
@@ -67,6 +69,10 @@ struct Plane {
   uint64_t to_pitch = 0;
   uint64_t row_bytes = 0;
   uint64_t rows = 1;
+  // `row_bytes` counts the source, and is whole elements. Only the destination need be aligned.
+  Cast cast;
+  // What CopyQueue::Overflowed calls this plane.
+  uint32_t label = 0;
 };
 
 // Copies to one device, in order. For one thread at a time. Destruction waits for them.
@@ -83,6 +89,10 @@ class CopyQueue {
   virtual absl::StatusOr<Ticket> Mark() = 0;
   virtual absl::StatusOr<bool> IsDone(Ticket ticket) = 0;
   virtual absl::Status Wait(Ticket ticket) = 0;
+
+  // The label of one of the planes whose cast made a finite value infinite, if any did. All that
+  // was put must be done. It forgets them, and is quick where nothing was cast.
+  virtual absl::StatusOr<std::optional<uint32_t>> Overflowed() = 0;
 };
 
 // Keeps host memory pinned until it is destroyed.

@@ -1,7 +1,6 @@
 #include "loader/device/host_device.h"
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 #include "loader/base/status.h"
@@ -33,8 +32,10 @@ class HostQueue final : public CopyQueue {
   absl::Status Put(const Plane& plane) override {
     if (plane.row_bytes == 0) return absl::OkStatus();
     for (uint64_t row = 0; row < plane.rows; ++row) {
-      std::memcpy(Pointer(plane.to + row * plane.to_pitch), plane.from + row * plane.from_pitch,
-                  plane.row_bytes);
+      if (CastBytes(plane.cast, plane.from + row * plane.from_pitch, plane.row_bytes,
+                    Pointer(plane.to + row * plane.to_pitch))) {
+        overflowed_ = plane.label;
+      }
     }
     return absl::OkStatus();
   }
@@ -43,8 +44,13 @@ class HostQueue final : public CopyQueue {
   absl::StatusOr<bool> IsDone(Ticket /*ticket*/) override { return true; }
   absl::Status Wait(Ticket /*ticket*/) override { return absl::OkStatus(); }
 
+  absl::StatusOr<std::optional<uint32_t>> Overflowed() override {
+    return std::exchange(overflowed_, std::nullopt);
+  }
+
  private:
   Ticket last_ticket_ = 0;
+  std::optional<uint32_t> overflowed_;
 };
 
 class HostDevice final : public Device {

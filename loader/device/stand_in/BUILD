@@ -6,7 +6,9 @@ package(default_testonly = True)
 cc_binary(
     name = "libcuda.so.1",
     srcs = [
+        "device_access.h",
         "devices.cc",
+        "kernels.cc",
         "memory.cc",
         "settings.cc",
         "settings.h",
@@ -23,6 +25,7 @@ cc_binary(
     ],
     linkshared = True,
     visibility = ["//loader:users"],
+    deps = ["//loader/cast:kernel"],
 )
 
 cc_library(
@@ -34,6 +37,13 @@ cc_library(
 
 stand_in_cc_test(
     name = "stand_in_test",
-    srcs = ["stand_in_test.cc"],
-    deps = ["//loader/device:cuda_driver"],
+    srcs = [
+        "kernels_test.cc",
+        "stand_in_fixture.h",
+        "stand_in_test.cc",
+    ],
+    deps = [
+        "//loader/cast:kernel",
+        "//loader/device:cuda_driver",
+    ],
 )

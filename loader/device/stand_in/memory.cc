@@ -43,9 +43,9 @@ bool IsWholeMappings(const State& state, uint64_t start, uint64_t bytes) {
   return bytes > 0 && next == start + bytes;
 }
 
-bool AnyPendingCopy(const State& state, const std::function<bool(const Copy&)>& matches) {
-  return std::ranges::any_of(state.streams, [&](const auto& stream) {
-    return std::ranges::any_of(stream.second.pending, matches);
+bool IsInUse(const State& state, Range range) {
+  return AnyPending(state, [&](const Operation& operation) {
+    return std::ranges::any_of(operation.ranges, [&](Range used) { return Overlap(used, range); });
   });
 }
 
@@ -190,10 +190,7 @@ CUresult cuMemUnmap(CUdeviceptr start, size_t bytes) {
   return Call(__func__, [&](State& state) {
     WL_REQUIRE(state.mappings.contains(start) && state.mappings.at(start).bytes == bytes,
                "not the range that was mapped");
-    const auto lands_here = [&](const Copy& copy) {
-      return Overlap(copy.to, copy.to_bytes(), start, bytes);
-    };
-    WL_REQUIRE(!AnyPendingCopy(state, lands_here), "a copy into the range is pending");
+    WL_REQUIRE(!IsInUse(state, {start, bytes}), "a copy or launch that uses the range is pending");
     state.mappings.erase(start);
     return CUDA_SUCCESS;
   });
@@ -236,10 +233,7 @@ CUresult cuMemHostUnregister(void* pointer) {
     WL_REQUIRE_OR(state.registrations.contains(start), CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED,
                   "no registration starts here");
     const uint64_t bytes = state.registrations.at(start).bytes;
-    const auto starts_here = [&](const Copy& copy) {
-      return Overlap(copy.from, copy.from_bytes(), start, bytes);
-    };
-    WL_REQUIRE(!AnyPendingCopy(state, starts_here), "a copy from the range is pending");
+    WL_REQUIRE(!IsInUse(state, {start, bytes}), "a copy from the range is pending");
     WL_REQUIRE(IsHostMemory(state, pointer, bytes), "the memory was freed while registered");
     state.registrations.erase(start);
     return CUDA_SUCCESS;

@@ -48,6 +48,7 @@ __attribute__((destructor)) void Finish() {
   LogLeak(state->registrations.size(), "host registrations");
   LogLeak(state->streams.size(), "streams");
   LogLeak(state->events.size(), "events");
+  LogLeak(state->modules.size(), "modules");
   for (const auto& [function, count] : state->calls) {
     Log("calls: " + function + " " + std::to_string(count));
   }

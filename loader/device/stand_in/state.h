@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
@@ -36,29 +37,36 @@ struct Registration {
   bool portable = false;
 };
 
-// From host memory to a device.
-struct Copy {
-  uint64_t from = 0;
-  uint64_t from_pitch = 0;
-  uint64_t to = 0;
-  uint64_t to_pitch = 0;
-  uint64_t row_bytes = 0;
-  uint64_t rows = 1;
+struct Range {
+  uint64_t start = 0;
+  uint64_t bytes = 0;
+};
 
-  // From the first byte to the last.
-  uint64_t from_bytes() const { return (rows - 1) * from_pitch + row_bytes; }
-  uint64_t to_bytes() const { return (rows - 1) * to_pitch + row_bytes; }
+struct State;
+
+// A copy, a fill or a launch that waits on a stream.
+struct Operation {
+  // All that it reads or writes, on the host or the device.
+  std::vector<Range> ranges;
+  // Of a launch.
+  CUmodule module = nullptr;
+  std::function<void(State&)> perform;
+};
+
+struct Module {
+  CUdevice device = 0;
+  std::string ptx;
 };
 
 struct Stream {
   CUdevice device = 0;
   uint64_t finished = 0;
-  std::deque<Copy> pending;
+  std::deque<Operation> pending;
 };
 
 struct Event {
   CUdevice device = 0;
-  // Null until it is recorded. It is reached once that stream has finished `position` copies.
+  // Null until it is recorded. It is reached once that stream's `finished` is at `position`.
   CUstream stream = nullptr;
   uint64_t position = 0;
   bool queried = false;
@@ -77,6 +85,8 @@ struct State {
   std::map<uint64_t, Registration> registrations;
   std::map<CUstream, Stream> streams;
   std::map<CUevent, Event> events;
+  std::map<CUmodule, Module> modules;
+  std::map<CUfunction, CUmodule> functions;
   std::map<std::string, uint64_t> calls;
   uint64_t pageable_copies = 0;
 };
@@ -100,8 +110,14 @@ inline bool HasContext(State& state) {
   return !ContextStack().empty() && state.context_holds[ContextStack().back()] > 0;
 }
 
-inline bool Overlap(uint64_t a, uint64_t a_bytes, uint64_t b, uint64_t b_bytes) {
-  return a < b + b_bytes && b < a + a_bytes;
+inline bool Overlap(Range a, Range b) {
+  return a.start < b.start + b.bytes && b.start < a.start + a.bytes;
+}
+
+inline bool AnyPending(const State& state, const std::function<bool(const Operation&)>& matches) {
+  return std::ranges::any_of(state.streams, [&](const auto& stream) {
+    return std::ranges::any_of(stream.second.pending, matches);
+  });
 }
 
 // The entry of `ranges` that holds all of the given range, or end().
@@ -120,7 +136,7 @@ bool Touches(const Ranges& ranges, uint64_t start, uint64_t bytes) {
   auto range = ranges.lower_bound(start + bytes);
   if (range == ranges.begin()) return false;
   --range;
-  return Overlap(range->first, range->second.bytes, start, bytes);
+  return Overlap({range->first, range->second.bytes}, {start, bytes});
 }
 
 }  // namespace weightlift::stand_in
@@ -136,3 +152,9 @@ bool Touches(const Ranges& ranges, uint64_t start, uint64_t bytes) {
   WL_REQUIRE_OR(IsDevice(state, device), CUDA_ERROR_INVALID_DEVICE, "no such device")
 #define WL_REQUIRE_CONTEXT(state) \
   WL_REQUIRE_OR(HasContext(state), CUDA_ERROR_INVALID_CONTEXT, "no context is current")
+#define WL_REQUIRE_HANDLE(handles, handle) \
+  WL_REQUIRE_OR((handles).contains(handle), CUDA_ERROR_INVALID_HANDLE, "no such " #handle)
+#define WL_PASS_ON(check)                                                                \
+  do {                                                                                   \
+    if (const CUresult wl_result = (check); wl_result != CUDA_SUCCESS) return wl_result; \
+  } while (false)

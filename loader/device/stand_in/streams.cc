@@ -1,86 +1,63 @@
 // Streams, events and copies. A copy from pinned memory happens as late as CUDA allows.
 #include <algorithm>
 
+#include "loader/device/stand_in/device_access.h"
 #include "loader/device/stand_in/state.h"
-
-#define WL_REQUIRE_HANDLE(handles, handle) \
-  WL_REQUIRE_OR((handles).contains(handle), CUDA_ERROR_INVALID_HANDLE, "no such " #handle)
 
 namespace weightlift::stand_in {
 namespace {
 
-// Whether the range lies in one reservation, all of it mapped and open to `device` as `needed`.
-CUresult CheckAccess(State& state, CUdevice device, uint64_t start, uint64_t bytes,
-                     CUmemAccess_flags needed) {
-  WL_REQUIRE(Holding(state.reservations, start, bytes) != state.reservations.end(),
-             "the device range is out of bounds");
-  for (uint64_t next = start; next < start + bytes;) {
-    const auto mapping = Holding(state.mappings, next, 1);
-    WL_REQUIRE(mapping != state.mappings.end(), "the device range is not mapped");
-    WL_REQUIRE(mapping->second.access[device] >= needed, "this device has no access to the range");
-    next = mapping->first + mapping->second.bytes;
-  }
-  return CUDA_SUCCESS;
-}
+// From host memory to a device.
+struct Copy {
+  uint64_t from = 0;
+  uint64_t from_pitch = 0;
+  uint64_t to = 0;
+  uint64_t to_pitch = 0;
+  uint64_t row_bytes = 0;
+  uint64_t rows = 1;
 
-// Calls `visit(memory, offset in it, offset in the range, bytes)` for each part of a checked range.
-template <typename Visit>
-void ForEachPart(State& state, uint64_t start, uint64_t bytes, Visit visit) {
-  for (uint64_t done = 0; done < bytes;) {
-    const auto& [first, mapping] = *Holding(state.mappings, start + done, 1);
-    const uint64_t offset = start + done - first;
-    const uint64_t part = std::min(bytes - done, mapping.bytes - offset);
-    visit(*mapping.memory, offset, done, part);
-    done += part;
-  }
-}
-
-void Evict(State& state, uint64_t start, uint64_t bytes) {
-  ForEachPart(state, start, bytes,
-              [](VideoMemory& memory, uint64_t, uint64_t, uint64_t) { memory.Evict(); });
-}
+  // From the first byte to the last.
+  uint64_t from_bytes() const { return (rows - 1) * from_pitch + row_bytes; }
+  uint64_t to_bytes() const { return (rows - 1) * to_pitch + row_bytes; }
+};
 
 void Perform(State& state, const Copy& copy) {
   for (uint64_t row = 0; row < copy.rows; ++row) {
     const auto* from = reinterpret_cast<const std::byte*>(copy.from + row * copy.from_pitch);
-    ForEachPart(state, copy.to + row * copy.to_pitch, copy.row_bytes,
-                [&](VideoMemory& memory, uint64_t offset, uint64_t done, uint64_t part) {
-                  memory.Write(offset, from + done, part);
-                });
+    WriteDevice(state, copy.to + row * copy.to_pitch, from, copy.row_bytes);
   }
   Evict(state, copy.to, copy.to_bytes());
 }
 
 void Advance(State& state, Stream& stream, uint64_t copies) {
   for (; copies > 0; --copies, ++stream.finished) {
-    Perform(state, stream.pending.front());
+    stream.pending.front().perform(state);
     stream.pending.pop_front();
   }
 }
 
-uint64_t CopiesBefore(const State& state, const Event& event) {
+uint64_t PendingBefore(const State& state, const Event& event) {
   const auto stream = state.streams.find(event.stream);
   if (stream == state.streams.end()) return 0;
   return event.position - std::min(event.position, stream->second.finished);
 }
 
 CUresult Enqueue(State& state, const Copy& copy, CUstream stream) {
-  WL_REQUIRE_CONTEXT(state);
-  WL_REQUIRE_HANDLE(state.streams, stream);
+  WL_PASS_ON(CheckStream(state, stream));
   Stream& queue = state.streams.at(stream);
-  WL_REQUIRE_OR(queue.device == ContextStack().back(), CUDA_ERROR_INVALID_CONTEXT,
-                "the stream belongs to another context");
   if (copy.rows == 0 || copy.row_bytes == 0) return CUDA_SUCCESS;
-  const CUresult result = CheckAccess(state, queue.device, copy.to, copy.to_bytes(),
-                                      CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
-  if (result != CUDA_SUCCESS) return result;
+  WL_PASS_ON(CheckAccess(state, queue.device, copy.to, copy.to_bytes(),
+                         CU_MEM_ACCESS_FLAGS_PROT_READWRITE));
   WL_REQUIRE(!Touches(state.reservations, copy.from, copy.from_bytes()),
              "the source is device memory");
 
+  const Operation operation = {
+      .ranges = {{copy.from, copy.from_bytes()}, {copy.to, copy.to_bytes()}},
+      .perform = [copy](State& now) { Perform(now, copy); }};
   if (!Touches(state.registrations, copy.from, copy.from_bytes())) {
     // The driver has finished with a pageable source by the time that it returns.
     ++state.pageable_copies;
-    queue.pending.push_back(copy);
+    queue.pending.push_back(operation);
     Advance(state, queue, queue.pending.size());
     return CUDA_SUCCESS;
   }
@@ -88,7 +65,7 @@ CUresult Enqueue(State& state, const Copy& copy, CUstream stream) {
   WL_REQUIRE(pinned != state.registrations.end(), "the source runs over its registration");
   WL_REQUIRE(pinned->second.portable || pinned->second.device == queue.device,
              "the source is pinned for another context only");
-  queue.pending.push_back(copy);
+  queue.pending.push_back(operation);
   return CUDA_SUCCESS;
 }
 
@@ -170,7 +147,7 @@ CUresult cuEventQuery(CUevent event) {
     WL_REQUIRE_HANDLE(state.events, event);
     Event& mark = state.events.at(event);
     WL_REQUIRE(mark.stream != nullptr, "the event was never recorded");
-    const uint64_t copies = CopiesBefore(state, mark);
+    const uint64_t copies = PendingBefore(state, mark);
     if (copies == 0) return CUDA_SUCCESS;
     // The first query moves nothing and each later one half of what is left, so polling ends soon.
     if (mark.queried) Advance(state, state.streams.at(mark.stream), (copies + 1) / 2);
@@ -184,7 +161,7 @@ CUresult cuEventSynchronize(CUevent event) {
     WL_REQUIRE_HANDLE(state.events, event);
     const Event& mark = state.events.at(event);
     WL_REQUIRE(mark.stream != nullptr, "the event was never recorded");
-    const uint64_t copies = CopiesBefore(state, mark);
+    const uint64_t copies = PendingBefore(state, mark);
     if (copies > 0) Advance(state, state.streams.at(mark.stream), copies);
     return CUDA_SUCCESS;
   });
@@ -227,17 +204,26 @@ CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* copy, CUstream stream) {
   });
 }
 
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream) {
+  return Call(__func__, [&](State& state) {
+    WL_PASS_ON(CheckStream(state, stream));
+    WL_PASS_ON(
+        CheckAccess(state, ContextStack().back(), to, bytes, CU_MEM_ACCESS_FLAGS_PROT_READWRITE));
+    const auto fill = [to, value, bytes](State& now) {
+      WriteDevice(now, to, std::vector(bytes, std::byte{value}).data(), bytes);
+    };
+    state.streams.at(stream).pending.push_back({.ranges = {{to, bytes}}, .perform = fill});
+    return CUDA_SUCCESS;
+  });
+}
+
 // Runs on the default stream, so it waits for no copy on a non-blocking one.
 CUresult cuMemcpyDtoH(void* into, CUdeviceptr from, size_t bytes) {
   return Call(__func__, [&](State& state) {
     WL_REQUIRE_CONTEXT(state);
-    const CUresult result =
-        CheckAccess(state, ContextStack().back(), from, bytes, CU_MEM_ACCESS_FLAGS_PROT_READ);
-    if (result != CUDA_SUCCESS) return result;
-    ForEachPart(state, from, bytes,
-                [&](VideoMemory& memory, uint64_t offset, uint64_t done, uint64_t part) {
-                  memory.Read(offset, static_cast<std::byte*>(into) + done, part);
-                });
+    WL_PASS_ON(
+        CheckAccess(state, ContextStack().back(), from, bytes, CU_MEM_ACCESS_FLAGS_PROT_READ));
+    ReadDevice(state, from, static_cast<std::byte*>(into), bytes);
     Evict(state, from, bytes);
     return CUDA_SUCCESS;
   });
