@@ -82,6 +82,12 @@ absl::Status RunInspect(const Flags& flags) {
 
 absl::Status RunPlan(const Flags& flags) {
   WL_ASSIGN_OR_RETURN(const v1::LoadSpec spec, SpecFrom(flags));
+  if (flags.emit_layout) {
+    WL_ASSIGN_OR_RETURN(const std::string rules,
+                        EmitLayout(*NewLocalStorage(), flags.checkpoint, spec));
+    Print(rules);
+    return absl::OkStatus();
+  }
   WL_ASSIGN_OR_RETURN(const DeviceSpec devices, DevicesFrom(flags, /*aloud=*/true));
   WL_ASSIGN_OR_RETURN(const HostShape shape, ImagineHost(devices));
   WL_ASSIGN_OR_RETURN(const v1::Report report, DryRun(*NewLocalStorage(), flags.checkpoint, spec,

@@ -103,12 +103,17 @@ CLI::Option* AddLoadFlags(CLI::App& app, Flags& flags) {
   AddCheckpointFlags(app, flags);
   AddDevices(app, flags);
   app.add_option("--layout", flags.layout,
-                 "replicate (the default), fsdp (split dimension 0), or a JSON rule file")
+                 "replicate (the default), fsdp (split dimension 0), tp (by the model's family, "
+                 "over the axes tp, ep and pp), or a JSON rule file")
       ->option_text("LAYOUT");
   app.add_option("--mesh", flags.mesh,
                  "Axes that all devices fill in row-major order, such as dp=2,tp=4. Default: the "
                  "one axis that the layout uses")
       ->option_text("AXES");
+  app.add_option(
+         "--dtype", flags.dtype,
+         "Cast to f32, f16 or bf16. Integers, quantised weights and their scales stay as they are")
+      ->option_text("DTYPE");
   app.add_option("--strategy", flags.strategy,
                  "local (each host reads what it keeps), exchange (each byte is read once and "
                  "passed on), or auto (the default)")
@@ -146,6 +151,9 @@ void DefineLoading(CLI::App& app, Flags& flags) {
   CLI::App& plan = AddSubcommand(app, flags, Subcommand::kPlan, "plan",
                                  "Work out a load's memory and reads from the headers alone");
   AddLoadFlags(plan, flags);
+  plan.add_flag("--emit-layout", flags.emit_layout,
+                "Print the layout as a rule file to edit, in place of the plan")
+      ->excludes("--coordinator");
   plan.footer("Example:\n  weightlift plan MODEL --hosts 16 --devices 8xcuda --layout fsdp");
 
   CLI::App& load = AddSubcommand(

@@ -37,6 +37,8 @@ struct Flags {
   std::string devices;
   std::string mesh;
   std::string layout = "replicate";
+  bool emit_layout = false;
+  std::string dtype;
   std::string strategy = "auto";
   std::optional<uint64_t> staging_bytes;
   std::optional<uint64_t> max_buffer_bytes;

@@ -159,9 +159,14 @@ void GroupJob::Report() const {
     return Say(absl::StrFormat("loaded %s in %.2f s", Quote(report.name()), report.seconds()));
   }
   const std::shared_ptr<const Digests> digests = ticket_->load.digests();
-  PrintReport(report,
-              {digests == nullptr ? 0 : digests->size(), [&](size_t i) { return (*digests)[i]; }},
-              flags_.json);
+  const ShardList shards = [&](auto visit) {
+    if (digests == nullptr) return;
+    digests->ForEach([&](const v1::ShardReport& shard) {
+      visit(shard);
+      return true;
+    });
+  };
+  PrintReport(report, shards, flags_.json);
 }
 
 void GroupJob::Conclude() {

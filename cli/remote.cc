@@ -1,5 +1,6 @@
 #include "cli/remote.h"
 
+#include <algorithm>
 #include <atomic>
 #include <filesystem>
 #include <random>
@@ -105,8 +106,9 @@ absl::Status LoadAndReport(const Flags& flags) {
   const std::string ready =
       absl::StrCat("version ", outcome.model.version(), " of ", Quote(request.name()), " is ready");
   if (outcome.model.has_report()) {
-    PrintReport(outcome.model.report(),
-                {outcome.shards.size(), [&](size_t i) { return outcome.shards[i]; }}, flags.json);
+    PrintReport(
+        outcome.model.report(), [&](auto visit) { std::ranges::for_each(outcome.shards, visit); },
+        flags.json);
     Say(ready);
     return absl::OkStatus();
   }

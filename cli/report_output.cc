@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <string>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -21,8 +22,11 @@ void PrintReportJson(const v1::Report& report, const ShardList& shards) {
   const size_t inside = json.find(kOpening) + kOpening.size();
   Print(std::string_view(json).substr(0, inside));
   // A line each: mpirun takes minutes to pass on a line of many megabytes.
-  for (size_t i = 0; i < shards.size; ++i) {
-    Print(absl::StrCat(i == 0 ? "\n" : ",\n", ToJson(shards.at(i))));
+  const char* separator = "\n";
+  if (shards != nullptr) {
+    shards([&](const v1::ShardReport& shard) {
+      Print(absl::StrCat(std::exchange(separator, ",\n"), ToJson(shard)));
+    });
   }
   Print(absl::StrCat(std::string_view(json).substr(inside), "\n"));
 }
@@ -136,12 +140,16 @@ void PrintJson(const google::protobuf::Message& message) { Print(ToJson(message)
 
 void PrintReport(const v1::Report& report, const ShardList& shards, bool json) {
   if (json) return PrintReportJson(report, shards);
-  for (size_t i = 0; i < shards.size; ++i) {
-    const v1::ShardReport shard = shards.at(i);
-    Print(absl::StrCat(shard.sha256(), "  device ", shard.global_device(), "  ",
-                       Printable(shard.name()), "  ", shard.dtype(), " [",
-                       absl::StrJoin(shard.shape(), ", "), i + 1 < shards.size ? "]\n" : "]\n\n"));
+  bool any = false;
+  if (shards != nullptr) {
+    shards([&](const v1::ShardReport& shard) {
+      any = true;
+      Print(absl::StrCat(shard.sha256(), "  device ", shard.global_device(), "  ",
+                         Printable(shard.name()), "  ", shard.dtype(), " [",
+                         absl::StrJoin(shard.shape(), ", "), "]\n"));
+    });
   }
+  if (any) Print("\n");
   const bool loaded = report.seconds() > 0;
   PrintHosts(report, loaded);
   PrintSummary(report, loaded);

@@ -3,9 +3,9 @@
 
 #include <google/protobuf/message.h>
 
-#include <cstddef>
 #include <functional>
 
+#include "absl/functional/function_ref.h"
 #include "weightlift/v1/report.pb.h"
 
 namespace weightlift {
@@ -13,11 +13,8 @@ namespace weightlift {
 // On one line, with proto field names, and with fields at their defaults too.
 void PrintJson(const google::protobuf::Message& message);
 
-// Shards come one at a time, since all of a large job's would not fit in memory.
-struct ShardList {
-  size_t size = 0;
-  std::function<v1::ShardReport(size_t)> at;
-};
+// Shards come one at a time, since all of a large job's would not fit in memory. It may be null.
+using ShardList = std::function<void(absl::FunctionRef<void(const v1::ShardReport&)> visit)>;
 
 // `report` has no shards of its own. It is a plan's if it has no `seconds`.
 void PrintReport(const v1::Report& report, const ShardList& shards, bool json);

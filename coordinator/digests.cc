@@ -27,19 +27,22 @@ absl::Status Digests::Set(uint32_t host, const std::string& hashes) {
   return absl::OkStatus();
 }
 
-v1::ShardReport Digests::operator[](size_t index) const {
-  const uint32_t device = index / plan_.sharding().targets.size();
-  const uint32_t target = index % plan_.sharding().targets.size();
-  const StoredTensor& tensor = plan_.TensorOf(target);
-  const Dims shape = plan_.CutOf(target).ShardOn(device).shape;
+void Digests::ForEach(absl::FunctionRef<bool(const v1::ShardReport&)> visit) const {
   v1::ShardReport shard;
-  shard.set_name(tensor.name);
-  shard.set_global_device(device);
-  shard.set_dtype(DTypeName(tensor.dtype));
-  shard.mutable_shape()->Assign(shape.begin(), shape.end());
-  shard.set_sha256(absl::BytesToHexString(
-      std::string_view(hashes_[device]).substr(target * kSha256Bytes, kSha256Bytes)));
-  return shard;
+  for (uint32_t device = 0; device < hashes_.size(); ++device) {
+    for (uint32_t target = 0; target < plan_.sharding().targets.size(); ++target) {
+      const Cut& cut = plan_.CutOf(target);
+      if (!cut.IsOn(device)) continue;
+      const Dims shape = cut.ShardOn(device).shape;
+      shard.set_name(plan_.TensorOf(target).name);
+      shard.set_global_device(device);
+      shard.set_dtype(DTypeName(cut.dtype));
+      shard.mutable_shape()->Assign(shape.begin(), shape.end());
+      shard.set_sha256(absl::BytesToHexString(
+          std::string_view(hashes_[device]).substr(target * kSha256Bytes, kSha256Bytes)));
+      if (!visit(shard)) return;
+    }
+  }
 }
 
 }  // namespace weightlift

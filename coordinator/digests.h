@@ -1,9 +1,9 @@
 #pragma once
 
-#include <cstddef>
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "loader/plan/plan.h"
 #include "weightlift/v1/report.pb.h"
@@ -19,10 +19,8 @@ class Digests {
   // `hashes` is as in WorkerMessage.Staged.
   absl::Status Set(uint32_t host, const std::string& hashes);
 
-  size_t size() const { return hashes_.size() * plan_.sharding().targets.size(); }
-
-  // By device, then by tensor. All hosts have been set.
-  v1::ShardReport operator[](size_t index) const;
+  // By device, then by tensor, until `visit` returns false. All hosts have been set.
+  void ForEach(absl::FunctionRef<bool(const v1::ShardReport&)> visit) const;
 
  private:
   Plan plan_;

@@ -141,6 +141,8 @@ void Director::WatchLenders(absl::Duration elapsed, absl::Time now) {
     const internal::Loan* loan = member == nullptr ? nullptr : member->LoanTo(load_);
     if (loan != nullptr) {
       line.sent_bytes = std::max(line.sent_bytes, loan->exchange().counts().sent_bytes());
+      const auto& overflowed = loan->exchange().counts().overflowed_tensors();
+      line.overflowed.insert(overflowed.begin(), overflowed.end());
     }
     if ((member != nullptr && member->state.incarnation() != line.incarnation) ||
         (loan != nullptr && loan->error().code() != 0)) {
@@ -259,6 +261,7 @@ void Director::AddCounts(v1::Report& report) const {
       v1::HostReport& lender = *report.add_lenders();
       lender.set_worker_id(line.worker);
       lender.set_sent_bytes(line.sent_bytes);
+      lender.mutable_overflowed_tensors()->Assign(line.overflowed.begin(), line.overflowed.end());
     }
   }
 }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -56,6 +57,7 @@ class Director {
     // Of a lender.
     bool lends = false;
     uint64_t sent_bytes = 0;
+    std::set<std::string> overflowed;
     HostRepair repair;
   };
 

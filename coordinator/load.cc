@@ -1,6 +1,7 @@
 #include "coordinator/load.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "absl/log/check.h"
@@ -25,6 +26,16 @@ std::shared_ptr<Command> CommandFor(const internal::LoadRecord& record) {
   auto command = std::make_shared<Command>();
   command->set_load(record.id());
   return command;
+}
+
+void WarnOfOverflows(v1::Report& report) {
+  std::set<std::string> names;
+  for (const auto* hosts : {&report.hosts(), &report.lenders()}) {
+    for (const v1::HostReport& host : *hosts) {
+      names.insert(host.overflowed_tensors().begin(), host.overflowed_tensors().end());
+    }
+  }
+  if (!names.empty()) report.add_warnings(OverflowWarning({names.begin(), names.end()}));
 }
 
 }  // namespace
@@ -112,6 +123,7 @@ void Load::TakeScanned(const internal::WorkerMessage::Scanned& scanned, absl::Ti
 
 absl::Status Load::PlanFrom(const internal::WorkerMessage::Scanned& scanned) {
   record_.set_fingerprint(scanned.fingerprint());
+  *record_.mutable_family_rules() = scanned.family_rules();
   for (const std::string& worker : record_.workers()) {
     const auto& devices = fleet_.Find(worker)->state.devices();
     internal::LoadRecord::Host& host = *record_.add_hosts();
@@ -121,9 +133,9 @@ absl::Status Load::PlanFrom(const internal::WorkerMessage::Scanned& scanned) {
 
   WL_ASSIGN_OR_RETURN(Manifest decoded, DecodeManifest(scanned.manifest()));
   auto manifest = std::make_shared<const Manifest>(std::move(decoded));
-  WL_ASSIGN_OR_RETURN(Plan plan, imagined_.empty()
-                                     ? PlanOfRecord(manifest, record_)
-                                     : MakePlan(manifest, request().spec(), imagined_));
+  WL_ASSIGN_OR_RETURN(Plan plan, imagined_.empty() ? PlanOfRecord(manifest, record_)
+                                                   : MakePlan(manifest, request().spec(), imagined_,
+                                                              {}, record_.family_rules()));
   WL_ASSIGN_OR_RETURN(report_,
                       MeasurePlan(plan, {scanned.warnings().begin(), scanned.warnings().end()}));
   for (uint32_t host = 0; host < seats_.size() && imagined_.empty(); ++host) {
@@ -201,6 +213,7 @@ void Load::Commit(absl::Time now) {
     if (seat.staged.has_value()) report_.mutable_hosts(host)->MergeFrom(*seat.staged);
     report_.mutable_hosts(host)->set_worker_id(seat.worker);
   }
+  WarnOfOverflows(report_);
   std::shared_ptr<Command> commit = CommandFor(record_);
   commit->mutable_commit();
   if (records_differ_) *commit->mutable_commit()->mutable_workers() = record_.workers();

@@ -43,6 +43,7 @@ cc_proto(
     deps = [
         ":boxes",
         ":exchange",
+        ":layout",
         ":load",
     ],
 )

@@ -44,6 +44,7 @@ cc_library(
         "//loader/pipeline",
         "//loader/plan:record",
         "//loader/plan:spec",
+        "//loader/request",
         "//proto:attach",
         "//proto:control",
         "//worker/exchange",

@@ -1,5 +1,8 @@
 #include "worker/description.h"
 
+#include <optional>
+#include <vector>
+
 #include "google/protobuf/arena.h"
 #include "weightlift/v1/attach.pb.h"
 
@@ -34,13 +37,18 @@ std::string DescribeDevice(const HostPlan& host, const Placement& placement, uin
   response.set_local_device(device);
   response.set_global_device(host.first_device() + device);
   response.set_mesh(sharding.mesh);
-  for (const Cut& cut : sharding.cuts) {
-    DescribeCut(cut, response.global_device(), *response.add_forms());
+  std::vector<std::optional<uint32_t>> forms(sharding.cuts.size());
+  for (size_t cut = 0; cut < forms.size(); ++cut) {
+    if (!sharding.cuts[cut].IsOn(response.global_device())) continue;
+    forms[cut] = response.forms_size();
+    DescribeCut(sharding.cuts[cut], response.global_device(), *response.add_forms());
   }
   for (uint32_t target = 0; target < sharding.targets.size(); ++target) {
+    const std::optional<uint32_t> form = forms[sharding.targets[target].cut];
+    if (!form.has_value()) continue;
     v1::AttachResponse::Shard& shard = *response.add_shards();
     shard.set_name(host.plan().TensorOf(target).name);
-    shard.set_form(sharding.targets[target].cut);
+    shard.set_form(*form);
     shard.set_offset(placement.Offset(target, device));
   }
   return response.SerializeAsString();

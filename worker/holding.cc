@@ -113,6 +113,9 @@ absl::StatusOr<v1::HostReport> Holding::Read(bool through_cache, const std::stop
   report.set_direct_bytes(counts.direct);
   report.set_buffered_bytes(counts.buffered);
   report.set_in_place_bytes(counts.in_place);
+  for (const uint32_t target : counts.overflowed) {
+    report.add_overflowed_tensors(plan_->TensorOf(target).name);
+  }
   return report;
 }
 

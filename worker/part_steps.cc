@@ -12,6 +12,7 @@
 #include "loader/checkpoint/scan.h"
 #include "loader/pipeline/digest.h"
 #include "loader/plan/spec.h"
+#include "loader/request/request.h"
 #include "worker/catalog.h"
 #include "worker/exchange/exchange.h"
 #include "worker/part.h"
@@ -84,6 +85,9 @@ absl::Status Part::Scan(const internal::LoadRecord& record) {
     *scanned.mutable_not_found() = ToError(found.status());
   } else {
     WL_RETURN_IF_ERROR(found.status());
+    WL_ASSIGN_OR_RETURN(
+        *scanned.mutable_family_rules(),
+        FamilyRulesFor(*host_.storage, host_.CheckpointOf(record), spec, found->manifest));
     scanned.set_manifest(EncodeManifest(found->manifest));
     for (const std::string& warning : found->warnings) scanned.add_warnings(Printable(warning));
     scanned.set_fingerprint(found->fingerprint);

@@ -31,14 +31,14 @@ absl::Status SendDigests(const Digests& digests,
                          absl::FunctionRef<bool(const v1::LoadEvent&)> send) {
   v1::LoadEvent event;
   size_t bytes = 0;
-  for (size_t i = 0; i < digests.size(); ++i) {
-    bytes += (*event.add_shards() = digests[i]).ByteSizeLong();
-    if (bytes < kShardBytesPerEvent && i + 1 < digests.size()) continue;
-    if (!send(event)) return Gone();
-    event.Clear();
+  bool heard = true;
+  digests.ForEach([&](const v1::ShardReport& shard) {
+    bytes += (*event.add_shards() = shard).ByteSizeLong();
+    if (bytes < kShardBytesPerEvent) return true;
     bytes = 0;
-  }
-  return absl::OkStatus();
+    return heard = send(std::exchange(event, {}));
+  });
+  return heard && (bytes == 0 || send(event)) ? absl::OkStatus() : Gone();
 }
 
 }  // namespace

@@ -3,16 +3,19 @@ package(default_visibility = ["//loader:users_of_pure_stages"])
 cc_library(
     name = "sharding",
     srcs = [
+        "casting.cc",
         "cut.cc",
         "mesh.cc",
     ],
     hdrs = [
+        "casting.h",
         "cut.h",
         "mesh.h",
         "sharding.h",
     ],
     deps = [
         "//loader/base",
+        "//loader/cast",
         "//loader/checkpoint:manifest",
     ],
 )
@@ -21,7 +24,13 @@ cc_library(
     name = "rules",
     srcs = [
         "apply.cc",
+        "join.cc",
+        "join.h",
+        "rule_matcher.cc",
+        "rule_matcher.h",
         "rules.cc",
+        "splitting.cc",
+        "splitting.h",
     ],
     hdrs = [
         "apply.h",
@@ -55,7 +64,11 @@ cc_library(
 cc_test(
     name = "layout_test",
     size = "small",
-    srcs = ["layout_test.cc"],
+    srcs = [
+        "layout_test.cc",
+        "rule_testing.h",
+        "transform_test.cc",
+    ],
     deps = [
         ":boxes",
         ":rules",

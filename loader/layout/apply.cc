@@ -1,7 +1,6 @@
 #include "loader/layout/apply.h"
 
-#include <re2/re2.h>
-#include <re2/set.h>
+#include <simdjson.h>
 
 #include <algorithm>
 #include <set>
@@ -9,185 +8,259 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/numeric/int128.h"
-#include "absl/strings/str_cat.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "loader/base/status.h"
-#include "loader/base/text.h"
 #include "loader/base/units.h"
+#include "loader/checkpoint/messages.h"
+#include "loader/layout/casting.h"
+#include "loader/layout/join.h"
+#include "loader/layout/rule_matcher.h"
 #include "loader/layout/rules.h"
+#include "loader/layout/splitting.h"
 
 namespace weightlift {
 namespace {
 
-constexpr int kNoRule = -1;
-
-template <typename... Parts>
-absl::Status Refuse(const Parts&... parts) {
-  return absl::InvalidArgumentError(absl::StrCat(parts...));
-}
-
 absl::StatusOr<Mesh> MeshFor(const v1::Layout& layout, std::string_view text, uint32_t devices) {
-  std::set<std::string> used;
+  std::set<std::string> needed;
   for (const v1::Rule& rule : layout.rules()) {
     for (const v1::Split& split : rule.split()) {
-      used.insert(split.axes().begin(), split.axes().end());
+      needed.insert(split.axes().begin(), split.axes().end());
     }
+    for (const v1::Place& place : rule.place()) needed.insert(place.axis());
   }
+  for (const std::string& axis : layout.optional_axes()) needed.erase(axis);
   if (text.empty()) {
-    if (used.size() <= 1) return Mesh::OneAxis(used.empty() ? "replicate" : *used.begin(), devices);
-    return Refuse("the layout uses the axes ", Printable(absl::StrJoin(used, ", ")),
-                  "; give their sizes with --mesh, as in ", Printable(absl::StrJoin(used, "=N,")),
-                  "=N");
+    if (needed.size() == 1) return Mesh::OneAxis(*needed.begin(), devices);
+    if (needed.empty()) {
+      return Mesh::OneAxis(layout.optional_axes().empty() ? "replicate" : layout.optional_axes(0),
+                           devices);
+    }
+    return Refusal("the layout uses the axes ", Printable(absl::StrJoin(needed, ", ")),
+                   "; give their sizes with --mesh, as in ",
+                   Printable(absl::StrJoin(needed, "=N,")), "=N");
   }
   WL_ASSIGN_OR_RETURN(Mesh mesh, Mesh::Parse(text, devices));
-  for (const std::string& axis : used) {
+  for (const std::string& axis : needed) {
     if (mesh.Find(axis).has_value()) continue;
-    return Refuse("the layout splits over the axis ", Quote(axis), ", which the mesh ", Quote(text),
-                  " lacks; add it to --mesh");
+    return Refusal("the layout splits over the axis ", Quote(axis), ", which the mesh ",
+                   Quote(text), " lacks; add it to --mesh");
   }
   return mesh;
 }
 
-absl::Status CheckGranule(const DimSplit& split) {
-  for (const uint64_t segment : split.segments) {
-    if (segment % split.granule == 0) continue;
-    return Refuse(split.segments.size() > 1 ? "a segment of " : "", "dimension ", split.dim,
-                  " has ", Count(segment, "element"), ", so a cut would fall inside a granule of ",
-                  split.granule, "; use a granule that divides it");
-  }
-  return absl::OkStatus();
-}
+// A target, before its cut is known.
+struct Draft {
+  int rule = kNoRule;
+  uint32_t tensor = 0;
+  // Into Lowering::sites_.
+  uint32_t sites = 0;
+  // Of a rule that renames.
+  std::string name;
+  std::vector<JoinPart> parts;
+};
 
-absl::StatusOr<Cut> CutByRule(const StoredTensor& tensor, const v1::Rule& rule, const Mesh& mesh) {
-  Cut cut{.dtype = tensor.dtype, .shape = tensor.shape};
-  const auto rank = static_cast<int64_t>(tensor.shape.size());
-  std::set<int64_t> dims;
-  for (const v1::Split& given : rule.split()) {
-    const int64_t dim = given.dim() < 0 ? given.dim() + rank : given.dim();
-    if (dim < 0 || dim >= rank) {
-      return Refuse("it has no dimension ", given.dim(), "; narrow the pattern, or set 'min_dims'");
-    }
-    if (!dims.insert(dim).second) {
-      return Refuse("dimension ", dim, " is split twice; list both axes in one split");
-    }
-    DimSplit split{.dim = static_cast<uint32_t>(dim),
-                   .segments = {given.segments().begin(), given.segments().end()},
-                   .granule = given.has_granule() ? given.granule() : 1};
-    if (split.segments.empty()) split.segments = {tensor.shape[dim]};
-    absl::uint128 total = 0;
-    for (const uint64_t segment : split.segments) total += segment;
-    if (total != tensor.shape[dim]) {
-      return Refuse("the segments add up to ", total, ", but dimension ", dim, " has ",
-                    Count(tensor.shape[dim], "element"));
-    }
-    for (const std::string& name : given.axes()) {
-      const MeshAxis axis = mesh.Find(name).value_or(MeshAxis{});
-      if (axis.size > 1) split.axes.push_back(axis);
-    }
-    if (split.axes.empty()) continue;
-    WL_RETURN_IF_ERROR(CheckGranule(split));
-    cut.splits.push_back(std::move(split));
-  }
-  return cut;
-}
-
-// Finds each tensor's rule, and remembers which rules were of no use.
-class RuleMatcher {
+// Each tensor gets its rule, those of one name are joined, and then each kind is cut.
+class Lowering {
  public:
-  explicit RuleMatcher(const v1::Layout& layout)
-      : layout_(layout),
-        patterns_(Options(), RE2::ANCHOR_BOTH),
-        uses_(layout.rules_size(), Use::kNone) {}
-
-  absl::Status Compile() {
-    for (const v1::Rule& rule : layout_.rules()) {
-      if (patterns_.Add(rule.match(), nullptr) < 0) return TooLarge();
-    }
-    return uses_.empty() || patterns_.Compile() ? absl::OkStatus() : TooLarge();
+  Lowering(const Manifest& manifest, const v1::Layout& layout, Mesh mesh,
+           std::optional<DType> dtype)
+      : manifest_(manifest),
+        layout_(layout),
+        mesh_(std::move(mesh)),
+        dtype_(dtype),
+        matcher_(layout) {
+    if (dtype.has_value()) scales_.emplace(manifest);
   }
 
-  absl::StatusOr<int> Match(const StoredTensor& tensor) {
-    if (uses_.empty()) return kNoRule;
-    RE2::Set::ErrorInfo error{};
-    if (!patterns_.Match(tensor.name, &matches_, &error) && error.kind != RE2::Set::kNoError) {
-      return TooLarge();
+  absl::StatusOr<Sharding> Run() {
+    WL_RETURN_IF_ERROR(matcher_.Compile());
+    drafts_.reserve(manifest_.tensors().size());
+    for (uint32_t i = 0; i < manifest_.tensors().size(); ++i) {
+      WL_ASSIGN_OR_RETURN(const int rule, matcher_.Match(manifest_.tensors()[i]));
+      if (const absl::Status taken = Take(i, rule); !taken.ok()) {
+        return Annotate(taken, Context(rule, "load", manifest_.tensors()[i].name));
+      }
     }
-    std::erase_if(matches_,
-                  [&](int rule) { return tensor.shape.size() < layout_.rules(rule).min_dims(); });
-    if (matches_.empty()) return kNoRule;
-    for (const int rule : matches_) uses_[rule] = std::max(uses_[rule], Use::kShadowed);
-    const int first = std::ranges::min(matches_);
-    uses_[first] = Use::kApplied;
-    return first;
-  }
-
-  std::vector<std::string> Warnings() const {
-    std::vector<std::string> warnings;
-    for (int rule = 0; rule < layout_.rules_size(); ++rule) {
-      if (uses_[rule] == Use::kApplied) continue;
-      warnings.push_back(absl::StrCat(NameRule(layout_, rule), " matches no tensor",
-                                      uses_[rule] == Use::kShadowed
-                                          ? " that an earlier rule has not taken"
-                                          : "; a pattern must match the whole name"));
+    sharding_.targets.reserve(drafts_.size());
+    for (Draft& draft : drafts_) WL_RETURN_IF_ERROR(AddTarget(draft));
+    WL_ASSIGN_OR_RETURN(const std::vector<Cut> cuts, SplitKinds(kinds_, mesh_));
+    sharding_.cuts.resize(known_cuts_.size());
+    for (const auto& [key, index] : known_cuts_) {
+      (sharding_.cuts[index] = cuts[key.first]).sites = sites_[key.second];
     }
-    return warnings;
+    sharding_.mesh = mesh_.ToString();
+    AddWarnings();
+    return std::move(sharding_);
   }
 
  private:
-  enum class Use : uint8_t { kNone, kShadowed, kApplied };
-
-  static RE2::Options Options() {
-    RE2::Options options(RE2::Quiet);
-    options.set_dot_nl(true);
-    options.set_max_mem(32 * kMiB);
-    return options;
+  const v1::Rule& RuleAt(int index) const {
+    return index == kNoRule ? v1::Rule::default_instance() : layout_.rules(index);
   }
 
-  static absl::Status TooLarge() {
-    return Refuse("the layout's patterns are too large to match; use fewer or simpler ones");
+  std::string Context(int rule, std::string_view verb, std::string_view name) const {
+    return absl::StrCat(rule == kNoRule ? "the layout" : NameRule(layout_, rule), " cannot ", verb,
+                        " ", Quote(name));
   }
 
+  absl::Status Take(uint32_t index, int rule_index) {
+    const StoredTensor& tensor = manifest_.tensors()[index];
+    const v1::Rule& rule = RuleAt(rule_index);
+    if (rule.has_warn_over_bytes() && tensor.bytes() > rule.warn_over_bytes()) {
+      uncovered_.push_back(tensor.name);
+    }
+    if (rule.skip()) {
+      ++sharding_.skipped;
+      return absl::OkStatus();
+    }
+    Draft draft{.rule = rule_index, .tensor = index};
+    WL_ASSIGN_OR_RETURN(draft.sites, SitesOf(rule));
+    if (rule.rename().empty()) {
+      drafts_.push_back(std::move(draft));
+      return absl::OkStatus();
+    }
+    draft.name = matcher_.Expand(rule.rename());
+    if (draft.name.empty() || !simdjson::validate_utf8(draft.name)) {
+      return Refusal("its new name would be ", Quote(draft.name));
+    }
+    const auto [known, is_new] = renamed_.try_emplace(draft.name, drafts_.size());
+    Draft& whole = is_new ? drafts_.emplace_back(draft) : drafts_[known->second];
+    if (whole.rule != draft.rule || whole.sites != draft.sites) {
+      return Refusal(Quote(manifest_.tensors()[whole.tensor].name), " is also to be named ",
+                     Quote(draft.name), ", but has another ",
+                     whole.rule != draft.rule ? "rule" : "place");
+    }
+    WL_ASSIGN_OR_RETURN(whole.parts.emplace_back(), PartOf(tensor, rule));
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<JoinPart> PartOf(const StoredTensor& tensor, const v1::Rule& rule) {
+    JoinPart part{.tensor = &tensor};
+    if (const std::string text = matcher_.Expand(rule.stack().index());
+        rule.has_stack() && !absl::SimpleAtoi(text, &part.index)) {
+      return Refusal("its index in the stack, ", Quote(text), ", is not a number");
+    }
+    if (!rule.has_concat()) return part;
+    const std::string text = matcher_.Expand(rule.concat().part());
+    const auto& order = rule.concat().order();
+    part.part = std::ranges::find(order, text) - order.begin();
+    if (std::cmp_less(part.part, order.size())) return part;
+    return Refusal("its part, ", Quote(text), ", is not in 'order'");
+  }
+
+  absl::StatusOr<uint32_t> SitesOf(const v1::Rule& rule) {
+    std::vector<Site> sites;
+    for (const v1::Place& place : rule.place()) {
+      Site site{.axis = mesh_.Find(place.axis()).value_or(MeshAxis{})};
+      const auto items = static_cast<int64_t>(place.has_of() ? place.of() : site.axis.size);
+      for (const std::string& at : place.at()) {
+        const std::string text = matcher_.Expand(at);
+        int64_t item = 0;
+        if (!absl::SimpleAtoi(text, &item) || item < -items || item >= items) {
+          return Refusal("along ", Quote(place.axis()), " it is at ", Quote(text),
+                         ", which is not a number from 0 to ", items - 1);
+        }
+        site.coordinates.push_back((item < 0 ? item + items : item) /
+                                   CeilDiv(items, site.axis.size));
+      }
+      if (site.axis.size > 1) sites.push_back(std::move(site));
+    }
+    const auto [known, is_new] = known_sites_.try_emplace(sites, sites_.size());
+    if (is_new) sites_.push_back(std::move(sites));
+    return known->second;
+  }
+
+  absl::StatusOr<DType> ResultType(const Draft& draft) const {
+    const StoredTensor& stored = manifest_.tensors()[draft.tensor];
+    const std::string& own = RuleAt(draft.rule).dtype();
+    if (own.empty()) {
+      const bool cast =
+          dtype_.has_value() && IsCastable(stored.dtype) && !scales_->IsScale(stored.name);
+      return cast ? *dtype_ : stored.dtype;
+    }
+    WL_ASSIGN_OR_RETURN(const std::optional<DType> wanted, ParseCastType(own));
+    if (!wanted.has_value() || IsCastable(stored.dtype)) return wanted.value_or(stored.dtype);
+    return Refusal(Context(draft.rule, "cast", stored.name), ": it is ", DTypeName(stored.dtype),
+                   ", and only F32, F16 and BF16 can be cast; narrow the pattern");
+  }
+
+  absl::Status AddTarget(Draft& draft) {
+    Target target{.tensor = draft.tensor};
+    Seams seams;
+    if (!draft.parts.empty()) {
+      auto joined = JoinTensors(RuleAt(draft.rule), draft.name, std::move(draft.parts));
+      if (!joined.ok()) return Annotate(joined.status(), Context(draft.rule, "make", draft.name));
+      target.made = std::make_shared<const StoredTensor>(std::move(joined->tensor));
+      seams = std::move(joined->seams);
+    } else if (const auto other = renamed_.find(target.In(manifest_).name);
+               other != renamed_.end()) {
+      return Refusal(Context(drafts_[other->second].rule, "make", other->first),
+                     ": a stored tensor keeps that name; rename or skip it");
+    }
+    const StoredTensor& tensor = target.In(manifest_);
+    WL_ASSIGN_OR_RETURN(const DType dtype, ResultType(draft));
+    const auto [kind, is_new] = known_kinds_.try_emplace(
+        {draft.rule, tensor.dtype, dtype, tensor.shape, seams.sizes}, kinds_.size());
+    if (is_new) {
+      kinds_.push_back({&RuleAt(draft.rule), dtype, tensor.shape, std::move(seams),
+                        absl::StrCat(Context(draft.rule, "split", tensor.name), " of shape ",
+                                     FormatDims(tensor.shape))});
+    }
+    target.cut =
+        known_cuts_.try_emplace({kind->second, draft.sites}, known_cuts_.size()).first->second;
+    sharding_.targets.push_back(std::move(target));
+    return absl::OkStatus();
+  }
+
+  void AddWarnings() {
+    std::vector<std::string>& warnings = sharding_.warnings = matcher_.Warnings();
+    if (sharding_.targets.empty() && !manifest_.tensors().empty()) {
+      warnings.emplace_back("the layout skips every tensor");
+    }
+    if (!uncovered_.empty()) {
+      warnings.push_back(absl::StrCat(
+          "no rule says how to split ", Count(uncovered_.size(), "large tensor"), ": ",
+          QuoteSome(uncovered_), "; to add one, start from `weightlift plan --emit-layout`"));
+    }
+    const auto& optional = layout_.optional_axes();
+    const auto is_cut = [](const Cut& cut) { return !cut.splits.empty() || !cut.sites.empty(); };
+    if (!optional.empty() && std::ranges::none_of(sharding_.cuts, is_cut) &&
+        std::ranges::none_of(optional, [&](auto& axis) { return mesh_.Find(axis).has_value(); })) {
+      warnings.push_back(absl::StrCat("the mesh ", Quote(sharding_.mesh), " has none of the axes ",
+                                      Printable(absl::StrJoin(optional, ", ")),
+                                      ", so every device gets every tensor"));
+    }
+  }
+
+  const Manifest& manifest_;
   const v1::Layout& layout_;
-  RE2::Set patterns_;
-  std::vector<Use> uses_;
-  std::vector<int> matches_;
+  const Mesh mesh_;
+  const std::optional<DType> dtype_;
+  std::optional<ScaleFinder> scales_;
+  RuleMatcher matcher_;
+
+  std::vector<Draft> drafts_;
+  absl::flat_hash_map<std::string, size_t> renamed_;  // Into `drafts_`.
+  std::vector<std::vector<Site>> sites_;
+  absl::flat_hash_map<std::vector<Site>, uint32_t> known_sites_;
+  std::vector<TensorKind> kinds_;
+  absl::flat_hash_map<std::tuple<int, DType, DType, Dims, std::vector<uint64_t>>, uint32_t>
+      known_kinds_;
+  absl::flat_hash_map<std::pair<uint32_t, uint32_t>, uint32_t> known_cuts_;  // By kind and sites.
+  std::vector<std::string> uncovered_;
+  Sharding sharding_;
 };
 
 }  // namespace
 
 absl::StatusOr<Sharding> ApplyLayout(const Manifest& manifest, const v1::Layout& layout,
-                                     std::string_view mesh_text, uint32_t devices) {
+                                     std::string_view mesh_text, uint32_t devices,
+                                     std::optional<DType> dtype) {
   WL_RETURN_IF_ERROR(CheckLayout(layout));
-  WL_ASSIGN_OR_RETURN(const Mesh mesh, MeshFor(layout, mesh_text, devices));
-  RuleMatcher matcher(layout);
-  WL_RETURN_IF_ERROR(matcher.Compile());
-
-  Sharding sharding{.mesh = mesh.ToString()};
-  absl::flat_hash_map<std::tuple<int, DType, Dims>, uint32_t> known_cuts;
-  for (uint32_t i = 0; i < manifest.tensors().size(); ++i) {
-    const StoredTensor& tensor = manifest.tensors()[i];
-    WL_ASSIGN_OR_RETURN(const int index, matcher.Match(tensor));
-    const v1::Rule& rule = index == kNoRule ? v1::Rule::default_instance() : layout.rules(index);
-    if (rule.skip()) continue;
-    const auto [known, is_new] =
-        known_cuts.try_emplace({index, tensor.dtype, tensor.shape}, sharding.cuts.size());
-    if (is_new) {
-      absl::StatusOr<Cut> cut = CutByRule(tensor, rule, mesh);
-      if (!cut.ok()) {
-        return Annotate(cut.status(),
-                        absl::StrCat(NameRule(layout, index), " cannot split ", Quote(tensor.name),
-                                     " of shape ", FormatDims(tensor.shape)));
-      }
-      sharding.cuts.push_back(*std::move(cut));
-    }
-    sharding.targets.push_back({.tensor = i, .cut = known->second});
-  }
-  sharding.warnings = matcher.Warnings();
-  if (sharding.targets.empty() && !manifest.tensors().empty()) {
-    sharding.warnings.emplace_back("the layout skips every tensor");
-  }
-  return sharding;
+  WL_ASSIGN_OR_RETURN(Mesh mesh, MeshFor(layout, mesh_text, devices));
+  return Lowering(manifest, layout, std::move(mesh), dtype).Run();
 }
 
 }  // namespace weightlift

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 #include "absl/status/statusor.h"
@@ -12,8 +13,10 @@
 namespace weightlift {
 
 // `mesh` is as Mesh::Parse reads it; if it is empty, all `devices` lie along the one axis that the
-// rules use. INVALID_ARGUMENT names the rule and the tensor.
+// rules use. `dtype` is castable, and as in LoadSpec. INVALID_ARGUMENT names the rule and the
+// tensor.
 absl::StatusOr<Sharding> ApplyLayout(const Manifest& manifest, const v1::Layout& layout,
-                                     std::string_view mesh, uint32_t devices);
+                                     std::string_view mesh, uint32_t devices,
+                                     std::optional<DType> dtype = std::nullopt);
 
 }  // namespace weightlift

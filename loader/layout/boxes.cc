@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
+#include "loader/layout/casting.h"
 
 namespace weightlift {
 namespace {
@@ -26,7 +27,12 @@ absl::StatusOr<Cut> CutOf(const internal::Boxes::Kind& kind, uint64_t devices) {
   if (!dtype.has_value() || std::cmp_not_equal(kind.boxes_size(), devices)) {
     return absl::InvalidArgumentError("it needs a known dtype, and an entry for each device");
   }
-  Cut cut{.dtype = *dtype, .shape = {kind.shape().begin(), kind.shape().end()}};
+  const std::optional<DType> result = kind.cast_to().empty() ? dtype : ParseDType(kind.cast_to());
+  if (!result.has_value() || (result != dtype && !(IsCastable(*dtype) && IsCastable(*result)))) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("cannot cast ", kind.dtype(), " to ", Printable(kind.cast_to())));
+  }
+  Cut cut{.dtype = *result, .shape = {kind.shape().begin(), kind.shape().end()}};
   for (const internal::Boxes::Box& given : kind.boxes()) {
     std::optional<TensorBox>& box = cut.boxes.emplace_back();
     if (!given.wanted()) continue;
@@ -46,6 +52,7 @@ absl::StatusOr<Sharding> ApplyBoxes(const Manifest& manifest, const internal::Bo
                                     uint64_t devices) {
   Sharding sharding;
   absl::flat_hash_map<std::string_view, uint32_t> cuts;
+  std::vector<std::string_view> stored_types;  // By cut.
   for (const internal::Boxes::Kind& kind : boxes.kinds()) {
     if (kind.names().empty()) continue;
     for (const std::string& name : kind.names()) {
@@ -55,19 +62,22 @@ absl::StatusOr<Sharding> ApplyBoxes(const Manifest& manifest, const internal::Bo
     absl::StatusOr<Cut> cut = CutOf(kind, devices);
     if (!cut.ok()) return Annotate(cut.status(), Quote(kind.names(0)));
     sharding.cuts.push_back(*std::move(cut));
+    stored_types.push_back(kind.dtype());
   }
   for (uint32_t i = 0; i < manifest.tensors().size(); ++i) {
     const StoredTensor& tensor = manifest.tensors()[i];
     const auto wanted = cuts.extract(tensor.name);
     if (wanted.empty()) continue;
     const Cut& cut = sharding.cuts[wanted.mapped()];
-    if (cut.dtype != tensor.dtype || cut.shape != tensor.shape) {
+    const std::string_view stored_type = stored_types[wanted.mapped()];
+    if (stored_type != DTypeName(tensor.dtype) || cut.shape != tensor.shape) {
       return absl::InvalidArgumentError(absl::StrCat(
           Quote(tensor.name), " is ", DTypeName(tensor.dtype), " ", FormatDims(tensor.shape),
-          " in the checkpoint, not ", DTypeName(cut.dtype), " ", FormatDims(cut.shape)));
+          " in the checkpoint, not ", stored_type, " ", FormatDims(cut.shape)));
     }
     sharding.targets.push_back({.tensor = i, .cut = wanted.mapped()});
   }
+  sharding.skipped = manifest.tensors().size() - sharding.targets.size();
   if (cuts.empty()) return sharding;
   return absl::InvalidArgumentError(
       absl::StrCat("the checkpoint has no tensor ", Quote(cuts.begin()->first)));

@@ -6,27 +6,32 @@
 #include "loader/base/units.h"
 
 namespace weightlift {
-namespace {
 
-struct Chunk {
-  uint64_t begin = 0;
-  uint64_t size = 0;
-};
-
-// The device's chunk of a segment, in elements from the segment's start.
-Chunk ChunkOf(uint64_t segment, const DimSplit& split, uint32_t device) {
-  Chunk chunk{.begin = 0, .size = segment / split.granule};
-  for (const MeshAxis& axis : split.axes) {
-    const uint64_t full = CeilDiv(chunk.size, axis.size);
-    const uint64_t skipped = std::min(chunk.size, full * axis.CoordinateOf(device));
-    chunk = {.begin = chunk.begin + skipped, .size = std::min(full, chunk.size - skipped)};
-  }
-  return {.begin = chunk.begin * split.granule, .size = chunk.size * split.granule};
+uint64_t DimSplit::Ways() const {
+  uint64_t ways = 1;
+  for (const MeshAxis& axis : axes) ways *= axis.size;
+  return ways;
 }
 
-}  // namespace
+Chunk DimSplit::ChunkOf(uint64_t segment, uint32_t global_device) const {
+  Chunk chunk{.begin = 0, .size = segment / granule};
+  if (repeat && chunk.size > 0 && chunk.size < Ways()) {
+    uint64_t position = 0;
+    for (const MeshAxis& axis : axes) {
+      position = position * axis.size + axis.CoordinateOf(global_device);
+    }
+    return {.begin = position / (Ways() / chunk.size) * granule, .size = granule};
+  }
+  for (const MeshAxis& axis : axes) {
+    const uint64_t full = CeilDiv(chunk.size, axis.size);
+    const uint64_t skipped = std::min(chunk.size, full * axis.CoordinateOf(global_device));
+    chunk = {.begin = chunk.begin + skipped, .size = std::min(full, chunk.size - skipped)};
+  }
+  return {.begin = chunk.begin * granule, .size = chunk.size * granule};
+}
 
 Shard Cut::ShardOn(uint32_t global_device) const {
+  if (!IsOn(global_device)) return {.shape = {0}};
   if (!boxes.empty() && !boxes[global_device].has_value()) return {.shape = {0}};
   const Dims zeros(shape.size());
   const TensorBox box = boxes.empty() ? TensorBox{zeros, shape} : *boxes[global_device];
@@ -39,14 +44,15 @@ Shard Cut::ShardOn(uint32_t global_device) const {
     uint64_t segment_begin = 0;
     uint64_t held = 0;
     for (const uint64_t segment : split.segments) {
-      if (const Chunk chunk = ChunkOf(segment, split, global_device); chunk.size > 0) {
+      if (const Chunk chunk = split.ChunkOf(segment, global_device); chunk.size > 0) {
+        const uint64_t stored = CeilDiv(chunk.size, split.block);
         for (Fill fill : shard.fills) {
-          fill.from[split.dim] = segment_begin + chunk.begin;
+          fill.from[split.dim] = (segment_begin + chunk.begin) / split.block;
           fill.to[split.dim] = held;
-          fill.extent[split.dim] = chunk.size;
+          fill.extent[split.dim] = stored;
           narrowed.push_back(std::move(fill));
         }
-        held += chunk.size;
+        held += stored;
       }
       segment_begin += segment;
     }
@@ -61,10 +67,11 @@ Dims Cut::OriginOn(uint32_t global_device) const {
   Dims origin(shape.size());
   for (const DimSplit& split : splits) {
     for (const uint64_t segment : split.segments) {
-      const Chunk chunk = ChunkOf(segment, split, global_device);
+      const Chunk chunk = split.ChunkOf(segment, global_device);
       origin[split.dim] += chunk.size > 0 ? chunk.begin : segment;
       if (chunk.size > 0) break;
     }
+    origin[split.dim] = CeilDiv(origin[split.dim], split.block);
   }
   return origin;
 }

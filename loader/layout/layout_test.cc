@@ -2,6 +2,7 @@
 #include "loader/base/testing.h"
 #include "loader/layout/apply.h"
 #include "loader/layout/boxes.h"
+#include "loader/layout/rule_testing.h"
 #include "loader/layout/rules.h"
 #include "loader/layout/testing.h"
 
@@ -11,32 +12,6 @@ namespace {
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::IsEmpty;
-
-auto Refused(const char* text) { return IsError(absl::StatusCode::kInvalidArgument, text); }
-
-absl::StatusOr<Sharding> Apply(const std::vector<TensorSpec>& tensors, std::string_view rules,
-                               std::string_view mesh, uint32_t devices) {
-  WL_ASSIGN_OR_RETURN(const v1::Layout layout,
-                      ParseLayout(absl::StrCat(R"({"rules": [)", rules, "]}")));
-  return ApplyLayout(ManifestOf(tensors), layout, mesh, devices);
-}
-
-absl::StatusOr<Sharding> Split(const Dims& shape, std::string_view splits, std::string_view mesh,
-                               uint32_t devices) {
-  return Apply({{"w", shape}}, absl::StrCat(R"({"match": "w", "split": [)", splits, "]}"), mesh,
-               devices);
-}
-
-// Each device's boxes of the first tensor, as "origin+extent".
-std::vector<std::string> Boxes(const absl::StatusOr<Sharding>& sharding, uint32_t devices) {
-  std::vector<std::string> all(devices);
-  for (uint32_t device = 0; device < devices; ++device) {
-    for (const Fill& fill : sharding.value().cuts[0].ShardOn(device).fills) {
-      absl::StrAppend(&all[device], FormatDims(fill.from), "+", FormatDims(fill.extent));
-    }
-  }
-  return all;
-}
 
 TEST(Split, UnevenChunksLeaveTheLastShortOrEmpty) {
   EXPECT_THAT(Boxes(Split({5}, R"({"axes": ["x"]})", "", 4), 4),

@@ -17,6 +17,7 @@ struct MeshAxis {
   uint32_t stride = 1;
 
   uint32_t CoordinateOf(uint32_t device) const { return device / stride % size; }
+  bool operator==(const MeshAxis&) const = default;
 };
 
 // Named axes, which a job's global devices fill in row-major order.

@@ -4,16 +4,20 @@
 #include <re2/re2.h>
 #include <simdjson.h>
 
+#include <algorithm>
 #include <set>
 #include <string>
+#include <vector>
 
+#include "absl/log/check.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "loader/base/status.h"
-#include "loader/base/text.h"
+#include "loader/checkpoint/messages.h"
+#include "loader/layout/casting.h"
 
 namespace weightlift {
 namespace {
@@ -54,6 +58,11 @@ absl::Status CheckFields(simdjson::dom::element json, const google::protobuf::De
       return refuse(field->is_repeated() ? " must be a list, in [ ]" : " must not be a list");
     }
     if (field->message_type() == nullptr) continue;
+    if (!field->is_repeated()) {
+      WL_RETURN_IF_ERROR(CheckFields(value, *field->message_type(),
+                                     absl::StrCat(Quote(field->name()), " of ", where)));
+      continue;
+    }
     int number = 0;
     for (const simdjson::dom::element item : simdjson::dom::array(value)) {
       const std::string item_name =
@@ -65,34 +74,78 @@ absl::Status CheckFields(simdjson::dom::element json, const google::protobuf::De
   return absl::OkStatus();
 }
 
-absl::Status CheckRule(const v1::Rule& rule) {
-  if (rule.match().empty()) return absl::InvalidArgumentError("it has no 'match' pattern");
-  if (const RE2 pattern(rule.match(), RE2::Quiet); !pattern.ok()) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "it is not an RE2 pattern: ", Printable(pattern.error()), "; any text is written .*"));
+absl::Status CheckTemplate(const RE2& pattern, std::string_view field, const std::string& text) {
+  if (text.empty()) return Refusal("its ", Quote(field), " is missing");
+  std::string problem;
+  if (pattern.CheckRewriteString(text, &problem)) return absl::OkStatus();
+  return Refusal("its ", Quote(field), ", ", Quote(text), R"(, may have only \1 to \9, for the )",
+                 Count(pattern.NumberOfCapturingGroups(), "group"), " of the pattern");
+}
+
+absl::Status CheckJoins(const v1::Rule& rule, const RE2& pattern) {
+  if (!rule.rename().empty() || rule.has_concat() || rule.has_stack()) {
+    WL_RETURN_IF_ERROR(CheckTemplate(pattern, "rename", rule.rename()));
   }
-  if (rule.skip() && !rule.split().empty()) {
-    return absl::InvalidArgumentError("it has both 'skip' and 'split'; keep one");
+  if (rule.has_stack()) WL_RETURN_IF_ERROR(CheckTemplate(pattern, "index", rule.stack().index()));
+  if (!rule.has_concat()) return absl::OkStatus();
+  const auto& order = rule.concat().order();
+  const size_t parts = std::set(order.begin(), order.end()).size();
+  if (parts < 2 || std::cmp_not_equal(parts, order.size())) {
+    return Refusal("its 'order' must list two or more parts, each once");
   }
-  std::set<std::string_view> axes;
+  return CheckTemplate(pattern, "part", rule.concat().part());
+}
+
+absl::Status CheckAxes(const v1::Rule& rule, const RE2& pattern) {
+  std::vector<std::string_view> axes;
+  for (const v1::Split& split : rule.split()) {
+    if (split.axes().empty()) return Refusal("a split names no 'axes'");
+    axes.insert(axes.end(), split.axes().begin(), split.axes().end());
+  }
+  for (const v1::Place& place : rule.place()) {
+    if (place.axis().empty() || place.at().empty()) return Refusal("a place needs 'axis' and 'at'");
+    if (place.has_of() && (place.of() == 0 || place.of() > INT32_MAX)) {
+      return Refusal("'of' must be from 1 to ", INT32_MAX);
+    }
+    for (const std::string& at : place.at()) WL_RETURN_IF_ERROR(CheckTemplate(pattern, "at", at));
+    axes.push_back(place.axis());
+  }
+  std::ranges::sort(axes);
+  const auto twice = std::ranges::adjacent_find(axes);
+  return twice == axes.end() ? absl::OkStatus()
+                             : Refusal("it uses the axis ", Quote(*twice), " twice");
+}
+
+absl::Status CheckSplits(const v1::Rule& rule) {
   uint64_t boxes = 1;
   for (const v1::Split& split : rule.split()) {
-    if (split.axes().empty()) return absl::InvalidArgumentError("a split names no 'axes'");
-    for (const std::string& axis : split.axes()) {
-      if (!axes.insert(axis).second) {
-        return absl::InvalidArgumentError(absl::StrCat("it uses the axis ", Quote(axis), " twice"));
-      }
+    if ((split.has_granule() && split.granule() == 0) ||
+        (split.has_block() && split.block() == 0)) {
+      return Refusal("'granule' and 'block' must be at least 1");
     }
-    if (split.has_granule() && split.granule() == 0) {
-      return absl::InvalidArgumentError("'granule' must be at least 1");
-    }
-    boxes *= std::max(1, split.segments_size());
-    if (boxes > kMaxBoxes) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("its segments make more than ", kMaxBoxes, " parts"));
-    }
+    boxes *= std::max({1, split.segments_size(), rule.concat().order_size()});
+    if (boxes > kMaxBoxes) return Refusal("its segments make more than ", kMaxBoxes, " parts");
   }
   return absl::OkStatus();
+}
+
+absl::Status CheckRule(const v1::Rule& rule) {
+  if (rule.match().empty()) return Refusal("it has no 'match' pattern");
+  const RE2 pattern(rule.match(), RE2::Quiet);
+  if (!pattern.ok()) {
+    return Refusal("it is not an RE2 pattern: ", Printable(pattern.error()),
+                   "; any text is written .*");
+  }
+  for (const auto& [field, given] : {std::pair("split", !rule.split().empty()),
+                                     {"place", !rule.place().empty()},
+                                     {"rename", !rule.rename().empty()},
+                                     {"dtype", !rule.dtype().empty()}}) {
+    if (rule.skip() && given) return Refusal("it has both 'skip' and '", field, "'; keep one");
+  }
+  WL_RETURN_IF_ERROR(ParseCastType(rule.dtype()).status());
+  WL_RETURN_IF_ERROR(CheckJoins(rule, pattern));
+  WL_RETURN_IF_ERROR(CheckAxes(rule, pattern));
+  return CheckSplits(rule);
 }
 
 }  // namespace
@@ -145,6 +198,25 @@ absl::Status CheckLayout(const v1::Layout& layout) {
     WL_RETURN_IF_ERROR(Annotate(CheckRule(layout.rules(i)), NameRule(layout, i)));
   }
   return absl::OkStatus();
+}
+
+std::string FormatLayout(const v1::Layout& layout) {
+  const auto compact = [](const google::protobuf::Message& message) {
+    google::protobuf::json::PrintOptions options;
+    options.preserve_proto_field_names = true;
+    options.unquote_int64_if_possible = true;
+    std::string json;
+    CHECK_OK(google::protobuf::json::MessageToJsonString(message, &json, options));
+    return json;
+  };
+  v1::Layout head = layout;
+  head.set_version(kLayoutVersion);
+  head.clear_rules();
+  std::string text = absl::StrCat(absl::StripSuffix(compact(head), "}"), R"(,"rules":[)");
+  for (int i = 0; i < layout.rules_size(); ++i) {
+    absl::StrAppend(&text, i == 0 ? "\n  " : ",\n  ", compact(layout.rules(i)));
+  }
+  return text + "\n]}\n";
 }
 
 std::string NameRule(const v1::Layout& layout, int index) {

@@ -9,6 +9,9 @@
 
 namespace weightlift {
 
+// The preset whose rules depend on the checkpoint: see loader/family.
+inline constexpr std::string_view kFamilyPreset = "tp";
+
 // The rules of "replicate" or "fsdp".
 std::optional<v1::Layout> PresetLayout(std::string_view name);
 
@@ -17,6 +20,9 @@ absl::StatusOr<v1::Layout> ParseLayout(std::string_view json);
 
 // INVALID_ARGUMENT, naming the rule, for whatever is wrong with any checkpoint and any mesh.
 absl::Status CheckLayout(const v1::Layout& layout);
+
+// As a rule file, with a line for each rule.
+std::string FormatLayout(const v1::Layout& layout);
 
 // For messages: "rule 2 ('.*\.bias')". `index` counts from 0.
 std::string NameRule(const v1::Layout& layout, int index);

@@ -2,26 +2,38 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
+#include "loader/checkpoint/manifest.h"
 #include "loader/layout/cut.h"
 
 namespace weightlift {
 
-// A tensor to load. It has a shard, perhaps an empty one, on every device.
+// A tensor to load. It has a shard, perhaps an empty one, on every device that its cut is on.
 struct Target {
-  // Into Manifest::tensors.
+  // Into Manifest::tensors. Of those that are joined, the first there.
   uint32_t tensor = 0;
   // Into Sharding::cuts.
   uint32_t cut = 0;
+  // If it is renamed or joined, the result as if it had been stored so: its pieces are those of its
+  // parts. No piece belongs to two targets.
+  std::shared_ptr<const StoredTensor> made;
+
+  const StoredTensor& In(const Manifest& manifest) const {
+    return made != nullptr ? *made : manifest.tensors()[tensor];
+  }
 };
 
 struct Sharding {
   // In the manifest's order.
   std::vector<Target> targets;
-  // A model has many tensors but few kinds of them, and planning works kind by kind.
+  // A model has many tensors but few kinds of them, and planning works kind by kind. The targets of
+  // a cut have the same stored type too.
   std::vector<Cut> cuts;
+  // Stored tensors that are in no target.
+  uint64_t skipped = 0;
   // As Mesh::Parse reads it.
   std::string mesh;
   std::vector<std::string> warnings;

@@ -13,6 +13,9 @@ namespace {
 // Below this, a span of its own costs more than the copy that it saves.
 constexpr uint64_t kShortestSpot = 16 * kKiB;
 
+// Any other needs its source in one stretch of memory.
+bool IsPlain(const StridedCopy& copy) { return copy.contiguous() && copy.cast.none(); }
+
 }  // namespace
 
 Landing::Landing(Block block, Route route, std::byte* slot, DeviceKind kind,
@@ -45,14 +48,13 @@ std::vector<Landing::Spot> Landing::FindFinalSpots() const {
   for (const Put& put : block_.puts) {
     const StridedCopy& copy = put.copy;
     const Address to = regions_[put.device] + copy.to;
-    if (!copy.contiguous() || copy.run_bytes < kShortestSpot) continue;
+    if (!IsPlain(copy) || copy.run_bytes < kShortestSpot) continue;
     if (to % alignment != copy.from % alignment) continue;
     const Range range{.begin = RoundUp(copy.from, alignment),
                       .end = RoundDown(copy.from + copy.run_bytes, alignment)};
-    // A strided copy needs its source in one stretch of memory.
     const bool needed_in_slot = std::ranges::any_of(block_.puts, [&](const Put& other) {
       const Range hull = other.copy.SourceHull();
-      return !other.copy.contiguous() && hull.begin < range.end && range.begin < hull.end;
+      return !IsPlain(other.copy) && hull.begin < range.end && range.begin < hull.end;
     });
     if (needed_in_slot) continue;
     spots.push_back({range, std::bit_cast<std::byte*>(to + (range.begin - copy.from))});
@@ -73,7 +75,7 @@ std::byte* Landing::InSlot(uint64_t offset) const {
 
 absl::Status Landing::ForEachPlane(PlaneSink sink) const {
   for (const Put& put : block_.puts) {
-    WL_RETURN_IF_ERROR(put.copy.contiguous() ? CopyRun(put, sink) : CopyStrided(put, sink));
+    WL_RETURN_IF_ERROR(IsPlain(put.copy) ? CopyRun(put, sink) : CopyFromSlot(put, sink));
   }
   return absl::OkStatus();
 }
@@ -91,9 +93,12 @@ absl::Status Landing::CopyRun(const Put& put, PlaneSink sink) const {
   return absl::OkStatus();
 }
 
-absl::Status Landing::CopyStrided(const Put& put, PlaneSink sink) const {
+absl::Status Landing::CopyFromSlot(const Put& put, PlaneSink sink) const {
   return ForEachPlaneOf(put.copy, InSlot(put.copy.from), regions_[put.device] + put.copy.to,
-                        [&](const Plane& plane) { return sink(put.device, plane); });
+                        [&](Plane plane) {
+                          plane.label = put.target;
+                          return sink(put.device, plane);
+                        });
 }
 
 }  // namespace weightlift

@@ -48,7 +48,7 @@ class Landing {
   void Append(Range range, std::byte* memory);
   std::byte* InSlot(uint64_t offset) const;
   absl::Status CopyRun(const Put& put, PlaneSink sink) const;
-  absl::Status CopyStrided(const Put& put, PlaneSink sink) const;
+  absl::Status CopyFromSlot(const Put& put, PlaneSink sink) const;
 
   Block block_;
   Route route_ = Route::kCached;

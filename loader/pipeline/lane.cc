@@ -38,6 +38,11 @@ absl::Status Lane::Run() {
   }
   while (reading_ > 0) WL_RETURN_IF_ERROR(FinishRead());
   while (!copying_.empty()) WL_RETURN_IF_ERROR(FreeSlots(/*wait=*/true));
+  for (const std::unique_ptr<CopyQueue>& queue : copies_) {
+    if (queue == nullptr) continue;
+    WL_ASSIGN_OR_RETURN(const std::optional<uint32_t> target, queue->Overflowed());
+    if (target.has_value()) counts_.overflowed.insert(*target);
+  }
   return absl::OkStatus();
 }
 

@@ -36,6 +36,7 @@ class Pass {
     counts_.direct += counts.direct;
     counts_.buffered += counts.buffered;
     counts_.in_place += counts.in_place;
+    counts_.overflowed.insert(counts.overflowed.begin(), counts.overflowed.end());
   }
 
   // Once all lanes have ended.

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <set>
 #include <span>
 #include <stop_token>
 
@@ -22,6 +23,8 @@ struct ReadCounts {
   uint64_t buffered = 0;
   // Of all those, how many went straight to their final place.
   uint64_t in_place = 0;
+  // Some of the targets in which a cast made a finite value infinite, if it did in any.
+  std::set<uint32_t> overflowed;
 
   uint64_t total() const { return cached + direct + buffered; }
 

@@ -15,7 +15,8 @@ absl::Status ForEachPlaneOf(StridedCopy copy, const std::byte* from, Address to,
                  .to = to,
                  .to_pitch = rows.to,
                  .row_bytes = copy.run_bytes,
-                 .rows = rows.count});
+                 .rows = rows.count,
+                 .cast = copy.cast});
   }
   // Looping over the shorter strides leaves the longest for the device, in the fewest calls.
   const auto* shortest = std::ranges::min_element(copy.strides, {}, &Stride::count);

@@ -8,6 +8,8 @@ cc_library(
         "host_plan.cc",
         "placement.cc",
         "plan.cc",
+        "read_volume.cc",
+        "read_volume.h",
         "strided_copy.cc",
         "wanted_ranges.cc",
     ],

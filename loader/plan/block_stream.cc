@@ -10,8 +10,8 @@ namespace {
 constexpr size_t kEnoughPuts = 1024;
 
 bool Continues(const StridedCopy& first, const StridedCopy& second) {
-  return first.contiguous() && second.contiguous() && first.from + first.run_bytes == second.from &&
-         first.to + first.run_bytes == second.to;
+  return first.cast.none() && second.cast.none() && first.contiguous() && second.contiguous() &&
+         first.from + first.run_bytes == second.from && first.to + first.run_bytes == second.to;
 }
 
 }  // namespace
@@ -24,8 +24,12 @@ std::optional<Block> BlockStream::Next() {
   // The page cache is filled fastest by whole huge pages.
   if (host_.staging().block_bytes >= 2 * kHugePageBytes) limit = RoundDown(limit, kHugePageBytes);
   do {
+    if (source_->offset < limit && limit < pending_.end) {  // An element that is cast stays whole.
+      limit -= (limit - source_->offset) % host_.plan().CastOf(source_->target).unit();
+    }
     Take(std::min(pending_.end, limit), block);
-    if (block.puts.size() >= kEnoughPuts) limit = RoundUp(block.range.end, kPageBytes);
+    if (block.puts.size() >= kEnoughPuts)
+      limit = std::min(limit, RoundUp(block.range.end, kPageBytes));
   } while (block.range.end < limit && Refill() && source_->file == block.file &&
            pending_.begin == block.range.end);
   return block;
@@ -62,7 +66,8 @@ void BlockStream::Take(uint64_t end, Block& block) {
         block.puts[*latest].copy.run_bytes += part.run_bytes;
       } else {
         latest = block.puts.size();
-        block.puts.push_back({.device = put.device, .copy = std::move(part)});
+        block.puts.push_back(
+            {.device = put.device, .copy = std::move(part), .target = source_->target});
       }
     });
   }

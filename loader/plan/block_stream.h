@@ -20,7 +20,7 @@ struct Block {
 };
 
 // A host's one forward pass. Blocks are made on demand, so a checkpoint of any size takes the same
-// memory. They share no page, and add up to HostPlan::storage_bytes.
+// memory. They add up to HostPlan::storage_bytes, and share no page unless Plan::straddles.
 class BlockStream {
  public:
   // Both outlive the stream.

@@ -5,8 +5,8 @@
 #include <ranges>
 #include <utility>
 
-#include "absl/container/flat_hash_set.h"
 #include "absl/log/check.h"
+#include "loader/plan/parcels.h"
 #include "loader/plan/wants.h"
 
 namespace weightlift {
@@ -30,7 +30,7 @@ class Division {
   Division(const ExchangePlan& plan, MayRead may_read, std::vector<Traffic>& traffic)
       : plan_(plan),
         may_read_(may_read),
-        wants_(plan, kStorageSupply, plan.AllDevices()),
+        wants_(plan, kStorageSupply, plan.AllDevices(), Wants::Detail::kHosts),
         traffic_(traffic) {}
 
   std::vector<Duty> Divide() {
@@ -39,8 +39,8 @@ class Division {
          block = plan_.NextWithSource(block + 1)) {
       const std::vector<Portion> portions = wants_.In(block);
       if (portions.empty()) continue;
-      total += BytesToRead(portions);
-      choices_.push_back({.block = block, .freedom = FreedomOf(block, portions)});
+      choices_.push_back({block, BytesToRead(portions), FreedomOf(block, portions)});
+      total += choices_.back().bytes;
     }
     const uint64_t share = CeilDiv(total, std::max<uint64_t>(Readers(), 1));
     // Those that leave the least choice come first, so that the others can even out the shares.
@@ -49,7 +49,8 @@ class Division {
       for (Choice& choice : choices_) {
         if (choice.freedom != freedom) continue;
         const std::vector<Portion> portions = wants_.In(choice.block);
-        current = choice.host = Choose(choice.block, portions, current, share);
+        current = choice.host = Choose(choice, portions, current, share);
+        traffic_[choice.host].storage_bytes += choice.bytes;
         Count(choice.host, portions);
       }
     }
@@ -61,27 +62,31 @@ class Division {
 
   struct Choice {
     uint64_t block = 0;
+    uint64_t bytes = 0;  // To read.
     Freedom freedom = Freedom::kAnyHost;
     uint32_t host = 0;
   };
 
   Freedom FreedomOf(uint64_t block, std::span<const Portion> portions) const {
     const uint32_t file = plan_.FileOf(block);
-    absl::flat_hash_set<uint32_t> takers;
+    std::vector<bool> takes(traffic_.size());
+    size_t takers = 0;
     for (const Portion& portion : portions) {
       if (portion.want->hosts.size() == traffic_.size()) return Freedom::kAnyHost;
       for (const uint32_t host : portion.want->hosts) {
-        if (may_read_(host, file)) takers.insert(host);
+        if (takes[host] || !may_read_(host, file)) continue;
+        takes[host] = true;
+        ++takers;
       }
     }
-    if (takers.empty() || takers.size() == traffic_.size()) return Freedom::kAnyHost;
-    return takers.size() == 1 ? Freedom::kOneHost : Freedom::kSomeHosts;
+    if (takers == 0 || takers == traffic_.size()) return Freedom::kAnyHost;
+    return takers == 1 ? Freedom::kOneHost : Freedom::kSomeHosts;
   }
 
   std::vector<Duty> AsDuties() const {
     std::vector<Duty> duties(traffic_.size());
     std::optional<uint32_t> previous;
-    for (const auto& [block, freedom, host] : choices_) {
+    for (const auto& [block, bytes, freedom, host] : choices_) {
       std::vector<Range>& runs = duties[host].runs;
       const bool goes_on = std::exchange(previous, host) == host &&
                            runs.back().end >= plan_.BlocksOf(plan_.FileOf(block)).begin;
@@ -102,11 +107,11 @@ class Division {
     return readers;
   }
 
-  uint32_t Choose(uint64_t block, std::span<const Portion> portions,
+  uint32_t Choose(const Choice& choice, std::span<const Portion> portions,
                   std::optional<uint32_t> current, uint64_t share) const {
-    const uint32_t file = plan_.FileOf(block);
+    const uint32_t file = plan_.FileOf(choice.block);
     const bool may_go_on = current.has_value() && may_read_(*current, file) &&
-                           traffic_[*current].storage_bytes + BytesToRead(portions) / 2 <= share;
+                           traffic_[*current].storage_bytes + choice.bytes / 2 <= share;
     if (may_go_on && std::ranges::any_of(portions, [&](const Portion& portion) {
           return IsWantedBy(portion, *current);
         })) {
@@ -128,10 +133,9 @@ class Division {
 
   void Count(uint32_t host, std::span<const Portion> portions) {
     Traffic& traffic = traffic_[host];
-    traffic.storage_bytes += BytesToRead(portions);
     for (const Portion& portion : portions) {
-      const uint64_t kept = IsWantedBy(portion, host) ? portion.copy.bytes() : 0;
-      traffic.sent_bytes += portion.copy.bytes() * portion.want->hosts.size() - kept;
+      const uint64_t kept = IsWantedBy(portion, host) ? WireBytes(portion.copy) : 0;
+      traffic.sent_bytes += WireBytes(portion.copy) * portion.want->hosts.size() - kept;
       traffic.received_bytes -= kept;
     }
   }
@@ -154,7 +158,7 @@ std::vector<Traffic> AllReceived(const ExchangePlan& plan) {
   for (const auto& [source, count] : uses) {
     for (const Want& want : wants.Of(*source)) {
       for (const uint32_t host : want.hosts) {
-        traffic[host].received_bytes += count * want.copy.bytes();
+        traffic[host].received_bytes += count * WireBytes(want.copy);
       }
     }
   }

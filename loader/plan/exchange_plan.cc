@@ -11,12 +11,12 @@ namespace {
 constexpr uint64_t kMaxBlockBytes = 4 * kMiB;
 constexpr uint64_t kMaxSlots = 64;
 
-ExchangeStaging StagingFor(uint64_t bytes, uint64_t hosts, uint64_t budget) {
+ExchangeStaging StagingFor(uint64_t bytes, uint64_t hosts, uint64_t budget, uint64_t overhang) {
   // Many blocks for each host keep them level, and leave little to send after the last read.
   const uint64_t by_size = std::clamp(bytes / hosts / 32, 256 * kKiB, kMaxBlockBytes);
   // Under four pages, blocks are smaller than a page, so that each kind of slot is still there.
   const uint64_t by_budget = std::max(budget / 32, std::min(budget / 4, kPageBytes));
-  const uint64_t block = std::bit_floor(std::min(by_size, by_budget));
+  const uint64_t block = std::max(std::bit_floor(std::min(by_size, by_budget)), 2 * overhang);
   const auto quarter = static_cast<uint32_t>(
       std::clamp<uint64_t>(CeilDiv(bytes, block), 1, std::min(budget / block, kMaxSlots) / 4));
   return {.block_bytes = block,
@@ -31,12 +31,11 @@ ExchangePlan::ExchangePlan(const Plan& plan, const std::optional<Resident>& resi
     : plan_(&plan), supplies_(plan, resident), first_blocks_{0} {
   uint64_t bytes = 0;
   for (uint32_t supply = 0; supply < supplies_.size(); ++supply) bytes += supplies_.BytesOf(supply);
-  staging_ = StagingFor(bytes, plan.hosts().size(), plan.options().staging_bytes);
+  const uint64_t overhang = plan.straddles() ? kPageBytes : 0;
+  staging_ = StagingFor(bytes, plan.hosts().size(), plan.options().staging_bytes, overhang);
+  step_bytes_ = staging_.block_bytes - overhang;
   for (const StoredFile& file : plan.manifest().files()) {
-    first_blocks_.push_back(first_blocks_.back() + CeilDiv(file.size, staging_.block_bytes));
-  }
-  for (const auto& [target, piece] : plan.forms()) {
-    form_bytes_.push_back(ElementCount(piece->shape) * DTypeBits(plan.TensorOf(target).dtype) / 8);
+    first_blocks_.push_back(first_blocks_.back() + CeilDiv(file.size, step_bytes_));
   }
 }
 
@@ -45,25 +44,25 @@ uint32_t ExchangePlan::FileOf(uint64_t block) const {
 }
 
 Range ExchangePlan::RangeOf(uint64_t block) const {
-  const uint64_t begin = (block - first_blocks_[FileOf(block)]) * staging_.block_bytes;
-  return {begin, begin + staging_.block_bytes};
+  const uint64_t begin = (block - first_blocks_[FileOf(block)]) * step_bytes_;
+  return {begin, begin + step_bytes_};
 }
 
 std::span<const Plan::Source> ExchangePlan::SourcesFrom(uint64_t block) const {
   const auto start = std::pair(FileOf(block), RangeOf(block).begin);
   const std::vector<Plan::Source>& sources = plan_->sources();
   const auto ends_before = [&](const Plan::Source& source) {
-    return std::pair(source.file, source.offset + form_bytes_[source.form]) <= start;
+    return std::pair(source.file, source.offset + plan_->forms()[source.form].bytes) <= start;
   };
   return {std::ranges::partition_point(sources, ends_before), sources.end()};
 }
 
 uint64_t ExchangePlan::FirstBlockOf(const Plan::Source& source) const {
-  return first_blocks_[source.file] + source.offset / staging_.block_bytes;
+  return first_blocks_[source.file] + source.offset / step_bytes_;
 }
 
 Range ExchangePlan::BlocksOf(const Plan::Source& source) const {
-  const uint64_t end = CeilDiv(source.offset + form_bytes_[source.form], staging_.block_bytes);
+  const uint64_t end = CeilDiv(source.offset + plan_->forms()[source.form].bytes, step_bytes_);
   return {FirstBlockOf(source), first_blocks_[source.file] + end};
 }
 

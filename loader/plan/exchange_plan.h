@@ -40,7 +40,8 @@ class ExchangePlan {
   Range BlocksOf(uint32_t file) const { return {first_blocks_[file], first_blocks_[file + 1]}; }
   Range BlocksOf(const Plan::Source& source) const;
   uint32_t FileOf(uint64_t block) const;
-  // In its file. It may run past the end.
+  // In its file. It may run past the end. If the plan straddles, it is a page less than a slot,
+  // which leaves room for the rest of an element that starts within it.
   Range RangeOf(uint64_t block) const;
   // Those that have bytes in it.
   std::span<const Plan::Source> SourcesIn(uint64_t block) const;
@@ -63,7 +64,7 @@ class ExchangePlan {
   Supplies supplies_;
   ExchangeStaging staging_;
   std::vector<uint64_t> first_blocks_;  // By file, and one more.
-  std::vector<uint64_t> form_bytes_;
+  uint64_t step_bytes_ = 0;
 };
 
 }  // namespace weightlift

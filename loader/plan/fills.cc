@@ -16,10 +16,16 @@ std::optional<Fill> PartIn(const Dims& origin, const Dims& extent, Fill fill) {
   return fill;
 }
 
-std::optional<StridedCopy> CopyOfFill(Fill fill, DType dtype, const Piece& piece,
-                                      const Shard& shard) {
+std::optional<StridedCopy> CopyOfFill(Fill fill, DType stored, const Piece& piece, Cast cast,
+                                      const Dims& shard_shape) {
   for (size_t dim = 0; dim < fill.from.size(); ++dim) fill.from[dim] -= piece.origin[dim];
-  return CopyOfBox(fill.extent, DTypeBits(dtype), {piece.shape, fill.from}, {shard.shape, fill.to});
+  std::optional<StridedCopy> copy =
+      CopyOfBox(fill.extent, DTypeBits(stored), {piece.shape, fill.from}, {shard_shape, fill.to});
+  if (!copy.has_value()) return copy;
+  copy->cast = cast;
+  copy->to = cast.ResultBytes(copy->to);
+  for (Stride& stride : copy->strides) stride.to = cast.ResultBytes(stride.to);
+  return copy;
 }
 
 }  // namespace weightlift

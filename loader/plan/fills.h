@@ -12,9 +12,9 @@ namespace weightlift {
 // The part of `fill` that lies in a box of the tensor, if any.
 std::optional<Fill> PartIn(const Dims& origin, const Dims& extent, Fill fill);
 
-// From the start of `piece`, which holds all of `fill`, to the start of `shard`. Nothing if a run
-// would start or end inside a byte.
-std::optional<StridedCopy> CopyOfFill(Fill fill, DType dtype, const Piece& piece,
-                                      const Shard& shard);
+// From the start of `piece`, which holds all of `fill` as `stored`, to the start of a shard.
+// Nothing if a run would start or end inside a byte.
+std::optional<StridedCopy> CopyOfFill(Fill fill, DType stored, const Piece& piece, Cast cast,
+                                      const Dims& shard_shape);
 
 }  // namespace weightlift

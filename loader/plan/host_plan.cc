@@ -9,6 +9,7 @@
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/plan/fills.h"
+#include "loader/plan/read_volume.h"
 
 namespace weightlift {
 namespace {
@@ -17,12 +18,13 @@ constexpr uint64_t kMaxBuffers = 4096;
 constexpr uint64_t kMaxBlockBytes = 8 * kMiB;
 constexpr uint64_t kMaxSlots = 256;
 
-Staging StagingFor(uint64_t storage_bytes, uint64_t budget) {
+Staging StagingFor(uint64_t storage_bytes, uint64_t budget, uint64_t least_block) {
   if (storage_bytes == 0) return {};
   // A small budget or a small read gets smaller blocks, so that several are still in flight.
   const uint64_t wanted = std::min(budget / 16, std::max(storage_bytes / 16, 256 * kKiB));
-  const uint64_t block = std::clamp(RoundDown(wanted, kPageBytes), kPageBytes, kMaxBlockBytes);
-  const uint64_t slots = std::min({budget / block, CeilDiv(storage_bytes, block), kMaxSlots});
+  const uint64_t block = std::clamp(RoundDown(wanted, kPageBytes), least_block, kMaxBlockBytes);
+  const uint64_t slots =
+      std::min({std::max(budget, block) / block, CeilDiv(storage_bytes, block), kMaxSlots});
   return {.block_bytes = block, .slots = static_cast<uint32_t>(slots)};
 }
 
@@ -41,41 +43,39 @@ HostPlan HostPlan::OfDevice(uint32_t device, uint64_t staging_bytes) const {
 }
 
 absl::Status HostPlan::Measure(uint64_t staging_bytes) {
-  WL_RETURN_IF_ERROR(CutForms());
+  const std::vector<Cut>& cuts = plan_->sharding().cuts;
+  shard_bytes_.resize(cuts.size() * devices_.size());
+  puts_.resize(plan_->forms().size());
+  for (uint32_t cut = 0; cut < cuts.size(); ++cut) {
+    for (uint32_t device = 0; device < devices_.size(); ++device) {
+      if (cuts[cut].IsOn(first_device_ + device)) WL_RETURN_IF_ERROR(CutForms(cut, device));
+    }
+  }
   WL_RETURN_IF_ERROR(MeasureDevices());
-  MeasureReads();
-  staging_ = StagingFor(storage_bytes_, staging_bytes);
+  storage_bytes_ = ReadVolume(*plan_, puts_);
+  staging_ = StagingFor(storage_bytes_, staging_bytes, (plan_->straddles() ? 2 : 1) * kPageBytes);
   return absl::OkStatus();
 }
 
-absl::Status HostPlan::CutForms() {
-  const Sharding& sharding = plan_->sharding();
-  shard_bytes_.resize(sharding.cuts.size() * devices_.size());
-  puts_.resize(plan_->forms().size());
-  for (uint32_t device = 0; device < devices_.size(); ++device) {
-    std::vector<Shard> shards;
-    shards.reserve(sharding.cuts.size());
-    for (const Cut& cut : sharding.cuts) {
-      const size_t index = shards.size() * devices_.size() + device;
-      shard_bytes_[index] = cut.BytesOf(shards.emplace_back(cut.ShardOn(first_device() + device)));
-    }
-    for (size_t form = 0; form < puts_.size(); ++form) {
-      const auto [target, piece] = plan_->forms()[form];
-      const StoredTensor& tensor = plan_->TensorOf(target);
-      const Shard& shard = shards[sharding.targets[target].cut];
-      for (const Fill& fill : shard.fills) {
-        const std::optional<Fill> part = PartIn(piece->origin, piece->shape, fill);
-        if (!part.has_value()) continue;
-        std::optional<StridedCopy> copy = CopyOfFill(*part, tensor.dtype, *piece, shard);
-        if (!copy.has_value()) {
-          return absl::InvalidArgumentError(absl::StrCat(
-              "cannot split ", Quote(tensor.name), " of shape ", FormatDims(tensor.shape),
-              ": the cut for device ", first_device() + device, " falls inside a byte, since ",
-              DTypeName(tensor.dtype), " packs elements into ", DTypeBits(tensor.dtype),
-              " bits; give its rule a granule of whole bytes, or leave that dimension whole"));
-        }
-        puts_[form].push_back({.device = device, .copy = *std::move(copy)});
+absl::Status HostPlan::CutForms(uint32_t cut, uint32_t device) {
+  const Shard shard = plan_->sharding().cuts[cut].ShardOn(first_device() + device);
+  shard_bytes_[cut * devices_.size() + device] = plan_->sharding().cuts[cut].BytesOf(shard);
+  for (const uint32_t index : plan_->FormsOf(cut)) {
+    const Plan::Form& form = plan_->forms()[index];
+    for (const Fill& fill : shard.fills) {
+      const std::optional<Fill> part = PartIn(form.piece->origin, form.piece->shape, fill);
+      if (!part.has_value()) continue;
+      const StoredTensor& tensor = plan_->TensorOf(form.target);
+      std::optional<StridedCopy> copy =
+          CopyOfFill(*part, tensor.dtype, *form.piece, plan_->CastOf(form.target), shard.shape);
+      if (!copy.has_value()) {
+        return absl::InvalidArgumentError(absl::StrCat(
+            "cannot split ", Quote(tensor.name), " of shape ", FormatDims(tensor.shape),
+            ": the cut for device ", first_device() + device, " falls inside a byte, since ",
+            DTypeName(tensor.dtype), " packs elements into ", DTypeBits(tensor.dtype),
+            " bits; give its rule a granule of whole bytes, or leave that dimension whole"));
       }
+      puts_[index].push_back({.device = device, .copy = *std::move(copy)});
     }
   }
   return absl::OkStatus();
@@ -112,32 +112,13 @@ absl::Status HostPlan::MeasureDevices() {
   return absl::OkStatus();
 }
 
-void HostPlan::MeasureReads() {
-  struct Reads {
-    Range hull;
-    uint64_t bytes = 0;
-  };
-  std::vector<Reads> by_form(puts_.size());
-  for (size_t form = 0; form < puts_.size(); ++form) {
-    Reads& reads = by_form[form];
-    WantedRanges ranges(puts_[form]);
-    for (Range range = ranges.Next(); !range.empty(); range = ranges.Next()) {
-      reads.hull = {.begin = reads.bytes == 0 ? range.begin : reads.hull.begin, .end = range.end};
-      reads.bytes += range.size();
-    }
-  }
-  uint64_t end = 0;
+std::vector<uint32_t> HostPlan::files() const {
+  std::vector<uint32_t> files;
   for (const Plan::Source& source : plan_->sources()) {
-    const Reads& reads = by_form[source.form];
-    if (reads.bytes == 0) continue;
-    if (files_.empty() || files_.back() != source.file) {
-      files_.push_back(source.file);
-    } else if (const uint64_t gap = source.offset + reads.hull.begin - end; gap <= kMaxGap) {
-      storage_bytes_ += gap;
-    }
-    storage_bytes_ += reads.bytes;
-    end = source.offset + reads.hull.end;
+    if (PutsOf(source).empty() || (!files.empty() && files.back() == source.file)) continue;
+    files.push_back(source.file);
   }
+  return files;
 }
 
 }  // namespace weightlift

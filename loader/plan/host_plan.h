@@ -48,8 +48,8 @@ class HostPlan {
   const std::vector<DeviceNeeds>& devices() const { return devices_; }
   const Staging& staging() const { return staging_; }
   uint64_t storage_bytes() const { return storage_bytes_; }
-  // Those that it reads from, in rising order.
-  const std::vector<uint32_t>& files() const { return files_; }
+  // Those that it reads from, in rising order. This takes a walk over all sources.
+  std::vector<uint32_t> files() const;
 
   // `device` is local, here and in puts.
   uint64_t ShardBytes(uint32_t target, uint32_t device) const {
@@ -64,9 +64,8 @@ class HostPlan {
       : plan_(&plan), host_(host), first_device_(first_device), devices_(devices) {}
 
   absl::Status Measure(uint64_t staging_bytes);
-  absl::Status CutForms();
+  absl::Status CutForms(uint32_t cut, uint32_t device);
   absl::Status MeasureDevices();
-  void MeasureReads();
 
   const Plan* plan_;
   uint32_t host_;
@@ -76,7 +75,6 @@ class HostPlan {
   std::vector<DeviceNeeds> devices_;
   Staging staging_;
   uint64_t storage_bytes_ = 0;
-  std::vector<uint32_t> files_;
 };
 
 }  // namespace weightlift

@@ -12,12 +12,13 @@ namespace {
 StridedCopy Densely(StridedCopy copy, uint64_t offset, uint64_t StridedCopy::* start,
                     uint64_t Stride::* pitch) {
   copy.*start = offset;
-  uint64_t bytes = copy.run_bytes;
+  uint64_t bytes = pitch == &Stride::to ? copy.cast.ResultBytes(copy.run_bytes) : copy.run_bytes;
   for (Stride& stride : std::views::reverse(copy.strides)) {
     stride.*pitch = bytes;
     bytes *= stride.count;
   }
-  while (!copy.contiguous() && copy.strides.back().from == copy.strides.back().to) {
+  while (!copy.contiguous() &&
+         copy.cast.ResultBytes(copy.strides.back().from) == copy.strides.back().to) {
     copy.run_bytes *= copy.strides.back().count;
     copy.strides.pop_back();
   }
@@ -31,20 +32,21 @@ Parcel::Parcel(std::vector<const Portion*> portions)
   for (const Portion* portion : portions_) {
     const Range hull = portion->copy.SourceHull();
     hull_ = {std::min(hull_.begin, hull.begin), std::max(hull_.end, hull.end)};
-    bytes_ += portion->copy.bytes();
+    bytes_ += WireBytes(portion->copy);
   }
   bytes_ = std::min(bytes_, hull_.size());
 }
 
-std::vector<StridedCopy> Parcel::Packing() const {
-  if (is_stretch()) return {{.from = hull_.begin, .run_bytes = bytes_}};
-  std::vector<StridedCopy> copies;
+std::vector<Portion> Parcel::Packing() const {
+  std::vector<Portion> packing;
   uint64_t offset = 0;
   for (const Portion* portion : portions_) {
-    copies.push_back(Densely(portion->copy, offset, &StridedCopy::to, &Stride::to));
-    offset += portion->copy.bytes();
+    StridedCopy& copy = packing.emplace_back(*portion).copy;
+    if (!copy.cast.narrows()) copy.cast = {};
+    copy = Densely(copy, offset, &StridedCopy::to, &Stride::to);
+    offset += copy.ResultBytes();
   }
-  return copies;
+  return packing;
 }
 
 std::vector<Portion> Parcel::Unpacking() const {
@@ -55,6 +57,9 @@ std::vector<Portion> Parcel::Unpacking() const {
     if (is_stretch()) {
       copy.from -= hull_.begin;
     } else {
+      if (copy.cast.narrows()) {
+        copy.run_bytes = std::exchange(copy.cast, {}).ResultBytes(copy.run_bytes);
+      }
       copy = Densely(copy, offset, &StridedCopy::from, &Stride::from);
     }
     offset += copy.bytes();

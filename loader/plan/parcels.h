@@ -1,6 +1,7 @@
 // How a host's bytes of a block lie in a message.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -9,9 +10,14 @@
 
 namespace weightlift {
 
+// What a copy comes to in a message: the narrower of its two sides.
+inline uint64_t WireBytes(const StridedCopy& copy) {
+  return std::min(copy.bytes(), copy.ResultBytes());
+}
+
 // One host's portions of a block, one after another, with each byte once however many of its
 // devices want it. Where they are a stretch of the block with no gap, it is that stretch as it is.
-// A parcel is never larger than a block.
+// A parcel is never larger than a slot. Packing does the casts that narrow, and unpacking the rest.
 class Parcel {
  public:
   // They are all that a host wants of a block, in order, and outlive this. At least one.
@@ -22,8 +28,8 @@ class Parcel {
   Range hull() const { return hull_; }
   bool is_stretch() const { return bytes_ == hull_.size(); }
 
-  // From the block to the parcel.
-  std::vector<StridedCopy> Packing() const;
+  // From the block to a parcel that is not a stretch.
+  std::vector<Portion> Packing() const;
   // From the parcel to the shards.
   std::vector<Portion> Unpacking() const;
 

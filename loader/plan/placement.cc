@@ -22,10 +22,19 @@ std::vector<std::optional<uint64_t>> FindLargeRuns(const HostPlan& host, uint32_
   for (const Plan::Source& source : plan.sources()) {
     const std::span<const Put> puts = host.PutsOf(source);
     const auto put = std::ranges::find(puts, device, &Put::device);
-    if (put == puts.end()) continue;
+    if (put == puts.end() || !put->copy.cast.none()) continue;
     const uint64_t begin = source.offset + put->copy.from;
     const bool whole_shard = put->copy.run_bytes == host.ShardBytes(source.target, device);
-    if (!whole_shard || begin % HostAlignment(plan, source.target) != 0) continue;
+    if (begin % HostAlignment(plan, source.target) != 0) continue;
+    if (!whole_shard) {
+      // In a shard of several runs, the others mostly lie whole pages from the first.
+      const bool aligned = put->copy.to % HostAlignment(plan, source.target) == 0;
+      if (aligned && put->copy.contiguous() && put->copy.run_bytes >= kLargeRun &&
+          !starts[source.target].has_value()) {
+        starts[source.target] = begin - put->copy.to;
+      }
+      continue;
+    }
     if (first == nullptr || first->file != source.file || begin != run.end) {
       first = &source;
       run.begin = begin;

@@ -8,8 +8,15 @@
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
 #include "loader/base/text.h"
+#include "loader/plan/wanted_ranges.h"
 
 namespace weightlift {
+namespace {
+
+// Blocks of two pages, for each of the four slots that an exchange needs.
+constexpr uint64_t kStagingToStraddle = 8 * kPageBytes;
+
+}  // namespace
 
 absl::StatusOr<Plan> Plan::Create(std::shared_ptr<const Manifest> manifest, Sharding sharding,
                                   std::vector<HostShape> hosts, PlanOptions options) {
@@ -26,28 +33,59 @@ absl::StatusOr<Plan> Plan::Create(std::shared_ptr<const Manifest> manifest, Shar
     devices += host.devices;
   }
 
-  plan.cut_uses_.resize(sharding.cuts.size());
-  plan.sources_.reserve(sharding.targets.size());
-  absl::flat_hash_map<std::tuple<uint32_t, Dims, Dims>, uint32_t> known_forms;
-  for (uint32_t target = 0; target < sharding.targets.size(); ++target) {
-    const auto [tensor, cut] = sharding.targets[target];
-    ++plan.cut_uses_[cut];
-    for (const Piece& piece : manifest->tensors()[tensor].pieces) {
-      const auto [form, is_new] =
-          known_forms.try_emplace({cut, piece.origin, piece.shape}, plan.forms_.size());
-      if (is_new) plan.forms_.push_back({.target = target, .piece = &piece});
-      plan.sources_.push_back(
-          {.offset = piece.offset, .file = piece.file, .target = target, .form = form->second});
-    }
-  }
-  std::ranges::sort(plan.sources_, {},
-                    [](const Source& source) { return std::pair(source.file, source.offset); });
-
   plan.manifest_ = std::move(manifest);
   plan.sharding_ = std::move(sharding);
   plan.hosts_ = std::move(hosts);
   plan.options_ = options;
+  plan.FindSources();
+  plan.FindSequels();
+  if (plan.straddles_ && options.staging_bytes < kStagingToStraddle) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--staging-bytes must be at least ", FormatBytes(kStagingToStraddle),
+                     " to cast tensors that are not aligned in their file"));
+  }
   return plan;
+}
+
+void Plan::FindSources() {
+  cut_uses_.resize(sharding_.cuts.size());
+  forms_of_cut_.resize(sharding_.cuts.size());
+  sources_.reserve(sharding_.targets.size());
+  absl::flat_hash_map<std::tuple<uint32_t, Dims, Dims>, uint32_t> known_forms;
+  for (uint32_t target = 0; target < sharding_.targets.size(); ++target) {
+    const uint32_t cut = sharding_.targets[target].cut;
+    const StoredTensor& tensor = TensorOf(target);
+    ++cut_uses_[cut];
+    for (const Piece& piece : tensor.pieces) {
+      const auto [known, is_new] =
+          known_forms.try_emplace({cut, piece.origin, piece.shape}, forms_.size());
+      const uint32_t form = known->second;
+      if (is_new) {
+        forms_.push_back({target, &piece, ElementCount(piece.shape) * DTypeBits(tensor.dtype) / 8});
+        forms_of_cut_[cut].push_back(form);
+      }
+      ++forms_[form].uses;
+      sources_.push_back(
+          {.offset = piece.offset, .file = piece.file, .target = target, .form = form});
+      straddles_ = straddles_ || piece.offset % CastOf(target).unit() != 0;
+    }
+  }
+  std::ranges::sort(sources_, {},
+                    [](const Source& source) { return std::pair(source.file, source.offset); });
+}
+
+void Plan::FindSequels() {
+  absl::flat_hash_map<std::tuple<uint32_t, uint32_t, uint64_t>, size_t> known_sequels;
+  for (uint32_t i = 0; i + 1 < sources_.size(); ++i) {
+    const Source& next = sources_[i + 1];
+    Form& form = forms_[sources_[i].form];
+    const uint64_t distance = next.offset - sources_[i].offset;
+    if (next.file != sources_[i].file || distance - form.bytes > kMaxGap) continue;
+    const auto [known, is_new] =
+        known_sequels.try_emplace({sources_[i].form, next.form, distance}, form.sequels.size());
+    if (is_new) form.sequels.push_back({.form = next.form, .distance = distance});
+    form.sequels[known->second].sources.push_back(i);
+  }
 }
 
 }  // namespace weightlift

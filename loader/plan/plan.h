@@ -9,6 +9,7 @@
 #include "loader/base/units.h"
 #include "loader/checkpoint/manifest.h"
 #include "loader/device/device_kind.h"
+#include "loader/layout/casting.h"
 #include "loader/layout/sharding.h"
 
 namespace weightlift {
@@ -32,11 +33,24 @@ struct PlanOptions {
 // Holds what all hosts share. HostPlan works out one host's part from it.
 class Plan {
  public:
+  // The sources of some form after which comes, close by in the file, one of this form.
+  struct Sequel {
+    uint32_t form = 0;
+    // From start to start.
+    uint64_t distance = 0;
+    std::vector<uint32_t> sources;
+  };
+
   // Pieces that are the same box of tensors with the same cut are copied alike, so that is worked
   // out once for each such form. This is the first piece of a form.
   struct Form {
     uint32_t target;
     const Piece* piece;
+    // Of the piece.
+    uint64_t bytes = 0;
+    // How many sources have this form.
+    uint64_t uses = 0;
+    std::vector<Sequel> sequels;
   };
 
   // A stored piece of a target.
@@ -59,19 +73,30 @@ class Plan {
   // The global number of a host's first device.
   uint32_t FirstDevice(uint32_t host) const { return first_devices_[host]; }
 
+  // With the result's name and shape, and the stored type.
   const StoredTensor& TensorOf(uint32_t target) const {
-    return manifest_->tensors()[sharding_.targets[target].tensor];
+    return sharding_.targets[target].In(*manifest_);
+  }
+  Cast CastOf(uint32_t target) const {
+    return CastBetween(TensorOf(target).dtype, CutOf(target).dtype);
   }
   const Cut& CutOf(uint32_t target) const { return sharding_.cuts[sharding_.targets[target].cut]; }
 
   // How many targets have each cut.
   const std::vector<uint64_t>& cut_uses() const { return cut_uses_; }
   const std::vector<Form>& forms() const { return forms_; }
+  const std::vector<uint32_t>& FormsOf(uint32_t cut) const { return forms_of_cut_[cut]; }
   // By file, then by offset.
   const std::vector<Source>& sources() const { return sources_; }
 
+  // Whether an element that is cast can lie across the end of a page, and so of a block.
+  bool straddles() const { return straddles_; }
+
  private:
   Plan() = default;
+
+  void FindSources();
+  void FindSequels();
 
   std::shared_ptr<const Manifest> manifest_;
   Sharding sharding_;
@@ -80,7 +105,9 @@ class Plan {
   std::vector<uint32_t> first_devices_;
   std::vector<uint64_t> cut_uses_;
   std::vector<Form> forms_;
+  std::vector<std::vector<uint32_t>> forms_of_cut_;
   std::vector<Source> sources_;
+  bool straddles_ = false;
 };
 
 }  // namespace weightlift

@@ -18,7 +18,8 @@ absl::StatusOr<Plan> PlanOfRecord(std::shared_ptr<const Manifest> manifest,
     devices += host.devices();
   }
   const v1::LoadSpec& spec = record.request().spec();
-  if (!record.has_boxes()) return MakePlan(std::move(manifest), spec, std::move(shapes));
+  if (!record.has_boxes())
+    return MakePlan(std::move(manifest), spec, std::move(shapes), {}, record.family_rules());
   WL_RETURN_IF_ERROR(CheckSpec(spec));
   WL_ASSIGN_OR_RETURN(Sharding sharding, ApplyBoxes(*manifest, record.boxes(), devices));
   return Plan::Create(std::move(manifest), std::move(sharding), std::move(shapes),

@@ -1,6 +1,6 @@
 #include "loader/plan/replicas.h"
 
-#include <utility>
+#include <array>
 
 #include "absl/container/flat_hash_map.h"
 
@@ -8,15 +8,16 @@ namespace weightlift {
 
 std::vector<Replicas> ReplicasOf(const Cut& cut, Range devices) {
   std::vector<Replicas> all;
-  // The first box tells the shards of a cut apart.
-  absl::flat_hash_map<std::pair<Dims, Dims>, size_t> by_box;
+  absl::flat_hash_map<std::array<Dims, 4>, size_t> known_boxes;
   for (uint32_t device = devices.begin; device < devices.end; ++device) {
-    Shard shard = cut.ShardOn(device);
-    if (shard.fills.empty()) continue;
-    const Fill& first = shard.fills.front();
-    const auto [known, is_new] = by_box.try_emplace({first.from, first.extent}, all.size());
-    if (is_new) all.push_back({.shard = std::move(shard)});
-    all[known->second].devices.push_back(device);
+    if (!cut.IsOn(device)) continue;
+    const Shard shard = cut.ShardOn(device);
+    for (const Fill& fill : shard.fills) {
+      const auto [known, is_new] =
+          known_boxes.try_emplace({fill.from, fill.extent, fill.to, shard.shape}, all.size());
+      if (is_new) all.push_back({.fill = fill, .shard_shape = shard.shape});
+      all[known->second].devices.push_back(device);
+    }
   }
   return all;
 }

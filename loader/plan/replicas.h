@@ -8,15 +8,16 @@
 
 namespace weightlift {
 
-// The devices that have the same shard of a tensor.
+// The devices that have one box of a tensor, at the same place in shards of the same shape.
 struct Replicas {
-  Shard shard;
+  Fill fill;
+  Dims shard_shape;
   // Global, in rising order.
   std::vector<uint32_t> devices;
 };
 
-// The different shards that these global devices have, without empty ones. Unless the cut lists
-// its boxes, they share no element.
+// The different boxes that these global devices have. Unless the cut lists its boxes, they share no
+// element.
 std::vector<Replicas> ReplicasOf(const Cut& cut, Range devices);
 
 }  // namespace weightlift

@@ -7,24 +7,23 @@
 #include "loader/base/limits.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
+#include "loader/checkpoint/messages.h"
 #include "loader/layout/apply.h"
 #include "loader/layout/rules.h"
 #include "loader/plan/host_plan.h"
 
 namespace weightlift {
-namespace {
 
-absl::StatusOr<v1::Layout> LayoutOf(const v1::LoadSpec& spec) {
+absl::StatusOr<v1::Layout> LayoutOf(const v1::LoadSpec& spec, const v1::Layout& family_rules) {
   if (spec.has_rules()) return spec.rules();
+  if (spec.preset() == kFamilyPreset) return family_rules;
   if (auto preset = PresetLayout(spec.preset().empty() ? "replicate" : spec.preset())) {
     return *std::move(preset);
   }
   return absl::InvalidArgumentError(absl::StrCat("there is no built-in layout ",
                                                  Quote(spec.preset()),
-                                                 "; use replicate, fsdp or a rule file"));
+                                                 "; use replicate, fsdp, tp or a rule file"));
 }
-
-}  // namespace
 
 absl::Status CheckSpec(const v1::LoadSpec& spec) {
   if (spec.checkpoint().empty()) return absl::InvalidArgumentError("no checkpoint is named");
@@ -42,7 +41,8 @@ absl::Status CheckSpec(const v1::LoadSpec& spec) {
     return absl::InvalidArgumentError(
         absl::StrCat("--alignment must be a power of two up to ", kPageBytes));
   }
-  WL_ASSIGN_OR_RETURN(const v1::Layout layout, LayoutOf(spec));
+  WL_RETURN_IF_ERROR(ParseCastType(spec.dtype()).status());
+  WL_ASSIGN_OR_RETURN(const v1::Layout layout, LayoutOf(spec, {}));
   return CheckLayout(layout);
 }
 
@@ -54,7 +54,8 @@ PlanOptions OptionsOf(const v1::LoadSpec& spec, PlanOptions options) {
 }
 
 absl::StatusOr<Plan> MakePlan(std::shared_ptr<const Manifest> manifest, const v1::LoadSpec& spec,
-                              std::vector<HostShape> hosts, PlanOptions options) {
+                              std::vector<HostShape> hosts, PlanOptions options,
+                              const v1::Layout& family_rules) {
   WL_RETURN_IF_ERROR(CheckSpec(spec));
   uint64_t devices = 0;
   for (const HostShape& host : hosts) devices += host.devices;
@@ -62,8 +63,14 @@ absl::StatusOr<Plan> MakePlan(std::shared_ptr<const Manifest> manifest, const v1
     return absl::InvalidArgumentError(
         absl::StrCat("a job has from 1 to ", kMaxDevices, " devices, not ", devices));
   }
-  WL_ASSIGN_OR_RETURN(const v1::Layout layout, LayoutOf(spec));
-  WL_ASSIGN_OR_RETURN(Sharding sharding, ApplyLayout(*manifest, layout, spec.mesh(), devices));
+  WL_ASSIGN_OR_RETURN(const v1::Layout layout, LayoutOf(spec, family_rules));
+  if (spec.preset() == kFamilyPreset && layout.rules().empty()) {
+    return absl::InternalError(
+        "the scan gave no rules for the model's family; upgrade the workers");
+  }
+  WL_ASSIGN_OR_RETURN(const std::optional<DType> dtype, ParseCastType(spec.dtype()));
+  WL_ASSIGN_OR_RETURN(Sharding sharding,
+                      ApplyLayout(*manifest, layout, spec.mesh(), devices, dtype));
   return Plan::Create(std::move(manifest), std::move(sharding), std::move(hosts),
                       OptionsOf(spec, options));
 }
@@ -76,7 +83,7 @@ absl::StatusOr<v1::Report> MeasurePlan(const Plan& plan,
   report.set_checkpoint_bytes(plan.manifest().bytes());
   report.set_files(plan.manifest().files().size());
   report.set_tensors(sharding.targets.size());
-  report.set_skipped_tensors(plan.manifest().tensors().size() - sharding.targets.size());
+  report.set_skipped_tensors(sharding.skipped);
   report.set_mesh(sharding.mesh);
   for (const std::string& warning : scan_warnings) report.add_warnings(Printable(warning));
   for (const std::string& warning : sharding.warnings) report.add_warnings(warning);
@@ -97,6 +104,11 @@ absl::StatusOr<v1::Report> MeasurePlan(const Plan& plan,
     }
   }
   return report;
+}
+
+std::string OverflowWarning(const std::vector<std::string>& names) {
+  return absl::StrCat("the cast made finite values infinite, at least in ", QuoteSome(names),
+                      "; use a dtype with a wider range");
 }
 
 v1::Error ToError(const absl::Status& status) {

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -18,12 +19,20 @@ absl::Status CheckSpec(const v1::LoadSpec& spec);
 // `options`, with what the spec sets.
 PlanOptions OptionsOf(const v1::LoadSpec& spec, PlanOptions options);
 
+// The rules that `spec` gives or names. Here and below, `family_rules` are those that "tp" stands
+// for.
+absl::StatusOr<v1::Layout> LayoutOf(const v1::LoadSpec& spec, const v1::Layout& family_rules);
+
 absl::StatusOr<Plan> MakePlan(std::shared_ptr<const Manifest> manifest, const v1::LoadSpec& spec,
-                              std::vector<HostShape> hosts, PlanOptions options = {});
+                              std::vector<HostShape> hosts, PlanOptions options = {},
+                              const v1::Layout& family_rules = {});
 
 // Measures every host, which completes the validation. Its warnings follow `scan_warnings`.
 absl::StatusOr<v1::Report> MeasurePlan(const Plan& plan,
                                        const std::vector<std::string>& scan_warnings);
+
+// `names` are tensors, at least one.
+std::string OverflowWarning(const std::vector<std::string>& names);
 
 v1::Error ToError(const absl::Status& status);
 // OK for an error that is not set.

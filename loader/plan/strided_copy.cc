@@ -77,9 +77,13 @@ void Clip(const StridedCopy& copy, Range window, absl::FunctionRef<void(StridedC
   if (window.empty()) return;
   if (window == hull) return emit(copy);
   if (copy.contiguous()) {
-    return emit({.from = window.begin,
-                 .to = copy.to + (window.begin - copy.from),
-                 .run_bytes = window.size()});
+    const Range part{.begin = RoundUp(window.begin - copy.from, copy.cast.unit()),
+                     .end = RoundUp(window.end - copy.from, copy.cast.unit())};
+    if (part.empty()) return;
+    return emit({.from = copy.from + part.begin,
+                 .to = copy.to + copy.cast.ResultBytes(part.begin),
+                 .run_bytes = part.size(),
+                 .cast = copy.cast});
   }
   // The window holds some repeats whole, and may cut into one on either side of them.
   const Stride& outer = copy.strides.front();

@@ -6,6 +6,7 @@
 
 #include "absl/container/inlined_vector.h"
 #include "absl/functional/function_ref.h"
+#include "loader/cast/cast.h"
 #include "loader/checkpoint/dims.h"
 
 namespace weightlift {
@@ -31,12 +32,15 @@ struct Stride {
 struct StridedCopy {
   uint64_t from = 0;
   uint64_t to = 0;
+  // In the source, as is all but `to`, here and in the strides.
   uint64_t run_bytes = 0;
   // Outermost first. Each count is at least 2.
   absl::InlinedVector<Stride, 1> strides;
+  Cast cast;
 
   bool contiguous() const { return strides.empty(); }
   uint64_t bytes() const;
+  uint64_t ResultBytes() const { return cast.ResultBytes(bytes()); }
   // From the first byte that it reads to the last.
   Range SourceHull() const;
 };
@@ -52,7 +56,8 @@ struct BoxIn {
 std::optional<StridedCopy> CopyOfBox(const Dims& extent, uint64_t bits, BoxIn from, BoxIn to);
 
 // Emits, in order, copies that together do just the part of `copy` that reads within `window`:
-// at most two for each stride, and one more.
+// at most two for each stride, and one more. An element that is cast is never divided: it goes with
+// its first byte, and so may run past the window's end.
 void Clip(const StridedCopy& copy, Range window, absl::FunctionRef<void(StridedCopy)> emit);
 
 // The same source, with the gaps of up to `max_gap` between runs filled. Not for copying.

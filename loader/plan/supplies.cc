@@ -24,22 +24,40 @@ std::vector<uint32_t> Common(const std::vector<uint32_t>& a, const std::vector<u
   return both;
 }
 
+bool SamePlace(const Piece& a, const Piece& b) {
+  return a.file == b.file && a.offset == b.offset && a.origin == b.origin;
+}
+
+// Whether what is held can give what is wanted, bit for bit.
+bool CanLend(const Plan& plan, uint32_t target, const Sharding& resident, const Target& held) {
+  const StoredTensor& wanted = plan.TensorOf(target);
+  const StoredTensor& has = held.In(plan.manifest());
+  const Cast cast = CastBetween(has.dtype, resident.cuts[held.cut].dtype);
+  return CanRebuild(cast, plan.CastOf(target)) && wanted.shape == has.shape &&
+         std::ranges::equal(wanted.pieces, has.pieces, SamePlace);
+}
+
 }  // namespace
 
-// A tensor's kind is its cut in the resident load. The last kind is of those that it does not hold.
+// A tensor's kind is its cut in the resident load. The last kind is of those that it cannot lend.
 Supplies::Supplies(const Plan& plan, const std::optional<Resident>& resident)
     : holders_(1), bytes_(1) {
   const uint32_t cuts = resident.has_value() ? resident->sharding.cuts.size() : 0;
   boxes_.emplace_back(cuts);
-  std::vector<uint32_t> kind_of_tensor(plan.manifest().tensors().size(), cuts);
+  std::vector<const Target*> held_by_tensor(plan.manifest().tensors().size());
   if (resident.has_value()) {
-    for (const Target& held : resident->sharding.targets) kind_of_tensor[held.tensor] = held.cut;
+    for (const Target& held : resident->sharding.targets) held_by_tensor[held.tensor] = &held;
   }
-  std::vector<uint64_t> uses(cuts + 1);
-  for (const Target& target : plan.sharding().targets) {
-    const uint32_t kind = kinds_.emplace_back(kind_of_tensor[target.tensor]);
-    ++uses[kind];
-    if (kind == cuts) bytes_[kStorageSupply] += plan.manifest().tensors()[target.tensor].bytes();
+  std::vector<uint64_t> bits(cuts);  // Of one stored element of each tensor of the kind.
+  for (uint32_t target = 0; target < plan.sharding().targets.size(); ++target) {
+    const Target* held = held_by_tensor[plan.sharding().targets[target].tensor];
+    if (resident.has_value() && held != nullptr &&
+        CanLend(plan, target, resident->sharding, *held)) {
+      bits[kinds_.emplace_back(held->cut)] += DTypeBits(plan.TensorOf(target).dtype);
+    } else {
+      kinds_.push_back(cuts);
+      bytes_[kStorageSupply] += plan.TensorOf(target).bytes();
+    }
   }
   if (!resident.has_value()) return;
 
@@ -57,9 +75,9 @@ Supplies::Supplies(const Plan& plan, const std::optional<Resident>& resident)
     return known->second;
   };
   for (uint32_t kind = 0; kind < cuts; ++kind) {
-    if (uses[kind] == 0) continue;
+    if (bits[kind] == 0) continue;
     const Cut& cut = resident->sharding.cuts[kind];
-    for (const auto& [shard, devices] : ReplicasOf(cut, {0, host_of.size()})) {
+    for (const auto& [fill, shape, devices] : ReplicasOf(cut, {0, host_of.size()})) {
       std::vector<uint32_t> lenders;
       for (const uint32_t device : devices) {
         const uint32_t host = host_of[device];
@@ -68,8 +86,8 @@ Supplies::Supplies(const Plan& plan, const std::optional<Resident>& resident)
         }
       }
       const uint32_t supply = supply_of(lenders);
-      bytes_[supply] += uses[kind] * cut.BytesOf(shard);
-      for (const Fill& fill : shard.fills) boxes_[supply][kind].push_back({fill.from, fill.extent});
+      bytes_[supply] += bits[kind] * ElementCount(fill.extent) / 8;
+      boxes_[supply][kind].push_back({fill.from, fill.extent});
     }
   }
 }

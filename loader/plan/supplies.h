@@ -18,6 +18,12 @@ struct Resident {
   std::vector<bool> lends;
 };
 
+// Whether weights that were cast by `held` can stand in for the stored bytes of a load that casts
+// by `wanted`. Widening them again loses nothing that the same narrowing would keep.
+inline bool CanRebuild(Cast held, Cast wanted) {
+  return held.none() || (held.narrows() && held == wanted);
+}
+
 // The supply of what only storage has: everything, if nothing is resident.
 inline constexpr uint32_t kStorageSupply = 0;
 
@@ -34,7 +40,7 @@ class Supplies {
   // kStorageSupply.
   std::span<const uint32_t> HoldersOf(uint32_t supply) const { return holders_[supply]; }
 
-  // Without padding or gaps.
+  // As stored, without padding or gaps.
   uint64_t BytesOf(uint32_t supply) const { return bytes_[supply]; }
 
   // Tensors of one kind are divided alike.

@@ -18,6 +18,8 @@ inline constexpr uint64_t kMaxGap = 64 * kKiB;
 struct Put {
   uint32_t device = 0;
   StridedCopy copy;
+  // Set for a cast in a Block, to name it if it overflows.
+  uint32_t target = 0;
 };
 
 // Walks the union of the sources of some puts, with small gaps filled.

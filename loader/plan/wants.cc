@@ -14,6 +14,21 @@ std::pair<uint64_t, uint64_t> OrderOf(const StridedCopy& copy) {
   return {copy.from, copy.SourceHull().end};
 }
 
+std::vector<Want> MergedByHosts(std::vector<Want> wants) {
+  std::vector<Want> merged;
+  for (Want& want : wants) {
+    Want* last = merged.empty() ? nullptr : &merged.back();
+    if (last != nullptr && last->copy.contiguous() && want.copy.contiguous() &&
+        last->copy.SourceHull().end == want.copy.from &&
+        std::ranges::equal(last->hosts, want.hosts)) {
+      last->copy.run_bytes += want.copy.run_bytes;
+    } else {
+      merged.push_back(std::move(want));
+    }
+  }
+  return merged;
+}
+
 }  // namespace
 
 std::span<const Want> Wants::Of(const Plan::Source& source) const {
@@ -43,24 +58,25 @@ const std::vector<Wants::Takers>& Wants::TakersOf(uint32_t cut) const {
 }
 
 std::vector<Want> Wants::WorkOut(uint32_t form, const std::vector<TensorBox>* boxes) const {
-  const auto [target, piece] = plan_.plan().forms()[form];
+  const uint32_t target = plan_.plan().forms()[form].target;
+  const Piece* piece = plan_.plan().forms()[form].piece;
   const std::vector<TensorBox> whole = {{piece->origin, piece->shape}};
   std::vector<Want> wants;
   for (const auto& [replicas, hosts] : TakersOf(plan_.plan().sharding().targets[target].cut)) {
-    for (const Fill& fill : replicas.shard.fills) {
-      const std::optional<Fill> stored = PartIn(piece->origin, piece->shape, fill);
-      if (!stored.has_value()) continue;
-      for (const auto& [origin, extent] : boxes != nullptr ? *boxes : whole) {
-        const std::optional<Fill> part = PartIn(origin, extent, *stored);
-        if (!part.has_value()) continue;
-        std::optional<StridedCopy> copy =
-            CopyOfFill(*part, plan_.plan().TensorOf(target).dtype, *piece, replicas.shard);
-        CHECK(copy.has_value()) << "both layouts were found to cut between bytes";
-        wants.push_back({.copy = *std::move(copy), .devices = replicas.devices, .hosts = hosts});
-      }
+    const std::optional<Fill> stored = PartIn(piece->origin, piece->shape, replicas.fill);
+    if (!stored.has_value()) continue;
+    for (const auto& [origin, extent] : boxes != nullptr ? *boxes : whole) {
+      const std::optional<Fill> part = PartIn(origin, extent, *stored);
+      if (!part.has_value()) continue;
+      std::optional<StridedCopy> copy =
+          CopyOfFill(*part, plan_.plan().TensorOf(target).dtype, *piece,
+                     plan_.plan().CastOf(target), replicas.shard_shape);
+      CHECK(copy.has_value()) << "both layouts were found to cut between bytes";
+      wants.push_back({.copy = *std::move(copy), .devices = replicas.devices, .hosts = hosts});
     }
   }
   std::ranges::sort(wants, {}, [](const Want& want) { return OrderOf(want.copy); });
+  if (detail_ == Detail::kHosts) return MergedByHosts(std::move(wants));
   return wants;
 }
 
@@ -72,6 +88,7 @@ std::vector<Portion> Wants::In(uint64_t block) const {
                        .end = range.end - source.offset};
     for (const Want& want : Of(source)) {
       if (want.copy.from >= window.end) break;
+      if (want.copy.contiguous() && want.copy.from + want.copy.run_bytes <= window.begin) continue;
       Clip(want.copy, window, [&](StridedCopy part) {
         part.from = part.from + source.offset - range.begin;
         portions.push_back({.want = &want, .target = source.target, .copy = std::move(part)});
@@ -84,6 +101,10 @@ std::vector<Portion> Wants::In(uint64_t block) const {
 std::vector<Range> RangesToRead(std::span<const Portion> portions) {
   std::vector<Range> runs;
   for (const Portion& portion : portions) {
+    if (portion.copy.contiguous()) {
+      runs.push_back(portion.copy.SourceHull());
+      continue;
+    }
     const StridedCopy bridged = Bridged(portion.copy, kMaxGap);
     for (Range run = NextRun(bridged, 0); !run.empty(); run = NextRun(bridged, run.end)) {
       runs.push_back(run);

@@ -35,9 +35,14 @@ struct Portion {
 // met, so a reader pays only for its own blocks. Thread-safe.
 class Wants {
  public:
+  // With kHosts, runs that follow each other and go to the same hosts are one Want, of which only
+  // the source and the hosts mean anything.
+  enum class Detail : uint8_t { kDevices, kHosts };
+
   // `plan` outlives this. Without a supply, of all together.
-  Wants(const ExchangePlan& plan, std::optional<uint32_t> supply, Range devices)
-      : plan_(plan), supply_(supply), devices_(devices) {}
+  Wants(const ExchangePlan& plan, std::optional<uint32_t> supply, Range devices,
+        Detail detail = Detail::kDevices)
+      : plan_(plan), supply_(supply), devices_(devices), detail_(detail) {}
 
   // They last as long as this.
   std::span<const Want> Of(const Plan::Source& source) const;
@@ -58,6 +63,7 @@ class Wants {
   const ExchangePlan& plan_;
   const std::optional<uint32_t> supply_;
   const Range devices_;
+  const Detail detail_;
 
   mutable std::mutex mutex_;
   mutable absl::node_hash_map<uint32_t, std::vector<Takers>> by_cut_;

@@ -5,10 +5,12 @@ cc_library(
     visibility = [
         "//cli:__pkg__",
         "//python:__pkg__",
+        "//worker:__pkg__",
     ],
     deps = [
         "//loader/checkpoint:scan",
         "//loader/device:devices",
+        "//loader/family",
         "//loader/plan:strategy",
     ],
 )

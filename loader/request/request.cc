@@ -13,21 +13,32 @@
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/checkpoint/scan.h"
+#include "loader/family/family.h"
 #include "loader/layout/rules.h"
 #include "loader/plan/spec.h"
 #include "loader/plan/strategy.h"
 
 namespace weightlift {
+namespace {
+
+absl::StatusOr<Scan> ScanFor(Storage& storage, const std::string& checkpoint,
+                             const v1::LoadSpec& spec) {
+  return ScanCheckpoint(
+      storage, checkpoint,
+      {.variant = spec.variant(), .allow_trailing_bytes = spec.allow_trailing_bytes()});
+}
+
+}  // namespace
 
 absl::Status SetLayout(const std::string& layout, v1::LoadSpec& spec) {
-  if (PresetLayout(layout).has_value() || layout == "tp") {
+  if (PresetLayout(layout).has_value() || layout == kFamilyPreset) {
     spec.set_preset(layout);
     return absl::OkStatus();
   }
   const absl::StatusOr<std::string> json = ReadSmallFile(layout);
   if (!json.ok()) {
     return absl::InvalidArgumentError(absl::StrCat(
-        "the layout ", Quote(layout), " is not replicate, fsdp or a readable rule file (",
+        "the layout ", Quote(layout), " is not replicate, fsdp, tp or a readable rule file (",
         json.status().message(), ")"));
   }
   absl::StatusOr<v1::Layout> rules = ParseLayout(*json);
@@ -50,19 +61,33 @@ absl::StatusOr<HostShape> ImagineHost(const DeviceSpec& devices) {
   return HostShape{.kind = devices.kind, .devices = static_cast<uint32_t>(count)};
 }
 
+absl::StatusOr<v1::Layout> FamilyRulesFor(Storage& storage, const std::string& checkpoint,
+                                          const v1::LoadSpec& spec, const Manifest& manifest) {
+  if (spec.preset() != kFamilyPreset) return v1::Layout();
+  return FamilyLayout(storage, checkpoint, manifest);
+}
+
+absl::StatusOr<std::string> EmitLayout(Storage& storage, const std::string& checkpoint,
+                                       const v1::LoadSpec& spec) {
+  WL_ASSIGN_OR_RETURN(const Scan scan, ScanFor(storage, checkpoint, spec));
+  WL_ASSIGN_OR_RETURN(const v1::Layout family_rules,
+                      FamilyRulesFor(storage, checkpoint, spec, scan.manifest));
+  WL_ASSIGN_OR_RETURN(const v1::Layout layout, LayoutOf(spec, family_rules));
+  return FormatLayout(layout);
+}
+
 absl::StatusOr<v1::Report> DryRun(Storage& storage, const std::string& checkpoint,
                                   const v1::LoadSpec& spec, uint32_t hosts, HostShape shape) {
   WL_RETURN_IF_ERROR(CheckSpec(spec));
   if (hosts == 0 || hosts > kMaxHosts) {
     return absl::InvalidArgumentError(absl::StrCat("a job has from 1 to ", kMaxHosts, " hosts"));
   }
-  WL_ASSIGN_OR_RETURN(Scan scan,
-                      ScanCheckpoint(storage, checkpoint,
-                                     {.variant = spec.variant(),
-                                      .allow_trailing_bytes = spec.allow_trailing_bytes()}));
+  WL_ASSIGN_OR_RETURN(Scan scan, ScanFor(storage, checkpoint, spec));
+  WL_ASSIGN_OR_RETURN(const v1::Layout family_rules,
+                      FamilyRulesFor(storage, checkpoint, spec, scan.manifest));
   WL_ASSIGN_OR_RETURN(const Plan plan,
                       MakePlan(std::make_shared<const Manifest>(std::move(scan.manifest)), spec,
-                               std::vector(hosts, shape)));
+                               std::vector(hosts, shape), {}, family_rules));
   WL_ASSIGN_OR_RETURN(v1::Report report, MeasurePlan(plan, scan.warnings));
   WL_RETURN_IF_ERROR(ImagineStrategy(plan, spec.strategy(), scan.shared, scan.cached, report));
   return report;

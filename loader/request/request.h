@@ -21,8 +21,16 @@ absl::Status SetLayout(const std::string& layout, v1::LoadSpec& spec);
 // Looks at this machine's GPUs only where `devices` leaves their number open.
 absl::StatusOr<HostShape> ImagineHost(const DeviceSpec& devices);
 
-// The report for `hosts` separate machines that see the files as this one does. `checkpoint` is the
-// spec's, but need not be UTF-8.
+// What the layout "tp" stands for, if `spec` names it. Here and below, `checkpoint` is the spec's,
+// but need not be UTF-8.
+absl::StatusOr<v1::Layout> FamilyRulesFor(Storage& storage, const std::string& checkpoint,
+                                          const v1::LoadSpec& spec, const Manifest& manifest);
+
+// The spec's layout for this checkpoint, as a rule file.
+absl::StatusOr<std::string> EmitLayout(Storage& storage, const std::string& checkpoint,
+                                       const v1::LoadSpec& spec);
+
+// The report for `hosts` separate machines that see the files as this one does.
 absl::StatusOr<v1::Report> DryRun(Storage& storage, const std::string& checkpoint,
                                   const v1::LoadSpec& spec, uint32_t hosts, HostShape shape);
 

@@ -18,12 +18,17 @@
 namespace weightlift {
 namespace {
 
-void Pack(const Parcel& parcel, const std::byte* block, std::byte* into) {
-  for (const StridedCopy& copy : parcel.Packing()) {
+void Pack(const Parcel& parcel, const std::byte* block, std::byte* into, Overflows& overflows) {
+  for (const auto& [want, target, copy] : parcel.Packing()) {
     CHECK_OK(ForEachPlaneOf(copy, block + copy.from, copy.to, [&](const Plane& plane) {
       for (uint64_t row = 0; row < plane.rows; ++row) {
-        std::memcpy(into + plane.to + row * plane.to_pitch, plane.from + row * plane.from_pitch,
-                    plane.row_bytes);
+        const std::byte* from = plane.from + row * plane.from_pitch;
+        std::byte* to = into + plane.to + row * plane.to_pitch;
+        if (plane.cast.none()) {
+          std::memcpy(to, from, plane.row_bytes);
+        } else if (CastBytes(plane.cast, from, plane.row_bytes, to)) {
+          overflows.Add(target);
+        }
       }
       return absl::OkStatus();
     }));
@@ -62,8 +67,8 @@ absl::Status Exchange::Start() {
   const auto [block_bytes, read_slots, pack_slots, inbound_slots] =
       StagingOf(plan, options_.host.has_value());
   if (options_.host.has_value()) {
-    inbox_ = std::make_unique<Inbox>(
-        Inbox::Options{plan, options_.load, *options_.host, options_.progress, options_.changed});
+    inbox_ = std::make_unique<Inbox>(Inbox::Options{
+        plan, options_.load, *options_.host, options_.progress, overflows_, options_.changed});
   }
   const auto on_arrival = [this](std::unique_ptr<Arrival> one) { inbox_->Add(std::move(one)); };
   WL_ASSIGN_OR_RETURN(
@@ -156,7 +161,7 @@ void Exchange::PassOn(const ReadBlock& block, const std::stop_token& stop) {
       }
       if (packed == nullptr) return;
       std::byte* into = packed.get() + std::exchange(packed_bytes, packed_bytes + parcel.bytes());
-      Pack(parcel, block.slot.get(), into);
+      Pack(parcel, block.slot.get(), into, overflows_);
       letter.payload = {into, parcel.bytes()};
       letter.memory = packed;
     }
@@ -189,6 +194,7 @@ internal::ExchangeState Exchange::State() const {
   if (inbox_ != nullptr) inbox_->Report(state);
   v1::HostReport& counts = *state.mutable_counts();
   options_.source->Count(counts);
+  overflows_.Report(options_.plan.plan(), counts);
   counts.set_sent_bytes(outbox_->sent_bytes());
   for (std::string& note : fallbacks_.notes()) counts.add_fallbacks(std::move(note));
   const std::scoped_lock lock(mutex_);

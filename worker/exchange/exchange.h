@@ -15,6 +15,7 @@
 #include "loader/plan/exchange_plan.h"
 #include "weightlift/internal/exchange.pb.h"
 #include "worker/exchange/block_source.h"
+#include "worker/exchange/overflows.h"
 #include "worker/exchange/slots.h"
 #include "worker/transport/transport.h"
 
@@ -72,6 +73,7 @@ class Exchange {
 
   const Options options_;
   Fallbacks fallbacks_;
+  Overflows overflows_;
 
   mutable std::mutex mutex_;
   absl::Status error_;

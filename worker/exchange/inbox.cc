@@ -6,29 +6,13 @@
 #include "absl/log/check.h"
 #include "loader/base/parallel.h"
 #include "loader/base/status.h"
-#include "loader/pipeline/planes.h"
 #include "loader/plan/parcels.h"
+#include "worker/exchange/payload.h"
 
 namespace weightlift {
 namespace {
 
 constexpr int kMaxThreads = 8;
-
-// Does `copy`, whose source counts through all fragments. `ends` is where each of them ends.
-absl::Status PutFrom(Fragments payload, std::span<const uint64_t> ends, const StridedCopy& copy,
-                     Address shard, CopyQueue& queue) {
-  const Range hull = copy.SourceHull();
-  absl::Status status;
-  for (size_t i = std::ranges::upper_bound(ends, hull.begin) - ends.begin(); i < ends.size(); ++i) {
-    const Range fragment{ends[i] - payload[i].size(), ends[i]};
-    if (fragment.begin >= hull.end) break;
-    Clip(copy, fragment, [&](const StridedCopy& part) {
-      status.Update(ForEachPlaneOf(part, &payload[i][part.from - fragment.begin], shard + part.to,
-                                   [&](const Plane& plane) { return queue.Put(plane); }));
-    });
-  }
-  return status;
-}
 
 }  // namespace
 
@@ -146,10 +130,7 @@ absl::Status Inbox::Receive(const Arrival& arrival, const Weights& weights, Queu
 absl::Status Inbox::Accept(uint32_t supply, uint64_t block, std::span<const Portion> portions,
                            Fragments payload, const Weights& weights, Queues& queues) {
   if (Mark(supply, block)) return absl::OkStatus();
-  std::vector<uint64_t> ends;
-  for (const std::span<const std::byte> fragment : payload) {
-    ends.push_back((ends.empty() ? 0 : ends.back()) + fragment.size());
-  }
+  const Payload source(payload);
   uint64_t bytes = 0;
   for (const auto& [want, target, copy] : portions) {
     for (const uint32_t global_device : want->devices) {
@@ -158,20 +139,27 @@ absl::Status Inbox::Accept(uint32_t supply, uint64_t block, std::span<const Port
         WL_ASSIGN_OR_RETURN(queues[device], weights.devices()[device]->NewQueue());
       }
       WL_RETURN_IF_ERROR(
-          PutFrom(payload, ends, copy, weights.ShardAddress(target, device), *queues[device]));
-      bytes += copy.bytes();
+          source.Put(copy, target, weights.ShardAddress(target, device), *queues[device]));
+      bytes += copy.ResultBytes();
     }
   }
-  for (const std::unique_ptr<CopyQueue>& queue : queues) {
-    if (queue == nullptr) continue;
-    WL_ASSIGN_OR_RETURN(const CopyQueue::Ticket ticket, queue->Mark());
-    WL_RETURN_IF_ERROR(queue->Wait(ticket));
-  }
+  WL_RETURN_IF_ERROR(Drain(queues));
   options_.progress.bytes += bytes;
   ++options_.progress.steps;
   const std::scoped_lock lock(mutex_);
   put_bytes_ += bytes;
   ended_.notify_all();
+  return absl::OkStatus();
+}
+
+absl::Status Inbox::Drain(const Queues& queues) {
+  for (const std::unique_ptr<CopyQueue>& queue : queues) {
+    if (queue == nullptr) continue;
+    WL_ASSIGN_OR_RETURN(const CopyQueue::Ticket ticket, queue->Mark());
+    WL_RETURN_IF_ERROR(queue->Wait(ticket));
+    WL_ASSIGN_OR_RETURN(const std::optional<uint32_t> target, queue->Overflowed());
+    if (target.has_value()) options_.overflows.Add(*target);
+  }
   return absl::OkStatus();
 }
 

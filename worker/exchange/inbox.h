@@ -19,6 +19,7 @@
 #include "loader/plan/wants.h"
 #include "weightlift/internal/exchange.pb.h"
 #include "worker/exchange/envelope.h"
+#include "worker/exchange/overflows.h"
 #include "worker/exchange/readers.h"
 
 namespace weightlift {
@@ -32,6 +33,7 @@ class Inbox {
     uint64_t load = 0;
     uint32_t host = 0;
     Progress& progress;
+    Overflows& overflows;
     // Called from any thread when a survey is answered. It takes no lock.
     std::function<void()> changed;
   };
@@ -71,6 +73,8 @@ class Inbox {
   // The portions count from the start of `payload`.
   absl::Status Accept(uint32_t supply, uint64_t block, std::span<const Portion> portions,
                       Fragments payload, const Weights& weights, Queues& queues);
+  // Waits for all that was put.
+  absl::Status Drain(const Queues& queues);
   // Returns whether it was there before.
   bool Mark(uint32_t supply, uint64_t block);
   bool Has(uint32_t supply, uint64_t block) const;

@@ -24,11 +24,14 @@ class ResidentReader final : public BlockReader {
       return absl::InvalidArgumentError("it was asked for weights that it does not hold");
     }
     puts_.clear();
+    Range block = plan.RangeOf(errand.block);
+    if (plan.plan().straddles()) block.end += FloatBytes(Float::kF32);
     for (const Plan::Source& wanted : plan.SourcesIn(errand.block)) {
       const auto place = [](const Plan::Source& at) { return std::pair(at.file, at.offset); };
       for (const Plan::Source& held :
            std::ranges::equal_range(weights_.plan().plan().sources(), place(wanted), {}, place)) {
-        AddPuts(held, plan.RangeOf(errand.block));
+        const Cast cast = weights_.plan().plan().CastOf(held.target);
+        if (CanRebuild(cast, plan.plan().CastOf(wanted.target))) AddPuts(held, block);
       }
     }
     return absl::OkStatus();
@@ -36,7 +39,7 @@ class ResidentReader final : public BlockReader {
 
   absl::Status Read(std::span<std::byte> slot) override {
     return lender_.borrow([&](std::span<const Address> regions) -> absl::Status {
-      for (const auto& [device, copy] : puts_) {
+      for (const auto& [device, copy, target] : puts_) {
         WL_RETURN_IF_ERROR(ForEachPlaneOf(
             copy, &slot[copy.from], regions[device] + copy.to, [&](const Plane& plane) {
               return Fetch(*weights_.devices()[device], plane, &slot[plane.from - slot.data()]);
@@ -66,15 +69,18 @@ class ResidentReader final : public BlockReader {
     const bool together = plane.rows > 1 && device.info().kind == DeviceKind::kCuda &&
                           plane.to_pitch <= kScratchBytes / 2;
     const uint64_t step = together ? kScratchBytes / plane.to_pitch : 1;
-    if (together) scratch_.resize(kScratchBytes);
+    const bool direct = !together && plane.cast.none();
+    const uint64_t held_bytes = plane.cast.ResultBytes(plane.row_bytes);
     for (uint64_t row = 0; row < plane.rows; row += step) {
       const uint64_t rows = std::min(step, plane.rows - row);
+      const uint64_t bytes = (rows - 1) * plane.to_pitch + held_bytes;
+      if (!direct && scratch_.size() < bytes) scratch_.resize(bytes);
       std::byte* first = into + row * plane.from_pitch;
-      WL_RETURN_IF_ERROR(device.Read(
-          plane.to + row * plane.to_pitch,
-          {together ? scratch_.data() : first, (rows - 1) * plane.to_pitch + plane.row_bytes}));
-      for (uint64_t i = 0; together && i < rows; ++i) {
-        std::copy_n(&scratch_[i * plane.to_pitch], plane.row_bytes, first + i * plane.from_pitch);
+      WL_RETURN_IF_ERROR(
+          device.Read(plane.to + row * plane.to_pitch, {direct ? first : scratch_.data(), bytes}));
+      for (uint64_t i = 0; !direct && i < rows; ++i) {
+        CastBytes({.from = plane.cast.to, .to = plane.cast.from}, &scratch_[i * plane.to_pitch],
+                  held_bytes, first + i * plane.from_pitch);
       }
     }
     return absl::OkStatus();
