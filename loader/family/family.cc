@@ -36,6 +36,7 @@ struct DraftUse {
 std::vector<DraftUse> MatchDrafts(const std::vector<RuleDraft>& drafts, const Manifest& manifest) {
   RE2::Options options;
   options.set_never_capture(true);
+  options.set_dot_nl(true);  // As when the rules are applied.
   options.set_max_mem(32 * kMiB);
   RE2::Set patterns(options, RE2::ANCHOR_BOTH);
   std::vector<DraftUse> uses;

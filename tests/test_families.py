@@ -1,0 +1,255 @@
+"""The layout tp: where tensors go, and what it warns of and refuses."""
+
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from tests.support.checkpoints import MIB, Tensor, make_cached
+from tests.support.command import ROOT, load, plan, weightlift
+from tests.support.families import LLAMA, llama_tensors, resident_shards, write_config, write_model
+from tests.support.oracle import reported_shards
+
+EMBEDDING = "model.embed_tokens.weight"
+DEEPSEEK = {
+    "model_type": "deepseek_v3",
+    "num_hidden_layers": 2,
+    "n_routed_experts": 4,
+    "moe_intermediate_size": 256,
+    "vocab_size": 101,
+}
+
+
+def plan_tp(checkpoint, tp=2):
+    return plan(checkpoint, "--layout", "tp", devices=f"{tp}xcpu")
+
+
+def load_tp(checkpoint, mesh, devices, **how):
+    return load(checkpoint, "--layout", "tp", f"--mesh={mesh}", devices=f"{devices}xcpu", **how)
+
+
+def holders(report):
+    """{name: {device: shape}}"""
+    found = {}
+    for (name, device), (_, shape, _) in reported_shards(report).items():
+        found.setdefault(name, {})[device] = shape
+    return found
+
+
+def renamed(tensors, old, new):
+    return [dataclasses.replace(t, name=t.name.replace(old, new)) for t in tensors]
+
+
+def expert_tensors(layers):
+    return [
+        Tensor(f"model.layers.{layer}.mlp.experts.{expert}.{part}_proj.weight", "F32", (256, 256))
+        for layer in range(layers)
+        for expert in range(4)
+        for part in ("gate", "up", "down")
+    ]
+
+
+def test_two_kv_heads_over_four_ranks(v1, tmp_path):
+    whole = load_file(write_model(tmp_path) / "model.safetensors")
+    devices = resident_shards(v1, tmp_path, dp=2, tp=4)
+    for name in (f"model.layers.1.self_attn.{part}_proj.weight" for part in "kv"):
+        heads = [head.tobytes() for head in np.split(whole[name], 2)]
+        assert [heads.index(shards[name].tobytes()) for shards in devices] == [0, 0, 1, 1] * 2
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "tp"), [(8, 2, 3), (8, 2, 16), (6, 3, 2), (6, 2, 3)])
+def test_heads_that_do_not_divide(tmp_path, heads, kv_heads, tp):
+    config = LLAMA | {"hidden_size": 48, "num_attention_heads": heads}
+    config["num_key_value_heads"] = kv_heads
+    plan_tp(write_model(tmp_path, config, llama_tensors(config)), tp).refused("self_attn", "tp")
+
+
+@pytest.mark.parametrize(
+    ("settings", "stored", "stages"),
+    [
+        ({"tie_word_embeddings": True}, False, {0, 2}),
+        ({"tie_word_embeddings": True}, True, {0}),
+        ({}, False, {0}),
+        ({"model_type": "gemma2", "head_dim": 8}, False, {0, 2}),
+    ],
+)
+def test_tied_heads(tmp_path, settings, stored, stages):
+    write_model(tmp_path, LLAMA | settings, llama_tensors(head=stored))
+    found = holders(load_tp(tmp_path, "pp=3", 3).report())
+    assert set(found[EMBEDDING]) == stages
+    assert set(found.get("lm_head.weight", [])) == ({2} if stored else set())
+    assert set(found["model.norm.weight"]) == {2}
+
+
+def test_a_model_saved_without_its_head_and_prefix(tmp_path):
+    write_model(tmp_path, LLAMA, renamed(llama_tensors(head=False), "model.", ""))
+    found = holders(load_tp(tmp_path, "pp=2,tp=2", 4).report())
+    assert found["layers.1.mlp.down_proj.weight"] == {2: [64, 48], 3: [64, 48]}
+    assert found["embed_tokens.weight"] == {0: [51, 64], 1: [50, 64]}
+
+
+def test_a_host_reads_only_its_own_experts_and_layers(tmp_path):
+    tensors = expert_tensors(2)
+    make_cached(write_model(tmp_path, DEEPSEEK, tensors))
+    flags = ["--layout", "tp", "--mesh", "pp=2,ep=2,tp=2", "--strategy", "local"]
+    report = load(tmp_path, *flags, devices="2xcpu", ranks=4).report()
+    quarter = sum(t.size for t in tensors) // 4
+    assert [int(host["storage_bytes"]) for host in report["hosts"]] == [quarter] * 4
+    found = holders(report)
+    assert set(found["model.layers.1.mlp.experts.1.up_proj.weight"]) == {4, 5}
+    assert set(found["model.layers.0.mlp.experts.2.up_proj.weight"]) == {2, 3}
+
+
+def test_multi_token_prediction_goes_to_the_last_stage(tmp_path):
+    modules = {"embed_tokens": (101, 8), "shared_head.head": (101, 8), "eh_proj": (512, 1024)}
+    extra = [Tensor(f"model.layers.2.{name}.weight", "F32", s) for name, s in modules.items()]
+    write_model(tmp_path, DEEPSEEK, expert_tensors(3) + extra)
+    result = load_tp(tmp_path, "pp=2,ep=2,tp=2", 8)
+    found = holders(result.report())
+    assert result.messages("warning") == []
+    assert found["model.layers.2.mlp.experts.3.up_proj.weight"] == {6: [128, 256], 7: [128, 256]}
+    vocabulary = {4: [51, 8], 5: [50, 8], 6: [51, 8], 7: [50, 8]}
+    assert [found[t.name] for t in extra[:2]] == [vocabulary] * 2
+    assert found[extra[2].name] == {device: [512, 1024] for device in range(4, 8)}
+
+    write_config(tmp_path, DEEPSEEK | {"num_nextn_predict_layers": 0})
+    plan_tp(tmp_path).refused("model.layers.2.")
+
+
+def test_fields_that_gemma3_omits_take_their_defaults(tmp_path):
+    name = "language_model.model.layers.25.self_attn.k_proj.weight"
+    tensors = [Tensor(name, "BF16", (1024, 2)), Tensor("vision_tower.patch", "U8", (2 * MIB,))]
+    write_model(tmp_path, {"model_type": "gemma3", "text_config": {"hidden_size": 2}}, tensors)
+    result = load_tp(tmp_path, "tp=8", 8)
+    assert holders(result.report())[name] == {device: [256, 2] for device in range(8)}
+    assert result.messages("warning") == []
+
+
+def test_large_unknown_tensors_get_a_warning(tmp_path):
+    large = ["model.layers.1.memory.weight", "value_head.weight"]
+    unknown = [Tensor(name, "U8", (MIB + 1, 1)) for name in large]
+    write_model(tmp_path, LLAMA, [*llama_tensors(), *unknown, Tensor("tiny", "U8", (MIB,))])
+    result = load_tp(tmp_path, "pp=2,tp=2", 4)
+    found = holders(result.report())
+    assert [set(found[name]) for name in large] == [{2, 3}, {0, 1, 2, 3}]
+    warnings = "\n".join(result.messages("warning"))
+    assert all(name in warnings for name in large)
+    assert "tiny" not in warnings
+
+
+def test_the_emitted_layout_loads_the_same(tmp_path):
+    config = LLAMA | DEEPSEEK | {"model_type": "qwen3_moe", "num_experts": 4}
+    config["tie_word_embeddings"] = True
+    write_model(tmp_path, config, llama_tensors(head=False) + expert_tensors(2))
+    flags = ["--hosts", 1, "--devices", "2xcpu", "--layout", "tp", "--emit-layout"]
+    rules = tmp_path / "rules.json"
+    rules.write_text(weightlift("plan", tmp_path, *flags).succeeded().stdout)
+    expected = reported_shards(load_tp(tmp_path, "pp=2,ep=2,tp=4", 16).report())
+    (tmp_path / "config.json").unlink()
+    result = load(tmp_path, "--layout", rules, "--mesh=pp=2,ep=2,tp=4", devices="16xcpu")
+    assert reported_shards(result.report()) == expected
+    assert result.messages("warning") == []
+
+
+def test_the_config_is_found_beside_a_file_and_in_a_cache(tmp_path):
+    snapshot = write_model(tmp_path / "snapshots/abc")
+    for path in tmp_path, snapshot / "model.safetensors":
+        assert plan_tp(path).report()["mesh"] == "tp=2"
+
+
+def test_the_config_is_read_as_python_writes_it(tmp_path):
+    odd = {
+        "limits": [float("nan"), float("-inf"), 10**30],
+        "note": 'a \\" NaN \\',
+        "head_dim": None,
+    }
+    text = '{"num_attention_heads": 3, ' + json.dumps(odd | LLAMA)[1:]
+    (write_model(tmp_path) / "config.json").write_text(text)
+    plan_tp(tmp_path).succeeded()
+
+
+@pytest.mark.parametrize(
+    ("settings", "mention"),
+    [
+        ({"model_type": "falcon"}, "unknown model_type 'falcon'"),
+        ({"model_type": "decoder"}, "unknown model_type"),
+        ({"model_type": None}, "no model_type"),
+        ({"model_type": "gpt2"}, "layers"),
+        ({"model_type": "gemma3", "text_config": 3}, "text_config as 3"),
+        ({"intermediate_size": None}, "no intermediate_size"),
+        ({"num_hidden_layers": "2"}, "num_hidden_layers as '2'"),
+        ({"num_attention_heads": 0}, "num_attention_heads as 0"),
+        ({"num_attention_heads": 128}, "out of range"),
+        ({"num_key_value_heads": [2, 2]}, "num_key_value_heads as a list"),
+        ({"head_dim": float("nan")}, "head_dim as 'NaN'"),
+        ({"head_dim": 8.5}, "head_dim as 8.5"),
+        ({"head_dim": 2**31}, "out of range"),
+        ({"vocab_size": -1}, "vocab_size as -1"),
+        ({"tie_word_embeddings": "no"}, "tie_word_embeddings as 'no'"),
+        ({"model_type": "deepseek_v3", "num_nextn_predict_layers": 10**9}, "more than 64"),
+    ],
+)
+def test_bad_fields(tmp_path, settings, mention):
+    plan_tp(write_model(tmp_path, LLAMA | settings)).refused(mention, "docs/layouts.md")
+
+
+@pytest.mark.parametrize(
+    ("text", "mention"),
+    [(None, "missing"), ("", "JSON"), ('{"a": "\\', "JSON"), ("[]", "object"), (5 * MIB, "larger")],
+)
+def test_bad_config_files(tmp_path, text, mention):
+    config = write_model(tmp_path) / "config.json"
+    config.unlink()
+    if text is not None:
+        config.write_text(text if isinstance(text, str) else " " * text)
+    plan_tp(tmp_path).refused(config, mention, "docs/layouts.md")
+
+
+@pytest.mark.parametrize(
+    ("settings", "mention"),
+    [
+        ({"num_key_value_heads": 4}, "k_proj"),
+        ({"intermediate_size": 128}, "mlp"),
+        ({"vocab_size": 100}, "embed_tokens"),
+        ({"num_hidden_layers": 1}, "model.layers.1."),
+    ],
+)
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_config_that_does_not_fit_the_tensors(tmp_path, settings, mention, tp):
+    plan_tp(write_model(tmp_path, LLAMA | settings), tp).refused(mention)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "mention"),
+    [
+        ("1.self_attn.q_proj.weight", "1.self_attn.q_proj.lora_A.weight", "lora_A"),
+        ("embed_tokens.weight", "embed_tokens.scales", "embed_tokens.scales"),
+        ("q_proj", "W_pack", "W_pack"),
+        ("model.", "base_model.model.model.", "layers"),
+    ],
+)
+def test_tensors_that_would_be_replicated_beside_split_ones(tmp_path, old, new, mention):
+    write_model(tmp_path, LLAMA, renamed(llama_tensors(), old, new))
+    plan_tp(tmp_path).refused(mention, "docs/layouts.md")
+
+
+def fields_of(data, named=False):
+    """The keys in a data file, without those that are names of its own choosing."""
+    if isinstance(data, list):
+        return {field for item in data for field in fields_of(item)}
+    if not isinstance(data, dict):
+        return set()
+    maps = {"defaults", "values", "groups", "tensors", "accept", "whole_if"}
+    inner = [fields_of(value, not named and key in maps) for key, value in data.items()]
+    return set().union([] if named else data, *inner)
+
+
+def test_the_manual_covers_the_data_files():
+    """This also catches a misspelt field, which would have no effect."""
+    manual, folder = (ROOT / "docs/families.md").read_text(), ROOT / "loader/family"
+    words = fields_of([json.loads(file.read_text()) for file in folder.glob("*/*.json")])
+    words |= {file.stem for kind in ("families", "formats") for file in folder.glob(f"{kind}/*")}
+    assert {"llama", "awq", "whole_if"} <= words
+    assert [word for word in words if f"`{word}`" not in manual] == []
