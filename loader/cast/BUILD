@@ -8,8 +8,11 @@ cc_library(
         "portable.cc",
     ],
     hdrs = ["cast.h"],
-    # At -O2, GCC vectorises no loop that needs a remainder.
-    copts = ["-O3"],
+    # Without both, GCC leaves some of the portable loops scalar.
+    copts = [
+        "-O3",
+        "-fno-trapping-math",
+    ],
     visibility = ["//loader:users_of_pure_stages"],
 )
 
