@@ -22,12 +22,13 @@ DENSE = {
     "eos_token_id": 2,
 }
 GPT2 = {"n_embd": 64, "n_head": 8, "n_layer": 3, "vocab_size": 101, "n_positions": 32}
-EXPERTS = DENSE | {"moe_intermediate_size": 22, "num_experts_per_tok": 2}
+# Every token goes to every expert, or an idle one could be wrong unnoticed.
+EXPERTS = DENSE | {"moe_intermediate_size": 22, "num_experts_per_tok": 5}
 DEEPSEEK = EXPERTS | {
     "num_key_value_heads": 8,
-    "n_routed_experts": 6,
+    "n_routed_experts": 5,
     "n_shared_experts": 2,
-    "n_group": 2,
+    "n_group": 1,
     "topk_group": 1,
     "first_k_dense_replace": 1,
     "q_lora_rank": 24,
@@ -50,7 +51,7 @@ MODELS = {
     "gemma3": {"text_config": DENSE, "vision_config": VISION, "mm_tokens_per_image": 4},
     "phi3": DENSE,
     "gpt2": GPT2 | {"bos_token_id": 1, "eos_token_id": 2},
-    "mixtral": DENSE | {"num_local_experts": 4},
+    "mixtral": EXPERTS | {"num_local_experts": 5},
     "qwen3_moe": EXPERTS | {"num_experts": 5, "head_dim": 16, "mlp_only_layers": [1]},
     "deepseek_v3": DEEPSEEK,
     "deepseek_v3-whole_queries": DEEPSEEK | {"q_lora_rank": None, "attention_bias": True},

@@ -62,9 +62,9 @@ JsonTree Convert(std::string key, simdjson::dom::element json) {
 }  // namespace
 
 const JsonTree& JsonTree::operator[](std::string_view name) const {
-  static const absl::NoDestructor<JsonTree> kNothing;
+  static const absl::NoDestructor<JsonTree> nothing;
   const auto found = std::ranges::find(items.rbegin(), items.rend(), name, &JsonTree::key);
-  return found == items.rend() ? *kNothing : *found;
+  return found == items.rend() ? *nothing : *found;
 }
 
 std::string JsonTree::Describe() const {

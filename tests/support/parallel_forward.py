@@ -53,13 +53,17 @@ def replicated(module, prefix, stage):
     return fill(copy.deepcopy(module), prefix, devices[0])
 
 
+def parts_of(module, prefix, ranks):
+    return [fill(copy.deepcopy(module), prefix, shards, len(ranks)) for shards in ranks]
+
+
 def summed(module, prefix, ranks):
-    parts = [fill(copy.deepcopy(module), prefix, shards, len(ranks)) for shards in ranks]
-    return parts, Call(lambda x: sum(part(x) for part in parts))
+    parts = parts_of(module, prefix, ranks)
+    return Call(lambda x: sum(part(x) for part in parts))
 
 
 def attention(module, prefix, ranks):
-    parts, _ = summed(module, prefix, ranks)
+    parts = parts_of(module, prefix, ranks)
     heads = module.config.num_attention_heads
     own = heads // len(ranks)
     own_keys = max(1, getattr(module.config, "num_key_value_heads", heads) // len(ranks))
@@ -104,16 +108,15 @@ def shard_layer(layer, prefix, stage, ranks):
     for name, child in list(layer.named_children()):
         path = f"{prefix}.{name}"
         if name in ("self_attn", "attn"):
-            child = attention(child, path, ranks)
+            setattr(layer, name, attention(child, path, ranks))
         elif name == "experts":
-            child = experts(child, path, stage)
+            setattr(layer, name, experts(child, path, stage))
         elif hasattr(child, "experts"):
             shard_layer(child, path, stage, ranks)
         elif name in ("mlp", "shared_experts"):
-            child = summed(child, path, ranks)[1]
+            setattr(layer, name, summed(child, path, ranks))
         else:
-            child = replicated(child, path, stage)
-        setattr(layer, name, child)
+            setattr(layer, name, replicated(child, path, stage))
 
 
 def embedding(module, name, ranks):
