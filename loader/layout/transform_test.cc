@@ -34,23 +34,23 @@ TEST(Blocks, SuggestedSizesSuitEveryTensor) {
 }
 
 TEST(Place, DealsRangesAndOptionalAxesMayBeMissing) {
-  const v1::Layout layout = ParseLayout(R"({"optional_axes": ["tp", "pp"], "rules": [
+  const v1::Layout layout = ParseLayout(R"-({"optional_axes": ["tp", "pp"], "rules": [
       {"match": "l(\\d)", "place": [{"axis": "pp", "at": ["\\1"], "of": 3}]},
-      {"match": "tied", "place": [{"axis": "pp", "at": ["0", "-1"]}]}]
-})").value();
+      {"match": "tied", "place": [{"axis": "pp", "at": ["0", "-1"]}]}]})-")
+                                .value();
   const auto holders = [&](const char* name, const char* mesh, uint32_t devices) {
-  const Cut cut = ApplyLayout(ManifestOf({{name, {2}}}), layout, mesh, devices).value().cuts[0];
-  std::string found;
-  for (uint32_t device = 0; device < devices; ++device) found += cut.IsOn(device) ? "x" : "-";
-  return found;
+    const Cut cut = ApplyLayout(ManifestOf({{name, {2}}}), layout, mesh, devices).value().cuts[0];
+    std::string found;
+    for (uint32_t device = 0; device < devices; ++device) found += cut.IsOn(device) ? "x" : "-";
+    return found;
   };
-EXPECT_EQ(holders("l1", "pp=2,dp=2", 4), "xx--");
-EXPECT_EQ(holders("l2", "dp=2,pp=2", 4), "-x-x");
-EXPECT_EQ(holders("tied", "pp=3", 3), "x-x");
-EXPECT_EQ(holders("l2", "", 2), "xx");
-EXPECT_THAT(ApplyLayout(ManifestOf({{"l3", {2}}}), layout, "", 2), Refused("from 0 to 2"));
-EXPECT_THAT(ApplyLayout(ManifestOf({{"l0", {2}}}), layout, "t=2", 2).value().warnings,
-            testing::Contains(HasSubstr("none of the axes tp, pp")));
+  EXPECT_EQ(holders("l1", "pp=2,dp=2", 4), "xx--");
+  EXPECT_EQ(holders("l2", "dp=2,pp=2", 4), "-x-x");
+  EXPECT_EQ(holders("tied", "pp=3", 3), "x-x");
+  EXPECT_EQ(holders("l2", "", 2), "xx");
+  EXPECT_THAT(ApplyLayout(ManifestOf({{"l3", {2}}}), layout, "", 2), Refused("from 0 to 2"));
+  EXPECT_THAT(ApplyLayout(ManifestOf({{"l0", {2}}}), layout, "t=2", 2).value().warnings,
+              testing::Contains(HasSubstr("none of the axes tp, pp")));
 }
 
 TEST(Join, PartsBecomePiecesOfOneTensor) {
