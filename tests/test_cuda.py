@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from tests.support.checkpoints import MIB
-from tests.support.command import devices_of, load, total, weightlift
+from tests.support.checkpoints import MIB, Tensor, split, write_folder, write_layout
+from tests.support.command import BUILT, ROOT, devices_of, load, run, total, weightlift
 from tests.support.oracle import FSDP, assert_shards
 
 
@@ -70,3 +70,42 @@ def test_a_failure_is_named_while_another_read_is_stuck(large_file, stand_in, ga
     result = load(large_file, devices="1xcuda", env=env, under=gate.at(MIB))
     gate.wait()
     result.failed("cuMemcpyHtoDAsync")
+
+
+@pytest.fixture
+def floats(tmp_path):
+    """Random bits, misaligned in the file. Only `wide` has values too large for another type."""
+    tensors = [Tensor("wide", "F32", (701, 1027)), Tensor("half", "F16", (33, 129))]
+    return write_folder(tmp_path / "floats", tensors, misalignment=1)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
+def test_casts_give_the_bits_and_the_warning_of_the_cpu(floats, stand_in, tmp_path, dtype):
+    layout = write_layout(tmp_path, [split(".*", 1, "tp")])
+    flags = ["--dtype", dtype, "--layout", layout, "--mesh", "tp=2"]
+    expected = load(floats, *flags, devices="2xcpu").report()["shards"]
+    result = load(floats, *flags, devices="2xcuda", env=stand_in.env())
+    assert result.report()["shards"] == expected
+    assert stand_in.calls("cuLaunchKernel") > 0
+    assert stand_in.calls("cuModuleLoadData") == 2
+    warnings = [text for text in result.messages("warning") if "infinite" in text]
+    assert ["wide" in text for text in warnings] == ([] if dtype == "f32" else [True])
+    stand_in.assert_used_correctly()
+
+
+@pytest.mark.parametrize("function", ["cuModuleLoadData", "cuLaunchKernel", "cuMemcpyDtoH"])
+def test_a_cast_that_fails_fails_the_load(floats, stand_in, function):
+    env = stand_in.env(fail=function)
+    result = weightlift("load", floats, "--dtype", "bf16", "--devices", "1xcuda", "--json", env=env)
+    assert stand_in.entries("injected")
+    result.failed("cuda:0", function)
+    assert stand_in.entries("violation") == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", ["sm_50", "sm_80", "sm_90", "sm_120"])
+def test_nvidias_assembler_accepts_the_kernel(gpu, tmp_path):
+    ptx = BUILT / "loader/cast/kernel.ptx"
+    flags = [f"--gpu-name={gpu}", "--verbose", "--output-file", tmp_path / "cubin"]
+    result = run([ROOT / "run", "ptxas", *flags, ptx]).succeeded()
+    assert f"entry function 'CastRows' for '{gpu}'" in result.stdout + result.stderr

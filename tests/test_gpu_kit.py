@@ -41,7 +41,7 @@ def test_rehearsal_passes_and_says_what_it_is(kit, tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     lines = result.stdout.splitlines()
     assert lines[0].startswith("REHEARSAL")
-    steps = ("suite", "digests", "attach", "python", "exchange", "benchmark")
+    steps = ("suite", "digests", "casts", "attach", "python", "exchange", "benchmark")
     assert {f"{step}: passed" for step in steps} <= set(lines)
     assert f"weightlift from {kit}/python" in result.stdout
     for call in ("load", "stream", "load_into", "attach"):
@@ -49,7 +49,7 @@ def test_rehearsal_passes_and_says_what_it_is(kit, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize("step", ["digests", "attach"])
+@pytest.mark.parametrize("step", ["digests", "casts", "attach"])
 def test_checks_catch_copies_that_never_arrive(kit, tmp_path, step):
     # Result 0 makes the call report success and do nothing.
     fault = "cuMemcpyHtoDAsync:2:0"

@@ -45,9 +45,9 @@ genrule(
     outs = ["kernel_ptx.cc"],
     cmd = """(
         echo '#include "loader/cast/kernel.h"'
-        echo 'const char weightlift::kCastKernelPtx[] = R"ptx('
+        echo 'const char* weightlift::CastKernelPtx() { return R"ptx('
         cat $<
-        echo ')ptx";'
+        echo ')ptx"; }'
     ) >$@""",
 )
 

@@ -62,7 +62,7 @@ WL_AVX2 bool FitsIn(Singles block) {
   const __m256i unsign = _mm256_set1_epi32(0x7fffffff);
   const __m256i largest =
       _mm256_max_epi32(_mm256_and_si256(block.low, unsign), _mm256_and_si256(block.high, unsign));
-  const __m256i limit = _mm256_set1_epi32(kFirstOverflowBits<type> - 1);
+  const __m256i limit = _mm256_set1_epi32(FirstOverflowBits(type) - 1);
   return _mm256_movemask_epi8(_mm256_cmpgt_epi32(largest, limit)) == 0;
 }
 
@@ -77,7 +77,7 @@ WL_AVX2 bool CastBlocks(const std::byte* source, uint64_t count, std::byte* dest
     const std::byte* in = source + first * FloatBytes(from);
     std::byte* out = destination + first * FloatBytes(to);
     const Singles block = {LoadEight<from>(in), LoadEight<from>(in + 8 * FloatBytes(from))};
-    if (to == Float::kF32 || FitsIn<to>(block)) [[likely]] {
+    if (__builtin_expect(to == Float::kF32 || FitsIn<to>(block), true)) {
       StoreBlock<to>(block, out);
     } else {
       overflowed |= CastPortably({from, to}, in, kBlock * FloatBytes(from), out);

@@ -18,14 +18,13 @@ namespace weightlift {
 template <Float type>
 using FloatBits = std::conditional_t<type == Float::kF32, uint32_t, uint16_t>;
 
-template <Float type>
-inline constexpr int32_t kInfinityBits = type == Float::kF32   ? 0x7f800000
-                                         : type == Float::kF16 ? 0x7c00
-                                                               : 0x7f80;
+inline constexpr int32_t kF32InfinityBits = 0x7f800000;
+inline constexpr int32_t kF16InfinityBits = 0x7c00;
 
 // The bits of the smallest F32 that rounds to infinity in a 16-bit type.
-template <Float type>
-inline constexpr int32_t kFirstOverflowBits = type == Float::kF16 ? 0x477ff000 : 0x7f7f8000;
+constexpr int32_t FirstOverflowBits(Float type) {
+  return type == Float::kF16 ? 0x477ff000 : 0x7f7f8000;
+}
 
 // Magnitudes are the bits without the sign. They are signed because SSE2 compares no others.
 namespace magnitude {
@@ -49,9 +48,8 @@ constexpr int32_t F32OfF16(int32_t half) {
   const int32_t subnormal =
       __builtin_bit_cast(int32_t, static_cast<float>(half)) - 24 * kExponentOne;
   const int32_t finite = Pick(half >= 0x400, normal, Pick(half == 0, 0, subnormal));
-  const int32_t quiet = Pick(half > kInfinityBits<Float::kF16>, 0x400000, 0);
-  return Pick(half < kInfinityBits<Float::kF16>, finite,
-              (half << 13) | kInfinityBits<Float::kF32> | quiet);
+  const int32_t quiet = Pick(half > kF16InfinityBits, 0x400000, 0);
+  return Pick(half < kF16InfinityBits, finite, (half << 13) | kF32InfinityBits | quiet);
 }
 
 constexpr int32_t F16OfF32(int32_t single) {
@@ -62,13 +60,13 @@ constexpr int32_t F16OfF32(int32_t single) {
   const int32_t folded = (small | ((small & 0xfff) + 0xfff)) & ~0xfff;
   const auto subnormal =
       static_cast<int32_t>(__builtin_bit_cast(float, folded + 37 * kExponentOne));
-  return Pick(single > kInfinityBits<Float::kF32>, 0x7e00 | ((single >> 13) & 0x3ff),
+  return Pick(single > kF32InfinityBits, 0x7e00 | ((single >> 13) & 0x3ff),
               RoundOff(Pick(single < PowerOfTwo(-14), subnormal, normal), 13));
 }
 
 constexpr int32_t BF16OfF32(int32_t single) {
-  return Pick(single > kInfinityBits<Float::kF32>, 0x40 | (single >> 16),
-              RoundOff(Min(single, kInfinityBits<Float::kF32>), 16));
+  return Pick(single > kF32InfinityBits, 0x40 | (single >> 16),
+              RoundOff(Min(single, kF32InfinityBits), 16));
 }
 
 }  // namespace magnitude
@@ -84,8 +82,8 @@ constexpr FloatBits<to> CastElement(FloatBits<from> bits, uint32_t& overflowed) 
   if constexpr (to == Float::kF32) {
     return sign | single;
   } else {
-    overflowed |= static_cast<uint32_t>(single >= kFirstOverflowBits<to>) &
-                  static_cast<uint32_t>(single < kInfinityBits<Float::kF32>);
+    overflowed |= static_cast<uint32_t>(single >= FirstOverflowBits(to)) &
+                  static_cast<uint32_t>(single < kF32InfinityBits);
     return (sign >> 16) |
            (to == Float::kF16 ? magnitude::F16OfF32(single) : magnitude::BF16OfF32(single));
   }

@@ -10,7 +10,7 @@
 namespace weightlift {
 
 // The kernel as PTX, which ends in a zero byte, and its name there.
-extern const char kCastKernelPtx[];
+const char* CastKernelPtx();
 inline constexpr const char* kCastKernelName = "CastRows";
 
 // Its one parameter. Addresses are the device's, each aligned for what it holds.

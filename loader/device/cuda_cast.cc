@@ -30,7 +30,7 @@ absl::StatusOr<CUfunction> CudaCastKernel::Function() {
   WL_RETURN_IF_ERROR(context_.Run([&](const CudaDriver& driver) {
     if (module_ == nullptr) {
       CUmodule loaded = nullptr;
-      WL_RETURN_IF_ERROR(Annotate(WL_CUDA(driver, cuModuleLoadData, &loaded, kCastKernelPtx),
+      WL_RETURN_IF_ERROR(Annotate(WL_CUDA(driver, cuModuleLoadData, &loaded, CastKernelPtx()),
                                   "compiling the kernel that casts"));
       module_ = loaded;
     }

@@ -7,13 +7,14 @@ import random
 import struct
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from bench.process import measure
 
 # Shape and SHA-256, by tensor name and global device.
 Shards = dict[tuple[str, int], tuple[list[int], str]]
 
-ELEMENT_BYTES = {"U8": 1, "BF16": 2, "F32": 4, "F64": 8}
+ELEMENT_BYTES = {"U8": 1, "F16": 2, "BF16": 2, "F32": 4, "F64": 8}
 # The odd sizes leave uneven and empty shards, and the largest spans buffers and staging blocks.
 TENSORS = {
     "scalar": ("F64", []),
@@ -102,12 +103,16 @@ def layouts(folder: Path, gpus: int) -> list[Layout]:
     ]
 
 
-def load(checkpoint: Path, flags: list[str]) -> Shards:
-    command = ["weightlift", "load", str(checkpoint), "--devices", "cuda", "--digest", "--json"]
+def shards_of(report: dict[str, Any]) -> Shards:
     return {
         (shard["name"], shard["global_device"]): (list(map(int, shard["shape"])), shard["sha256"])
-        for shard in measure([*command, *flags]).output["shards"]
+        for shard in report["shards"]
     }
+
+
+def load(checkpoint: Path, flags: list[str]) -> Shards:
+    command = ["weightlift", "load", str(checkpoint), "--devices", "cuda", "--digest", "--json"]
+    return shards_of(measure([*command, *flags]).output)
 
 
 def compare(title: str, actual: Shards, expected: Shards) -> None:

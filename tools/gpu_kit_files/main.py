@@ -11,10 +11,10 @@ from pathlib import Path
 from bench import checkpoints, report
 from bench.gpu import race
 from bench.process import measure
-from tools.gpu_kit_files import attach, digests, python_package
+from tools.gpu_kit_files import attach, casts, digests, python_package
 
 KIT = Path(__file__).resolve().parents[3]
-STEPS = ["suite", "digests", "attach", "python", "exchange", "benchmark"]
+STEPS = ["suite", "digests", "casts", "attach", "python", "exchange", "benchmark"]
 PASSED, FAILED, NOT_RUN = "passed", "FAILED", "NOT RUN"
 STAND_IN_MODEL = "Stand-in GPU"
 REHEARSAL = "REHEARSAL on the stand-in driver: no GPU is used, and the speeds mean nothing."
@@ -102,6 +102,7 @@ def run_steps(folder: Path, only: str | None, rehearse: bool) -> dict[str, str]:
     steps: dict[str, Callable[[], None]] = {
         "suite": lambda: run_suite(folder),
         "digests": lambda: digests.run(folder, gpus),
+        "casts": lambda: casts.run(folder, gpus),
         "attach": lambda: attach.run(folder, uuids),
         "python": lambda: python_package.run_alone(folder, rehearse),
         "exchange": lambda: python_package.run_exchange(folder, rehearse),

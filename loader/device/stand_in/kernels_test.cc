@@ -12,7 +12,7 @@ class StandInKernelTest : public StandInTest {
  protected:
   void SetUp() override {
     StandInTest::SetUp();
-    Ok(cu.cuModuleLoadData(&module, kCastKernelPtx));
+    Ok(cu.cuModuleLoadData(&module, CastKernelPtx()));
     Ok(cu.cuModuleGetFunction(&function, module, kCastKernelName));
     args = {.from = base,
             .to = base + 16,
@@ -70,7 +70,7 @@ TEST_F(StandInKernelTest, CatchesBadModules) {
   CUmodule other = nullptr;
   Caught(cu.cuModuleLoadData(&other, "text"), "not 64-bit PTX");
   Caught(cu.cuModuleGetFunction(&function, module, "Other"), "no such kernel");
-  const std::string ptx = absl::StrReplaceAll(kCastKernelPtx, {{"_param_0[", "_param_0[1"}});
+  const std::string ptx = absl::StrReplaceAll(CastKernelPtx(), {{"_param_0[", "_param_0[1"}});
   Ok(cu.cuModuleLoadData(&other, ptx.c_str()));
   Caught(cu.cuModuleGetFunction(&function, other, kCastKernelName), "other parameters");
 }
