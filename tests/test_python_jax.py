@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.layout import Format, Layout
+from safetensors.numpy import save_file
 
 import weightlift.jax
 from tests.support.checkpoints import MIB, Tensor, write_file, write_folder, write_sparse
@@ -156,6 +157,22 @@ def frees_large_arrays_one_by_one(folder):
         assert before - resident() > 60 * MIB, name
 
 
+def casts_to_each_leafs_type(folder):
+    whole = np.random.default_rng(0).normal(0, 1e5, (64, 36)).astype(np.float32)
+    save_file({"w": whole}, path := folder.parent / "f")
+    mesh = mesh_of([0, 1, 2, 3], "x")
+    tree = {
+        dtype: jax.ShapeDtypeStruct(whole.shape, dtype, sharding=on(mesh, *spec))
+        for dtype, spec in [("float16", [None, "x"]), ("bfloat16", []), ("float32", [])]
+    }
+    with pytest.warns(UserWarning, match="infinite") as caught:
+        loaded = weightlift.jax.load(path, tree, names=lambda _: "w")
+    assert [warning.filename for warning in caught] == [__file__]
+    for dtype, leaf in tree.items():
+        with np.errstate(over="ignore"):
+            assert_holds(loaded[dtype], whole.astype(leaf.dtype), leaf.sharding)
+
+
 def refuses_leaves_by_name_before_reading(folder):
     stored, mesh = reference(folder), mesh_of([0, 1, 2], "x")
     embed, struct = stored["embed"], jax.ShapeDtypeStruct
@@ -163,7 +180,8 @@ def refuses_leaves_by_name_before_reading(folder):
     cases = [
         ({"embedd": like(embed)}, ValueError, "no such tensor"),
         ({"embed": like(embed.T)}, ValueError, "(48, 64)", "(64, 48)"),
-        ({"embed": struct(embed.shape, "float16")}, TypeError, "float16", "bfloat16"),
+        ({"embed": struct(embed.shape, "int16")}, TypeError, "int16", "bfloat16"),
+        ({"step": struct((), "float32")}, TypeError, "float32", "int32"),
         ({"embed": 3}, TypeError, "not int"),
         ({"count": like(stored["count"])}, ValueError, "X64"),
         ({"count": struct((4,), "int32")}, ValueError, "X64"),
@@ -174,7 +192,7 @@ def refuses_leaves_by_name_before_reading(folder):
     with mock.patch.object(_fill, "fill") as fill:
         for tree, kind, *mentions in cases:
             with raises(kind, repr(*tree), *mentions):
-                weightlift.jax.load(folder, tree | {"step": like(stored["step"])})
+                weightlift.jax.load(folder, {"step": like(stored["step"])} | tree)
         with raises(ValueError, "'w.0'", "'w.9'", "and 2 more"):
             weightlift.jax.load(folder, {"w": [like(embed)] * 12})
         with raises(FileNotFoundError, "nowhere"):
@@ -192,6 +210,7 @@ def refuses_leaves_by_name_before_reading(folder):
         gives_every_dtype_without_a_copy,
         donating_an_array_leaves_its_replicas_and_twins_alone,
         frees_large_arrays_one_by_one,
+        casts_to_each_leafs_type,
         refuses_leaves_by_name_before_reading,
     ],
 )

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import pytest
 from jax._src import distributed
+from safetensors.numpy import load_file, save_file
 
 import weightlift.jax
 from tests.support.checkpoints import Tensor, make_cached, split, write_folder, write_layout
@@ -235,6 +236,32 @@ def test_a_large_group_outwaits_a_late_rank_and_leaves_no_keys(processes):
     processes.run(gathers_on_threads, 20, only=[1])
 
 
+def casts(path):
+    whole, columns = load_file(path)["q"], on(square(), None, ("x", "y"))
+    own = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    own_type = ["float16", "float32"][jax.process_index()]
+    tree = {
+        "shared": jax.ShapeDtypeStruct(whole.shape, "bfloat16", sharding=columns),
+        "own": jax.ShapeDtypeStruct(whole.shape, own_type, sharding=own),
+    }
+    loaded = weightlift.jax.load(path, tree, names=lambda _: "q", strategy="exchange")
+    for key, leaf in tree.items():
+        assert_holds(loaded[key], whole.astype(leaf.dtype), leaf.sharding)
+    with raises(ValueError, "'q'", "dtype"):
+        weightlift.jax.load(path, {"q": like(whole.astype(own_type), columns)})
+
+
+@pytest.fixture
+def q_and_k(tmp_path):
+    q, k = np.random.default_rng(0).normal(size=(2, 256, 512)).astype(np.float32)
+    save_file({"q": q, "k": k}, tmp_path / "f")
+    return tmp_path / "f"
+
+
+def test_processes_that_want_a_tensor_in_several_types(processes, q_and_k):
+    processes.run(casts, q_and_k)
+
+
 def attach_own(sockets, name):
     socket = sockets[jax.process_index()]
     return [
@@ -273,6 +300,36 @@ def becomes_global(folder, sockets):
     assert_holds(negated, -stored["up"], on(mesh, "y", "x"))
     for name, array in arrays.items():
         assert_holds(array, stored[name], on(mesh, *specs[name]))
+
+
+def transformed_become_global(path, sockets):
+    stored, mesh = load_file(path), square()
+    [array] = weightlift.jax.to_global(attach_own(sockets, "joined"), mesh).values()
+    assert_holds(
+        array, np.concatenate([stored["q"], stored["k"]]).astype("f2"), on(mesh, None, "y")
+    )
+    with raises(ValueError, "'q': it is placed"):
+        weightlift.jax.to_global(attach_own(sockets, "placed"), mesh)
+    # Two heads over y and x are 0, 0, 1, 1: split by y, and the same along x.
+    arrays = weightlift.jax.to_global(attach_own(sockets, "repeated"), mesh)
+    assert_holds(arrays["k"], stored["k"], on(mesh, None, "y"))
+
+
+def test_transformed_shards_become_global_arrays_or_are_refused(processes, cluster, q_and_k):
+    sockets = [worker.socket for worker in cluster.add_workers(2, devices="2xcpu")]
+    concat = {"rename": "qk", "concat": {"part": r"\1", "order": ["q", "k"]}, "dtype": "f16"}
+    layouts = {
+        "joined": [split("(q|k)", 1, "y") | concat],
+        "placed": [{"match": "q", "place": [{"axis": "x", "at": ["1"]}]}],
+        "repeated": [
+            split("k", 1, "y", "x", granule=256, repeat=True),
+        ],
+    }
+    for name, rules in layouts.items():
+        weightlift.Client(cluster.address).load(
+            q_and_k, name, 2, layout={"rules": rules}, mesh="x=2,y=2"
+        )
+    processes.run(transformed_become_global, q_and_k, sockets)
 
 
 def test_attached_shards_become_global_arrays(processes, cluster, tmp_path):

@@ -7,10 +7,12 @@ import signal
 
 import pytest
 
+from tests.support.casts import remove_nans
 from tests.support.checkpoints import MIB, Tensor, write_file, write_folder
 from tests.support.cluster import IN_LARGE_FILE
 from tests.support.command import read_until, run, started
 from tests.support.namespaces import unshared
+from tests.support.oracle import expected_shards
 from tests.support.python_package import program, stored_bytes
 
 HOWS = ["load", "stream"]
@@ -138,14 +140,16 @@ def test_fork_and_exit_with_live_tensors_and_streams(large_file):
     assert (result.stdout, result.stderr) == ("it cannot be used in a forked child\n", "")
 
 
-def test_loading_and_streaming_onto_gpus(model, stand_in):
+@pytest.mark.parametrize("dtype", ["", "f16"])
+def test_loading_and_streaming_onto_gpus(model, stand_in, dtype):
     code = """
         import os
-        checkpoint = _engine.Checkpoint(sys.argv[1], "", False)
+        checkpoint = _engine.Checkpoint(sys.argv[1], "", False, sys.argv[2])
         names = [name for name, _, _ in checkpoint.contents()[0]]
-        loaded, _ = checkpoint.load("cuda:1", None, 1)
+        loaded, remarks, _ = checkpoint.load("cuda:1", None, 1)
         stream = checkpoint.stream(["cuda:2", "cuda:0"], 65536, 1, 2)
-        streamed = [stream.next() for _ in names]
+        streamed, own_remarks = zip(*[stream.next() for _ in names])
+        assert (len(remarks), sum(map(len, own_remarks))) == ((1, 2) if sys.argv[2] else (0, 0))
         stream.close()
         if os.fork() == 0:
             del loaded, streamed
@@ -154,19 +158,20 @@ def test_loading_and_streaming_onto_gpus(model, stand_in):
         results = zip(loaded, *zip(*streamed))
         print(json.dumps({n: {b.device: digest(b) for b in all} for n, all in zip(names, results)}))
     """
-    found = run(program(CUDA_CONSUMER + code, model), stand_in.env()).report()
-    gpus = ["cuda:0", "cuda:1", "cuda:2"]
-    assert found == {name: dict.fromkeys(gpus, one) for name, one in digests(model).items()}
+    found = run(program(CUDA_CONSUMER + code, remove_nans(model), dtype), stand_in.env()).report()
+    gpus, expected = ["cuda:0", "cuda:1", "cuda:2"], expected_shards(model, dtype=dtype)
+    assert found == {name: dict.fromkeys(gpus, shard[2]) for (name, _), shard in expected.items()}
     stand_in.assert_used_correctly()
     # The program's kernels are waited for before any of their memory goes.
-    assert stand_in.calls("cuCtxSynchronize") == stand_in.calls("cuMemAddressFree") > 0
+    if not dtype:  # A cast also frees its scratch, which the program never saw.
+        assert stand_in.calls("cuCtxSynchronize") == stand_in.calls("cuMemAddressFree") > 0
 
 
 def test_a_stream_fits_a_gpu_that_the_whole_load_does_not(tmp_path, stand_in):
     tensors = [Tensor(f"large{i}", "U8", (2 * MIB,)) for i in range(12)]
     path = write_file(tmp_path / "f", tensors + [Tensor(f"t{i}", "U8", (9,)) for i in range(200)])
     code = """
-        checkpoint = weightlift._engine.Checkpoint(sys.argv[1], "", False)
+        checkpoint = weightlift._engine.Checkpoint(sys.argv[1], "", False, "")
         stream = checkpoint.stream(["cuda:0"], None, 1, 2)
         for _ in range(12):
             stream.next()

@@ -143,7 +143,7 @@ def test_a_checkpoint_with_no_key_in_common(state, save):
 
 
 def test_all_misfits_are_named_and_nothing_changes(state, save):
-    state |= {"head.weight": torch.ones(6, 11), "body.0.bias": torch.ones(6, dtype=torch.half)}
+    state |= {"head.weight": torch.ones(6, 11), "body.0.bias": torch.ones(6, dtype=torch.float64)}
     net = Net()
     net.embed = on_meta(nn.Embedding, 11, 6)
     before = net.body[0].weight.clone()

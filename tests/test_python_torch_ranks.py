@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import signal
+import warnings
 from unittest import mock
 
 import pytest
@@ -327,6 +328,71 @@ def test_attached_shards_become_dtensors(ranks, path, cluster, tmp_path):
         "down.bias": "R R",
     }
     assert ranks.run(attach_as_dtensors, worker.socket, path) == [expected] * 4
+
+
+def transformed_as_dtensors(socket, path):
+    stored, mesh = load_file(path), mesh_of(2, 2)
+    [joined] = to_dtensors(attach(socket, "joined"), mesh).values()
+    assert torch.equal(joined.full_tensor(), torch.cat([stored["q"], stored["k"]]).bfloat16())
+    with pytest.raises(ValueError, match=r"'qk' cannot be a DTensor: .* concatenated"):
+        to_dtensors(attach(socket, "fused"), mesh)
+
+    with pytest.raises(ValueError, match="not every rank has a shard of 'q'"):
+        to_dtensors(attach(socket, "placed"), mesh)
+    [(name, own)] = to_dtensors(attach(socket, "placed"), mesh["inner"]).items()
+    assert name == "qk"[dist.get_rank() // 2]
+    assert torch.equal(own.full_tensor(), stored[name])
+
+    with pytest.raises(ValueError, match=r"no placements .* 'k'"):
+        to_dtensors(attach(socket, "repeated"), mesh_of(4))
+    assert torch.equal(
+        to_dtensors(attach(socket, "repeated"), mesh)["k"].full_tensor(), stored["k"]
+    )
+
+
+@pytest.fixture
+def q_and_k(tmp_path):
+    torch.manual_seed(0)
+    save_file({"q": torch.randn(256, 512), "k": torch.randn(64, 512) * 1e5}, tmp_path / "f")
+    return tmp_path / "f"
+
+
+def test_transformed_shards_become_dtensors_or_are_refused(ranks, q_and_k, cluster):
+    split = checkpoints.split
+    concat = {"rename": "qk", "concat": {"part": r"\1", "order": ["q", "k"]}, "dtype": "bf16"}
+    layouts = {
+        "joined": [split("(q|k)", 1, "inner") | concat],
+        "fused": [split("(q|k)", 0, "inner") | concat],
+        "placed": [
+            split(name, 0, "inner") | {"place": [{"axis": "outer", "at": [str(stage)]}]}
+            for stage, name in enumerate("qk")
+        ],
+        "repeated": [split("k", 0, "outer", "inner", granule=32, repeat=True)],
+    }
+    [worker] = cluster.add_workers(1, devices="4xcpu")
+    client = weightlift.Client(cluster.address)
+    for name, rules in layouts.items():
+        client.load(q_and_k, name, 1, layout={"rules": rules}, mesh="outer=2,inner=2")
+    ranks.run(transformed_as_dtensors, worker.socket, q_and_k)
+
+
+def cast_on_each_rank(path, strategy):
+    stored = load_file(path)
+    own_type = [torch.bfloat16, torch.float32, torch.float16, torch.bfloat16][dist.get_rank()]
+    state = {
+        "q": distribute_tensor(torch.zeros(256, 512, dtype=torch.half), mesh_of(4), [Shard(1)]),
+        "k": torch.zeros(64, 512, dtype=own_type),
+    }
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        load_into(state, path, dist.group.WORLD, strategy=strategy)
+    assert torch.equal(state["q"].full_tensor(), stored["q"].half())
+    assert torch.equal(state["k"], stored["k"].to(own_type))
+    return sum("infinite" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.parametrize("strategy", ["local", "exchange"])
+def test_ranks_that_want_a_tensor_in_different_types(ranks, q_and_k, strategy):
+    assert ranks.run(cast_on_each_rank, q_and_k, strategy) == [1, 0, 0, 0]
 
 
 @pytest.mark.parametrize(

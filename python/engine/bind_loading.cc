@@ -14,18 +14,22 @@ std::optional<LocalCheckpoint> ScanAside(PyObject* arguments) {
   std::string path;
   ScanOptions options;
   int allow_trailing_bytes = 0;
-  if (PyArg_ParseTuple(arguments, "O&O&p", PathArgument, &path, TextArgument, &options.variant,
-                       &allow_trailing_bytes) == 0) {
+  std::string dtype;
+  if (PyArg_ParseTuple(arguments, "O&O&pO&", PathArgument, &path, TextArgument, &options.variant,
+                       &allow_trailing_bytes, TextArgument, &dtype) == 0) {
     return std::nullopt;
   }
   options.allow_trailing_bytes = allow_trailing_bytes != 0;
-  return ResultOf([=](const std::stop_token&) { return LocalCheckpoint::Read(path, options); },
-                  absl::ZeroDuration());
+  return ResultOf(
+      [=](const std::stop_token&) { return LocalCheckpoint::Read(path, options, dtype); },
+      absl::ZeroDuration());
 }
 
 PyObject* ContentsOf(const LocalCheckpoint& checkpoint) {
-  PyObject* tensors = ListOf(checkpoint.manifest->tensors(), [](const StoredTensor& tensor) {
-    return TupleOf(tensor.name, DTypeName(tensor.dtype), std::span<const uint64_t>(tensor.shape));
+  size_t next = 0;
+  PyObject* tensors = ListOf(checkpoint.manifest->tensors(), [&](const StoredTensor& tensor) {
+    return TupleOf(tensor.name, DTypeName(checkpoint.TypeOf(next++)),
+                   std::span<const uint64_t>(tensor.shape));
   });
   return tensors == nullptr ? nullptr : TupleOf(tensors, checkpoint.warnings);
 }
@@ -51,16 +55,16 @@ PyObject* LoadMethod(PyObject* self, PyObject* arguments) {
                        &options.alignment) == 0) {
     return nullptr;
   }
-  using Loaded = std::pair<std::vector<HeldBytes>, std::vector<std::string>>;
+  using Loaded = std::pair<LocalLoad::Loaded, std::vector<std::string>>;
   const std::optional<Loaded> loaded = ResultOf(
       [options, checkpoint = CheckpointObject::Of(self)](
           const std::stop_token& stop) -> absl::StatusOr<Loaded> {
         WL_ASSIGN_OR_RETURN(const auto load, LocalLoad::Prepare(*checkpoint, options));
-        WL_ASSIGN_OR_RETURN(std::vector<HeldBytes> tensors, load->RunWhole(stop));
-        return Loaded(std::move(tensors), load->fallbacks.notes());
+        WL_ASSIGN_OR_RETURN(LocalLoad::Loaded whole, load->RunWhole(stop));
+        return Loaded(std::move(whole), load->fallbacks.notes());
       },
       kTimeToStop);
-  return loaded ? TupleOf(loaded->first, loaded->second) : nullptr;
+  return loaded ? TupleOf(loaded->first.tensors, loaded->first.warnings, loaded->second) : nullptr;
 }
 
 PyObject* StreamMethod(PyObject* self, PyObject* arguments) {
@@ -84,14 +88,14 @@ PyObject* StreamMethod(PyObject* self, PyObject* arguments) {
 PyObject* NextTensor(PyObject* self, PyObject* /*arguments*/) {
   const std::shared_ptr<TensorStream> stream = StreamObject::Of(self).Use();
   if (stream == nullptr) return nullptr;
-  std::optional<absl::StatusOr<std::vector<HeldBytes>>> next;
+  std::optional<absl::StatusOr<LocalLoad::Loaded>> next;
   if (!WaitWithoutGil([&](absl::Duration time) {
         next = stream->Next(time);
         return next.has_value();
       })) {
     return nullptr;
   }
-  return next->ok() ? ToPython(**next) : RaiseStatus(next->status());
+  return next->ok() ? TupleOf((*next)->tensors, (*next)->warnings) : RaiseStatus(next->status());
 }
 
 PyObject* CloseStream(PyObject* self, PyObject* /*arguments*/) {

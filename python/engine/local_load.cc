@@ -11,24 +11,45 @@
 #include "loader/storage/local_storage.h"
 
 namespace weightlift {
+namespace {
 
-absl::StatusOr<LocalCheckpoint> LocalCheckpoint::Read(std::string path,
-                                                      const ScanOptions& options) {
+v1::LoadSpec SpecOf(const LocalCheckpoint& checkpoint) {
+  v1::LoadSpec spec;
+  spec.set_checkpoint(Printable(checkpoint.path));
+  spec.set_dtype(checkpoint.dtype);
+  return spec;
+}
+
+}  // namespace
+
+absl::StatusOr<LocalCheckpoint> LocalCheckpoint::Read(std::string path, const ScanOptions& options,
+                                                      const std::string& dtype) {
   if (path.empty()) return absl::InvalidArgumentError("no checkpoint is named");
   WL_ASSIGN_OR_RETURN(Scan scan, ScanCheckpoint(*NewLocalStorage(), path, options));
   for (std::string& warning : scan.warnings) warning = Printable(warning);
-  return LocalCheckpoint{.path = std::move(path),
-                         .manifest = std::make_shared<const Manifest>(std::move(scan.manifest)),
-                         .warnings = std::move(scan.warnings),
-                         .fingerprint = std::move(scan.fingerprint)};
+  LocalCheckpoint checkpoint{.path = std::move(path),
+                             .manifest = std::make_shared<const Manifest>(std::move(scan.manifest)),
+                             .warnings = std::move(scan.warnings),
+                             .fingerprint = std::move(scan.fingerprint),
+                             .dtype = dtype};
+  if (dtype.empty()) return checkpoint;
+  WL_ASSIGN_OR_RETURN(const Plan plan,
+                      MakePlan(checkpoint.manifest, SpecOf(checkpoint), {HostShape()}));
+  for (uint32_t target = 0; target < plan.sharding().targets.size(); ++target) {
+    checkpoint.cast_types.push_back(plan.CutOf(target).dtype);
+  }
+  return checkpoint;
+}
+
+DType LocalCheckpoint::TypeOf(size_t tensor) const {
+  return cast_types.empty() ? manifest->tensors()[tensor].dtype : cast_types[tensor];
 }
 
 absl::StatusOr<std::unique_ptr<LocalLoad>> LocalLoad::Prepare(const LocalCheckpoint& checkpoint,
                                                               const Options& options) {
   WL_RETURN_IF_ERROR(CheckAlignment(options.alignment));
   WL_ASSIGN_OR_RETURN(const std::vector<DeviceInfo> found, FindDevices(options.devices));
-  v1::LoadSpec spec;
-  spec.set_checkpoint(Printable(checkpoint.path));
+  v1::LoadSpec spec = SpecOf(checkpoint);
   if (options.staging_bytes.has_value()) spec.set_staging_bytes(*options.staging_bytes);
   const HostShape shape{.kind = found.front().kind, .devices = static_cast<uint32_t>(found.size())};
   PlanOptions plan_options;
@@ -49,7 +70,7 @@ absl::StatusOr<std::unique_ptr<LocalLoad>> LocalLoad::Prepare(const LocalCheckpo
   return load;
 }
 
-absl::StatusOr<std::vector<HeldBytes>> LocalLoad::RunWhole(const std::stop_token& stop) {
+absl::StatusOr<LocalLoad::Loaded> LocalLoad::RunWhole(const std::stop_token& stop) {
   const uint64_t bytes = host->devices().front().bytes;
   WL_RETURN_IF_ERROR(CheckRoom(devices, bytes, host->staging().bytes()));
   std::vector<Device*> targets;
@@ -58,19 +79,22 @@ absl::StatusOr<std::vector<HeldBytes>> LocalLoad::RunWhole(const std::stop_token
   Progress progress;
   WL_ASSIGN_OR_RETURN(Weights weights, Weights::Allocate(*host, targets, Sharing::kPrivate,
                                                          fallbacks, progress, stop));
-  WL_RETURN_IF_ERROR(RunPipeline({.storage = *storage,
-                                  .files = files,
-                                  .weights = weights,
-                                  .progress = progress,
-                                  .fallbacks = fallbacks,
-                                  .stop = stop})
-                         .status());
+  WL_ASSIGN_OR_RETURN(const ReadCounts counts, RunPipeline({.storage = *storage,
+                                                            .files = files,
+                                                            .weights = weights,
+                                                            .progress = progress,
+                                                            .fallbacks = fallbacks,
+                                                            .stop = stop}));
   const HeldBytes whole = HoldRegion(devices.front(), weights.TakeRegion(0), bytes);
-  std::vector<HeldBytes> tensors(plan->sharding().targets.size());
-  for (uint32_t i = 0; i < tensors.size(); ++i) {
-    tensors[i] = PartOf(whole, weights.placement().Offset(i, 0), host->ShardBytes(i, 0));
+  Loaded loaded;
+  std::vector<std::string> overflowed;
+  for (uint32_t i = 0; i < plan->sharding().targets.size(); ++i) {
+    loaded.tensors.push_back(
+        PartOf(whole, weights.placement().Offset(i, 0), host->ShardBytes(i, 0)));
+    if (counts.overflowed.contains(i)) overflowed.push_back(plan->TensorOf(i).name);
   }
-  return tensors;
+  if (!overflowed.empty()) loaded.warnings.push_back(OverflowWarning(overflowed));
+  return loaded;
 }
 
 }  // namespace weightlift

@@ -16,12 +16,20 @@
 namespace weightlift {
 
 struct LocalCheckpoint {
-  static absl::StatusOr<LocalCheckpoint> Read(std::string path, const ScanOptions& options);
+  // `dtype` is as in v1::LoadSpec, and holds for every load of the result.
+  static absl::StatusOr<LocalCheckpoint> Read(std::string path, const ScanOptions& options,
+                                              const std::string& dtype);
+
+  // What a load makes of one of the manifest's tensors.
+  DType TypeOf(size_t tensor) const;
 
   std::string path;
   std::shared_ptr<const Manifest> manifest;
   std::vector<std::string> warnings;
   std::string fingerprint;
+  std::string dtype;
+  // By tensor. Empty with no `dtype`.
+  std::vector<DType> cast_types;
 };
 
 // Planned, with its files and devices open. Each device gets every tensor, and the plan's targets
@@ -34,12 +42,18 @@ struct LocalLoad {
     uint64_t alignment = 1;
   };
 
+  // Tensors, and the warnings about them.
+  struct Loaded {
+    std::vector<HeldBytes> tensors;
+    std::vector<std::string> warnings;
+  };
+
   // DATA_LOSS if a file has changed since it was scanned.
   static absl::StatusOr<std::unique_ptr<LocalLoad>> Prepare(const LocalCheckpoint& checkpoint,
                                                             const Options& options);
 
   // The first device's tensors, in file order. They share one region.
-  absl::StatusOr<std::vector<HeldBytes>> RunWhole(const std::stop_token& stop);
+  absl::StatusOr<Loaded> RunWhole(const std::stop_token& stop);
 
   std::unique_ptr<Storage> storage;
   std::vector<std::unique_ptr<File>> files;

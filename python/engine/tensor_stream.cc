@@ -6,11 +6,13 @@
 #include <system_error>
 #include <utility>
 
+#include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
 #include "loader/base/parallel.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/pipeline/landing.h"
+#include "loader/plan/spec.h"
 
 namespace weightlift {
 namespace {
@@ -40,7 +42,8 @@ class TensorStream::Reader {
  public:
   Reader(LocalLoad& load, std::byte* slot) : load_(load), slot_(slot) {}
 
-  absl::Status Carry(Block block, std::span<const Address> addresses) {
+  // Whether a cast made a finite value infinite.
+  absl::StatusOr<bool> Carry(Block block, std::span<const Address> addresses) {
     const File& file = *load_.files[block.file];
     const Route route = file.RouteFor(block.range.begin, block.range.size(), load_.fallbacks);
     landing_ = Landing(std::move(block), route, slot_, load_.host->kind(), addresses);
@@ -51,11 +54,14 @@ class TensorStream::Reader {
     }
     WL_RETURN_IF_ERROR(landing_.ForEachPlane(
         [&](uint32_t device, const Plane& plane) { return copies_[device]->Put(plane); }));
+    bool overflowed = false;
     for (const std::unique_ptr<CopyQueue>& queue : copies_) {
       WL_ASSIGN_OR_RETURN(const CopyQueue::Ticket ticket, queue->Mark());
       WL_RETURN_IF_ERROR(queue->Wait(ticket));
+      WL_ASSIGN_OR_RETURN(const std::optional<uint32_t> label, queue->Overflowed());
+      overflowed = overflowed || label.has_value();
     }
-    return absl::OkStatus();
+    return overflowed;
   }
 
  private:
@@ -139,7 +145,7 @@ absl::Status TensorStream::StartReaders() {
   return absl::OkStatus();
 }
 
-std::optional<absl::StatusOr<std::vector<HeldBytes>>> TensorStream::Next(absl::Duration patience) {
+std::optional<absl::StatusOr<LocalLoad::Loaded>> TensorStream::Next(absl::Duration patience) {
   std::unique_lock lock(mutex_);
   if (handed_ == sources_.size()) return absl::OutOfRangeError("the stream is over");
   due_ = handed_ + 1 + prefetch_;
@@ -150,10 +156,14 @@ std::optional<absl::StatusOr<std::vector<HeldBytes>>> TensorStream::Next(absl::D
     return std::nullopt;
   }
   if (!whole()) return status_;
-  std::vector<HeldBytes> replicas = std::move(coming_.front().replicas);
+  LocalLoad::Loaded loaded{.tensors = std::move(coming_.front().replicas)};
+  if (coming_.front().overflowed) {
+    loaded.warnings.push_back(
+        OverflowWarning({host_.plan().TensorOf(coming_.front().target).name}));
+  }
   coming_.pop_front();
   ++handed_;
-  return replicas;
+  return loaded;
 }
 
 absl::Status TensorStream::Work(std::span<std::byte> slot, const std::stop_token& stop) {
@@ -162,8 +172,9 @@ absl::Status TensorStream::Work(std::span<std::byte> slot, const std::stop_token
     WL_ASSIGN_OR_RETURN(std::optional<Chore> chore, TakeChore(stop));
     if (!chore.has_value()) return absl::OkStatus();
     const uint64_t bytes = chore->block.range.size();
-    WL_RETURN_IF_ERROR(reader.Carry(std::move(chore->block), chore->tensor->addresses));
-    WL_RETURN_IF_ERROR(Finish(*chore->tensor, bytes));
+    WL_ASSIGN_OR_RETURN(const bool overflowed,
+                        reader.Carry(std::move(chore->block), chore->tensor->addresses));
+    WL_RETURN_IF_ERROR(Finish(*chore->tensor, bytes, overflowed));
   }
 }
 
@@ -190,7 +201,7 @@ absl::StatusOr<std::optional<TensorStream::Chore>> TensorStream::TakeChore(
 
 absl::Status TensorStream::BeginTensor() {
   const auto target = static_cast<uint32_t>(begun_);
-  Coming tensor{.target = target, .bytes_left = host_.ShardBytes(target, 0)};
+  Coming tensor{.target = target, .bytes_left = host_.plan().TensorOf(target).bytes()};
   for (size_t device = 0; device < load_->devices.size(); ++device) {
     absl::StatusOr<HeldBytes> memory = Allocate(target, device);
     WL_RETURN_IF_ERROR(Annotate(memory.status(), Quote(host_.plan().TensorOf(target).name)));
@@ -209,7 +220,7 @@ absl::StatusOr<HeldBytes> TensorStream::Allocate(uint32_t target, size_t device)
   const uint64_t bytes = host_.ShardBytes(target, 0);
   const bool host_memory = host_.kind() == DeviceKind::kCpu;
   const uint64_t alignment = std::max(host_.plan().options().host_alignment,
-                                      CeilDiv(DTypeBits(host_.plan().TensorOf(target).dtype), 8));
+                                      CeilDiv(DTypeBits(host_.plan().CutOf(target).dtype), 8));
   WL_ASSIGN_OR_RETURN(const DeviceName name, DeviceName::Parse(on->info().name));
   if (bytes == 0) return HeldBytes{.device = name};
   if (bytes >= kOwnMapping) {
@@ -235,14 +246,17 @@ Block TensorStream::CutBlock(Coming& tensor) const {
   const std::span<const Put> puts = host_.PutsOf(source);
   const uint64_t begin = source.offset + tensor.offset;
   const uint64_t piece_end = source.offset + puts.front().copy.SourceHull().end;
-  const uint64_t end =
-      std::min(piece_end, RoundDown(begin, kPageBytes) + host_.staging().block_bytes);
+  const uint64_t slot_end = RoundDown(begin, kPageBytes) + host_.staging().block_bytes;
+  const uint64_t end = std::min(
+      piece_end, begin + RoundDown(slot_end - begin, host_.plan().CastOf(tensor.target).unit()));
+  CHECK_GT(end, begin) << "a slot has no room for an element that lies across two pages";
   Block block{.file = source.file, .range = {.begin = begin, .end = end}};
   for (const Put& put : puts) {
     StridedCopy copy = put.copy;
     copy.from += source.offset;
     Clip(copy, block.range, [&](StridedCopy part) {
-      block.puts.push_back({.device = put.device, .copy = std::move(part)});
+      block.puts.push_back(
+          {.device = put.device, .copy = std::move(part), .target = tensor.target});
     });
   }
   tensor.offset = end == piece_end ? 0 : end - source.offset;
@@ -250,9 +264,10 @@ Block TensorStream::CutBlock(Coming& tensor) const {
   return block;
 }
 
-absl::Status TensorStream::Finish(Coming& tensor, uint64_t bytes) {
+absl::Status TensorStream::Finish(Coming& tensor, uint64_t bytes, bool overflowed) {
   std::unique_lock lock(mutex_);
   tensor.bytes_left -= bytes;
+  tensor.overflowed = tensor.overflowed || overflowed;
   if (tensor.bytes_left > 0) return absl::OkStatus();
   lock.unlock();
   for (const Plan::Source* source : sources_[tensor.target]) {

@@ -35,7 +35,7 @@ class TensorStream {
 
   // The next tensor by device, or nothing if it is not there within `patience`. It is whole, and
   // its files were unchanged after its last read. OUT_OF_RANGE after the last.
-  std::optional<absl::StatusOr<std::vector<HeldBytes>>> Next(absl::Duration patience);
+  std::optional<absl::StatusOr<LocalLoad::Loaded>> Next(absl::Duration patience);
 
   const Fallbacks& fallbacks() const { return load_->fallbacks; }
 
@@ -48,7 +48,8 @@ class TensorStream {
     // How far its blocks have been given out.
     size_t source = 0;
     uint64_t offset = 0;
-    uint64_t bytes_left = 0;
+    uint64_t bytes_left = 0;  // As stored.
+    bool overflowed = false;
     bool whole = false;
   };
 
@@ -66,7 +67,7 @@ class TensorStream {
   absl::Status Work(std::span<std::byte> slot, const std::stop_token& stop);
   // Waits for one. Nothing when the reader is to end.
   absl::StatusOr<std::optional<Chore>> TakeChore(const std::stop_token& stop);
-  absl::Status Finish(Coming& tensor, uint64_t bytes);
+  absl::Status Finish(Coming& tensor, uint64_t bytes, bool overflowed);
 
   // These need the lock.
   bool HasBlocksLeft() const;

@@ -1,21 +1,24 @@
-"""From the many ways to name a device or a size, to the one that the engine takes."""
+"""From the many ways to name a device, a type or a size, to the one that the engine takes."""
 
 from __future__ import annotations
 
 import operator
 import os
 import re
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from weightlift import _engine
 
 if TYPE_CHECKING:
     import jax
+    import numpy as np
     import torch
 
 Path: TypeAlias = "str | os.PathLike[str]"
 # "cpu", "cuda", "cuda:1", a GPU's number, or a framework's own.
 Device: TypeAlias = "str | int | torch.device | jax.Device"
+# "f32", "f16" or "bf16", or a framework's own, such as torch.bfloat16 or numpy.float16.
+DType: TypeAlias = "str | torch.dtype | np.dtype[Any] | type"
 # Bytes, or such as "512M".
 Size: TypeAlias = "int | str"
 
@@ -27,6 +30,13 @@ def size(value: Size | None) -> int | None:
     if count < 0:
         raise ValueError(f"a size cannot be {count}")
     return count
+
+
+def dtype_text(dtype: DType | None) -> str:
+    """For the engine, which refuses what it cannot cast to."""
+    if dtype is None:
+        return ""
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
 
 
 def absolute(path: Path) -> str:

@@ -44,9 +44,14 @@ class Buffer:
 
 @final
 class Checkpoint:
-    """A checkpoint whose headers have been read. Host memory is aligned to `alignment`."""
+    """A checkpoint whose headers have been read. Host memory is aligned to `alignment`.
 
-    def __new__(cls, path: str, variant: str, allow_trailing_bytes: bool, /) -> Checkpoint: ...
+    Unless `dtype` is empty, its tensors are listed and loaded as cast to that.
+    """
+
+    def __new__(
+        cls, path: str, variant: str, allow_trailing_bytes: bool, dtype: str, /
+    ) -> Checkpoint: ...
     def fingerprint(self) -> str:
         """Differs between two scans if a file was changed or replaced in between."""
 
@@ -55,8 +60,8 @@ class Checkpoint:
 
     def load(
         self, device: str, staging_bytes: int | None, alignment: int, /
-    ) -> tuple[list[Buffer], list[str]]:
-        """The tensors in file order, and the fast paths that the system refused."""
+    ) -> tuple[list[Buffer], list[str], list[str]]:
+        """The tensors in file order, the warnings, and the fast paths that the system refused."""
 
     def stream(
         self, devices: Sequence[str], staging_bytes: int | None, alignment: int, prefetch: int, /
@@ -64,8 +69,8 @@ class Checkpoint:
 
 @final
 class Stream:
-    def next(self) -> list[Buffer]:
-        """The next tensor, by device. RuntimeError after the last."""
+    def next(self) -> tuple[list[Buffer], list[str]]:
+        """The next tensor by device, and the warnings about it. RuntimeError after the last."""
 
     def close(self) -> list[str]:
         """Returns the fast paths that the system refused."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from weightlift import _arguments, _engine, _interrupts, _network
+from weightlift import _arguments, _engine, _fill_kinds, _interrupts, _network
 
 T = TypeVar("T")
 
@@ -55,6 +55,7 @@ class Shard:
 
     offsets: tuple[int, ...]
     shape: tuple[int, ...]
+    dtype: str  # The stored one, or one to cast to.
     address: int
 
 
@@ -70,7 +71,7 @@ class Source:
 
     def open(self) -> _engine.Checkpoint:
         path = os.fspath(self.path)
-        return _engine.Checkpoint(path, self.variant or "", self.allow_trailing_bytes)
+        return _engine.Checkpoint(path, self.variant or "", self.allow_trailing_bytes, "")
 
 
 def share(
@@ -167,20 +168,41 @@ def fill(
     stored: Mapping[str, Stored],
     devices: Sequence[str],
     shards: Mapping[str, Sequence[Shard | None]],
-) -> dict[str, Any]:
-    """Writes the shards, and returns the load's report.
+) -> list[dict[str, Any]]:
+    """Writes the shards, and returns the reports: one, unless a tensor is wanted in several types.
 
     `devices` are this rank's, at least one and all of a kind: "cpu:N" or "cuda:N". `shards` has one
     entry for each of them under each name that this rank wants; ranks may want different names.
     Nothing may use that memory meanwhile. After an error its contents are undefined.
     """
-    offers = share(group, lambda: [len(devices), _by_boxes(shards), _survey(group)])
+    offers = share(group, lambda: [len(devices), _fill_kinds.offer(shards), _survey(group)])
+    views = [offer[2] for offer in offers]
+    turns = _fill_kinds.turns([offer[:2] for offer in offers], stored)
+    with one_version(group, source) if len(turns) > 1 else contextlib.nullcontext():
+        return [_run(group, source, views, devices, kinds, shards) for kinds in turns]
+
+
+def warn(group: Group, reports: Sequence[Mapping[str, Any]]) -> None:
+    """On rank 0, for the whole job. It comes after the last step, since a warning may raise."""
+    if group.rank == 0:
+        for warning in dict.fromkeys(text for report in reports for text in report["warnings"]):
+            warnings.warn(warning, stacklevel=3)
+
+
+def _run(
+    group: Group,
+    source: Source,
+    views: Sequence[_network.View],
+    devices: Sequence[str],
+    kinds: Sequence[Mapping[str, Any]],
+    shards: Mapping[str, Sequence[Shard | None]],
+) -> dict[str, Any]:
     jobs: list[_engine.FillJob] = []
 
     def open_job() -> str:
         ip = label = ""
         if group.size > 1:
-            ip = _network.choose([offer[2] for offer in offers], group.rank, group.landmark)
+            ip = _network.choose(views, group.rank, group.landmark)
             label = f"rank {group.rank} on {socket.gethostname()}"
         jobs.append(_engine.FillJob(group.rank, group.size, list(devices), ip, label))
         return jobs[0].invitation()
@@ -188,10 +210,11 @@ def fill(
     try:
         invitation = share(group, open_job)[0]
         [job] = jobs
-        kinds = _kinds([offer[:2] for offer in offers], stored)
         nowhere = [None] * len(devices)
         addresses = [
-            0 if shard is None else shard.address
+            shard.address
+            if shard is not None and shard.dtype == (kind["cast_to"] or kind["dtype"])
+            else 0
             for kind in kinds
             for name in kind["names"]
             for shard in shards.get(name, nowhere)
@@ -203,8 +226,6 @@ def fill(
         for job in jobs:
             job.close()
     report: dict[str, Any] = json.loads(run[0])
-    for warning in report["warnings"] if group.rank == 0 else []:
-        warnings.warn(warning, stacklevel=3)
     return report
 
 
@@ -222,37 +243,3 @@ def _spec(source: Source) -> str:
             "staging_bytes": _arguments.size(source.staging_bytes),
         }
     )
-
-
-def _by_boxes(shards: Mapping[str, Sequence[Shard | None]]) -> list[Any]:
-    """The names, grouped by this rank's boxes: a model has many tensors but few kinds of them."""
-    groups: dict[Any, list[str]] = {}
-    for name, own in shards.items():
-        boxes = tuple(None if shard is None else (shard.offsets, shard.shape) for shard in own)
-        groups.setdefault(boxes, []).append(name)
-    return list(groups.items())
-
-
-def _kinds(offers: Sequence[Any], stored: Mapping[str, Stored]) -> list[dict[str, Any]]:
-    """The same on every rank, from each one's number of devices and `_by_boxes`."""
-    chosen: dict[str, list[int]] = {}
-    for rank, (_, groups) in enumerate(offers):
-        for index, (_, names) in enumerate(groups):
-            for name in names:
-                chosen.setdefault(name, [-1] * len(offers))[rank] = index
-    alike: dict[tuple[Stored, tuple[int, ...]], list[str]] = {}
-    for name, indexes in chosen.items():
-        alike.setdefault((stored[name], tuple(indexes)), []).append(name)
-    return [
-        {
-            "names": names,
-            "dtype": tensor.dtype,
-            "shape": tensor.shape,
-            "boxes": [
-                {} if box is None else {"wanted": True, "offsets": box[0], "shape": box[1]}
-                for (devices, groups), index in zip(offers, picks, strict=True)
-                for box in ([None] * devices if index < 0 else groups[index][0])
-            ],
-        }
-        for (tensor, picks), names in alike.items()
-    ]

@@ -21,6 +21,10 @@ Framework = Literal["torch", "numpy", "jax"]
 # JAX copies host memory that is aligned to less.
 JAX_ALIGNMENT = 64
 
+# A load can make any of these from any other.
+CASTABLE = ("F32", "F16", "BF16")
+CAST_LIMITS = "a load casts only among float32, float16 and bfloat16"
+
 # DLPack's type codes. Every consumer knows the first three.
 INT, UINT, FLOAT, BFLOAT, COMPLEX, BOOL = 0, 1, 2, 4, 5, 6
 
@@ -52,6 +56,12 @@ _TYPES = {
 def bits(dtype: str) -> int:
     """Of one element in a checkpoint. Here and below, `dtype` is as safetensors spells it."""
     return _TYPES[dtype].bits
+
+
+def cast_to(stored: str, wanted: object, own_type: Callable[[str], object]) -> str | None:
+    """The type that a framework calls `wanted`, if a load can give it from `stored`."""
+    choices = CASTABLE if stored in CASTABLE else (stored,)
+    return next((dtype for dtype in choices if wanted == own_type(dtype)), None)
 
 
 @functools.cache

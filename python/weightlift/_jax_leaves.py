@@ -23,7 +23,7 @@ class Leaf:
 
     path: str
     name: str
-    stored: _fill.Stored
+    tensor: _fill.Stored  # With the leaf's type.
     sharding: jax.sharding.Sharding
     boxes: Mapping[jax.Device, Box]  # Of this process's devices.
 
@@ -61,10 +61,10 @@ def examine(
                 raise TypeError(f"expected a ShapeDtypeStruct or array, not {type(value).__name__}")
             if name not in stored:
                 raise ValueError(_missing(name, stored if len(problems) < MOST_PROBLEMS else ()))
-            _check_form(value, stored[name])
+            tensor = _form(value, stored[name])
             sharding = _sharding_of(value)
             own = boxes(sharding, stored[name].shape)
-            leaves.append(Leaf(path, name, stored[name], sharding, own))
+            leaves.append(Leaf(path, name, tensor, sharding, own))
         except (TypeError, ValueError, NotImplementedError) as error:
             label = repr(path) if name == path else f"{path!r} (stored as {name!r})"
             problems.append(
@@ -93,9 +93,9 @@ def check_same_everywhere(group: _fill.Group, leaves: Sequence[Leaf]) -> None:
         return
     placement = functools.cache(_placement)
     own = {
-        leaf.path: [leaf.name, spread]
+        leaf.path: [leaf.name, leaf.tensor.dtype, spread]
         for leaf in leaves
-        if (spread := placement(leaf.sharding, leaf.stored.shape))
+        if (spread := placement(leaf.sharding, leaf.tensor.shape))
     }
     if len(set(_fill.share(group, lambda: _digest(own)))) == 1:
         return
@@ -103,7 +103,7 @@ def check_same_everywhere(group: _fill.Group, leaves: Sequence[Leaf]) -> None:
     rank, other = next((rank, one) for rank, one in enumerate(others, 1) if one != first)
     path = min(path for path in first | other if first.get(path) != other.get(path))
     raise ValueError(
-        f"{path!r}: ranks 0 and {rank} differ in its tensor or its sharding, or one lacks it"
+        f"{path!r}: ranks 0 and {rank} differ in its tensor, dtype or sharding, or one lacks it"
     )
 
 
@@ -149,16 +149,18 @@ def _missing(name: str, candidates: Iterable[str]) -> str:
     return "the checkpoint has no such tensor" + (f"; the closest is {close[0]!r}" if close else "")
 
 
-def _check_form(value: Any, stored: _fill.Stored) -> None:
+def _form(value: Any, stored: _fill.Stored) -> _fill.Stored:
     if tuple(value.shape) != stored.shape:
         raise ValueError(f"its shape is {tuple(value.shape)}, but {stored.shape} is stored")
-    if value.dtype != (dtype := _frameworks.jax_dtype(stored.dtype)):
+    if (dtype := _frameworks.cast_to(stored.dtype, value.dtype, _frameworks.jax_dtype)) is None:
         raise TypeError(
-            f"its dtype is {value.dtype}, but {dtype} is stored, and a load does not cast"
+            f"its dtype is {value.dtype}, but {_frameworks.jax_dtype(stored.dtype)} is stored, "
+            f"and {_frameworks.CAST_LIMITS}"
         )
     layout = getattr(getattr(value, "format", None), "layout", None)
     if layout and (layout.tiling or list(layout.major_to_minor) != list(range(len(stored.shape)))):
         raise ValueError(f"only the row-major layout can be filled, not {layout}")
+    return _fill.Stored(dtype, stored.shape)
 
 
 def _local_boxes(sharding: jax.sharding.Sharding, shape: tuple[int, ...]) -> dict[jax.Device, Box]:

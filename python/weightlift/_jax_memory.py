@@ -23,6 +23,7 @@ class _Piece:
     device: str
     name: str
     box: Box
+    dtype: str
     copy: int
 
 
@@ -38,7 +39,7 @@ class Memory:
         order = {name: number for number, name in enumerate(stored)}
         distinct = dict.fromkeys(piece for own in self._pieces for piece in own.values())
         self._buffers: dict[_Piece, _engine.Buffer] = {}
-        regions = list(_regions(sorted(distinct, key=lambda p: order[p.name]), stored))
+        regions = list(_regions(sorted(distinct, key=lambda p: order[p.name])))
         if regions:
             _fill.check_room(regions[0][0], sum(sum(sizes.values()) for _, sizes in regions))
         for device, sizes in regions:
@@ -51,7 +52,7 @@ class Memory:
         for piece, buffer in self._buffers.items():
             if buffer.nbytes:
                 seat = seats[piece.device, taken[piece.device, piece.name]]
-                seat[piece.name] = _fill.Shard(*piece.box, buffer.address)
+                seat[piece.name] = _fill.Shard(*piece.box, piece.dtype, buffer.address)
                 taken[piece.device, piece.name] += 1
         self.devices = [
             f"cpu:{number}" if device.startswith("cpu") else device
@@ -63,7 +64,7 @@ class Memory:
         buffers, self._buffers = self._buffers, {}
         return [
             assemble(
-                leaf.stored,
+                leaf.tensor,
                 leaf.sharding,
                 [(device, piece.box[1], buffers[piece]) for device, piece in pieces.items()],
             )
@@ -85,17 +86,15 @@ def assemble(
 def _piece(leaf: Leaf, number: int, device: jax.Device) -> _Piece:
     # XLA never writes to host memory that it does not own, so equal shards there can be one.
     copy = 0 if device.platform == "cpu" else number
-    return _Piece(engine_device(device), leaf.name, leaf.boxes[device], copy)
+    return _Piece(engine_device(device), leaf.name, leaf.boxes[device], leaf.tensor.dtype, copy)
 
 
-def _regions(
-    pieces: Sequence[_Piece], stored: Mapping[str, _fill.Stored]
-) -> Iterator[tuple[str, dict[_Piece, int]]]:
+def _regions(pieces: Sequence[_Piece]) -> Iterator[tuple[str, dict[_Piece, int]]]:
     """The device of each region, and the sizes of its pieces."""
     filling: defaultdict[tuple[str, bool], dict[_Piece, int]] = defaultdict(dict)
     used: Counter[tuple[str, bool]] = Counter()
     for piece in pieces:
-        bits = _frameworks.bits(stored[piece.name].dtype)
+        bits = _frameworks.bits(piece.dtype)
         # Packed types are converted, and then nothing should keep their region.
         key = piece.device, bits < 8
         filling[key][piece] = size = -(-math.prod(piece.box[1]) * bits // 8)

@@ -56,9 +56,9 @@ def shardings(
     for name in dict.fromkeys(name for device in devices for name in device["shards"]):
         try:
             if any(name not in device["shards"] for device in devices):
-                raise ValueError("not every device has a shard of it")
+                raise ValueError("it is placed on only some of the mesh's devices")
             shards = [device["shards"][name] for device in devices]
-            if any(pieces > 1 for *_, pieces in shards):
+            if any(pieces > 1 and shape != whole for _, whole, _, shape, pieces in shards):
                 raise ValueError("it is split in segments, which no JAX sharding expresses")
             tensor = _fill.Stored(shards[0][0], tuple(shards[0][1]))
             _frameworks.jax_dtype(tensor.dtype)

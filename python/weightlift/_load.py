@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 from weightlift import _arguments, _engine, _frameworks
-from weightlift._arguments import Device, Path, Size
+from weightlift._arguments import Device, DType, Path, Size
 from weightlift._frameworks import Framework
 
 _Tensors = list[tuple[str, str, tuple[int, ...]]]
@@ -22,6 +22,7 @@ def load(
     device: Device = "cpu",
     framework: Framework = "torch",
     *,
+    dtype: DType | None = None,
     variant: str | None = None,
     allow_trailing_bytes: bool = False,
     staging_bytes: Size | None = None,
@@ -35,6 +36,8 @@ def load(
         path: A safetensors file, an index, or a folder that holds either.
         device: "cpu", "cuda", "cuda:N", a GPU's number, or a torch or JAX device.
         framework: "torch", "numpy" or "jax".
+        dtype: Casts among F32, F16 and BF16 on the way, as torch would. Other types, and the scales
+            of quantised weights, stay as stored. Finite values that become infinite are a warning.
         variant: Such as "fp16", for NAME.fp16.safetensors.
         allow_trailing_bytes: Accept files that go on after their last tensor.
         staging_bytes: The most host memory for blocks in flight, 256 MiB by default.
@@ -48,12 +51,13 @@ def load(
     """
     (target,), (convert,) = _targets([device], framework)
     staging = _arguments.size(staging_bytes)
-    checkpoint, tensors = _open(path, variant, allow_trailing_bytes, framework)
-    buffers, fallbacks = checkpoint.load(target, staging, _alignment(framework))
+    checkpoint, tensors = _open(path, variant, allow_trailing_bytes, dtype, framework)
+    buffers, remarks, fallbacks = checkpoint.load(target, staging, _alignment(framework))
     _log(fallbacks)
+    _warn(remarks, stacklevel=2)
     return {
-        name: convert(buffer, dtype, shape)
-        for (name, dtype, shape), buffer in zip(tensors, buffers, strict=True)
+        name: convert(buffer, kind, shape)
+        for (name, kind, shape), buffer in zip(tensors, buffers, strict=True)
     }
 
 
@@ -63,6 +67,7 @@ def stream(
     framework: Framework = "torch",
     prefetch: int = 2,
     *,
+    dtype: DType | None = None,
     variant: str | None = None,
     allow_trailing_bytes: bool = False,
     staging_bytes: Size | None = None,
@@ -82,18 +87,20 @@ def stream(
     devices: Any = device if replicated else [device]
     targets, converters = _targets(devices, framework)
     staging = _arguments.size(staging_bytes)
-    checkpoint, tensors = _open(path, variant, allow_trailing_bytes, framework)
+    checkpoint, tensors = _open(path, variant, allow_trailing_bytes, dtype, framework)
     source = checkpoint.stream(targets, staging, _alignment(framework), prefetch)
 
-    def take(dtype: str, shape: tuple[int, ...]) -> Any:
-        pairs = zip(converters, source.next(), strict=True)
-        replicas = [convert(buffer, dtype, shape) for convert, buffer in pairs]
+    def take(kind: str, shape: tuple[int, ...]) -> Any:
+        buffers, remarks = source.next()
+        _warn(remarks, stacklevel=3)
+        pairs = zip(converters, buffers, strict=True)
+        replicas = [convert(buffer, kind, shape) for convert, buffer in pairs]
         return replicas if replicated else replicas[0]
 
     def generate() -> Generator[tuple[str, Any], None, None]:
         try:
-            for name, dtype, shape in tensors:
-                yield name, take(dtype, shape)  # A variable here would keep the tensor alive.
+            for name, kind, shape in tensors:
+                yield name, take(kind, shape)  # A variable here would keep the tensor alive.
         finally:
             _log(source.close())
 
@@ -110,18 +117,23 @@ def _targets(devices: Sequence[Device], framework: str) -> tuple[list[str], list
 
 
 def _open(
-    path: Path, variant: str | None, allow_trailing_bytes: bool, framework: str
+    path: Path, variant: str | None, allow_trailing_bytes: bool, dtype: DType | None, framework: str
 ) -> tuple[_engine.Checkpoint, _Tensors]:
-    checkpoint = _engine.Checkpoint(os.fspath(path), variant or "", allow_trailing_bytes)
+    cast = _arguments.dtype_text(dtype)
+    checkpoint = _engine.Checkpoint(os.fspath(path), variant or "", allow_trailing_bytes, cast)
     tensors, remarks = checkpoint.contents()
-    for remark in remarks:
-        warnings.warn(remark, stacklevel=3)
+    _warn(remarks, stacklevel=3)
     _frameworks.check(framework, tensors)
     return checkpoint, tensors
 
 
 def _alignment(framework: str) -> int:
     return _frameworks.JAX_ALIGNMENT if framework == "jax" else 1
+
+
+def _warn(remarks: Sequence[str], stacklevel: int) -> None:
+    for remark in remarks:
+        warnings.warn(remark, stacklevel=stacklevel + 1)
 
 
 def _log(fallbacks: Sequence[str]) -> None:

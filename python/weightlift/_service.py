@@ -14,10 +14,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from weightlift import _arguments, _engine
-from weightlift._arguments import Path, Size
+from weightlift._arguments import DType, Path, Size
 
 Message: TypeAlias = dict[str, Any]
-# "replicate", "fsdp", the path of a rule file, or what such a file would hold.
+# "replicate", "fsdp", "tp", the path of a rule file, or what such a file would hold.
 Layout: TypeAlias = "Path | Mapping[str, Any]"
 # "dp=2,tp=4", or {"dp": 2, "tp": 4}.
 Mesh: TypeAlias = "str | Mapping[str, int]"
@@ -30,6 +30,7 @@ def plan(
     layout: Layout = "replicate",
     *,
     mesh: Mesh | None = None,
+    dtype: DType | None = None,
     strategy: str = "auto",
     variant: str | None = None,
     allow_trailing_bytes: bool = False,
@@ -44,14 +45,14 @@ def plan(
         hosts: The number of workers.
         devices: Each worker's, such as "8xcuda" or "4xcpu". By default this machine's GPUs, or
             else "cpu".
-        layout: "replicate", "fsdp", the path of a rule file, or its contents as a dict.
+        layout: "replicate", "fsdp", "tp", the path of a rule file, or its contents as a dict.
         mesh: Axes that all devices fill in row-major order, such as {"dp": 2, "tp": 4}.
         strategy: "auto", "local" or "exchange".
-        variant, allow_trailing_bytes, staging_bytes: As for `load`.
+        dtype, variant, allow_trailing_bytes, staging_bytes: As for `load`.
         max_buffer_bytes: The largest single buffer on a device, 4 GiB by default.
         alignment: Of shards in host memory. JAX attaches without a copy only if it is 64 or more.
     """
-    spec = _spec(layout, mesh, strategy, variant, allow_trailing_bytes)
+    spec = _spec(layout, mesh, dtype, strategy, variant, allow_trailing_bytes)
     spec |= _sizes(staging_bytes, max_buffer_bytes, alignment)
     report = _engine.plan(os.fspath(path), json.dumps(spec), hosts, devices or "")
     return _with_warnings(json.loads(report))
@@ -100,6 +101,7 @@ class Client:
         devices: str | None = None,
         layout: Layout = "replicate",
         mesh: Mesh | None = None,
+        dtype: DType | None = None,
         strategy: str = "auto",
         variant: str | None = None,
         allow_trailing_bytes: bool = False,
@@ -112,7 +114,7 @@ class Client:
 
         With `devices`, such as "8xcuda", it is for imagined hosts, not for the registered workers.
         """
-        spec = _spec(layout, mesh, strategy, variant, allow_trailing_bytes)
+        spec = _spec(layout, mesh, dtype, strategy, variant, allow_trailing_bytes)
         spec |= _sizes(staging_bytes, max_buffer_bytes, alignment)
         request = _request(path, spec, hosts, workers, wait)
         if devices is not None:
@@ -129,6 +131,7 @@ class Client:
         workers: Sequence[str] = (),
         layout: Layout = "replicate",
         mesh: Mesh | None = None,
+        dtype: DType | None = None,
         strategy: str = "auto",
         variant: str | None = None,
         allow_trailing_bytes: bool = False,
@@ -162,7 +165,7 @@ class Client:
             TimeoutError: Workers stayed missing, or one stalled.
             RuntimeError: The load was cancelled, or lost a worker.
         """
-        spec = _spec(layout, mesh, strategy, variant, allow_trailing_bytes)
+        spec = _spec(layout, mesh, dtype, strategy, variant, allow_trailing_bytes)
         spec |= _sizes(staging_bytes, max_buffer_bytes, alignment)
         request = _request(path, spec | {"digest": digest}, hosts, workers, wait)
         request["name"] = _engine.default_name(os.fspath(path)) if name is None else name
@@ -218,6 +221,7 @@ class Client:
 def _spec(
     layout: Layout,
     mesh: Mesh | None,
+    dtype: DType | None,
     strategy: str,
     variant: str | None,
     allow_trailing_bytes: bool,
@@ -230,6 +234,7 @@ def _spec(
         mesh = ",".join(f"{axis}={size}" for axis, size in mesh.items())
     return spec | {
         "mesh": mesh,
+        "dtype": _arguments.dtype_text(dtype),
         "strategy": strategy,
         "variant": variant,
         "allow_trailing_bytes": bool(allow_trailing_bytes),

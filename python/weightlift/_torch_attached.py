@@ -23,7 +23,10 @@ def to_dtensors(attachment: "Attachment", mesh: DeviceMesh) -> dict[str, DTensor
     tensors = {}
     for name in dict.fromkeys(name for rank in ranks for name in rank["shards"]):
         if any(name not in rank["shards"] for rank in ranks):
-            raise ValueError(f"not every rank has a shard of {name!r}")
+            raise ValueError(
+                f"not every rank has a shard of {name!r}; where the layout places layers or "
+                "experts, pass the part of the mesh that holds the same ones"
+            )
         shards = [[tuple(dims) for dims in rank["shards"][name]] for rank in ranks]
         shape, boxes = shards[0][0], tuple((offsets, sizes) for _, offsets, sizes in shards)
         if (placements := find(shape, tuple(mesh.shape), boxes)) is None:
@@ -54,7 +57,7 @@ def _describe(attachment: "Attachment", mesh: DeviceMesh) -> dict[str, Any]:
         dims = shard.global_shape, shard.global_offsets, shard.shape
         try:
             if len(shard.boxes) > 1 and shard.shape != shard.global_shape:
-                raise ValueError("it is split in segments")
+                raise ValueError("it is split in segments, as a fused or concatenated tensor is")
             _frameworks.torch_dtype(shard.dtype)
             shards[name] = [_frameworks.torch_shape(shard.dtype, one) for one in dims]
         except ValueError as error:

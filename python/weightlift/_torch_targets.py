@@ -34,6 +34,7 @@ class Target:
     source: str
     offsets: tuple[int, ...]
     shape: tuple[int, ...]
+    dtype: str  # The tensor's, as safetensors spells it.
 
 
 @dataclass(frozen=True)
@@ -161,12 +162,15 @@ def _stored_name(key: str, names: Names | None) -> str | None:
 def _target(tensor: torch.Tensor, source: str, stored: Stored) -> Target:
     if reason := obstacle(tensor):
         raise ValueError(reason)
-    dtype = _frameworks.torch_dtype(stored.dtype)
+    dtype = _frameworks.cast_to(stored.dtype, tensor.dtype, _frameworks.torch_dtype)
     shape = tuple(_frameworks.torch_shape(stored.dtype, stored.shape))
     if tuple(tensor.shape) != shape:
         raise ValueError(f"size mismatch: it is {list(tensor.shape)}, but stored as {list(shape)}")
-    if tensor.dtype != dtype:
-        raise ValueError(f"dtype mismatch: it is {tensor.dtype}, but stored as {dtype}")
+    if dtype is None:
+        raise ValueError(
+            f"dtype mismatch: it is {tensor.dtype}, but stored as "
+            f"{_frameworks.torch_dtype(stored.dtype)}, and {_frameworks.CAST_LIMITS}"
+        )
     own = local(tensor)
     needed = own.storage_offset() * own.element_size() + extent(own)
     if own.numel() and needed > own.untyped_storage().nbytes():
@@ -178,4 +182,4 @@ def _target(tensor: torch.Tensor, source: str, stored: Stored) -> Target:
     if shape != stored.shape:  # One of torch's elements packs several of the last dimension.
         packed = stored.shape[-1] // shape[-1]
         offsets, sizes = (*offsets[:-1], offsets[-1] * packed), (*sizes[:-1], sizes[-1] * packed)
-    return Target(tensor, source, offsets, sizes)
+    return Target(tensor, source, offsets, sizes, dtype)

@@ -41,7 +41,7 @@ class Writes:
             kind = memory.device.type
             device = str(memory.device) if kind == "cuda" else "cpu:0"
             shards = self._passes.setdefault((kind, turns[target.source, device]), {})
-            shard = Shard(target.offsets, target.shape, landing.data_ptr())
+            shard = Shard(target.offsets, target.shape, target.dtype, landing.data_ptr())
             shards.setdefault(target.source, {})[device] = shard
             turns[target.source, device] += 1
         self._gpus = {memory.device for memory in memories if memory.is_cuda}

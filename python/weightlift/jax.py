@@ -26,9 +26,10 @@ def load(
 ) -> Any:
     """Returns `abstract_tree` with each leaf replaced by its tensor, sharded as the leaf says.
 
-    A leaf is a `jax.ShapeDtypeStruct` or an array, with its tensor's shape and dtype. One with no
-    sharding goes to this process's default device. Its tensor's name is its path joined by ".", or
-    what `names` makes of that. Tensors that no leaf names are not read.
+    A leaf is a `jax.ShapeDtypeStruct` or an array, with its tensor's shape and dtype, except that
+    float32, float16 and bfloat16 are cast to one another on the way. One with no sharding goes to
+    this process's default device. Its tensor's name is its path joined by ".", or what `names`
+    makes of that. Tensors that no leaf names are not read.
 
     Every process that has a device in the leaves' meshes must make this call, in the same order as
     its other ones. They load as one job, and an error on one is raised on all. Leaves that do not
@@ -42,9 +43,12 @@ def load(
         leaves = _fill.agree(group, lambda: _jax_leaves.examine(entries, names, stored))
         _jax_leaves.check_same_everywhere(group, leaves)
         memory = _fill.agree(group, lambda: _jax_memory.Memory(leaves, stored))
+        reports = []
         if any(_fill.share(group, lambda: bool(memory.shards))):
-            _fill.fill(group, source, stored, memory.devices, memory.shards)
-        return structure.unflatten(_fill.agree(group, memory.take_arrays))
+            reports = _fill.fill(group, source, stored, memory.devices, memory.shards)
+        arrays = _fill.agree(group, memory.take_arrays)
+    _fill.warn(group, reports)
+    return structure.unflatten(arrays)
 
 
 def to_global(attachments: Iterable["Attachment"], mesh: jax.sharding.Mesh) -> dict[str, jax.Array]:
@@ -52,7 +56,7 @@ def to_global(attachments: Iterable["Attachment"], mesh: jax.sharding.Mesh) -> d
 
     `mesh` has the axes of the load, and its devices in row-major order are the load's. Each of its
     processes makes this call, with one attachment for each device that it has there. A tensor that
-    is split unevenly or in segments raises ValueError. An error on one process is raised on all.
+    no JAX sharding describes raises ValueError. An error on one process is raised on all.
     """
     group = _jax_group.owners(mesh.devices.flat)
     own = _fill.agree(group, lambda: list(attachments))

@@ -53,9 +53,10 @@ def load_into(
 ) -> Loaded:
     """Writes a checkpoint into the tensors' own storage, each DTensor getting its local shard.
 
-    The writes follow the work queued on the current CUDA stream. Keys, shapes, dtypes and
-    placements are checked first, and a RuntimeError lists all that does not fit, with nothing
-    changed. An error after that point says that the contents are undefined.
+    Among float32, float16 and bfloat16 it casts to each tensor's dtype on the way. The writes
+    follow the work queued on the current CUDA stream. Keys, shapes, dtypes and placements are
+    checked first, and a RuntimeError lists all that does not fit, with nothing changed. An error
+    after that point says that the contents are undefined.
 
     Args:
         group: All its ranks make this call and load as one job, which reads shared storage once.
@@ -102,8 +103,9 @@ def load_into(
             with _fill.one_version(ranks, source) if len(passes) > 1 else contextlib.nullcontext():
                 for kind, turn in sorted(passes, key=lambda one: (one[0] == "cpu", one[1])):
                     devices, shards = writes.of_pass(kind, turn)
-                    result.reports.append(_fill.fill(ranks, source, stored, devices, shards))
+                    result.reports += _fill.fill(ranks, source, stored, devices, shards)
             _fill.agree(ranks, finish)
+    _fill.warn(ranks, result.reports)
     return result
 
 
