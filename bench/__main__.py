@@ -6,13 +6,24 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import cluster, load, memory, python_jax, python_load, python_torch, report, service
+from bench import (
+    cluster,
+    layouts,
+    load,
+    memory,
+    python_jax,
+    python_load,
+    python_torch,
+    report,
+    service,
+)
 from bench.settings import Settings
 
 # How many timed runs each makes, unless told.
 ROUNDS = {
     "load": 5,
     "memory": 5,
+    "layouts": 5,
     "service": 5,
     "python-load": 5,
     "python-torch": 3,
@@ -46,6 +57,7 @@ def main() -> None:
     benchmarks: dict[str, Callable[[Settings], None]] = {
         "load": load.run,
         "memory": memory.run,
+        "layouts": layouts.run,
         "service": service.run,
         "python-load": python_load.run,
         "python-torch": python_torch.run,

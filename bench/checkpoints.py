@@ -12,6 +12,8 @@ from bench.report import progress
 
 Shapes = dict[str, list[int]]
 BLOCK_BYTES = 8 << 20
+# With this bit of every byte clear, no F32 is a NaN, whose bits a cast need not keep.
+WITHOUT_NANS = bytes(byte & ~0x40 for byte in range(256))
 
 
 @dataclass(frozen=True)
@@ -49,13 +51,15 @@ def decoder_shapes(layers: int, width: int, key_width: int, hidden: int, vocabul
     return shapes | {"model.norm.weight": [width]}
 
 
-def generate(folder: Path, shapes: Shapes) -> Checkpoint:
-    """One file of BF16 tensors, named after its header, with its SHA-256 digests beside it."""
-    sizes = {name: 2 * math.prod(shape) for name, shape in shapes.items()}
+def generate(folder: Path, shapes: Shapes, dtype: str = "BF16") -> Checkpoint:
+    """One file of BF16 or F32, named after its header, with its SHA-256 digests beside it."""
+    sizes = {
+        name: (4 if dtype == "F32" else 2) * math.prod(shape) for name, shape in shapes.items()
+    }
     entries, total = {}, 0
     for name, size in sizes.items():
         offsets = [total, total + size]
-        entries[name] = {"dtype": "BF16", "shape": shapes[name], "data_offsets": offsets}
+        entries[name] = {"dtype": dtype, "shape": shapes[name], "data_offsets": offsets}
         total += size
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -75,6 +79,8 @@ def generate(folder: Path, shapes: Shapes) -> Checkpoint:
             digest = hashlib.sha256()
             for at in range(0, size, BLOCK_BYTES):
                 block = os.urandom(min(BLOCK_BYTES, size - at))
+                if dtype == "F32":
+                    block = block.translate(WITHOUT_NANS)
                 file.write(block)
                 digest.update(block)
                 file_digest.update(block)
