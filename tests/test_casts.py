@@ -113,6 +113,7 @@ def test_only_an_unaligned_cast_needs_more_than_the_least_staging(mixed, wide):
     assert_shards(load(wide, *flags).report(), wide, dtype="bf16")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["mpi", "grpc", "shared memory"])
 @pytest.mark.parametrize("dtype", CASTS)
 def test_exchanged(cluster, mixed, tmp_path, transport, dtype):
@@ -152,6 +153,7 @@ JOINED = [
 COLUMNS = [split(".*", 1, "tp")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "lends"),
     [
@@ -184,6 +186,7 @@ def test_resident_weights_lend_what_gives_the_same_bits(cluster, wide, tmp_path,
         assert len(overflow_warnings(report)) == (new[1] is not None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stored", "old"), [("F16", "bf16"), ("BF16", "f16"), ("BF16", "f32")])
 def test_weights_cast_from_16_bits_spoil_no_later_load(cluster, tmp_path, stored, old):
     path = remove_nans(write_file(tmp_path / "f", [Tensor("w", stored, (512, 1024))]))
