@@ -83,6 +83,32 @@ def test_tied_heads(tmp_path, settings, stored, stages):
     assert set(found["model.norm.weight"]) == {2}
 
 
+def test_a_tied_head_that_is_stored_in_place_of_the_embedding(tmp_path):
+    tensors = [t for t in llama_tensors(head=True) if t.name != EMBEDDING]
+    write_model(tmp_path, LLAMA | {"tie_word_embeddings": True}, tensors)
+    assert set(holders(load_tp(tmp_path, "pp=3", 3).report())["lm_head.weight"]) == {0, 2}
+
+
+@pytest.mark.parametrize(
+    ("lost", "mention"),
+    [
+        ("layers.1.", "2 layers, but the checkpoint has 1"),
+        ("layers.1.mlp.experts.3.", "4 experts, but 'model.layers.1' has 3"),
+        ("layers.0.mlp.experts.2.down", "'model.layers.0.mlp.experts.2' has 2 of the weights"),
+    ],
+)
+def test_a_checkpoint_that_lacks_what_its_config_promises(tmp_path, lost, mention):
+    write_model(tmp_path, DEEPSEEK, [t for t in expert_tensors(2) if lost not in t.name])
+    plan_tp(tmp_path).refused(mention)
+
+
+def test_block_quantised_weights_without_their_scales(tmp_path):
+    quantised = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+    tensors = [dataclasses.replace(t, dtype="F8_E4M3") for t in expert_tensors(2)]
+    write_model(tmp_path, DEEPSEEK | quantised, tensors)
+    plan_tp(tmp_path, 4).refused("weight_scale_inv", "lack it")
+
+
 def test_a_model_saved_without_its_head_and_prefix(tmp_path):
     write_model(tmp_path, LLAMA, renamed(llama_tensors(head=False), "model.", ""))
     found = holders(load_tp(tmp_path, "pp=2,tp=2", 4).report())
@@ -120,7 +146,8 @@ def test_multi_token_prediction_goes_to_the_last_stage(tmp_path):
 
 def test_fields_that_gemma3_omits_take_their_defaults(tmp_path):
     name = "language_model.model.layers.25.self_attn.k_proj.weight"
-    tensors = [Tensor(name, "BF16", (1024, 2)), Tensor("vision_tower.patch", "U8", (2 * MIB,))]
+    tensors = [Tensor(name.replace("25", str(layer)), "BF16", (1024, 2)) for layer in range(26)]
+    tensors.append(Tensor("vision_tower.patch", "U8", (2 * MIB,)))
     write_model(tmp_path, {"model_type": "gemma3", "text_config": {"hidden_size": 2}}, tensors)
     result = load_tp(tmp_path, "tp=8", 8)
     assert holders(result.report())[name] == {device: [256, 2] for device in range(8)}
@@ -227,6 +254,7 @@ def test_a_config_that_does_not_fit_the_tensors(tmp_path, settings, mention, tp)
         ("1.self_attn.q_proj.weight", "1.self_attn.q_proj.lora_A.weight", "lora_A"),
         ("embed_tokens.weight", "embed_tokens.scales", "embed_tokens.scales"),
         ("q_proj", "W_pack", "W_pack"),
+        ("1.self_attn.q_proj", "1.self_attn.wq", "'model.layers.1' has 3 of the weights"),
         ("model.", "base_model.model.model.", "layers"),
     ],
 )

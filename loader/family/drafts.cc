@@ -136,15 +136,15 @@ absl::Status RuleDrafter::AddSplit(const RuleDraft& draft, bool quantised, v1::R
 }
 
 absl::StatusOr<v1::Rule> RuleDrafter::Finish(const RuleDraft& draft, bool quantised,
-                                             bool serves_as_head) const {
+                                             bool both_ends) const {
   v1::Rule rule;
   rule.set_match(draft.match);
   if (draft.stage == Stage::kLayer) {
     WL_ASSIGN_OR_RETURN(const uint64_t layers, model_.Size(family_["layers"].text));
     AddPlace(rule, "pp", R"(\1)").set_of(layers);
   } else if (draft.stage != Stage::kAll) {
-    v1::Place& place = AddPlace(rule, "pp", draft.stage == Stage::kFirst ? "0" : "-1");
-    if (serves_as_head) place.add_at("-1");
+    v1::Place& place = AddPlace(rule, "pp", both_ends || draft.stage == Stage::kFirst ? "0" : "-1");
+    if (both_ends) place.add_at("-1");
   }
   if (draft.group != nullptr && (*draft.group)["experts"].present()) {
     WL_ASSIGN_OR_RETURN(const uint64_t experts, model_.Size((*draft.group)["experts"].text));

@@ -33,6 +33,11 @@ struct RuleDraft {
   bool in_layer() const { return stage == Stage::kLayer || stage == Stage::kExtraLayer; }
 };
 
+// Whether it is for the weights themselves of a split module.
+inline bool IsWeights(const RuleDraft& draft) {
+  return draft.kind == RuleDraft::Kind::kPart && (*draft.part)["weights"].is_true();
+}
+
 // Errors are those of ConfigReader.
 class RuleDrafter {
  public:
@@ -44,10 +49,8 @@ class RuleDrafter {
   // The first that matches a name is the one for it.
   absl::StatusOr<std::vector<RuleDraft>> Drafts() const;
 
-  // `quantised` is of the draft's module. `serves_as_head` sends an embedding to the last stage
-  // too.
-  absl::StatusOr<v1::Rule> Finish(const RuleDraft& draft, bool quantised,
-                                  bool serves_as_head) const;
+  // `quantised` is of the draft's module. `both_ends` sends it to the first and the last stage.
+  absl::StatusOr<v1::Rule> Finish(const RuleDraft& draft, bool quantised, bool both_ends) const;
 
  private:
   void AddGroup(const JsonTree& group, RuleDraft::Stage stage, const std::string& start,

@@ -17,6 +17,7 @@
 #include "loader/checkpoint/place.h"
 #include "loader/family/catalogue.h"
 #include "loader/family/config_reader.h"
+#include "loader/family/coverage.h"
 #include "loader/family/drafts.h"
 #include "loader/family/json_tree.h"
 
@@ -26,12 +27,6 @@ namespace {
 using Kind = RuleDraft::Kind;
 
 constexpr uint64_t kMaxConfigBytes = 4 * kMiB;
-
-// A draft, and the tensors to which it applies: at least one.
-struct DraftUse {
-  const RuleDraft* draft;
-  std::vector<const StoredTensor*> tensors;
-};
 
 std::vector<DraftUse> MatchDrafts(const std::vector<RuleDraft>& drafts, const Manifest& manifest) {
   RE2::Options options;
@@ -132,7 +127,8 @@ absl::StatusOr<v1::Layout> LayoutFor(const JsonTree& config, const Manifest& man
   const JsonTree& quantization = (*holder("quantization_config"))["quantization_config"];
   WL_ASSIGN_OR_RETURN(const JsonTree format, FindWeightFormat(quantization));
   WL_ASSIGN_OR_RETURN(
-      bool tied, ConfigReader(*holder("tie_word_embeddings"), family).Flag("tie_word_embeddings"));
+      const bool tied,
+      ConfigReader(*holder("tie_word_embeddings"), family).Flag("tie_word_embeddings"));
 
   const ConfigReader model_settings(section, family);
   const ConfigReader format_settings(quantization, format);
@@ -141,23 +137,27 @@ absl::StatusOr<v1::Layout> LayoutFor(const JsonTree& config, const Manifest& man
   const std::vector<DraftUse> uses = MatchDrafts(drafts, manifest);
 
   std::set<const JsonTree*> quantised;
+  std::set<std::string_view> roles;
   for (const DraftUse& use : uses) {
     WL_RETURN_IF_ERROR(CheckParts(use, quantization));
     const RuleDraft& draft = *use.draft;
     if (draft.kind != Kind::kPart) continue;
     if (!(*draft.part)["plain"].is_true()) quantised.insert(draft.module);
-    if ((*draft.module)["role"].text == "head" && draft.part->key != "bias") tied = false;
+    if (IsWeights(draft)) roles.insert((*draft.module)["role"].text);
   }
   WL_RETURN_IF_ERROR(CheckLayers(uses, config));
+  WL_RETURN_IF_ERROR(CheckCoverage(uses, family, format, model_settings, format_settings));
+  // Whichever of the two is stored then serves as both.
+  const bool one_for_both = tied && roles.contains("embedding") != roles.contains("head");
 
   v1::Layout layout;
   layout.set_version(1);
   for (const char* axis : {"tp", "ep", "pp"}) layout.add_optional_axes(axis);
   for (const DraftUse& use : uses) {
     const JsonTree* module = use.draft->module;
-    const bool embedding = module != nullptr && (*module)["role"].text == "embedding";
+    const bool both_ends = one_for_both && module != nullptr && (*module)["role"].present();
     WL_ASSIGN_OR_RETURN(*layout.add_rules(),
-                        drafter.Finish(*use.draft, quantised.contains(module), tied && embedding));
+                        drafter.Finish(*use.draft, quantised.contains(module), both_ends));
   }
   return layout;
 }

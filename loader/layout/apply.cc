@@ -71,7 +71,7 @@ class Lowering {
         mesh_(std::move(mesh)),
         dtype_(dtype),
         matcher_(layout) {
-    if (dtype.has_value()) scales_.emplace(manifest);
+    if (dtype.has_value()) quantised_parts_.emplace(manifest);
   }
 
   absl::StatusOr<Sharding> Run() {
@@ -165,6 +165,9 @@ class Lowering {
         site.coordinates.push_back((item < 0 ? item + items : item) /
                                    CeilDiv(items, site.axis.size));
       }
+      if (CeilDiv(items, CeilDiv(items, site.axis.size)) < site.axis.size) {
+        overdealt_.emplace(place.axis(), items);
+      }
       if (site.axis.size > 1) sites.push_back(std::move(site));
     }
     const auto [known, is_new] = known_sites_.try_emplace(sites, sites_.size());
@@ -177,7 +180,7 @@ class Lowering {
     const std::string& own = RuleAt(draft.rule).dtype();
     if (own.empty()) {
       const bool cast =
-          dtype_.has_value() && IsCastable(stored.dtype) && !scales_->IsScale(stored.name);
+          dtype_.has_value() && IsCastable(stored.dtype) && !quantised_parts_->Has(stored.name);
       return cast ? *dtype_ : stored.dtype;
     }
     WL_ASSIGN_OR_RETURN(const std::optional<DType> wanted, ParseCastType(own));
@@ -224,6 +227,12 @@ class Lowering {
           "no rule says how to split ", Count(uncovered_.size(), "large tensor"), ": ",
           QuoteSome(uncovered_), "; to add one, start from `weightlift plan --emit-layout`"));
     }
+    for (const auto& [axis, items] : overdealt_) {
+      const uint64_t each = CeilDiv(items, mesh_.Find(axis).value_or(MeshAxis{}).size);
+      warnings.push_back(absl::StrCat(
+          "along ", Quote(axis), ", ", items, " layers or experts are dealt ", each,
+          " at a time, so the devices from coordinate ", CeilDiv(items, each), " on get none"));
+    }
     const auto& optional = layout_.optional_axes();
     const auto is_cut = [](const Cut& cut) { return !cut.splits.empty() || !cut.sites.empty(); };
     if (!optional.empty() && std::ranges::none_of(sharding_.cuts, is_cut) &&
@@ -238,7 +247,7 @@ class Lowering {
   const v1::Layout& layout_;
   const Mesh mesh_;
   const std::optional<DType> dtype_;
-  std::optional<ScaleFinder> scales_;
+  std::optional<QuantisedParts> quantised_parts_;
   RuleMatcher matcher_;
 
   std::vector<Draft> drafts_;
@@ -250,6 +259,7 @@ class Lowering {
       known_kinds_;
   absl::flat_hash_map<std::pair<uint32_t, uint32_t>, uint32_t> known_cuts_;  // By kind and sites.
   std::vector<std::string> uncovered_;
+  std::set<std::pair<std::string_view, uint64_t>> overdealt_;  // Axis and items.
   Sharding sharding_;
 };
 

@@ -35,7 +35,7 @@ bool IsQuantised(const StoredTensor& tensor) {
   if (type.starts_with('F')) return DTypeBits(tensor.dtype) <= 8;
   // Other integers, such as counters and positions, lie beside ordinary weights.
   return (type.starts_with('I') || type.starts_with('U')) &&
-         HasAnyOf(ModuleAndLeaf(tensor.name).second, {"weight", "W_q", "blocks", "_proj"});
+         HasAnyOf(ModuleAndLeaf(tensor.name).second, {"weight", "W_q", "_data", "blocks", "_proj"});
 }
 
 }  // namespace
@@ -57,19 +57,24 @@ Cast CastBetween(DType from, DType to) {
   return from == to ? Cast{} : Cast{.from = FloatOf(from), .to = FloatOf(to)};
 }
 
-ScaleFinder::ScaleFinder(const Manifest& manifest) {
+QuantisedParts::QuantisedParts(const Manifest& manifest) {
   for (const StoredTensor& tensor : manifest.tensors()) {
+    // bitsandbytes may keep its packed bits in a tensor of any type, with these under its name.
+    if (const auto [module, leaf] = ModuleAndLeaf(tensor.name); leaf == "absmax") {
+      quantised_.insert(module);
+    }
     if (!IsQuantised(tensor)) continue;
     quantised_.insert(tensor.name);
     quantised_.insert(ModuleAndLeaf(tensor.name).first);
   }
 }
 
-bool ScaleFinder::IsScale(std::string_view name) const {
+bool QuantisedParts::Has(std::string_view name) const {
   // These mean nothing else, and those of the KV cache have no weight beside them.
   static constexpr std::array kAlways = {"weight_scale", "weight_zero", "input_scale",
                                          "input_zero",   "q_scale",     "k_scale",
                                          "v_scale",      "kv_scale",    "prob_scale"};
+  if (quantised_.contains(name)) return true;
   const auto [module, leaf] = ModuleAndLeaf(name);
   if (std::ranges::any_of(kAlways, [&](const char* word) { return leaf.starts_with(word); })) {
     return true;

@@ -19,14 +19,14 @@ bool IsCastable(DType dtype);
 // The two are equal, or both castable.
 Cast CastBetween(DType from, DType to);
 
-// Tells the scales and zero points of quantised weights from other floats, by name. Kernels expect
-// them as they were stored.
-class ScaleFinder {
+// Tells quantised weights, and their scales and zero points, from other floats, by name. Kernels
+// expect them as they were stored.
+class QuantisedParts {
  public:
   // `manifest` outlives this.
-  explicit ScaleFinder(const Manifest& manifest);
+  explicit QuantisedParts(const Manifest& manifest);
 
-  bool IsScale(std::string_view name) const;
+  bool Has(std::string_view name) const;
 
  private:
   // Quantised tensors, and the modules that have one.

@@ -48,6 +48,8 @@ TEST(Place, DealsRangesAndOptionalAxesMayBeMissing) {
   EXPECT_EQ(holders("l2", "dp=2,pp=2", 4), "-x-x");
   EXPECT_EQ(holders("tied", "pp=3", 3), "x-x");
   EXPECT_EQ(holders("l2", "", 2), "xx");
+  EXPECT_THAT(ApplyLayout(ManifestOf({{"l0", {2}}}), layout, "pp=4", 4).value().warnings,
+              testing::Contains(HasSubstr("from coordinate 3 on get none")));
   EXPECT_THAT(ApplyLayout(ManifestOf({{"l3", {2}}}), layout, "", 2), Refused("from 0 to 2"));
   EXPECT_THAT(ApplyLayout(ManifestOf({{"l0", {2}}}), layout, "t=2", 2).value().warnings,
               testing::Contains(HasSubstr("none of the axes tp, pp")));
@@ -71,6 +73,22 @@ TEST(Join, PartsBecomePiecesOfOneTensor) {
               Refused("keeps that"));
   EXPECT_THAT(Apply({{"a", {2}}, {"b", {2}}}, R"({"match": ".", "rename": "c"})", "", 1),
               Refused("the same place"));
+}
+
+TEST(Dtype, LeavesPackedBitsInFloatTensorsAlone) {
+  const Manifest manifest = ManifestOf({{"l.weight", {4}},
+                                        {"l.weight.absmax", {2}},
+                                        {"l.weight.quant_map", {3}},
+                                        {"m.weight._data", {4}, DType::kI8},
+                                        {"m.weight._scale", {1}},
+                                        {"l.bias", {5}},
+                                        {"logit_scale", {1}}});
+  const Sharding sharding = ApplyLayout(manifest, {}, "", 1, DType::kF16).value();
+  std::vector<std::string> cast;
+  for (const Target& target : sharding.targets) {
+    if (sharding.cuts[target.cut].dtype == DType::kF16) cast.push_back(target.In(manifest).name);
+  }
+  EXPECT_THAT(cast, ElementsAre("l.bias", "logit_scale"));
 }
 
 TEST(RuleFile, WhatIsEmittedReadsBackTheSame) {
