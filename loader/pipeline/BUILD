@@ -9,6 +9,8 @@ cc_library(
         "lane.h",
         "pipeline.cc",
         "planes.cc",
+        "slices.cc",
+        "slices.h",
         "weights.cc",
     ],
     hdrs = [

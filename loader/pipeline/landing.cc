@@ -13,9 +13,6 @@ namespace {
 // Below this, a span of its own costs more than the copy that it saves.
 constexpr uint64_t kShortestSpot = 16 * kKiB;
 
-// Any other needs its source in one stretch of memory.
-bool IsPlain(const StridedCopy& copy) { return copy.contiguous() && copy.cast.none(); }
-
 }  // namespace
 
 Landing::Landing(Block block, Route route, std::byte* slot, DeviceKind kind,

@@ -14,6 +14,9 @@
 
 namespace weightlift {
 
+// Any other copy needs its source in one stretch of the slot.
+inline bool IsPlain(const StridedCopy& copy) { return copy.contiguous() && copy.cast.none(); }
+
 // Long runs that are bound for host memory are read straight into their final place. All else
 // goes through the staging slot.
 class Landing {

@@ -4,11 +4,14 @@
 #include <utility>
 
 #include "loader/base/status.h"
+#include "loader/pipeline/slices.h"
 
 namespace weightlift {
 namespace {
 
 constexpr std::chrono::seconds kSlowRead(2);
+// What a core's own cache holds, with room for the destination.
+constexpr uint64_t kSliceBytes = 256 * kKiB;
 
 }  // namespace
 
@@ -34,7 +37,7 @@ absl::Status Lane::Run() {
     }
     std::optional<Block> block = next_block_();
     if (!block.has_value()) break;
-    WL_RETURN_IF_ERROR(StartRead(*std::move(block)));
+    WL_RETURN_IF_ERROR(Start(*std::move(block)));
   }
   while (reading_ > 0) WL_RETURN_IF_ERROR(FinishRead());
   while (!copying_.empty()) WL_RETURN_IF_ERROR(FreeSlots(/*wait=*/true));
@@ -46,12 +49,26 @@ absl::Status Lane::Run() {
   return absl::OkStatus();
 }
 
-absl::Status Lane::StartRead(Block block) {
-  const int slot = free_.back();
-  free_.pop_back();
+absl::Status Lane::Start(Block block) {
   const File& file = *args_.files[block.file];
   Route route = file.RouteFor(block.range.begin, block.range.size(), args_.fallbacks);
   if (route == Route::kDirect && args_.through_cache) route = Route::kBuffered;
+  if (route != Route::kCached || args_.weights.plan().kind() != DeviceKind::kCpu ||
+      std::ranges::all_of(block.puts, IsPlain, &Put::copy)) {
+    return StartRead(std::move(block), route);
+  }
+  // This thread copies the bytes twice, and the second copy is cheap while they are in its cache.
+  for (Block& slice : SlicesOf(block, kSliceBytes)) {
+    WL_RETURN_IF_ERROR(FreeSlots(/*wait=*/free_.empty()));
+    WL_RETURN_IF_ERROR(StartRead(std::move(slice), route));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Lane::StartRead(Block block, Route route) {
+  const int slot = free_.back();
+  free_.pop_back();
+  const File& file = *args_.files[block.file];
   const Landing& landing = slots_[slot].landing =
       Landing(std::move(block), route, slots_[slot].memory, args_.weights.plan().kind(), regions_);
 

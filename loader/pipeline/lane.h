@@ -43,7 +43,9 @@ class Lane {
     std::vector<std::optional<CopyQueue::Ticket>> tickets;
   };
 
-  absl::Status StartRead(Block block);
+  // A slot is free.
+  absl::Status Start(Block block);
+  absl::Status StartRead(Block block, Route route);
   absl::Status FinishRead();
   absl::Status StartCopies(int slot);
   // Frees the slots whose copies are done. With `wait`, at least one.
