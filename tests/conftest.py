@@ -5,7 +5,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import checkpoints  # noqa: E402
+from tests.support import checkpoints, servers  # noqa: E402
 from tests.support.api import generate_stubs  # noqa: E402
 from tests.support.cluster import Cluster  # noqa: E402
 from tests.support.read_gate import ReadGate  # noqa: E402
@@ -17,6 +17,7 @@ def pytest_sessionstart():
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)
+    servers.seal_environment()
     if not shutil.which("weightlift"):
         raise pytest.UsageError("weightlift is not on PATH: use ./run test")
 
@@ -60,6 +61,20 @@ def gate():
     read_gate = ReadGate()
     yield read_gate
     read_gate.close()
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("s3")
+    with servers.s3_server(folder) as server:
+        yield server
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def nginx(tmp_path_factory):
+    with servers.web_server(tmp_path_factory.mktemp("nginx")) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

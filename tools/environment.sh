@@ -122,6 +122,12 @@ use_fuse() {
   export FUSE_LIBRARY_PATH=$prefix/lib/libfuse3.so
 }
 
+# Provides MinIO and nginx to the tests and the benchmark.
+use_servers() {
+  use_list servers
+  export WEIGHTLIFT_SERVERS=$prefix
+}
+
 # Makes `import weightlift` find the checkout's package, with the extension as last built.
 use_package() {
   local built=$root/bazel-bin/python/_engine.abi3.so staged=$root/python/weightlift/_engine.abi3.so
