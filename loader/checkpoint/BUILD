@@ -57,7 +57,10 @@ cc_library(
         "sample.h",
         "selection.h",
     ],
-    visibility = ["//loader/family:__pkg__"],
+    visibility = [
+        "//loader/family:__pkg__",
+        "//loader/remote/hub:__pkg__",
+    ],
     deps = [
         ":manifest",
         "//loader/base",

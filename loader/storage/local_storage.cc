@@ -78,14 +78,7 @@ class LocalStorage final : public Storage {
   }
 
   absl::StatusOr<std::unique_ptr<File>> Open(const std::string& path) override {
-    WL_RETURN_IF_ERROR(CheckPath(path));
-    // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-    Descriptor fd(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-    struct stat opened{};
-    if (!fd.valid() || fstat(fd.get(), &opened) != 0) return PathError(path, errno);
-    if (!S_ISREG(opened.st_mode)) return NotAFile(path);
-    fcntl(fd.get(), F_SETFL, 0);
-    return std::make_unique<LocalFile>(path, std::move(fd), opened);
+    return OpenLocalFile(path, path);
   }
 
   std::unique_ptr<ReadQueue> NewQueue(int depth, Fallbacks& fallbacks) override {
@@ -98,6 +91,18 @@ class LocalStorage final : public Storage {
 };
 
 }  // namespace
+
+absl::StatusOr<std::unique_ptr<File>> OpenLocalFile(const std::string& path,
+                                                    const std::string& name) {
+  WL_RETURN_IF_ERROR(CheckPath(path));
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  Descriptor fd(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  struct stat opened{};
+  if (!fd.valid() || fstat(fd.get(), &opened) != 0) return PathError(path, errno);
+  if (!S_ISREG(opened.st_mode)) return NotAFile(path);
+  fcntl(fd.get(), F_SETFL, 0);
+  return std::make_unique<LocalFile>(name, std::move(fd), opened);
+}
 
 std::unique_ptr<Storage> NewLocalStorage() { return std::make_unique<LocalStorage>(); }
 
