@@ -5,6 +5,7 @@ dependencies:
   - bazel=7.7.1
   - gxx_linux-64=14.4
   - sysroot_linux-64=2.28
+  - clang-22 # Compiles the cast kernel to PTX.
   - patchelf
   - python=3.12
   - uv
@@ -14,6 +15,8 @@ dependencies:
   - libabseil=20260107.1
   - re2
   - openssl=3
+  - libcurl=8.23
+  - pugixml=1
   - openmpi=5.0.10
   - liburing=2.14
   - simdjson=4.6.11
@@ -28,6 +31,5 @@ dependencies:
   - grpcurl=1.9
   # Linters.
   - clang-tools=22
-  - clang-22
   - buildifier=8.5
   - shellcheck=0.11

@@ -117,6 +117,8 @@ toolchain(
         "-lre2",
         [":absl"],
     ),
+    ("curl", "-lcurl", []),
+    ("pugixml", "-lpugixml", []),
     ("simdjson", "-lsimdjson", []),
     ("uring", "-luring", []),
     ("utf8", "-lutf8_validity", []),

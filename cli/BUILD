@@ -5,6 +5,7 @@ cc_library(
     copts = ["-O0"],  # CLI11 takes most of a minute to optimise, to save microseconds.
     deps = [
         "//loader/base",
+        "//loader/storage:address",
         "//rpc:endpoint",
     ],
 )
@@ -57,9 +58,9 @@ cc_library(
     hdrs = ["dry_run.h"],
     deps = [
         ":request",
+        "//loader/any_storage",
         "//loader/checkpoint:scan",
         "//loader/request",
-        "//loader/storage:local_storage",
     ],
 )
 
@@ -80,7 +81,7 @@ cc_library(
         ":signals",
         ":station",
         "//coordinator",
-        "//loader/storage:local_storage",
+        "//loader/any_storage",
         "//mpi:group",
         "//proto:group",
         "//worker",
@@ -110,7 +111,7 @@ cc_library(
         ":signals",
         ":station",
         "//coordinator/server",
-        "//loader/storage:local_storage",
+        "//loader/any_storage",
         "//worker:allowed_storage",
         "//worker/link",
         "//worker/transport:socket_transport",

@@ -9,18 +9,18 @@
 #include "cli/report_output.h"
 #include "cli/request.h"
 #include "cli/table.h"
+#include "loader/any_storage/any_storage.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/checkpoint/scan.h"
 #include "loader/request/request.h"
-#include "loader/storage/local_storage.h"
 
 namespace weightlift {
 namespace {
 
 absl::StatusOr<Scan> ScanHeaders(const Flags& flags) {
   return ScanCheckpoint(
-      *NewLocalStorage(), flags.checkpoint,
+      *NewAnyStorage(flags.given_checkpoint), flags.checkpoint,
       {.variant = flags.variant, .allow_trailing_bytes = flags.allow_trailing_bytes});
 }
 
@@ -84,14 +84,15 @@ absl::Status RunPlan(const Flags& flags) {
   WL_ASSIGN_OR_RETURN(const v1::LoadSpec spec, SpecFrom(flags));
   if (flags.emit_layout) {
     WL_ASSIGN_OR_RETURN(const std::string rules,
-                        EmitLayout(*NewLocalStorage(), flags.checkpoint, spec));
+                        EmitLayout(*NewAnyStorage(flags.given_checkpoint), flags.checkpoint, spec));
     Print(rules);
     return absl::OkStatus();
   }
   WL_ASSIGN_OR_RETURN(const DeviceSpec devices, DevicesFrom(flags, /*aloud=*/true));
   WL_ASSIGN_OR_RETURN(const HostShape shape, ImagineHost(devices));
-  WL_ASSIGN_OR_RETURN(const v1::Report report, DryRun(*NewLocalStorage(), flags.checkpoint, spec,
-                                                      std::max(flags.hosts, 1U), shape));
+  WL_ASSIGN_OR_RETURN(const v1::Report report,
+                      DryRun(*NewAnyStorage(flags.given_checkpoint), flags.checkpoint, spec,
+                             std::max(flags.hosts, 1U), shape));
   for (const std::string& warning : report.warnings()) Warn(warning);
   PrintReport(report, {}, flags.json);
   return absl::OkStatus();

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "loader/base/limits.h"
 #include "loader/base/text.h"
+#include "loader/storage/address.h"
 
 namespace weightlift {
 namespace {
@@ -43,8 +44,14 @@ CLI::App& AddSubcommand(CLI::App& app, Flags& flags, Subcommand subcommand, cons
 }
 
 void AddCheckpointFlags(CLI::App& app, Flags& flags) {
-  app.add_option("CHECKPOINT", flags.checkpoint,
-                 "A safetensors file, an index, or a folder that holds either")
+  app.add_option_function<std::string>(
+         "CHECKPOINT",
+         [&flags](const std::string& given) {
+           flags.given_checkpoint = given;
+           flags.checkpoint = WithoutSecrets(given);
+         },
+         "A safetensors file, an index, or a folder that holds either: a path, or an s3://, gs://, "
+         "hf://, https:// or http:// address")
       ->required()
       ->type_name("");
   app.add_option("--variant", flags.variant, "Use NAME.VARIANT.safetensors, such as fp16")
@@ -181,7 +188,9 @@ void DefineWorker(CLI::App& app, Flags& flags) {
   worker.add_option("--socket", flags.socket, "The Unix socket where programs attach")
       ->required()
       ->option_text("PATH");
-  worker.add_option("--allow", flags.allow, "The folders that checkpoints may be read from")
+  worker
+      .add_option("--allow", flags.allow,
+                  "The folders and address prefixes that checkpoints may be read from")
       ->required()
       ->option_text("PREFIX...");
   worker.add_option("--socket-group", flags.socket_group, "Let this group attach too")

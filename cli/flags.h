@@ -30,6 +30,8 @@ struct Flags {
   std::string help;
   absl::Status error;
 
+  // The first may hold secrets, and is only for the storage. The second is without them.
+  std::string given_checkpoint;
   std::string checkpoint;
   std::string variant;
   bool allow_trailing_bytes = false;

@@ -15,12 +15,12 @@
 #include "cli/roll_call.h"
 #include "cli/signals.h"
 #include "cli/station.h"
+#include "loader/any_storage/any_storage.h"
 #include "loader/base/machine.h"
 #include "loader/base/parallel.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/plan/spec.h"
-#include "loader/storage/local_storage.h"
 
 namespace weightlift {
 namespace {
@@ -55,7 +55,8 @@ absl::StatusOr<Station> OpenStation(const Flags& flags, int rank, const Assignme
     socket = SocketOptions{.path = folder.emplace(std::move(made)).socket()};
   }
   return Station::Open(
-      NewLocalStorage(), pump == nullptr ? nullptr : pump->NewTransport(), own.devices,
+      NewAnyStorage(flags.given_checkpoint), pump == nullptr ? nullptr : pump->NewTransport(),
+      own.devices,
       {.host = {.worker_id = absl::StrCat(rank), .own_checkpoint = flags.checkpoint},
        .label = own.label},
       waker, socket);

@@ -19,6 +19,8 @@
 #include "loader/base/clock.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
+#include "loader/plan/spec.h"
+#include "loader/storage/address.h"
 #include "rpc/client.h"
 
 namespace weightlift {
@@ -39,7 +41,10 @@ absl::StatusOr<Request> RequestFrom(const Flags& flags) {
   WL_ASSIGN_OR_RETURN(*request.mutable_spec(), SpecFrom(flags));
   // The workers' current folders are not this one.
   std::error_code ignored;
-  if (!flags.checkpoint.empty() && flags.checkpoint.find("://") == std::string::npos) {
+  if (IsAddress(flags.checkpoint)) {
+    request.mutable_spec()->set_checkpoint(Printable(flags.given_checkpoint));
+    WL_RETURN_IF_ERROR(CheckSpec(request.spec()));  // Refuses one with secrets.
+  } else if (!flags.checkpoint.empty()) {
     request.mutable_spec()->set_checkpoint(
         Printable(std::filesystem::absolute(flags.checkpoint, ignored).string()));
   }

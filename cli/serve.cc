@@ -16,10 +16,10 @@
 #include "cli/station.h"
 #include "coordinator/requests.h"
 #include "coordinator/server/server.h"
+#include "loader/any_storage/any_storage.h"
 #include "loader/base/machine.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
-#include "loader/storage/local_storage.h"
 #include "worker/allowed_storage.h"
 #include "worker/link/link.h"
 #include "worker/transport/socket_transport.h"
@@ -109,7 +109,7 @@ absl::Status RunWorker(const Flags& flags) {
                           .label = absl::StrCat("worker ", id, " on ", Printable(HostName()))};
   options.memory_limit = flags.memory_limit;
   WL_ASSIGN_OR_RETURN(options.host_index, HostIndexFrom(flags));
-  WL_ASSIGN_OR_RETURN(auto storage, NewAllowedStorage(NewLocalStorage(), flags.allow));
+  WL_ASSIGN_OR_RETURN(auto storage, NewAllowedStorage(NewAnyStorage(), flags.allow));
   WL_ASSIGN_OR_RETURN(const std::vector<DeviceInfo> devices, OwnDevices(flags));
 
   const Waker& waker = StartServing();

@@ -28,7 +28,8 @@ std::shared_ptr<Command> CommandFor(const internal::LoadRecord& record) {
   return command;
 }
 
-void WarnOfOverflows(v1::Report& report) {
+// Returns whether there were any.
+bool WarnOfOverflows(v1::Report& report) {
   std::set<std::string> names;
   for (const auto* hosts : {&report.hosts(), &report.lenders()}) {
     for (const v1::HostReport& host : *hosts) {
@@ -36,6 +37,7 @@ void WarnOfOverflows(v1::Report& report) {
     }
   }
   if (!names.empty()) report.add_warnings(OverflowWarning({names.begin(), names.end()}));
+  return !names.empty();
 }
 
 }  // namespace
@@ -124,6 +126,7 @@ void Load::TakeScanned(const internal::WorkerMessage::Scanned& scanned, absl::Ti
 absl::Status Load::PlanFrom(const internal::WorkerMessage::Scanned& scanned) {
   record_.set_fingerprint(scanned.fingerprint());
   *record_.mutable_family_rules() = scanned.family_rules();
+  record_.set_pinned_checkpoint(scanned.pinned_checkpoint());
   for (const std::string& worker : record_.workers()) {
     const auto& devices = fleet_.Find(worker)->state.devices();
     internal::LoadRecord::Host& host = *record_.add_hosts();
@@ -213,9 +216,9 @@ void Load::Commit(absl::Time now) {
     if (seat.staged.has_value()) report_.mutable_hosts(host)->MergeFrom(*seat.staged);
     report_.mutable_hosts(host)->set_worker_id(seat.worker);
   }
-  WarnOfOverflows(report_);
+  if (WarnOfOverflows(report_)) record_.set_overflowed(true);
   std::shared_ptr<Command> commit = CommandFor(record_);
-  commit->mutable_commit();
+  commit->mutable_commit()->set_overflowed(record_.overflowed());
   if (records_differ_) *commit->mutable_commit()->mutable_workers() = record_.workers();
   command_ = std::move(commit);
   Enter(Phase::kCommitting, now);

@@ -5,9 +5,9 @@ cc_library(
     deps = [
         "//coordinator",
         "//coordinator/server",
+        "//loader/any_storage",
         "//loader/device:devices",
         "//loader/request",
-        "//loader/storage:local_storage",
         "//proto:boxes",
         "//worker",
         "//worker/link",
@@ -28,12 +28,12 @@ cc_library(
         "engine/tensor_stream.h",
     ],
     deps = [
+        "//loader/any_storage",
         "//loader/checkpoint:scan",
         "//loader/device:devices",
         "//loader/device:host_memory",
         "//loader/pipeline",
         "//loader/plan:spec",
-        "//loader/storage:local_storage",
     ],
 )
 

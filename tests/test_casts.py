@@ -155,19 +155,27 @@ COLUMNS = [split(".*", 1, "tp")]
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("old", "new", "lends"),
+    ("old", "new", "overflows", "lends"),
     [
-        ((FSDP, None), (COLUMNS, "bf16"), True),
-        ((COLUMNS, "bf16"), (FSDP, "bf16"), True),
-        ((JOINED, "f16"), (JOINED, "f16"), True),
-        ((JOINED, None), (JOINED, "bf16"), True),
-        ((FSDP, "bf16"), (FSDP, None), False),
-        ((FSDP, "bf16"), (FSDP, "f16"), False),
-        ((JOINED, "bf16"), (REPLICATE, "bf16"), None),
-        ((FSDP, None), (JOINED, None), None),
+        ((FSDP, None), (COLUMNS, "bf16"), True, True),
+        ((COLUMNS, "bf16"), (FSDP, "bf16"), False, True),
+        ((JOINED, "f16"), (JOINED, "f16"), False, True),
+        ((JOINED, "f16"), (JOINED, "f16"), True, False),
+        ((JOINED, None), (JOINED, "bf16"), True, True),
+        ((FSDP, "bf16"), (FSDP, None), False, False),
+        ((FSDP, "bf16"), (FSDP, "f16"), False, False),
+        ((JOINED, "bf16"), (REPLICATE, "bf16"), False, None),
+        ((FSDP, None), (JOINED, None), True, None),
     ],
 )
-def test_resident_weights_lend_what_gives_the_same_bits(cluster, wide, tmp_path, old, new, lends):
+def test_resident_weights_lend_what_gives_the_same_bits(
+    cluster, wide, tmp_path, old, new, overflows, lends
+):
+    if not overflows:
+        seeded = torch.Generator().manual_seed(0)
+        tame = {name: torch.randn(1024, 1024, generator=seeded) for name in ("q", "k")}
+        wide = write_values(tmp_path / "tame", tame)
+
     def resident(name, workers, layout, dtype):
         mesh = {layout if isinstance(layout, str) else "tp": 2 * len(workers)}
         named = layout if isinstance(layout, str) else write_layout(tmp_path, layout)
@@ -182,8 +190,7 @@ def test_resident_weights_lend_what_gives_the_same_bits(cluster, wide, tmp_path,
     report = resident("new", ["node1", "node2"], *new)
     if lends is not None:
         assert (total(report, "storage_bytes") == 0) == lends
-    if old[1] is None or not lends:
-        assert len(overflow_warnings(report)) == (new[1] is not None)
+    assert len(overflow_warnings(report)) == (overflows and new[1] is not None)
 
 
 @pytest.mark.slow

@@ -69,9 +69,18 @@ cc_library(
 
 cc_library(
     name = "allowed_storage",
-    srcs = ["allowed_storage.cc"],
-    hdrs = ["allowed_storage.h"],
-    deps = ["//loader/storage"],
+    srcs = [
+        "allowed_addresses.cc",
+        "allowed_storage.cc",
+    ],
+    hdrs = [
+        "allowed_addresses.h",
+        "allowed_storage.h",
+    ],
+    deps = [
+        "//loader/checkpoint:manifest",
+        "//loader/storage",
+    ],
 )
 
 cc_library(

@@ -14,6 +14,8 @@
 #include "loader/base/descriptor.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
+#include "loader/storage/address.h"
+#include "worker/allowed_addresses.h"
 
 namespace weightlift {
 namespace {
@@ -30,18 +32,27 @@ bool IsUnder(const Path& path, const Path& folder) {
 // of what is there. As links can change meanwhile, it then checks what the kernel really opened.
 class AllowedStorage final : public Storage {
  public:
-  AllowedStorage(std::unique_ptr<Storage> inner, std::vector<Path> prefixes)
-      : inner_(std::move(inner)), prefixes_(std::move(prefixes)) {}
+  AllowedStorage(std::unique_ptr<Storage> inner, std::vector<Path> prefixes,
+                 std::vector<std::string> addresses)
+      : inner_(std::move(inner)),
+        prefixes_(std::move(prefixes)),
+        addresses_(std::move(addresses)) {}
+
+  absl::StatusOr<std::string> Pin(const std::string& path) override {
+    return IsAddress(path) ? AtAddress(path, &Storage::Pin) : path;
+  }
 
   absl::StatusOr<EntryKind> Stat(const std::string& path) override {
-    return WhilePinned(path, &Storage::Stat);
+    return IsAddress(path) ? AtAddress(path, &Storage::Stat) : WhilePinned(path, &Storage::Stat);
   }
 
   absl::StatusOr<std::vector<std::string>> List(const std::string& folder) override {
-    return WhilePinned(folder, &Storage::List);
+    return IsAddress(folder) ? AtAddress(folder, &Storage::List)
+                             : WhilePinned(folder, &Storage::List);
   }
 
   absl::StatusOr<std::unique_ptr<File>> Open(const std::string& path) override {
+    if (IsAddress(path)) return AtAddress(path, &Storage::Open);
     WL_RETURN_IF_ERROR(Resolve(path).status());
     WL_ASSIGN_OR_RETURN(std::unique_ptr<File> file, inner_->Open(path));
     WL_ASSIGN_OR_RETURN(const std::string real, file->RealPath());
@@ -67,8 +78,7 @@ class AllowedStorage final : public Storage {
   }
 
   absl::Status Denied(const std::string& path, const Path& link_target = {}) const {
-    std::vector<std::string> allowed;
-    allowed.reserve(prefixes_.size());
+    std::vector<std::string> allowed = addresses_;
     for (const Path& prefix : prefixes_) allowed.push_back(prefix);
     return absl::PermissionDeniedError(absl::StrCat(
         Printable(path),
@@ -119,6 +129,14 @@ class AllowedStorage final : public Storage {
     return at;
   }
 
+  template <typename T>
+  absl::StatusOr<T> AtAddress(const std::string& address,
+                              absl::StatusOr<T> (Storage::*call)(const std::string&)) {
+    const auto covers = [&](const std::string& prefix) { return IsUnderAddress(address, prefix); };
+    if (std::ranges::none_of(addresses_, covers)) return Denied(WithoutSecrets(address));
+    return (*inner_.*call)(address);
+  }
+
   // Makes a call on whatever `path` leads to now, even if it comes to lead elsewhere.
   template <typename T>
   absl::StatusOr<T> WhilePinned(const std::string& path,
@@ -144,6 +162,7 @@ class AllowedStorage final : public Storage {
 
   const std::unique_ptr<Storage> inner_;
   const std::vector<Path> prefixes_;
+  const std::vector<std::string> addresses_;
 };
 
 }  // namespace
@@ -154,14 +173,20 @@ absl::StatusOr<std::unique_ptr<Storage>> NewAllowedStorage(
     return absl::InvalidArgumentError("give --allow a folder that the worker may read");
   }
   std::vector<Path> resolved;
+  std::vector<std::string> addresses;
   for (const std::string& prefix : prefixes) {
+    if (IsAddress(prefix)) {
+      WL_ASSIGN_OR_RETURN(addresses.emplace_back(), ParseAddressPrefix(prefix));
+      continue;
+    }
     std::error_code error;
     resolved.push_back(std::filesystem::canonical(prefix, error));
     if (!error) continue;
     return absl::Status(absl::ErrnoToStatusCode(error.value()),
                         absl::StrCat("--allow ", Quote(prefix), ": ", error.message()));
   }
-  return std::make_unique<AllowedStorage>(std::move(inner), std::move(resolved));
+  return std::make_unique<AllowedStorage>(std::move(inner), std::move(resolved),
+                                          std::move(addresses));
 }
 
 }  // namespace weightlift

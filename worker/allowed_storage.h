@@ -9,10 +9,10 @@
 
 namespace weightlift {
 
-// Confines `inner`, which is this machine's file systems, to what lies under one of `prefixes`, by
+// Confines `inner` to what lies under one of `prefixes`, by
 // whole components and after resolving links in both. Any other path is PERMISSION_DENIED, whether
-// or not it exists, and a relative one is INVALID_ARGUMENT. There must be a prefix, and each must
-// exist; they are resolved once, now.
+// or not it exists, and a relative one is INVALID_ARGUMENT. There must be a prefix, and each that
+// is not an address must exist; they are resolved once, now.
 absl::StatusOr<std::unique_ptr<Storage>> NewAllowedStorage(
     std::unique_ptr<Storage> inner, const std::vector<std::string>& prefixes);
 

@@ -6,6 +6,7 @@
 #include "loader/checkpoint/scan.h"
 #include "loader/checkpoint/testing.h"
 #include "loader/storage/local_storage.h"
+#include "worker/allowed_addresses.h"
 
 namespace weightlift {
 namespace {
@@ -37,6 +38,29 @@ class RacedStorage final : public Storage {
   std::function<void()> race_;
   std::unique_ptr<Storage> inner_ = NewLocalStorage();
 };
+
+TEST(AllowedAddresses, GoByWholeComponents) {
+  const auto covers = [](const char* prefix, const char* address) {
+    return IsUnderAddress(address, ParseAddressPrefix(prefix).value());
+  };
+  EXPECT_TRUE(covers("s3://b/in/", "s3://b/in"));
+  EXPECT_TRUE(covers("s3://b/in", "s3://b/in/a..b/c@d"));
+  EXPECT_TRUE(covers("gs://", "gs://any/thing"));
+  EXPECT_TRUE(covers("hf://org/model/sub", "hf://org/model@refs%2Fpr%2F1/sub/file"));
+  EXPECT_TRUE(covers("hf://org", "hf://org/model@main"));
+  EXPECT_FALSE(covers("s3://b/in", "s3://b/in2"));
+  EXPECT_FALSE(covers("s3://b/in", "gs://b/in"));
+  EXPECT_FALSE(covers("hf://org/model/sub", "hf://org/model/sub@x/file"));
+  EXPECT_FALSE(covers("hf://org", "hf://org@main/file"));
+  for (const char* rest : {".b/x", ":1/x", "@b/x", "/../x", "/%2E./x", "/..%2fx", "/..\\x",
+                           "/..;/x", "/%252e%252e/x", "/.\t./x", "/x?y"}) {
+    EXPECT_FALSE(covers("https://a", absl::StrCat("https://a", rest).c_str())) << rest;
+  }
+  for (const char* prefix :
+       {"hf://org/model@main", "https://a/b?c", "https://u:p@a", "s3://b/.."}) {
+    EXPECT_THAT(ParseAddressPrefix(prefix), IsError(absl::StatusCode::kInvalidArgument, "--allow"));
+  }
+}
 
 class AllowedStorageTest : public testing::Test {
  protected:

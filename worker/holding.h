@@ -40,7 +40,9 @@ struct Host {
   Destinations destinations;
 
   const std::string& CheckpointOf(const internal::LoadRecord& record) const {
-    return own_checkpoint.empty() ? record.request().spec().checkpoint() : own_checkpoint;
+    const std::string& named = record.request().spec().checkpoint();
+    if (!own_checkpoint.empty() && own_checkpoint != named) return own_checkpoint;
+    return record.pinned_checkpoint().empty() ? named : record.pinned_checkpoint();
   }
 };
 

@@ -84,6 +84,7 @@ void Part::Handle(std::shared_ptr<const Command> command) {
         if (const auto& workers = command->commit().workers(); !workers.empty()) {
           *record_.mutable_workers() = workers;
         }
+        record_.set_overflowed(command->commit().overflowed());
         residence_->Commit();
         break;
       case Command::kDrop:

@@ -85,9 +85,11 @@ absl::Status Part::Scan(const internal::LoadRecord& record) {
     *scanned.mutable_not_found() = ToError(found.status());
   } else {
     WL_RETURN_IF_ERROR(found.status());
-    WL_ASSIGN_OR_RETURN(
-        *scanned.mutable_family_rules(),
-        FamilyRulesFor(*host_.storage, host_.CheckpointOf(record), spec, found->manifest));
+    WL_ASSIGN_OR_RETURN(*scanned.mutable_family_rules(),
+                        FamilyRulesFor(*host_.storage, found->checkpoint, spec, found->manifest));
+    if (host_.CheckpointOf(record) == spec.checkpoint() && found->checkpoint != spec.checkpoint()) {
+      scanned.set_pinned_checkpoint(found->checkpoint);
+    }
     scanned.set_manifest(EncodeManifest(found->manifest));
     for (const std::string& warning : found->warnings) scanned.add_warnings(Printable(warning));
     scanned.set_fingerprint(found->fingerprint);

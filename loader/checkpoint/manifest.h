@@ -22,6 +22,8 @@ struct StoredFile {
   // What a worker compares its own copy with: see verify.h.
   std::string identity;
   uint64_t header_hash = 0;
+  // As File::remote, where it was scanned.
+  bool remote = false;
 };
 
 // A box of a tensor, stored row-major and contiguous. Never empty, and a whole number of bytes.

@@ -38,6 +38,7 @@ std::string EncodeManifest(const Manifest& manifest) {
     out.set_header_bytes(file.header_bytes);
     out.set_identity(file.identity);
     out.set_header_hash(file.header_hash);
+    out.set_remote(file.remote);
   }
   std::string encoded;
   AppendDelimited(message, encoded);
@@ -79,7 +80,8 @@ absl::StatusOr<Manifest> DecodeManifest(std::string_view encoded) {
                      .size = file.size(),
                      .header_bytes = file.header_bytes(),
                      .identity = std::string(file.identity()),
-                     .header_hash = file.header_hash()});
+                     .header_hash = file.header_hash(),
+                     .remote = file.remote()});
   }
   std::vector<StoredTensor> tensors;
   tensors.reserve(message.tensors());

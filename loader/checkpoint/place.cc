@@ -9,6 +9,7 @@
 #include "loader/checkpoint/header.h"
 #include "loader/checkpoint/messages.h"
 #include "loader/checkpoint/names.h"
+#include "loader/storage/address.h"
 
 namespace weightlift {
 namespace {
@@ -19,17 +20,12 @@ absl::Status WithCure(const absl::Status& status, std::string_view if_not_found)
 }
 
 std::string CureForMissingPath(Storage& storage, const std::string& path) {
-  if (absl::StrContains(path, "://")) {
-    return "; a local path is needed, not a URL: download the checkpoint first";
-  }
+  if (IsAddress(path)) return "";
   const size_t slash = path.find('/');
   if (std::ranges::count(path, '/') <= 1 && absl::ascii_isalnum(path[0]) &&
       !absl::StrContains(path, ".safetensors") && !path.ends_with('/') &&
       !storage.Stat(path.substr(0, slash)).ok()) {
-    return absl::StrCat(
-        "; a local path is needed: if this is a Hugging Face model id, run `hf "
-        "download ",
-        Printable(path), "` and give the folder that it prints");
+    return absl::StrCat("; if this is a Hugging Face model id, write hf://", Printable(path));
   }
   if (path.starts_with('~')) return "; write the home folder in full, as '~' was not expanded";
   return "; check the path, and that the download has finished";
@@ -80,7 +76,7 @@ absl::StatusOr<Place> FolderPlace(Storage& storage, const std::string& folder) {
 absl::StatusOr<Place> FindPlace(Storage& storage, const std::string& checkpoint) {
   if (checkpoint.empty()) return Refusal("the checkpoint's path is empty; give a file or a folder");
   std::string path = checkpoint;
-  while (path.size() > 1 && path.ends_with('/')) path.pop_back();
+  while (path.size() > 1 && path.ends_with('/') && !path.ends_with("://")) path.pop_back();
   const absl::StatusOr<EntryKind> kind = storage.Stat(path);
   if (!kind.ok()) return WithCure(kind.status(), CureForMissingPath(storage, checkpoint));
   if (*kind == EntryKind::kFile) {
@@ -97,7 +93,7 @@ absl::StatusOr<Place> FindPlace(Storage& storage, const std::string& checkpoint)
 
 absl::StatusOr<std::unique_ptr<File>> OpenWithCure(Storage& storage, const std::string& path) {
   absl::StatusOr<std::unique_ptr<File>> file = storage.Open(path);
-  if (file.ok()) return file;
+  if (file.ok() || IsAddress(path)) return file;
   return WithCure(file.status(),
                   "; the checkpoint is incomplete: finish the download, or copy it again following "
                   "links (cp -L)");

@@ -40,6 +40,7 @@ absl::Status ScanFile(Storage& storage, const std::string& folder, const ScanOpt
   stored.header_bytes = header.bytes;
   stored.identity = file->identity();
   stored.header_hash = header.hash;
+  stored.remote = file->remote();
   if (const auto path = file->RealPath(); path.ok() && !file->stamp().empty()) {
     sighting.version = absl::StrCat(path->size(), ":", *path, file->stamp());
   }
@@ -83,8 +84,9 @@ std::string FingerprintOf(const Manifest& manifest, std::span<const Sighting> si
 
 }  // namespace
 
-absl::StatusOr<Scan> ScanCheckpoint(Storage& storage, const std::string& checkpoint,
+absl::StatusOr<Scan> ScanCheckpoint(Storage& storage, const std::string& named,
                                     const ScanOptions& options) {
+  WL_ASSIGN_OR_RETURN(std::string checkpoint, storage.Pin(named));
   WL_ASSIGN_OR_RETURN(Selection selection, SelectFiles(storage, checkpoint, options.variant));
   std::vector<std::string> warnings = std::move(selection.warnings);
   std::vector<StoredFile> files(selection.files.size());
@@ -103,8 +105,8 @@ absl::StatusOr<Scan> ScanCheckpoint(Storage& storage, const std::string& checkpo
   CacheTally cache;
   for (const Sighting& sighting : sightings) cache.Add(sighting.cache);
   std::string fingerprint = FingerprintOf(*manifest, sightings);
-  return Scan{*std::move(manifest), std::move(warnings), cache.shared(), cache.cached(),
-              std::move(fingerprint)};
+  return Scan{*std::move(manifest), std::move(warnings),    cache.shared(),
+              cache.cached(),       std::move(fingerprint), std::move(checkpoint)};
 }
 
 }  // namespace weightlift

@@ -28,12 +28,14 @@ struct Scan {
   // Equal for scans that found the same tensors in files with the same paths and stamps. Empty if a
   // file has no stamp.
   std::string fingerprint;
+  // What was scanned, after Storage::Pin. All that follows must use this.
+  std::string checkpoint;
 };
 
-// `checkpoint` is a safetensors file, an index, or a folder that holds either. Nothing but headers
-// is read. A bad checkpoint is
-// a refusal (see status.h) whose message names the file, the cause and the cure.
-absl::StatusOr<Scan> ScanCheckpoint(Storage& storage, const std::string& checkpoint,
+// `named` is a safetensors file, an index, or a folder that holds either. Nothing but headers is
+// read. A bad checkpoint is a refusal (see status.h) whose message names the file, the cause and
+// the cure.
+absl::StatusOr<Scan> ScanCheckpoint(Storage& storage, const std::string& named,
                                     const ScanOptions& options);
 
 }  // namespace weightlift

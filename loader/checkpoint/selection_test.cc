@@ -140,11 +140,9 @@ TEST_F(Folder, UnreadableFile) {
   ExpectRefused({"model.safetensors", "read access"});
 }
 
-TEST_F(Folder, UrlOrModelIdNeedsALocalPath) {
-  for (const char* path : {"https://example.invalid/m.safetensors", "some-org/some-model"}) {
-    EXPECT_THAT(ScanCheckpoint(*storage_, path, {}),
-                IsError(absl::StatusCode::kNotFound, "a local path is needed"));
-  }
+TEST_F(Folder, AModelIdIsPointedToItsAddress) {
+  EXPECT_THAT(ScanCheckpoint(*storage_, "some-org/some-model", {}),
+              IsError(absl::StatusCode::kNotFound, "hf://some-org/some-model"));
 }
 
 TEST_F(Indexed, DecidesWhatLoads) {

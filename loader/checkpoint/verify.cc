@@ -33,6 +33,13 @@ absl::Status Differs(const File& file, std::string_view how) {
 }
 
 absl::Status Verify(const File& file, const StoredFile& stored) {
+  // Samples can tell copies apart, but not two versions of one object that differ elsewhere.
+  if (file.remote() && !HasScannedIdentity(file, stored) &&
+      stored.identity.starts_with(file.path() + '\n')) {
+    return absl::DataLossError(absl::StrCat(
+        Printable(file.path()),
+        " was replaced after its header was read; load it when nothing is writing to it"));
+  }
   if (file.size() != stored.size) {
     return Differs(file, absl::StrCat("its size is ", file.size(), " bytes, not ", stored.size));
   }

@@ -10,6 +10,8 @@ namespace weightlift {
 namespace {
 
 constexpr std::chrono::seconds kSlowRead(2);
+// An object store's connections are slow one by one, and its reads can be given up.
+constexpr std::chrono::seconds kSlowRemoteRead(20);
 // What a core's own cache holds, with room for the destination.
 constexpr uint64_t kSliceBytes = 256 * kKiB;
 
@@ -26,6 +28,7 @@ Lane::Lane(const PipelineArgs& args, std::span<std::byte> staging, NextBlock nex
     slots_.push_back({.memory = &staging[at]});
     slots_.back().tickets.resize(copies_.size());
   }
+  if (args.weights.plan().plan().remote()) depth_ = static_cast<int>(slots_.size());
 }
 
 absl::Status Lane::Run() {
@@ -81,6 +84,7 @@ absl::Status Lane::StartRead(Block block, Route route) {
   }
   if (reads_ == nullptr) {
     reads_ = args_.storage.NewQueue(static_cast<int>(slots_.size()), args_.fallbacks);
+    abort_.emplace(args_.stop, [queue = reads_.get()] { queue->Abort(); });
   }
   ++reading_;
   slots_[slot].submitted = std::chrono::steady_clock::now();
@@ -90,7 +94,8 @@ absl::Status Lane::StartRead(Block block, Route route) {
 absl::Status Lane::FinishRead() {
   WL_ASSIGN_OR_RETURN(const int slot, reads_->Wait());
   --reading_;
-  const bool quick = std::chrono::steady_clock::now() - slots_[slot].submitted < kSlowRead;
+  const auto took = std::chrono::steady_clock::now() - slots_[slot].submitted;
+  const bool quick = took < (args_.weights.plan().plan().remote() ? kSlowRemoteRead : kSlowRead);
   depth_ = std::clamp(quick ? 2 * depth_ : depth_ - 1, 1, static_cast<int>(slots_.size()));
   return StartCopies(slot);
 }

@@ -9,6 +9,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <stop_token>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -64,6 +65,7 @@ class Lane {
   ReadCounts counts_;
   // Made on first use. They come last, since what is in flight refers to the slots.
   std::unique_ptr<ReadQueue> reads_;
+  std::optional<std::stop_callback<std::function<void()>>> abort_;
   std::vector<std::unique_ptr<CopyQueue>> copies_;
 };
 

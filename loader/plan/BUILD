@@ -105,6 +105,7 @@ cc_library(
     deps = [
         ":plan",
         "//loader/layout:rules",
+        "//loader/storage:address",
         "//proto:load",
     ],
 )

@@ -42,11 +42,11 @@ bool BlockStream::Refill() {
     if (next.empty()) {
       if (next_source_ == sources.size()) return false;
       source_ = &sources[next_source_++];
-      ranges_ = WantedRanges(host_.PutsOf(*source_));
+      ranges_ = WantedRanges(host_.PutsOf(*source_), host_.plan().max_gap());
       continue;
     }
     const uint64_t begin = source_->offset + next.begin;
-    const bool joins = file_ == source_->file && begin - pending_.end <= kMaxGap;
+    const bool joins = file_ == source_->file && begin - pending_.end <= host_.plan().max_gap();
     pending_ = {.begin = joins ? pending_.end : begin, .end = source_->offset + next.end};
     file_ = source_->file;
   }

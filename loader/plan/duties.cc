@@ -18,9 +18,9 @@ bool IsWantedBy(const Portion& portion, uint32_t host) {
   return std::ranges::binary_search(portion.want->hosts, host);
 }
 
-uint64_t BytesToRead(std::span<const Portion> portions) {
+uint64_t BytesToRead(const Plan& plan, std::span<const Portion> portions) {
   uint64_t bytes = 0;
-  for (const Range& range : RangesToRead(portions)) bytes += range.size();
+  for (const Range& range : RangesToRead(portions, plan.max_gap())) bytes += range.size();
   return bytes;
 }
 
@@ -39,7 +39,7 @@ class Division {
          block = plan_.NextWithSource(block + 1)) {
       const std::vector<Portion> portions = wants_.In(block);
       if (portions.empty()) continue;
-      choices_.push_back({block, BytesToRead(portions), FreedomOf(block, portions)});
+      choices_.push_back({block, BytesToRead(plan_.plan(), portions), FreedomOf(block, portions)});
       total += choices_.back().bytes;
     }
     const uint64_t share = CeilDiv(total, std::max<uint64_t>(Readers(), 1));

@@ -8,7 +8,6 @@
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
 #include "loader/base/text.h"
-#include "loader/plan/wanted_ranges.h"
 
 namespace weightlift {
 namespace {
@@ -37,6 +36,7 @@ absl::StatusOr<Plan> Plan::Create(std::shared_ptr<const Manifest> manifest, Shar
   plan.sharding_ = std::move(sharding);
   plan.hosts_ = std::move(hosts);
   plan.options_ = options;
+  plan.remote_ = std::ranges::any_of(plan.manifest_->files(), &StoredFile::remote);
   plan.FindSources();
   plan.FindSequels();
   if (plan.straddles_ && options.staging_bytes < kStagingToStraddle) {
@@ -80,7 +80,7 @@ void Plan::FindSequels() {
     const Source& next = sources_[i + 1];
     Form& form = forms_[sources_[i].form];
     const uint64_t distance = next.offset - sources_[i].offset;
-    if (next.file != sources_[i].file || distance - form.bytes > kMaxGap) continue;
+    if (next.file != sources_[i].file || distance - form.bytes > max_gap()) continue;
     const auto [known, is_new] =
         known_sequels.try_emplace({sources_[i].form, next.form, distance}, form.sequels.size());
     if (is_new) form.sequels.push_back({.form = next.form, .distance = distance});

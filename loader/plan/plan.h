@@ -11,6 +11,7 @@
 #include "loader/device/device_kind.h"
 #include "loader/layout/casting.h"
 #include "loader/layout/sharding.h"
+#include "loader/plan/wanted_ranges.h"
 
 namespace weightlift {
 
@@ -89,6 +90,10 @@ class Plan {
   // By file, then by offset.
   const std::vector<Source>& sources() const { return sources_; }
 
+  // Whether the files are in an object store, and the widest gap that a read runs across.
+  bool remote() const { return remote_; }
+  uint64_t max_gap() const { return remote_ ? kMaxRemoteGap : kMaxGap; }
+
   // Whether an element that is cast can lie across the end of a page, and so of a block.
   bool straddles() const { return straddles_; }
 
@@ -107,6 +112,7 @@ class Plan {
   std::vector<Form> forms_;
   std::vector<std::vector<uint32_t>> forms_of_cut_;
   std::vector<Source> sources_;
+  bool remote_ = false;
   bool straddles_ = false;
 };
 

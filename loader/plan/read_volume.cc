@@ -9,7 +9,7 @@ uint64_t GapAfter(const Plan& plan, std::span<const Range> hulls, uint32_t index
   end += sources[index].offset;
   for (const Plan::Source& next : sources.subspan(index + 1)) {
     const uint64_t gap = next.offset + hulls[next.form].begin - end;
-    if (next.file != sources[index].file || gap > kMaxGap) break;
+    if (next.file != sources[index].file || gap > plan.max_gap()) break;
     if (!hulls[next.form].empty()) return gap;
   }
   return 0;
@@ -24,7 +24,7 @@ uint64_t ReadVolume(const Plan& plan, std::span<const std::vector<Put>> puts) {
   for (size_t form = 0; form < forms.size(); ++form) {
     if (puts[form].empty()) continue;
     Range& hull = hulls[form];
-    WantedRanges ranges(puts[form]);
+    WantedRanges ranges(puts[form], plan.max_gap());
     for (Range range = ranges.Next(); !range.empty(); range = ranges.Next()) {
       hull = {.begin = hull.empty() ? range.begin : hull.begin, .end = range.end};
       bytes += forms[form].uses * range.size();
@@ -36,7 +36,7 @@ uint64_t ReadVolume(const Plan& plan, std::span<const std::vector<Put>> puts) {
     for (const auto& [next, distance, sources] : forms[form].sequels) {
       if (!hulls[next].empty()) {
         bytes += sources.size() * GapAfter(plan, hulls, sources.front(), end);
-      } else if (distance + forms[next].bytes - end <= kMaxGap) {
+      } else if (distance + forms[next].bytes - end <= plan.max_gap()) {
         for (const uint32_t source : sources) bytes += GapAfter(plan, hulls, source, end);
       }
     }

@@ -35,7 +35,8 @@ absl::StatusOr<std::optional<Resident>> ResidentOf(std::shared_ptr<const Manifes
   WL_ASSIGN_OR_RETURN(const Plan plan, PlanOfRecord(std::move(manifest), lending.record()));
   return Resident{.sharding = plan.sharding(),
                   .hosts = plan.hosts(),
-                  .lends = {lending.lends().begin(), lending.lends().end()}};
+                  .lends = {lending.lends().begin(), lending.lends().end()},
+                  .overflowed = lending.record().overflowed()};
 }
 
 }  // namespace weightlift

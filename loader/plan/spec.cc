@@ -11,6 +11,7 @@
 #include "loader/layout/apply.h"
 #include "loader/layout/rules.h"
 #include "loader/plan/host_plan.h"
+#include "loader/storage/address.h"
 
 namespace weightlift {
 
@@ -27,6 +28,11 @@ absl::StatusOr<v1::Layout> LayoutOf(const v1::LoadSpec& spec, const v1::Layout& 
 
 absl::Status CheckSpec(const v1::LoadSpec& spec) {
   if (spec.checkpoint().empty()) return absl::InvalidArgumentError("no checkpoint is named");
+  if (const std::string shown = WithoutSecrets(spec.checkpoint()); shown != spec.checkpoint()) {
+    return Refusal("the address of ", Printable(shown),
+                   " has a query or a password, which a coordinator may not "
+                   "get; give the workers credentials, or load it without the service");
+  }
   if (const std::string& strategy = spec.strategy();
       !strategy.empty() && strategy != "auto" && strategy != "local" && strategy != "exchange") {
     return absl::InvalidArgumentError(

@@ -17,9 +17,9 @@ namespace {
 // Reads that come to no more than this many times the bytes count as reading them once.
 constexpr double kOnce = 1.02;
 
-double BytesWanted(std::span<const Put> puts) {
+double BytesWanted(const Plan& plan, std::span<const Put> puts) {
   uint64_t bytes = 0;
-  WantedRanges ranges(puts);
+  WantedRanges ranges(puts, plan.max_gap());
   for (Range range = ranges.Next(); !range.empty(); range = ranges.Next()) bytes += range.size();
   return static_cast<double>(bytes);
 }
@@ -41,12 +41,12 @@ absl::StatusOr<bool> ReadsOverlap(const Plan& plan, std::span<const uint32_t> ho
     WL_ASSIGN_OR_RETURN(const HostPlan part, HostPlan::Create(plan, host));
     for (Form& form : forms) {
       const std::span<const Put> puts = part.PutsOf(*form.source);
-      apart += form.uses * BytesWanted(puts);
+      apart += form.uses * BytesWanted(plan, puts);
       form.puts.insert(form.puts.end(), puts.begin(), puts.end());
     }
   }
   double together = 0;
-  for (const Form& form : forms) together += form.uses * BytesWanted(form.puts);
+  for (const Form& form : forms) together += form.uses * BytesWanted(plan, form.puts);
   return apart > kOnce * together;
 }
 
@@ -83,7 +83,7 @@ absl::StatusOr<std::vector<bool>> ThroughCache(const Plan& plan, const v1::Repor
                                                std::span<const HostSituation> hosts,
                                                const LocalReads& reads) {
   std::vector<bool> through_cache(hosts.size());
-  if (reads.IsOnce(reads.all)) return through_cache;
+  if (plan.remote() || reads.IsOnce(reads.all)) return through_cache;
   std::map<std::string_view, std::vector<uint32_t>> machines;
   for (uint32_t host = 0; host < hosts.size(); ++host) {
     if (!hosts[host].machine.empty()) machines[hosts[host].machine].push_back(host);

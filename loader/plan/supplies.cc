@@ -29,10 +29,11 @@ bool SamePlace(const Piece& a, const Piece& b) {
 }
 
 // Whether what is held can give what is wanted, bit for bit.
-bool CanLend(const Plan& plan, uint32_t target, const Sharding& resident, const Target& held) {
+bool CanLend(const Plan& plan, uint32_t target, const Resident& resident, const Target& held) {
   const StoredTensor& wanted = plan.TensorOf(target);
   const StoredTensor& has = held.In(plan.manifest());
-  const Cast cast = CastBetween(has.dtype, resident.cuts[held.cut].dtype);
+  const Cast cast = CastBetween(has.dtype, resident.sharding.cuts[held.cut].dtype);
+  if (resident.overflowed && !cast.none()) return false;
   return CanRebuild(cast, plan.CastOf(target)) && wanted.shape == has.shape &&
          std::ranges::equal(wanted.pieces, has.pieces, SamePlace);
 }
@@ -51,8 +52,7 @@ Supplies::Supplies(const Plan& plan, const std::optional<Resident>& resident)
   std::vector<uint64_t> bits(cuts);  // Of one stored element of each tensor of the kind.
   for (uint32_t target = 0; target < plan.sharding().targets.size(); ++target) {
     const Target* held = held_by_tensor[plan.sharding().targets[target].tensor];
-    if (resident.has_value() && held != nullptr &&
-        CanLend(plan, target, resident->sharding, *held)) {
+    if (resident.has_value() && held != nullptr && CanLend(plan, target, *resident, *held)) {
       bits[kinds_.emplace_back(held->cut)] += DTypeBits(plan.TensorOf(target).dtype);
     } else {
       kinds_.push_back(cuts);

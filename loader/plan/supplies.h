@@ -16,6 +16,8 @@ struct Resident {
   std::vector<HostShape> hosts;
   // By host.
   std::vector<bool> lends;
+  // Then it lends nothing that it has cast, so that the new load finds the overflow too.
+  bool overflowed = false;
 };
 
 // Whether weights that were cast by `held` can stand in for the stored bytes of a load that casts

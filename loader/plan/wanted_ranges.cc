@@ -2,9 +2,9 @@
 
 namespace weightlift {
 
-WantedRanges::WantedRanges(std::span<const Put> puts) {
+WantedRanges::WantedRanges(std::span<const Put> puts, uint64_t max_gap) : max_gap_(max_gap) {
   sources_.reserve(puts.size());
-  for (const Put& put : puts) sources_.push_back(Bridged(put.copy, kMaxGap));
+  for (const Put& put : puts) sources_.push_back(Bridged(put.copy, max_gap));
 }
 
 Range WantedRanges::Next() {
@@ -18,7 +18,7 @@ Range WantedRanges::Next() {
     position_ = range.end;
     for (const StridedCopy& source : sources_) {
       const Range run = NextRun(source, range.end);
-      if (!run.empty() && run.begin - range.end <= kMaxGap) range.end = run.end;
+      if (!run.empty() && run.begin - range.end <= max_gap_) range.end = run.end;
     }
   } while (range.end != position_);
   return range;

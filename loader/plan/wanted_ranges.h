@@ -13,6 +13,8 @@ namespace weightlift {
 // Reads run across gaps up to this size, which cost about as much as starting another read. It is
 // more than two pages, so ranges that direct I/O rounds outwards never overlap.
 inline constexpr uint64_t kMaxGap = 64 * kKiB;
+// The same for an object store, where a request takes as long to start as this does to arrive.
+inline constexpr uint64_t kMaxRemoteGap = kMiB;
 
 // A copy to one of a host's devices.
 struct Put {
@@ -26,13 +28,14 @@ struct Put {
 class WantedRanges {
  public:
   WantedRanges() = default;
-  explicit WantedRanges(std::span<const Put> puts);
+  WantedRanges(std::span<const Put> puts, uint64_t max_gap);
 
-  // In rising order, more than kMaxGap apart. Empty after the last.
+  // In rising order, more than `max_gap` apart. Empty after the last.
   Range Next();
 
  private:
   std::vector<StridedCopy> sources_;
+  uint64_t max_gap_ = 0;
   uint64_t position_ = 0;
 };
 

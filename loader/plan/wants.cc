@@ -4,7 +4,6 @@
 
 #include "absl/log/check.h"
 #include "loader/plan/fills.h"
-#include "loader/plan/wanted_ranges.h"
 
 namespace weightlift {
 namespace {
@@ -98,14 +97,14 @@ std::vector<Portion> Wants::In(uint64_t block) const {
   return portions;
 }
 
-std::vector<Range> RangesToRead(std::span<const Portion> portions) {
+std::vector<Range> RangesToRead(std::span<const Portion> portions, uint64_t max_gap) {
   std::vector<Range> runs;
   for (const Portion& portion : portions) {
     if (portion.copy.contiguous()) {
       runs.push_back(portion.copy.SourceHull());
       continue;
     }
-    const StridedCopy bridged = Bridged(portion.copy, kMaxGap);
+    const StridedCopy bridged = Bridged(portion.copy, max_gap);
     for (Range run = NextRun(bridged, 0); !run.empty(); run = NextRun(bridged, run.end)) {
       runs.push_back(run);
     }
@@ -113,7 +112,7 @@ std::vector<Range> RangesToRead(std::span<const Portion> portions) {
   std::ranges::sort(runs, {}, &Range::begin);
   std::vector<Range> ranges;
   for (const Range& run : runs) {
-    if (ranges.empty() || run.begin > ranges.back().end + kMaxGap) ranges.push_back(run);
+    if (ranges.empty() || run.begin > ranges.back().end + max_gap) ranges.push_back(run);
     ranges.back().end = std::max(ranges.back().end, run.end);
   }
   return ranges;

@@ -70,7 +70,7 @@ class Wants {
   mutable absl::node_hash_map<std::pair<uint32_t, uint32_t>, std::vector<Want>> by_form_and_kind_;
 };
 
-// What to read of a block for these portions: rising, and more than kMaxGap apart.
-std::vector<Range> RangesToRead(std::span<const Portion> portions);
+// What to read of a block for these portions: rising, and more than `max_gap` apart.
+std::vector<Range> RangesToRead(std::span<const Portion> portions, uint64_t max_gap);
 
 }  // namespace weightlift

@@ -71,7 +71,7 @@ absl::StatusOr<std::string> EmitLayout(Storage& storage, const std::string& chec
                                        const v1::LoadSpec& spec) {
   WL_ASSIGN_OR_RETURN(const Scan scan, ScanFor(storage, checkpoint, spec));
   WL_ASSIGN_OR_RETURN(const v1::Layout family_rules,
-                      FamilyRulesFor(storage, checkpoint, spec, scan.manifest));
+                      FamilyRulesFor(storage, scan.checkpoint, spec, scan.manifest));
   WL_ASSIGN_OR_RETURN(const v1::Layout layout, LayoutOf(spec, family_rules));
   return FormatLayout(layout);
 }
@@ -84,7 +84,7 @@ absl::StatusOr<v1::Report> DryRun(Storage& storage, const std::string& checkpoin
   }
   WL_ASSIGN_OR_RETURN(Scan scan, ScanFor(storage, checkpoint, spec));
   WL_ASSIGN_OR_RETURN(const v1::Layout family_rules,
-                      FamilyRulesFor(storage, checkpoint, spec, scan.manifest));
+                      FamilyRulesFor(storage, scan.checkpoint, spec, scan.manifest));
   WL_ASSIGN_OR_RETURN(const Plan plan,
                       MakePlan(std::make_shared<const Manifest>(std::move(scan.manifest)), spec,
                                std::vector(hosts, shape), {}, family_rules));

@@ -49,6 +49,11 @@ class File {
   // Whether it lies on storage that other machines use too, so that their reads add up there.
   virtual bool shared() const { return false; }
 
+  // Whether each read is a request to a server, so that reads should be large and many at once.
+  // Then `identity` is its path, a newline and its version, and no read gets bytes of another
+  // version.
+  virtual bool remote() const { return false; }
+
   // An estimate of how much of it is in this machine's memory, from 0 to 1.
   virtual double CachedShare() const { return 0; }
 
@@ -79,6 +84,9 @@ class ReadQueue {
   // Waits for a read, of which at least one is in flight, and returns its tag. Errors are those of
   // File::Read; after one, the queue is only good for destruction.
   virtual absl::StatusOr<int> Wait() = 0;
+
+  // From any thread: Wait is to fail from now on, where the reads in flight can be given up.
+  virtual void Abort() {}
 };
 
 enum class EntryKind : uint8_t { kFile, kFolder };
@@ -87,6 +95,9 @@ enum class EntryKind : uint8_t { kFile, kFolder };
 class Storage {
  public:
   virtual ~Storage() = default;
+
+  // The path that will go on meaning what `path` means now: a branch becomes its commit.
+  virtual absl::StatusOr<std::string> Pin(const std::string& path) { return path; }
 
   // NOT_FOUND (also for a link to nothing, and says so), PERMISSION_DENIED, or INVALID_ARGUMENT
   // for what is neither file nor folder.

@@ -4,12 +4,13 @@
 #include <mutex>
 
 #include "coordinator/requests.h"
+#include "loader/any_storage/any_storage.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/layout/rules.h"
 #include "loader/plan/spec.h"
 #include "loader/request/request.h"
-#include "loader/storage/local_storage.h"
+#include "loader/storage/address.h"
 #include "rpc/client.h"
 
 namespace weightlift {
@@ -38,7 +39,13 @@ PyObject* ParseBytesFunction(PyObject* /*module*/, PyObject* arguments) {
 PyObject* DefaultNameFunction(PyObject* /*module*/, PyObject* arguments) {
   std::string path;
   if (PyArg_ParseTuple(arguments, "O&", PathArgument, &path) == 0) return nullptr;
-  return ToPython(DefaultName(path));
+  return ToPython(DefaultName(WithoutSecrets(path)));
+}
+
+PyObject* WithoutSecretsFunction(PyObject* /*module*/, PyObject* arguments) {
+  std::string path;
+  if (PyArg_ParseTuple(arguments, "O&", PathArgument, &path) == 0) return nullptr;
+  return ToPython(Printable(WithoutSecrets(path)));
 }
 
 PyObject* CheckSpecFunction(PyObject* /*module*/, PyObject* arguments) {
@@ -92,10 +99,11 @@ PyObject* PlanFunction(PyObject* /*module*/, PyObject* arguments) {
   }
   return TextOf([=]() -> absl::StatusOr<std::string> {
     WL_ASSIGN_OR_RETURN(auto spec, FromJson<v1::LoadSpec>(json));
-    spec.set_checkpoint(Printable(path));
+    const std::string checkpoint = WithoutSecrets(path);
+    spec.set_checkpoint(Printable(checkpoint));
     WL_ASSIGN_OR_RETURN(const HostShape shape, HostShapeOf(devices));
-    return AsJson(
-        DryRun(*NewLocalStorage(), path, spec, std::min<uint64_t>(hosts, UINT32_MAX), shape));
+    return AsJson(DryRun(*NewAnyStorage(path), checkpoint, spec,
+                         std::min<uint64_t>(hosts, UINT32_MAX), shape));
   });
 }
 
@@ -197,6 +205,7 @@ PyObject* WatchLoadFunction(PyObject* /*module*/, PyObject* arguments) {
 bool AddRequests(PyObject* module) {
   static PyMethodDef functions[] = {MethodOf<ParseBytesFunction>("parse_bytes"),
                                     MethodOf<DefaultNameFunction>("default_name"),
+                                    MethodOf<WithoutSecretsFunction>("shown"),
                                     MethodOf<CheckSpecFunction>("check_spec"),
                                     MethodOf<LayoutFunction>("layout"),
                                     MethodOf<HostShapeFunction>("host_shape"),

@@ -8,11 +8,12 @@
 #include "coordinator/coordinator.h"
 #include "coordinator/model_view.h"
 #include "coordinator/server/job_server.h"
+#include "loader/any_storage/any_storage.h"
 #include "loader/base/clock.h"
 #include "loader/base/status.h"
 #include "loader/device/device_spec.h"
 #include "loader/request/request.h"
-#include "loader/storage/local_storage.h"
+#include "loader/storage/address.h"
 #include "worker/link/link.h"
 #include "worker/transport/peer_address.h"
 #include "worker/transport/socket_transport.h"
@@ -88,6 +89,8 @@ class Job final : public FillJob {
     v1::LoadRequest request;
     request.set_name("weights");
     WL_ASSIGN_OR_RETURN(*request.mutable_spec(), FromJson<v1::LoadSpec>(spec_json));
+    storage_ = NewAnyStorage(request.spec().checkpoint());
+    request.mutable_spec()->set_checkpoint(WithoutSecrets(request.spec().checkpoint()));
     for (uint32_t rank = 0; rank < options_.ranks; ++rank) request.add_workers(absl::StrCat(rank));
     WL_ASSIGN_OR_RETURN(internal::Boxes boxes, FromJson<internal::Boxes>(boxes_json));
 
@@ -138,7 +141,7 @@ class Job final : public FillJob {
   }
 
   const Options options_;
-  const std::unique_ptr<Storage> storage_ = NewLocalStorage();
+  std::unique_ptr<Storage> storage_;
   std::vector<std::unique_ptr<Device>> devices_;
   std::unique_ptr<Transport> transport_;
   std::unique_ptr<JobServer> server_;

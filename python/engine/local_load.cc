@@ -2,13 +2,14 @@
 
 #include <utility>
 
+#include "loader/any_storage/any_storage.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/checkpoint/verify.h"
 #include "loader/device/device_spec.h"
 #include "loader/pipeline/pipeline.h"
 #include "loader/plan/spec.h"
-#include "loader/storage/local_storage.h"
+#include "loader/storage/address.h"
 
 namespace weightlift {
 namespace {
@@ -22,12 +23,15 @@ v1::LoadSpec SpecOf(const LocalCheckpoint& checkpoint) {
 
 }  // namespace
 
-absl::StatusOr<LocalCheckpoint> LocalCheckpoint::Read(std::string path, const ScanOptions& options,
+absl::StatusOr<LocalCheckpoint> LocalCheckpoint::Read(const std::string& path,
+                                                      const ScanOptions& options,
                                                       const std::string& dtype) {
   if (path.empty()) return absl::InvalidArgumentError("no checkpoint is named");
-  WL_ASSIGN_OR_RETURN(Scan scan, ScanCheckpoint(*NewLocalStorage(), path, options));
+  std::shared_ptr<Storage> storage = NewAnyStorage(path);
+  WL_ASSIGN_OR_RETURN(Scan scan, ScanCheckpoint(*storage, WithoutSecrets(path), options));
   for (std::string& warning : scan.warnings) warning = Printable(warning);
-  LocalCheckpoint checkpoint{.path = std::move(path),
+  LocalCheckpoint checkpoint{.storage = std::move(storage),
+                             .path = std::move(scan.checkpoint),
                              .manifest = std::make_shared<const Manifest>(std::move(scan.manifest)),
                              .warnings = std::move(scan.warnings),
                              .fingerprint = std::move(scan.fingerprint),
@@ -58,7 +62,7 @@ absl::StatusOr<std::unique_ptr<LocalLoad>> LocalLoad::Prepare(const LocalCheckpo
   auto load = std::make_unique<LocalLoad>();
   WL_ASSIGN_OR_RETURN(load->plan, MakePlan(checkpoint.manifest, spec, {shape}, plan_options));
   WL_ASSIGN_OR_RETURN(load->host, HostPlan::Create(*load->plan, 0));
-  load->storage = NewLocalStorage();
+  load->storage = checkpoint.storage;
   WL_ASSIGN_OR_RETURN(load->files, OpenVerified(*load->storage, checkpoint.path,
                                                 *checkpoint.manifest, load->host->files()));
   for (const uint32_t i : load->host->files()) {

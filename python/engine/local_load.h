@@ -17,12 +17,14 @@ namespace weightlift {
 
 struct LocalCheckpoint {
   // `dtype` is as in v1::LoadSpec, and holds for every load of the result.
-  static absl::StatusOr<LocalCheckpoint> Read(std::string path, const ScanOptions& options,
+  static absl::StatusOr<LocalCheckpoint> Read(const std::string& path, const ScanOptions& options,
                                               const std::string& dtype);
 
   // What a load makes of one of the manifest's tensors.
   DType TypeOf(size_t tensor) const;
 
+  std::shared_ptr<Storage> storage;
+  // As in Scan::checkpoint.
   std::string path;
   std::shared_ptr<const Manifest> manifest;
   std::vector<std::string> warnings;
@@ -55,7 +57,7 @@ struct LocalLoad {
   // The first device's tensors, in file order. They share one region.
   absl::StatusOr<Loaded> RunWhole(const std::stop_token& stop);
 
-  std::unique_ptr<Storage> storage;
+  std::shared_ptr<Storage> storage;
   std::vector<std::unique_ptr<File>> files;
   std::vector<std::shared_ptr<Device>> devices;
   std::optional<Plan> plan;

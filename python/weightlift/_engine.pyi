@@ -101,6 +101,9 @@ def attach(
     """Name, version, device, global device, mesh and shards. The buffers hold the lease."""
 
 def parse_bytes(text: str, /) -> int: ...
+def shown(checkpoint: str, /) -> str:
+    """For messages, and without the secrets of an address."""
+
 def check_spec(spec: str, /) -> None:
     """ValueError for what is wrong with a v1.LoadSpec, whatever the checkpoint."""
 

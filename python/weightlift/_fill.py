@@ -7,7 +7,7 @@ import os
 import socket
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
 from weightlift import _arguments, _engine, _fill_kinds, _interrupts, _network
@@ -69,6 +69,10 @@ class Source:
     strategy: str = "auto"
     staging_bytes: int | str | None = None
 
+    @property
+    def shown(self) -> str:
+        return _engine.shown(os.fspath(self.path))
+
     def open(self) -> _engine.Checkpoint:
         path = os.fspath(self.path)
         return _engine.Checkpoint(path, self.variant or "", self.allow_trailing_bytes, "")
@@ -125,7 +129,7 @@ def scan(group: Group, source: Source) -> dict[str, Stored]:
     missing: list[FileNotFoundError] = []
 
     def look(rank: int) -> Any:
-        _engine.check_spec(_spec(source))
+        _engine.check_spec(_spec(replace(source, path=source.shown)))
         if group.rank != rank:
             return None
         try:
@@ -153,7 +157,7 @@ def one_version(group: Group, source: Source) -> Iterator[None]:
     before = share(group, fingerprint)
     yield
     if share(group, fingerprint) != before:
-        raise OSError(f"{source.path} changed during the load; load it when nothing writes to it")
+        raise OSError(f"{source.shown} changed during the load; load it when nothing writes to it")
 
 
 def check_room(device: str, size: int) -> None:

@@ -251,8 +251,10 @@ def _request(
 ) -> Message:
     if isinstance(workers, str):
         raise ValueError(f"workers is a list of ids, not {workers!r}")
+    spec = spec | {"checkpoint": _arguments.absolute(path)}
+    _engine.check_spec(json.dumps(spec))  # Here, so that an address with secrets is never sent.
     return {
-        "spec": spec | {"checkpoint": _arguments.absolute(path)},
+        "spec": spec,
         "hosts": hosts,
         "workers": list(workers),
         "wait_seconds": None if wait is None else math.ceil(wait),

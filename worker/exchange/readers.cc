@@ -141,7 +141,7 @@ class Readers::Shared : public std::enable_shared_from_this<Shared> {
     const bool quick = Clock::now() - started < kQuickRead;
     lock.lock();
     in_read_[thread] = false;
-    depth_ = std::clamp(quick ? depth_ + 1 : depth_ - 1, kFewestReads, kMaxReaders);
+    depth_ = std::clamp(quick ? depth_ + 1 : depth_ - 1, fewest_reads_, kMaxReaders);
     changed_.notify_all();
     return stop_.stop_requested() ? Stopped() : status;
   }
@@ -160,7 +160,9 @@ class Readers::Shared : public std::enable_shared_from_this<Shared> {
   std::condition_variable_any changed_;
   Agenda agenda_;
   bool begun_ = false;
-  uint32_t depth_ = kFewestReads;
+  // An object store is quick only with many.
+  const uint32_t fewest_reads_ = options_.plan.plan().remote() ? kMaxReaders : kFewestReads;
+  uint32_t depth_ = fewest_reads_;
   uint32_t busy_ = 0;
   std::vector<bool> in_read_;  // By thread.
 };

@@ -40,7 +40,7 @@ class StorageSource final : public BlockSource {
       WL_ASSIGN_OR_RETURN(file_, source_.open_(plan.FileOf(errand.block)));
       if (queue_ == nullptr) queue_ = source_.storage_.NewQueue(kDepth, source_.fallbacks_);
       start_ = plan.RangeOf(errand.block).begin;
-      ranges_ = RangesToRead(portions);
+      ranges_ = RangesToRead(portions, plan.plan().max_gap());
       return absl::OkStatus();
     }
 

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "loader/storage/storage.h"
+
+namespace weightlift {
+
+// Local paths, and the addresses of all drivers. It is asked for them WithoutSecrets, and takes the
+// secrets from `given`, a checkpoint as the user named it. A queue serves the files of one
+// checkpoint.
+std::unique_ptr<Storage> NewAnyStorage(const std::string& given = "");
+
+}  // namespace weightlift
