@@ -9,6 +9,7 @@ filegroup(
         "//examples:attach",
         "//loader/cast:kernel.ptx",
         "//loader/device/stand_in:libcuda.so.1",
+        "//loader/storage:conformance",
         "//tools:gpu_kit_programs",
         "//worker/transport:throughput",
         "//worker/transport:transport_suite",

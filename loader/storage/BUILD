@@ -1,12 +1,20 @@
 package(default_visibility = ["//loader:users"])
 
 cc_library(
+    name = "address",
+    srcs = ["address.cc"],
+    hdrs = ["address.h"],
+    visibility = ["//loader:users_of_pure_stages"],
+    deps = ["//loader/base"],
+)
+
+cc_library(
     name = "storage",
     hdrs = [
         "cache_tally.h",
         "storage.h",
     ],
-    deps = ["//loader/base"],
+    deps = [":address"],
 )
 
 cc_library(
@@ -50,6 +58,18 @@ cc_test(
     deps = [
         ":local_file",
         ":local_storage",
+        "//loader/base:testing",
+    ],
+)
+
+# Drivers need real servers, so tests/support/conformance.py runs it.
+cc_binary(
+    name = "conformance",
+    testonly = True,
+    srcs = ["conformance.cc"],
+    visibility = ["//tests:__pkg__"],
+    deps = [
+        "//loader/any_storage",
         "//loader/base:testing",
     ],
 )

@@ -1,4 +1,4 @@
-// The conformance suite of Storage.
+// What local storage does beyond conformance.cc.
 #include "loader/storage/storage.h"
 
 #include <fcntl.h>
@@ -62,31 +62,14 @@ class StorageTest : public testing::TestWithParam<Queue> {
   std::unique_ptr<File> file_;
 };
 
-TEST_P(StorageTest, ListsAndStats) {
-  folder_.Write("a/b", "");
-  EXPECT_THAT(storage_->List(folder_.path()).value(), ElementsAre("a", "data"));
-  EXPECT_EQ(storage_->Stat(folder_.path() + "/a").value(), EntryKind::kFolder);
-  EXPECT_EQ(storage_->Stat(path_).value(), EntryKind::kFile);
-  EXPECT_EQ(file_->size(), kFileBytes);
-}
-
 TEST_P(StorageTest, NamesWhatCannotBeOpened) {
   const std::string& root = folder_.path();
   std::filesystem::create_symlink("gone", root + "/link");
   ASSERT_EQ(mkfifo((root + "/pipe").c_str(), 0600), 0);
-  EXPECT_THAT(storage_->Open(root + "/none"), IsError(StatusCode::kNotFound, "/none"));
-  EXPECT_THAT(storage_->List(root + "/none"), IsError(StatusCode::kNotFound, "/none"));
   EXPECT_THAT(storage_->Stat(root + "/link"), IsError(StatusCode::kNotFound, "link to gone"));
   EXPECT_THAT(storage_->Open(root + "/pipe"), IsError(StatusCode::kInvalidArgument, "/pipe"));
   EXPECT_THAT(storage_->Open(root), IsError(StatusCode::kInvalidArgument, "regular file"));
   EXPECT_THAT(storage_->Open(path_ + '\0'), IsError(StatusCode::kInvalidArgument, "not a path"));
-}
-
-TEST_P(StorageTest, ScattersOneRead) {
-  const std::array into = {Memory(1000, 3), Memory(0, 500)};
-  WL_ASSERT_OK(file_->Read(7, into));
-  EXPECT_EQ(Text(1000, 3), contents_.substr(7, 3));
-  EXPECT_EQ(Text(0, 500), contents_.substr(10, 500));
 }
 
 TEST_P(StorageTest, RoutesByWhatIsCached) {

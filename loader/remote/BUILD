@@ -1,0 +1,63 @@
+cc_library(
+    name = "http",
+    srcs = [
+        "curl_transfer.cc",
+        "curl_transfer.h",
+        "fetch.cc",
+        "http_course.cc",
+        "http_pool.cc",
+        "http_settings.cc",
+        "url.cc",
+    ],
+    hdrs = [
+        "http.h",
+        "http_course.h",
+        "http_pool.h",
+        "http_try.h",
+        "url.h",
+    ],
+    deps = [
+        "//loader/storage:address",
+        "@env//:curl",
+    ],
+)
+
+cc_library(
+    name = "remote",
+    srcs = [
+        "index_page.cc",
+        "open_object.h",
+        "range_check.cc",
+        "range_read.cc",
+        "range_read.h",
+        "read_pacer.cc",
+        "remote_storage.cc",
+        "web_object.cc",
+        "web_object.h",
+        "web_store.cc",
+    ],
+    hdrs = [
+        "drivers.h",
+        "index_page.h",
+        "object_store.h",
+        "range_check.h",
+        "read_pacer.h",
+    ],
+    visibility = ["//loader:users"],
+    deps = [
+        ":http",
+        "//loader/storage",
+        "@env//:re2",
+    ],
+)
+
+cc_test(
+    name = "remote_test",
+    size = "small",
+    srcs = ["remote_test.cc"],
+    deps = [
+        ":http",
+        ":remote",
+        "//loader/base:testing",
+    ],
+)

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <mutex>
+
+#include "absl/time/time.h"
+
+namespace weightlift {
+
+// Decides, for all reads of one Storage, how large requests are and which get a second try beside
+// the first. Thread-safe.
+class ReadPacer {
+ public:
+  // A read begins. Returns into how many requests to split it: what is outstanding should occupy
+  // all connections, but no request be so small that its start outweighs its bytes.
+  uint64_t Admit(uint64_t bytes);
+  // It has ended, in whatever way.
+  void Retire(uint64_t bytes);
+
+  // A try has brought all of its bytes.
+  void Record(uint64_t bytes, absl::Duration took);
+
+  // Whether to hedge a try for `bytes`, of which `left` are missing after `elapsed`. It must be far
+  // behind recent tries of its size. If so, `left` is taken from a budget of 1% of the bytes
+  // recorded, which one hedge may overdraw.
+  bool TakeHedge(uint64_t bytes, uint64_t left, absl::Duration elapsed);
+  // Gives back those of a hedge's bytes that did not arrive twice.
+  void Refund(uint64_t bytes);
+
+ private:
+  struct Sample {
+    uint64_t bytes = 0;
+    absl::Duration took;
+  };
+
+  std::mutex mutex_;
+  uint64_t outstanding_ = 0;
+  std::deque<Sample> recent_;
+  int64_t budget_ = 0;
+};
+
+}  // namespace weightlift
