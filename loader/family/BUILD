@@ -10,6 +10,18 @@ genrule(
 )
 
 cc_library(
+    name = "json_tree",
+    srcs = ["json_tree.cc"],
+    hdrs = ["json_tree.h"],
+    visibility = ["//loader/remote:__subpackages__"],
+    deps = [
+        "//loader/base",
+        "//loader/checkpoint:manifest",
+        "@env//:simdjson",
+    ],
+)
+
+cc_library(
     name = "family",
     srcs = [
         "catalogue.cc",
@@ -21,13 +33,12 @@ cc_library(
         "drafts.cc",
         "drafts.h",
         "family.cc",
-        "json_tree.cc",
-        "json_tree.h",
     ],
     hdrs = ["family.h"],
     textual_hdrs = ["data_files.inc"],
     visibility = ["//loader:users"],
     deps = [
+        ":json_tree",
         "//loader/base",
         "//loader/checkpoint:manifest",
         "//loader/checkpoint:scan_steps",
@@ -35,6 +46,5 @@ cc_library(
         "//loader/storage",
         "//proto:layout",
         "@env//:re2",
-        "@env//:simdjson",
     ],
 )

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+
+namespace weightlift {
+
+// With its quotes.
+std::string JsonString(std::string_view text);
+
+// A JSON Web Token by RS256. `claims` is a JSON object, `key` is in PEM, and `key_id` may be empty.
+absl::StatusOr<std::string> SignJwt(std::string_view claims, std::string_view key,
+                                    std::string_view key_id);
+
+}  // namespace weightlift
