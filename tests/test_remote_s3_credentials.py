@@ -1,0 +1,247 @@
+"""AWS's sources of credentials. MinIO issues and checks the keys; stand-ins hand them over."""
+
+import contextlib
+import json
+import shlex
+
+import boto3
+import pytest
+from botocore.config import Config
+
+from tests.support.checkpoints import MIB
+from tests.support.command import load, plan
+from tests.support.loopback_service import Service, refused_in_secrecy
+from tests.support.oracle import assert_shards
+
+ROLE = "arn:aws:iam::123456789012:role/reader"
+ROLES = "/latest/meta-data/iam/security-credentials/"
+
+
+class Aws(Service):
+    """STS for web identities, the container endpoint and IMDSv2."""
+
+    def __init__(self, s3, sts, folder):
+        super().__init__(self.serve)
+        self.sts, self.folder, self.issued = sts, folder, []
+        self.root_keys = {k: v for k, v in s3.env.items() if "KEY" in k}
+        self.token_file = folder / "token"
+        self.token_file.write_text("s3cret+1\n")
+        self.env = {
+            "AWS_ENDPOINT_URL": s3.endpoint,
+            "AWS_CONFIG_FILE": str(folder / "config"),
+            "AWS_SHARED_CREDENTIALS_FILE": str(folder / "credentials"),
+        }
+        self.web_identity = {
+            "AWS_ENDPOINT_URL_STS": self.url,
+            "AWS_WEB_IDENTITY_TOKEN_FILE": str(self.token_file),
+            "AWS_ROLE_ARN": ROLE,
+        }
+        self.container = {
+            "AWS_CONTAINER_CREDENTIALS_FULL_URI": f"{self.url}/v1/credentials",
+            "AWS_CONTAINER_AUTHORIZATION_TOKEN": "outranked",
+            "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE": str(self.token_file),
+        }
+        self.instance = {
+            "AWS_EC2_METADATA_SERVICE_ENDPOINT": self.url,
+            "AWS_EC2_METADATA_DISABLED": "false",
+        }
+
+    def issue(self, *statements):
+        policy = {"Version": "2012-10-17", "Statement": statements}
+        more = {"Policy": json.dumps(policy)} if statements else {}
+        keys = self.sts.assume_role(RoleArn=ROLE, RoleSessionName="test", **more)["Credentials"]
+        self.issued.append(keys | {"Expiration": f"{keys['Expiration']:%Y-%m-%dT%H:%M:%SZ}"})
+        return self.issued[-1]
+
+    def session(self, *statements):
+        """The variables of a new session."""
+        keys = self.issue(*statements)
+        return {
+            "AWS_ACCESS_KEY_ID": keys["AccessKeyId"],
+            "AWS_SECRET_ACCESS_KEY": keys["SecretAccessKey"],
+            "AWS_SESSION_TOKEN": keys["SessionToken"],
+        }
+
+    def serve(self, request):
+        token = self.token_file.read_text().strip()
+        if request.path == "/":
+            assert "Authorization" not in request.headers
+            assert request.form == {
+                "Action": "AssumeRoleWithWebIdentity",
+                "Version": "2011-06-15",
+                "RoleArn": ROLE,
+                "RoleSessionName": "weightlift",
+                "WebIdentityToken": token,
+            }
+            text = "".join(f"<{name}>{value}</{name}>" for name, value in self.issue().items())
+            action = request.form["Action"]
+            for tag in ("Credentials", f"{action}Result", f"{action}Response"):
+                text = f"<{tag}>{text}</{tag}>"
+            return 200, text
+        if request.path == "/latest/api/token":
+            assert request.method == "PUT"
+            assert 0 < int(request.headers["X-aws-ec2-metadata-token-ttl-seconds"]) <= 21600
+            return 200, "s3cret-session"
+        if request.path == "/v1/credentials":
+            assert request.headers["Authorization"] == token
+        else:
+            assert request.headers["X-aws-ec2-metadata-token"] == "s3cret-session"
+            if request.path == ROLES:
+                return 200, "reader\n"
+            assert request.path == ROLES + "reader"
+        return 200, {name.removeprefix("Session"): value for name, value in self.issue().items()}
+
+    def write(self, name, sections):
+        lines = []
+        for title, settings in sections.items():
+            lines += [f"[{title}]", *(f"{k.lower()} = {v}" for k, v in settings.items())]
+        (self.folder / name).write_text("\n".join(lines))
+
+
+@pytest.fixture(scope="module")
+def sts(s3):
+    keys = s3.env["AWS_ACCESS_KEY_ID"], s3.env["AWS_SECRET_ACCESS_KEY"]
+    session = boto3.Session(*keys, region_name="us-east-1")
+    return session.client("sts", endpoint_url=s3.endpoint, config=Config(proxies={}))
+
+
+@pytest.fixture
+def aws(s3, sts, tmp_path):
+    with Aws(s3, sts, tmp_path) as service:
+        yield service
+
+
+@pytest.fixture
+def address(s3, model):
+    return s3.upload(model)
+
+
+def allow(action, resource, **more):
+    return {"Effect": "Allow", "Action": action, "Resource": f"arn:aws:s3:::{resource}", **more}
+
+
+def test_a_session_that_may_get_but_not_list(aws, address, model):
+    env = aws.env | aws.session(allow("s3:GetObject", "private/*"))
+    assert_shards(load(f"{address}/model.safetensors.index.json", env=env).report(), model)
+    refused_in_secrecy(load(address, env=env), aws.issued[0].values(), "no permission", "list")
+
+
+def test_a_session_confined_to_the_folder(aws, address, model):
+    prefix = address.removeprefix("s3://private/") + "/*"
+    listing = allow("s3:ListBucket", "private", Condition={"StringLike": {"s3:prefix": prefix}})
+    env = aws.env | aws.session(allow("s3:GetObject", f"private/{prefix}"), listing)
+    assert_shards(load(address, env=env).report(), model)
+
+
+@pytest.mark.parametrize("source", ["web_identity", "container", "instance"])
+def test_each_service(aws, address, model, source):
+    assert_shards(load(address, env=aws.env | getattr(aws, source)).report(), model)
+    assert len(aws.issued) == 1
+
+
+def test_the_order_of_sources(aws, address):
+    def first_call(env):
+        aws.requests.clear()
+        plan(address, env=aws.env | aws.instance | aws.container | env).succeeded()
+        return aws.requests[0].path if aws.requests else None
+
+    assert first_call({}) == "/v1/credentials"
+    aws.write("credentials", {"default": aws.root_keys})
+    assert first_call({}) is None
+    assert first_call(aws.web_identity) == "/"
+    assert first_call(aws.web_identity | aws.root_keys) is None
+
+
+def test_a_named_profile_takes_the_credentials_file_first(aws, address):
+    wrong = {"aws_access_key_id": "wrong", "aws_secret_access_key": "wrong"}
+    aws.write("config", {"profile dev": wrong})
+    aws.write("credentials", {"default": wrong, "dev": aws.session()})
+    plan(address, env=aws.env | {"AWS_PROFILE": "dev"}).succeeded()
+    plan(address, env=aws.env).refused("does not accept", "profile 'default'")
+
+
+def test_a_role_from_a_source_profile(s3, aws, address):
+    role = {"role_arn": ROLE, "source_profile": "base", "external_id": "x", "duration_seconds": 900}
+    aws.write("config", {"default": role})
+    aws.write("credentials", {"base": aws.root_keys})
+    aws.answer = lambda request: request.forward(s3.port)
+    plan(address, env=aws.env | {"AWS_ENDPOINT_URL": aws.url}).succeeded()
+    assumed, *reads = aws.requests
+    assert assumed.form.items() >= {"ExternalId": "x", "DurationSeconds": "900"}.items()
+    assert {"x-amz-security-token" in request.headers for request in reads} == {True}
+
+
+def test_a_profile_with_a_web_identity(aws, address):
+    aws.write("config", {"default": {"role_arn": ROLE, "web_identity_token_file": aws.token_file}})
+    plan(address, env=aws.env | {"AWS_ENDPOINT_URL_STS": aws.url}).succeeded()
+
+
+def test_a_credential_process(aws, address):
+    output = aws.folder / "a b.json"
+    output.write_text(json.dumps({"Version": 1, **aws.issue()}))
+    aws.write("config", {"default": {"credential_process": shlex.join(["cat", str(output)])}})
+    plan(address, env=aws.env).succeeded()
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"sso_session": "work"}, "SSO"),
+        ({"role_arn": ROLE, "source_profile": "default", "mfa_serial": "x"}, "mfa_serial"),
+        ({"role_arn": ROLE, "source_profile": "default"}, "loops"),
+        ({"role_arn": ROLE, "source_profile": "absent"}, "'absent'"),
+        ({"role_arn": ROLE, "credential_source": "Environment"}, "that has credentials"),
+        ({"role_arn": ROLE, "web_identity_token_file": "/nonexistent"}, "token file /nonexistent"),
+        ({"credential_process": "echo s3cret; echo s3cret >&2; exit 3"}, "status 3"),
+        ({"credential_process": "echo s3cret"}, "JSON"),
+        ({"aws_secret_access_key": "s3cret"}, "incomplete"),
+    ],
+)
+def test_a_bad_profile_is_refused_even_for_public_data(aws, settings, cause):
+    aws.write("config", {"default": settings})
+    refused_in_secrecy(plan("s3://public/model", env=aws.env), ["s3cret"], cause)
+
+
+@pytest.mark.parametrize("source", ["web_identity", "container"])
+def test_an_issuers_refusal_is_not_echoed(aws, source):
+    aws.answer = lambda request: (
+        403,
+        f"<R><Error><Code>AccessDenied</Code><M>{request.headers}</M></Error></R>{request.body}",
+    )
+    result = plan("s3://public/model", env=aws.env | getattr(aws, source))
+    refused_in_secrecy(result, ["s3cret"], source.replace("_", " "), "HTTP 403")
+
+
+def test_instance_metadata_can_be_off_or_have_no_role(aws, address):
+    env = aws.env | aws.instance
+    plan(address, env=env | {"AWS_EC2_METADATA_DISABLED": "true"}).refused("no credentials")
+    assert not aws.requests
+    aws.answer = lambda request: (404, "") if request.path == ROLES else aws.serve(request)
+    plan(address, env=env).refused("no credentials", "has no role")
+
+
+def test_keys_that_expire_in_mid_load_are_renewed_once_with_the_new_token(s3, aws, large_file):
+    rotated = aws.folder / "rotated"
+    rotated.write_text("s3cret+2")
+
+    def expire_the_first(request):
+        first = request.headers["x-amz-security-token"] == aws.issued[0]["SessionToken"]
+        if request.start < 16 * MIB or not first:
+            return request.forward(s3.port)
+        with contextlib.suppress(FileNotFoundError):
+            rotated.replace(aws.token_file)
+        return 400, "<Error><Code>ExpiredToken</Code></Error>"
+
+    with Service(expire_the_first) as front:
+        env = aws.env | aws.web_identity | {"AWS_ENDPOINT_URL_S3": front.url}
+        assert_shards(load(s3.upload(large_file), env=env).report(), large_file)
+    assert [r.form["WebIdentityToken"] for r in aws.requests] == ["s3cret+1", "s3cret+2"]
+
+
+def test_a_standing_worker_picks_up_a_rotated_file(aws, cluster, address):
+    aws.write("credentials", {"default": aws.root_keys | {"AWS_SECRET_ACCESS_KEY": "s3cret"}})
+    worker = cluster.add_worker("node", allow=["s3://private"], env=aws.env)
+    refused_in_secrecy(cluster.cli("plan", address, "--hosts", 1), ["s3cret"], "does not accept")
+    aws.write("credentials", {"default": aws.root_keys})
+    cluster.cli("plan", address, "--hosts", 1).succeeded()
+    assert "s3cret" not in worker.log() + cluster.coordinator.log()
