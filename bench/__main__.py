@@ -14,6 +14,7 @@ from bench import (
     python_jax,
     python_load,
     python_torch,
+    remote,
     report,
     service,
 )
@@ -28,6 +29,7 @@ ROUNDS = {
     "python-load": 5,
     "python-torch": 3,
     "python-jax": 3,
+    "remote": 3,
     "cluster": 1,
 }
 
@@ -62,6 +64,7 @@ def main() -> None:
         "python-load": python_load.run,
         "python-torch": python_torch.run,
         "python-jax": python_jax.run,
+        "remote": remote.run,
         "cluster": lambda settings: cluster.run(settings, args),
     }
     print(report.machine(folder))
