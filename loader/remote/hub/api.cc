@@ -26,7 +26,7 @@ constexpr size_t kMaxPages = 10'000;
 class HubApi::Object final : public RemoteObject {
  public:
   Object(HubApi api, HubAddress address, uint64_t size)
-      : RemoteObject({.size = size, .version = address.revision}),
+      : RemoteObject({.size = size, .version = address.revision, .redirects = true}),
         api_(std::move(api)),
         address_(std::move(address)) {}
 

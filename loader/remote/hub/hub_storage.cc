@@ -1,3 +1,4 @@
+#include <atomic>
 #include <memory>
 #include <utility>
 
@@ -54,12 +55,16 @@ class HubQueue final : public ReadQueue {
   }
 
   absl::StatusOr<int> Wait() override {
+    if (aborted_) return absl::CancelledError("the read was given up");
     if (local_reads_ == 0) return remote_->Wait();
     --local_reads_;
     return local_->Wait();
   }
 
-  void Abort() override { remote_->Abort(); }
+  void Abort() override {
+    remote_->Abort();
+    aborted_ = true;
+  }
 
  private:
   const std::unique_ptr<ReadQueue> remote_;
@@ -67,6 +72,7 @@ class HubQueue final : public ReadQueue {
   Fallbacks& fallbacks_;
   std::unique_ptr<ReadQueue> local_;
   int local_reads_ = 0;
+  std::atomic<bool> aborted_ = false;
 };
 
 class HubStorage final : public Storage {
