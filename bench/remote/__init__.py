@@ -66,9 +66,7 @@ def env_for(server: Minio, relay: Relay | None = None) -> dict[str, str]:
     }
 
 
-def race(
-    entries: list[Entry], checkpoint: Checkpoint, env: dict[str, str], rounds: int
-) -> dict[Entry, float]:
+def race(runs: dict[Entry, int], checkpoint: Checkpoint, env: dict[str, str]) -> dict[Entry, float]:
     """Prints a table, and returns the median rates."""
 
     def run_once(entry: Entry, check: bool) -> float:
@@ -83,9 +81,10 @@ def race(
 
     # weightlift's clock would count the digests. The peer's stops before them.
     run_once(Entry(WEIGHTLIFT), check=True)
-    seconds: dict[Entry, list[float]] = {entry: [] for entry in entries}
-    turns, shuffler = list(entries), random.Random(0)
+    seconds: dict[Entry, list[float]] = {entry: [] for entry in runs}
+    rounds, shuffler = max(runs.values()), random.Random(0)
     for number in range(rounds):
+        turns = [entry for entry, count in runs.items() if number < count]
         shuffler.shuffle(turns)
         for entry in turns:
             seconds[entry].append(run_once(entry, check=number == 0 and entry.contender == PEER))
@@ -105,7 +104,7 @@ def race(
 def uncapped(server: Minio, checkpoint: Checkpoint, rounds: int) -> None:
     print(f"Uncapped. Rounds: {rounds}.\n")
     peers = [Entry(PEER, setting) for setting in PEER_SETTINGS]
-    rates = race([Entry(WEIGHTLIFT), *peers], checkpoint, env_for(server), rounds)
+    rates = race(dict.fromkeys([Entry(WEIGHTLIFT), *peers], rounds), checkpoint, env_for(server))
     ratio = report.at_least(rates[Entry(WEIGHTLIFT)] / max(rates[p] for p in peers), PEER_TARGET)
     print(f"weightlift's speed to the peer's best (target {PEER_TARGET}): {ratio}.\n")
 
@@ -126,9 +125,11 @@ def capped(server: Minio, checkpoint: Checkpoint, rounds: int) -> None:
         print(
             f"Capped at {CONNECTION_CAP / 1e6:.0f} MB/s a connection and {TOTAL_CAP / 1e6:.0f} in "
             f"all. A plain probe got {one / 1e6:.1f} MB/s on one connection and {many / 1e6:.0f} "
-            f"on {PROBE_CONNECTIONS}. Rounds: {rounds}.\n"
+            f"on {PROBE_CONNECTIONS}. Rounds: {rounds}, and one for the peer.\n"
         )
-        rates = race([Entry(WEIGHTLIFT), Entry(PEER)], checkpoint, env_for(server, relay), rounds)
+        rates = race(
+            {Entry(WEIGHTLIFT): rounds, Entry(PEER): 1}, checkpoint, env_for(server, relay)
+        )
     share = report.at_least(rates[Entry(WEIGHTLIFT)] / TOTAL_CAP, CAP_TARGET)
     print(f"weightlift's share of the total cap (target {CAP_TARGET}): {share}.\n")
 
