@@ -204,6 +204,7 @@ def test_a_token_revoked_in_mid_load_is_renewed_once(google, large_file):
     assert google.calls() == ["refresh"] * 2
 
 
+@pytest.mark.slow
 def test_a_standing_worker_renews_unprompted(google, cluster, model):
     google.seconds = 0
     address = google.gcs.upload(checkpoints.files_of(model)[0], public=False)

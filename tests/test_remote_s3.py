@@ -75,6 +75,7 @@ def test_short_pages(s3, front, model):
     assert sum("continuation-token" in request.query for request in front.requests) >= 2
 
 
+@pytest.mark.slow
 def test_a_private_authority(s3, model, tmp_path):
     ca, tls = Authority(tmp_path).ca, ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(tmp_path / "server.pem", tmp_path / "server.key")

@@ -158,10 +158,10 @@ absl::StatusOr<std::string> AwsSettings::ContainerUrl() const {
       !path.empty()) {
     return absl::StrCat("http://169.254.170.2/", absl::StripPrefix(path, "/"));
   }
-  const std::string url = variables_["AWS_CONTAINER_CREDENTIALS_FULL_URI"];
-  static const LazyRE2 kNearby = {R"(http://(localhost|127(\.\d{1,3}){3}|169\.254\.170\.23?|)"
-                                  R"(\[::1\]|\[fd00:ec2::23\])(:\d+)?(/.*)?)"};
-  if (url.empty() || url.starts_with("https://") || RE2::FullMatch(url, *kNearby)) return url;
+  std::string url = variables_["AWS_CONTAINER_CREDENTIALS_FULL_URI"];
+  const RE2 nearby(R"(http://(localhost|127(\.\d{1,3}){3}|169\.254\.170\.23?|)"
+                   R"(\[::1\]|\[fd00:ec2::23\])(:\d+)?(/.*)?)");
+  if (url.empty() || url.starts_with("https://") || RE2::FullMatch(url, nearby)) return url;
   return Refusal(
       "AWS_CONTAINER_CREDENTIALS_FULL_URI must be https, or name loopback or the agent of ECS or "
       "EKS");

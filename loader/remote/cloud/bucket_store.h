@@ -19,7 +19,7 @@ struct BucketKey {
   std::string key;
 };
 
-// As in a path, a "." between slashes means nothing. A ".." is refused: HTTP would resolve it.
+// As in a path, a "." between slashes means nothing. A ".." is refused: a proxy may resolve it.
 absl::StatusOr<BucketKey> ParseBucketAddress(std::string_view address);
 
 struct KeyPage {

@@ -49,7 +49,7 @@ class Renewing {
     std::unique_lock lock(mutex_);
     if (held_ != nullptr && now_() < renew_at_) return held_;
     if (busy_ && IsValid()) return held_;
-    const absl::Status status = Renew(lock);
+    absl::Status status = Renew(lock);
     if (status.ok() || IsValid()) return held_;
     return status;
   }
