@@ -137,13 +137,10 @@ def test_loads_from_a_presigned_address(s3, large_file):
     load(address.partition("?")[0]).refused("no permission")
 
 
-def test_dot_segments_are_signed_and_sent_as_they_are(s3, large_file):
-    address = s3.upload(large_file)
-    with FaultyProxy(s3.port) as proxy:
-        dotted = address.replace("/large.", "/other/../large.")
-        assert load(dotted, env=s3.env | {"AWS_ENDPOINT_URL": proxy.url}).status == 2
-    assert proxy.requests[0].target.endswith("/other/../large.safetensors")
-    assert proxy.requests[0].headers["Authorization"].startswith("AWS4-HMAC-SHA256")
+def test_dot_segments_are_the_servers_to_resolve(nginx, model):
+    address = nginx.serve(model)
+    oracle.assert_shards(load(f"{address}/../model/{INDEX}").report(), model)
+    assert all("/model/../model/" in entry["uri"] for entry in nginx.requests(address))
 
 
 def test_a_server_that_is_not_there_is_given_up_soon():

@@ -84,9 +84,8 @@ class WebStore final : public ObjectStore {
       return IsFolder(address, response) ? EntryKind::kFolder : EntryKind::kFile;
     if (LooksLikeFile(address)) return ExplainWebResponse(address, response);
     // A server need not know that it has folders, and may hide which names it lacks.
-    const absl::Status listed = List(std::string(absl::StripSuffix(address, "/"))).status();
-    if (listed.ok()) return EntryKind::kFolder;
-    return listed;
+    WL_RETURN_IF_ERROR(List(std::string(absl::StripSuffix(address, "/"))).status());
+    return EntryKind::kFolder;
   }
 
   absl::StatusOr<std::vector<std::string>> List(const std::string& folder) override {
@@ -104,7 +103,7 @@ class WebStore final : public ObjectStore {
     bool all_denied = IsDenied(page);
     if (worth_probing) WL_RETURN_IF_ERROR(Probe(base, names, all_denied));
     if (has_page || !names.empty()) return names;
-    if (all_denied || !(Exists(page) || IsDenied(page) || page.status == 404)) {
+    if (all_denied || (!Exists(page) && !IsDenied(page) && page.status != 404)) {
       return ExplainWebResponse(folder, page);
     }
     return absl::NotFoundError(absl::StrCat(

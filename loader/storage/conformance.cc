@@ -101,6 +101,7 @@ TEST_F(StorageConformance, ScattersOneRead) {
   const auto check = [&](uint64_t offset, const std::vector<uint64_t>& sizes) {
     std::vector<Bytes> parts;
     std::vector<std::span<std::byte>> into;
+    into.reserve(sizes.size());
     for (const uint64_t size : sizes)
       into.emplace_back(parts.emplace_back(size + 1, kUntouched).data(), size);
     WL_ASSERT_OK(file_->Read(offset, into));
