@@ -128,12 +128,12 @@ def test_a_straggler_is_hedged(behind, file):
 
 
 @pytest.mark.slow
-def test_a_stall_with_no_peers_is_given_up_and_resumed(nginx, tmp_path):
-    small = checkpoints.write_file(tmp_path / "small.safetensors", tensors(1, 1))
-    with FaultyProxy(nginx.port, first(1, stall)) as proxy:
-        oracle.assert_shards(load(proxy.address(nginx.serve(small))).report(), small)
-    slow, rest = data_requests(proxy)
-    assert rest.start == (slow.start + slow.stop) // 2
+def test_a_stall_with_no_peers_is_given_up_and_resumed(behind, file):
+    # The header is the first thing read, so nothing tells how long it should take.
+    proxy, address = behind(first(1, stall, among=lambda seen: seen.stop > 1))
+    oracle.assert_shards(load(address).report(), file)
+    slow, rest = [seen for seen in proxy.requests if seen.stop > 1][:2]
+    assert (rest.start, rest.stop) == (slow.stop // 2, slow.stop)
 
 
 @pytest.mark.slow
