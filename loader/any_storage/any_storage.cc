@@ -47,8 +47,8 @@ class AnyStorage final : public Storage {
   // Becomes the queue of the driver whose file it is given.
   class Queue final : public ReadQueue {
    public:
-    Queue(const Drivers& drivers, int depth, Fallbacks& fallbacks)
-        : drivers_(drivers), depth_(depth), fallbacks_(fallbacks) {}
+    Queue(Drivers drivers, int depth, Fallbacks& fallbacks)
+        : drivers_(std::move(drivers)), depth_(depth), fallbacks_(fallbacks) {}
 
     absl::Status Submit(int tag, const File& file, Route route, uint64_t offset,
                         Scatter into) override {
@@ -82,7 +82,7 @@ class AnyStorage final : public Storage {
       return absl::OkStatus();
     }
 
-    const Drivers& drivers_;
+    const Drivers drivers_;  // A read that hangs can outlast the storage.
     const int depth_;
     Fallbacks& fallbacks_;
     Storage* driver_ = nullptr;

@@ -63,7 +63,13 @@ absl::StatusOr<std::shared_ptr<HttpTry>> NewTry(HttpRequest request, const std::
 }
 
 std::optional<absl::Duration> RetryAfter(const HttpResponse& response, absl::Time today) {
-  const std::string text = response.Header("retry-after");
+  std::string text = response.Header("retry-after");
+  // The Hub says it so instead: "api";r=0;t=55.
+  const std::string limit = response.Header("ratelimit");
+  if (const size_t at = limit.find(";t=");
+      text.empty() && response.status == 429 && at != std::string::npos) {
+    text = limit.substr(at + 3, limit.find_first_of(";,", at + 3) - (at + 3));
+  }
   if (int64_t seconds = 0; absl::SimpleAtoi(text, &seconds)) return absl::Seconds(seconds);
   const std::optional<absl::Time> date = ParseDate(text);
   if (!date.has_value()) return std::nullopt;

@@ -93,6 +93,9 @@ TEST(HttpCourseTest, HonoursRetryAfterWithinBounds) {
   EXPECT_EQ(seconds("86400"), 60);
   EXPECT_EQ(seconds("-5"), 0);
   EXPECT_EQ(seconds("soon"), 0);
+  const HttpTry limited = {
+      .response = {.status = 429, .headers = {{"ratelimit", R"("api";r=0;t=55)"}}}};
+  EXPECT_EQ(absl::ToInt64Seconds(HttpCourse(1).After(limited)->wait), 55);
 }
 
 TEST(RangeCheckTest, RefusesMalformedRanges) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <stop_token>
 
 #include "absl/status/status.h"
 #include "loader/plan/wants.h"
@@ -23,8 +24,8 @@ class BlockReader {
                            std::span<const Portion> portions) = 0;
 
   // Puts each byte at its offset in the block. If the source may hang, this uses nothing that the
-  // source does not own, since it may outlast the exchange.
-  virtual absl::Status Read(std::span<std::byte> slot) = 0;
+  // source does not own, since it may outlast the exchange. It gives up on `stop` where it can.
+  virtual absl::Status Read(std::span<std::byte> slot, const std::stop_token& stop) = 0;
 };
 
 // Thread-safe. It outlives its readers.

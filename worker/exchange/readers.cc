@@ -137,7 +137,7 @@ class Readers::Shared : public std::enable_shared_from_this<Shared> {
     in_read_[thread] = true;
     lock.unlock();
     const Clock::time_point started = Clock::now();
-    const absl::Status status = reader.Read({slot, block_bytes_});
+    const absl::Status status = reader.Read({slot, block_bytes_}, stop_.get_token());
     const bool quick = Clock::now() - started < kQuickRead;
     lock.lock();
     in_read_[thread] = false;

@@ -37,7 +37,7 @@ class ResidentReader final : public BlockReader {
     return absl::OkStatus();
   }
 
-  absl::Status Read(std::span<std::byte> slot) override {
+  absl::Status Read(std::span<std::byte> slot, const std::stop_token& /*stop*/) override {
     return lender_.borrow([&](std::span<const Address> regions) -> absl::Status {
       for (const auto& [device, copy, target] : puts_) {
         WL_RETURN_IF_ERROR(ForEachPlaneOf(

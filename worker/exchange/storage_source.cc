@@ -44,14 +44,15 @@ class StorageSource final : public BlockSource {
       return absl::OkStatus();
     }
 
-    absl::Status Read(std::span<std::byte> slot) override {
-      absl::Status status = ReadRanges(slot);
+    absl::Status Read(std::span<std::byte> slot, const std::stop_token& stop) override {
+      absl::Status status = ReadRanges(slot, stop);
       if (!status.ok()) queue_.reset();  // Waits for the reads that are left.
       return status.ok() ? file_->CheckUnchanged() : status;
     }
 
    private:
-    absl::Status ReadRanges(std::span<std::byte> slot) {
+    absl::Status ReadRanges(std::span<std::byte> slot, const std::stop_token& stop) {
+      const std::stop_callback abort(stop, [this] { queue_->Abort(); });
       int queued = 0;
       for (Range range : ranges_) {
         Route route = file_->RouteFor(start_ + range.begin, range.size(), source_.fallbacks_);
