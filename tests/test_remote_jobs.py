@@ -1,6 +1,7 @@
 """Addresses in whole jobs: under mpirun, through the service and from Python."""
 
 import json
+import socket
 
 import pytest
 
@@ -11,6 +12,7 @@ from tests.support.command import weightlift as command
 from tests.support.families import write_model
 from tests.support.oracle import FSDP, assert_shards
 from tests.support.python_package import contents, program, stored_bytes
+from tests.support.waiting import PATIENCE
 
 SECRET = "s3cr3t-signature"
 
@@ -63,6 +65,13 @@ def test_a_signed_address_is_used_and_never_shown(nginx, wide_rows):
     assert SECRET not in loaded.stdout + loaded.stderr + missing.stderr
 
 
+@pytest.mark.parametrize("form", ["s3://k:{}@b/x", "gs://k:a/{}@b/x", "hf://u:{}@o/m@main"])
+def test_a_password_where_none_belongs_is_refused_unseen(form):
+    result = plan(form.format(SECRET))
+    result.refused("takes no password")
+    assert SECRET not in result.stderr
+
+
 def test_an_unknown_scheme_is_refused():
     plan("ftp://127.0.0.1/model").refused("s3://")
 
@@ -82,6 +91,18 @@ def test_workers_read_only_the_addresses_that_they_allow(cluster, s3, model):
     for address in other, f"{allowed}/../../{other.split('/', 3)[3]}", model:
         resident(address, "third", "node0").refused("--allow")
     assert s3.env["AWS_SECRET_ACCESS_KEY"] not in json.dumps(cluster.status())
+
+
+def test_a_server_that_never_answers_does_not_keep_a_worker_alive(cluster):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        worker = cluster.add_worker("node0", allow=[address])
+        cluster.api.start("stuck", f"{address}/model.safetensors", hosts=1)
+        silent.settimeout(PATIENCE)
+        with silent.accept()[0]:
+            cluster.start_cli("cancel", "stuck")
+            worker.terminate()
+            assert worker.exit_status() == 0
 
 
 def test_no_client_sends_a_signed_address_to_the_coordinator(cluster, nginx, model):

@@ -16,12 +16,12 @@ namespace {
 
 std::string WithoutRevision(std::string_view address) {
   std::string rest(address);
-  // That of a model with no org stays, or the model would pass for an org of the same name.
   const size_t at = rest.find('@');
-  if (SchemeOf(address) == "hf" && at != std::string::npos &&
-      std::ranges::count(address.substr(0, at), '/') == 3) {
-    rest.erase(at, rest.find('/', at) - at);
+  if (SchemeOf(address) != "hf" || at == std::string::npos ||
+      std::ranges::count(address.substr(0, at), '/') > 3) {
+    return rest;
   }
+  rest.erase(at, rest.find('/', at) - at);
   return rest;
 }
 
@@ -48,6 +48,10 @@ absl::StatusOr<std::string> ParseAddressPrefix(std::string_view prefix) {
 
 bool IsUnderAddress(std::string_view address, std::string_view prefix) {
   if (MayClimb(address) || WithoutSecrets(address) != address) return false;
+  // A revision that has slashes could pass for the start of a path.
+  if (SchemeOf(address) == "hf" && absl::StrContains(address, "@refs/")) {
+    address = address.substr(0, address.find("@refs/") + 1);
+  }
   const std::string plain = WithoutRevision(address);
   std::string_view rest = plain;
   return absl::ConsumePrefix(&rest, prefix) && (rest.empty() || rest.starts_with('/'));

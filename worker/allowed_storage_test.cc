@@ -51,7 +51,9 @@ TEST(AllowedAddresses, GoByWholeComponents) {
   EXPECT_FALSE(covers("s3://b/in", "s3://b/in2"));
   EXPECT_FALSE(covers("s3://b/in", "gs://b/in"));
   EXPECT_FALSE(covers("hf://org/model/sub", "hf://org/model/sub@x/file"));
-  EXPECT_FALSE(covers("hf://org", "hf://org@main/file"));
+  EXPECT_TRUE(covers("hf://gpt2", "hf://gpt2@main/file"));
+  EXPECT_TRUE(covers("hf://org/model", "hf://org/model@refs/pr/1/file"));
+  EXPECT_FALSE(covers("hf://org/model/pr", "hf://org/model@refs/pr/1/file"));
   for (const char* rest : {".b/x", ":1/x", "@b/x", "/../x", "/%2E./x", "/..%2fx", "/..\\x",
                            "/..;/x", "/%252e%252e/x", "/.\t./x", "/x?y"}) {
     EXPECT_FALSE(covers("https://a", absl::StrCat("https://a", rest).c_str())) << rest;

@@ -103,11 +103,11 @@ std::vector<internal::WorkerMessage> Worker::Collect(absl::Time now) {
 
 void Worker::Drain() { changed_ = draining_ = true; }
 
+// A part that is being dropped may be waiting for storage that never answers.
 bool Worker::IsBusy() const {
   return !loans_.empty() || std::ranges::any_of(parts_, [](const auto& entry) {
     const std::optional<internal::Part> part = entry.second->State();
-    return part.has_value() &&
-           (part->phase() < internal::Part::COMMITTED || part->phase() == internal::Part::DROPPING);
+    return part.has_value() && part->phase() < internal::Part::COMMITTED;
   });
 }
 

@@ -53,7 +53,7 @@ class Worker {
   // From now on its state says so, and a new load fails with UNAVAILABLE.
   void Drain();
 
-  // Whether a part is on its way to being committed or is being freed, or it is lending.
+  // Whether a part is on its way to being committed, or it is lending.
   bool IsBusy() const;
 
   // Makes a state due. Whatever Collect returns starts with one.

@@ -22,6 +22,12 @@ class AnyStorage final : public Storage {
     drivers_["gs"] = NewGcsStorage();
     drivers_["hf"] = NewHubStorage();
     drivers_["http"] = drivers_["https"] = NewHttpStorage(given);
+    if (const std::string shown = WithoutSecrets(given);
+        shown != given && !given.starts_with("http")) {
+      refusal_ = absl::InvalidArgumentError(
+          absl::StrCat("the address of ", Printable(shown),
+                       " takes no password or query; give credentials in the environment"));
+    }
   }
 
   absl::StatusOr<std::string> Pin(const std::string& path) override {
@@ -95,6 +101,7 @@ class AnyStorage final : public Storage {
   template <typename T>
   absl::StatusOr<T> Call(absl::StatusOr<T> (Storage::*call)(const std::string&),
                          const std::string& path) {
+    WL_RETURN_IF_ERROR(refusal_);
     const auto driver = drivers_.find(SchemeOf(path));
     if (driver != drivers_.end()) return (*driver->second.*call)(path);
     return absl::InvalidArgumentError(
@@ -103,6 +110,7 @@ class AnyStorage final : public Storage {
   }
 
   Drivers drivers_;
+  absl::Status refusal_;
 };
 
 }  // namespace

@@ -15,14 +15,23 @@ std::string_view SchemeOf(std::string_view path) {
 
 std::string WithoutSecrets(std::string_view path) {
   const std::string_view scheme = SchemeOf(path);
-  // In the names of objects and revisions, these characters are like any other.
-  if (scheme.empty() || scheme == "s3" || scheme == "gs" || scheme == "hf")
-    return std::string(path);
+  if (scheme.empty()) return std::string(path);
   std::string_view rest = path.substr(scheme.size() + 3);
-  if (const size_t at = rest.substr(0, rest.find('/')).rfind('@'); at != std::string_view::npos) {
-    rest.remove_prefix(at + 1);
+  const std::string_view authority = rest.substr(0, rest.find('/'));
+  // In the names of objects and revisions, '@', '?' and '#' are like any other character.
+  const bool web = scheme != "s3" && scheme != "gs" && scheme != "hf";
+  size_t at = web ? authority.rfind('@') : std::string_view::npos;
+  if (const size_t colon = authority.find(':');
+      at == std::string_view::npos && colon != std::string_view::npos) {
+    // What is not a port is a password, even with a slash in it.
+    const bool port =
+        authority.starts_with('[') ||
+        std::ranges::all_of(authority.substr(colon + 1, authority.find_first_of("?#") - colon - 1),
+                            absl::ascii_isdigit);
+    if (!web || !port) at = rest.find('@', colon);
   }
-  return absl::StrCat(scheme, "://", rest.substr(0, rest.find_first_of("?#")));
+  if (at != std::string_view::npos) rest.remove_prefix(at + 1);
+  return absl::StrCat(scheme, "://", web ? rest.substr(0, rest.find_first_of("?#")) : rest);
 }
 
 }  // namespace weightlift
