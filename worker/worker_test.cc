@@ -92,7 +92,7 @@ TEST_F(WorkerTest, PromisesOnlyMemoryThatIsUntouchedAndDropsWithoutBlocking) {
     EXPECT_EQ(state_.pools(0).promised_bytes(), kPageBytes + untouched);
     ASSERT_TRUE(Eventually([&] { return storage_.held > 0; }));
     Drop(1, PartState::DROPPING);
-    EXPECT_TRUE(worker_->IsBusy());
+    EXPECT_FALSE(worker_->IsBusy());  // Its read may never end.
     storage_.Resume();
     Reach(1, PartState::PHASE_UNSPECIFIED);
     EXPECT_EQ(state_.pools(0).promised_bytes(), 0);
