@@ -182,15 +182,22 @@ def test_bytes_that_cannot_be_trusted_end_the_load(fault, status, words, behind)
     assert proxy.faults
 
 
-@pytest.mark.parametrize("etag", ["strong", "weak"])
-def test_a_file_that_is_replaced_in_mid_load_fails_it(etag, behind, file, tmp_path):
+def weak_tag_alone(exchange):
+    status, headers, body = exchange.fetch()
+    assert "If-Match" not in exchange.headers
+    del headers["last-modified"]
+    exchange.send(status, headers | {"etag": "W/" + headers["etag"]}, body)
+
+
+@pytest.mark.parametrize("validator", [None, weak_tag_alone, rewrite({"etag": 'W/"same"'})])
+def test_a_file_that_is_replaced_in_mid_load_fails_it(validator, behind, file, tmp_path):
     newer = checkpoints.write_file(tmp_path / "newer", tensors(2, 3), seed=1)
     os.utime(newer, (0, file.stat().st_mtime + 60))
 
     def choose(seen):
         if len(data_requests(proxy)) == 3 and seen.is_data:
             newer.replace(file)
-        return rewrite({"etag": 'W/"same"'}) if etag == "weak" else None
+        return validator
 
     proxy, address = behind(choose)
     load(address).failed("w.safetensors", "was replaced")
@@ -252,11 +259,35 @@ def test_an_expired_redirect_is_renewed(expired, signed, file):
     target, origin, address = signed(uses=5, expired=expired)
     oracle.assert_shards(load(address).report(), file)
     assert target.faults[str(expired)]
+    assert sum("Range" not in seen.headers for seen in origin.requests) > 1
+
+
+def test_each_request_gets_its_own_redirect_if_none_can_be_shared(signed, file):
+    target, origin, address = signed(uses=1)
+    oracle.assert_shards(load(address).report(), file)
+    assert target.faults["403"]
     assert data_requests(origin)
 
 
+def test_the_search_for_a_redirect_downloads_no_body(signed, file):
+    written = []
+
+    def endless(exchange):
+        exchange.send(200, {"content-length": 256 * MIB}, b"")
+        for _ in range(256):
+            written.append(exchange.wfile.write(bytes(MIB)))
+
+    _, origin, address = signed(uses=1000)
+    redirect = origin.choose
+    origin.choose = lambda seen: redirect(seen) if "Range" in seen.headers else endless
+    oracle.assert_shards(load(address).report(), file)
+    assert sum(written) < 64 * MIB  # What the sockets' buffers take.
+    assert 1 <= origin.faults["endless"] <= 2  # Once for each time that the file is opened.
+
+
 def test_a_redirect_that_is_never_good_is_refused_without_its_signature(signed):
-    _, _, address = signed(uses=1)
+    target, _, address = signed(uses=1000)
+    target.choose = for_data(answer(403))
     assert "signed=" not in load(address).refused("no permission")
 
 

@@ -5,16 +5,20 @@ import json
 import socket
 import ssl
 import sys
+from urllib.parse import urlsplit
 
 import pytest
 
+import weightlift
 from tests.support import checkpoints, conformance, oracle
 from tests.support.certificates import Authority
 from tests.support.command import load, plan, run
 from tests.support.faulty_proxy import FaultyProxy, answer, for_data, ignore_range, rewrite, stall
 from tests.support.loopback_service import Service
+from tests.support.waiting import eventually
 
 INDEX = "model.safetensors.index.json"
+NO_VERSION = rewrite({"etag": None, "last-modified": None})
 CA_VARIABLES = ["CURL_CA_BUNDLE", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "SSL_CERT_DIR"]
 
 
@@ -88,10 +92,63 @@ def test_a_load_fetches_each_byte_once_over_connections_that_it_reuses(nginx, tm
 
 
 def test_a_file_with_no_version_loads_and_says_so(nginx, large_file):
-    with FaultyProxy(nginx.port, lambda _: rewrite({"etag": None, "last-modified": None})) as proxy:
+    with FaultyProxy(nginx.port, lambda _: NO_VERSION) as proxy:
         report = load(proxy.address(nginx.serve(large_file))).report()
     oracle.assert_shards(report, large_file)
-    assert any("no strong ETag" in note for note in report["hosts"][0]["fallbacks"])
+    assert any("no ETag" in note for note in report["hosts"][0]["fallbacks"])
+
+
+def test_a_file_with_no_version_loads_under_mpirun_and_from_python(nginx, model):
+    with FaultyProxy(nginx.port, lambda _: NO_VERSION) as proxy:
+        address = proxy.address(nginx.serve(model))
+        report = load(address, "--layout=fsdp", ranks=2).report()
+        loaded = weightlift.load(address, framework="numpy")
+    oracle.assert_shards(report, model, oracle.FSDP, {"fsdp": 2})
+    local = weightlift.load(model, framework="numpy")
+    assert {k: v.tobytes() for k, v in loaded.items()} == {k: v.tobytes() for k, v in local.items()}
+
+
+def test_workers_compare_files_that_have_no_version(cluster, nginx, tmp_path):
+    tensors = [checkpoints.Tensor("w", "U8", (64, 1024))]
+    files = [
+        checkpoints.write_file(tmp_path / f"{i}/w.safetensors", tensors, seed=i) for i in (0, 1)
+    ]
+
+    def serving(file):
+        path = urlsplit(nginx.serve(file)).path
+
+        def own_copy(exchange):
+            exchange.path = path
+            NO_VERSION(exchange)
+
+        return FaultyProxy(nginx.port, lambda s: own_copy if s.target == address else answer(404))
+
+    address = f"http://127.0.0.1:{nginx.port}/w.safetensors"
+    with serving(files[0]) as one, serving(files[1]) as other:
+        for i, proxy in enumerate([one, other]):
+            env = by_proxy(http_proxy=proxy.url)
+            cluster.spawn_worker(f"node{i}", allow=[address], env=env).registered()
+        eventually(cluster.api.connected, lambda ids: len(ids) == 2)
+        cluster.cli("load", address, "--hosts=2", "--strategy=local").refused("differs")
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_an_index_page_with_no_length_must_be_closed(whole, nginx, model):
+    def unframed(exchange):
+        page = exchange.fetch()[2]
+        page = page if whole else page[: page.rindex(b"<a ")]
+        exchange.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/html\r\n\r\n" + page)
+        exchange.close_connection = True
+
+    with FaultyProxy(
+        nginx.port, lambda s: unframed if s.target.endswith("model/") else None
+    ) as proxy:
+        result = load(proxy.address(nginx.serve(model)) + "/")
+    assert proxy.faults
+    if whole:
+        oracle.assert_shards(result.report(), model)
+    else:
+        result.failed("index page", "cut short")
 
 
 def test_a_server_with_no_ranges_gives_its_index_and_is_refused_for_weights(nginx, model):

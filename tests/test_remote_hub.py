@@ -112,6 +112,33 @@ def test_expired_redirects_are_renewed(hub, tmp_path, large_file):
     assert hub.paths("expired")
 
 
+@pytest.mark.parametrize("name", [NAME, "org/old"])
+@pytest.mark.parametrize("scheme", ["hf", "http"])
+def test_ranges_share_a_link_that_is_bound_to_none(hub, tmp_path, large_file, scheme, name):
+    hub.push(NAME, tmp_path)
+    hub.renamed["org/old"] = NAME
+    web = f"{hub.endpoint}/{name}/resolve/main/{large_file.name}"
+    assert_shards(load(f"hf://{name}" if scheme == "hf" else web, env=hub.env).report(), large_file)
+    assert not hub.paths("other range")
+    assert len(hub.paths("cdn")) > 8
+    if name == NAME:  # After a rename, the first ranges each follow the second redirect.
+        assert len(hub.paths("resolve")) <= 8
+
+
+def test_a_hub_that_does_not_redirect(hub, tmp_path, large_file):
+    hub.push(NAME, tmp_path)
+    hub.redirects = lambda _: False
+    assert_shards(load(ADDRESS, env=hub.env).report(), large_file)
+    assert not hub.paths("cdn")
+
+
+@pytest.mark.slow
+def test_a_rate_limit_that_lasts_names_its_cures(hub, tmp_path, large_file):
+    hub.push(NAME, tmp_path)
+    hub.limited = ["resolve"]
+    plan(ADDRESS, env=hub.env).failed("HTTP 429", "HF_TOKEN", "--stall-timeout")
+
+
 @pytest.mark.parametrize("source", ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "file"])
 def test_the_token_goes_to_the_hub_alone(hub, model, tmp_path, source):
     hub.push(NAME, model, access="private")

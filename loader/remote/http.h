@@ -40,6 +40,8 @@ struct HttpRequest {
   // A longer body is an error, or with `cut_body` is cut to this length.
   uint64_t max_body_bytes = uint64_t{64} << 20;
   bool cut_body = false;
+  // Ends the error if it is given up because the server says that it is asked too often.
+  std::string advice_if_limited;
 };
 
 struct HttpResponse {

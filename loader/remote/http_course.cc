@@ -28,7 +28,8 @@ constexpr absl::Duration kUnreachablePatience = absl::Seconds(3);
 
 constexpr absl::Duration kFirstWait = absl::Milliseconds(50);
 constexpr absl::Duration kLongestWait = absl::Seconds(10);
-constexpr absl::Duration kLongestRetryAfter = absl::Minutes(1);
+// The window of the Hub's rate limits.
+constexpr absl::Duration kLongestRetryAfter = absl::Minutes(5);
 
 bool IsRedirect(int status) {
   return status == 301 || status == 302 || status == 303 || status == 307 || status == 308;
@@ -97,6 +98,7 @@ absl::StatusOr<HttpCourse::Step> HttpCourse::After(const HttpTry& attempt) {
   }
   WL_ASSIGN_OR_RETURN(std::string url,
                       RedirectTarget(attempt.request.url, response.Header("location")));
+  WL_RETURN_IF_ERROR(CheckRedirectHost(attempt.request.url, url));
   return Step{.kind = Step::kRedirect, .url = std::move(url)};
 }
 
@@ -108,14 +110,18 @@ absl::StatusOr<HttpCourse::Step> HttpCourse::AfterFailure(const HttpTry& attempt
   if (++failures_in_all_ >= kMaxFailuresInAll ||
       failures_ >= (unreachable ? kMaxUnreachable : kMaxFailures) ||
       attempt.ended - failing_since_ >= (unreachable ? kUnreachablePatience : kPatience)) {
-    return absl::UnavailableError(
-        absl::StrCat(cause, "; gave up after ", Count(failures_in_all_, "attempt")));
+    const std::string& advice = attempt.request.advice_if_limited;
+    const bool advise = attempt.response.status == 429 && !advice.empty();
+    return absl::UnavailableError(absl::StrCat(cause, "; gave up after ",
+                                               Count(failures_in_all_, "attempt"),
+                                               advise ? "; " + advice : ""));
   }
   const absl::Duration most = std::min(kFirstWait * (1 << (failures_ - 1)), kLongestWait);
   const absl::Duration backoff = most * std::uniform_real_distribution(0.5, 1.0)(jitter_);
   const absl::Duration asked =
       std::clamp(RetryAfter(attempt.response, absl::Now()).value_or(absl::ZeroDuration()),
                  absl::ZeroDuration(), kLongestRetryAfter);
+  failing_since_ += asked;  // A wait that the server asks for costs no patience.
   // Added, so that those who were told the same time do not all return at once.
   return Step{.kind = Step::kRetry, .wait = asked + backoff};
 }

@@ -23,8 +23,6 @@ class RemoteObject {
     std::string etag;
     // The same for Last-Modified.
     std::string last_modified;
-    // Where its GET is redirected to, if that is known already. Reads go there until it expires.
-    std::string target;
     // Whether to expect a redirect, so that one request finds the target for all.
     bool redirects = false;
   };

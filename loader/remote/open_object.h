@@ -12,7 +12,9 @@
 
 namespace weightlift {
 
-// An object that is open, and where its GET was last redirected to. Thread-safe.
+// An object that is open, and the target of its redirects, which its ranges share because those who
+// redirect also limit how often they are asked. Only a scout, a request with no Range, may find
+// that target: the Hub signs its redirects for the range that was asked for. Thread-safe.
 class OpenObject {
  public:
   OpenObject(std::string address, std::shared_ptr<const RemoteObject> object)
@@ -22,34 +24,53 @@ class OpenObject {
   const RemoteObject& object() const { return *object_; }
   const std::shared_ptr<const HttpSettings>& settings() const { return settings_; }
 
-  // Where to send a request: empty for the object's own address. Nothing while another request is
-  // finding that out, since those who redirect also limit how often they are asked.
-  std::optional<std::string> Target(absl::Time now) {
+  struct Way {
+    // Empty for the object's own address.
+    std::string target;
+    bool scout = false;
+  };
+
+  // How to send the next request. Nothing while a scout is out.
+  std::optional<Way> NextWay(absl::Time now) {
     const std::scoped_lock lock(mutex_);
-    if (!target_.empty() || !redirects_) return target_;
+    if (!redirects_ || !scouting_) return Way{.target = target_};
     if (now < scouted_until_) return std::nullopt;
     scouted_until_ = now + kScoutPatience;
-    return "";
+    return Way{.target = target_, .scout = true};
   }
 
-  // A request to the object's own address has ended. If it was `served` there, so will all be.
-  void Scouted(bool served) {
+  void ScoutRedirected(const std::string& from, const std::string& to) {
     const std::scoped_lock lock(mutex_);
-    scouted_until_ = absl::InfinitePast();
-    redirects_ &= !served;
+    if (target_ != from) return;
+    target_ = to;
+    redirects_ = false;
   }
 
-  void Remember(const std::string& target) {
+  // If it was `served` where it was sent, there is no target to find.
+  void ScoutEnded(bool served) {
     const std::scoped_lock lock(mutex_);
-    target_ = target;
-    redirects_ = true;
     scouted_until_ = absl::InfinitePast();
+    scouting_ &= !served;
+  }
+
+  void RangeRedirected(const std::string& from) {
+    const std::scoped_lock lock(mutex_);
+    redirects_ |= target_ == from;
   }
 
   // Unless it has been renewed already.
   void Forget(const std::string& target) {
     const std::scoped_lock lock(mutex_);
-    if (target_ == target) target_.clear();
+    if (target.empty() || target_ != target) return;
+    target_.clear();
+    redirects_ = true;
+  }
+
+  // From now on each request follows redirects of its own.
+  void StopSharing() {
+    const std::scoped_lock lock(mutex_);
+    target_.clear();
+    scouting_ = false;
   }
 
  private:
@@ -60,8 +81,10 @@ class OpenObject {
   const std::shared_ptr<const HttpSettings> settings_ =
       std::make_shared<const HttpSettings>(HttpSettings::FromEnvironment());
   std::mutex mutex_;
-  std::string target_ = object_->facts().target;
-  bool redirects_ = object_->facts().redirects || !target_.empty();
+  std::string target_;
+  // Whether a request to `target_` is expected to be redirected.
+  bool redirects_ = object_->facts().redirects;
+  bool scouting_ = true;
   absl::Time scouted_until_ = absl::InfinitePast();
 };
 

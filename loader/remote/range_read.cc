@@ -63,6 +63,8 @@ namespace {
 
 // Each renews a redirect or the credentials. Both may have expired, and one again while it queued.
 constexpr int kMaxRefusals = 3;
+// By then a renewed target has been refused too, so it is not one that can be shared.
+constexpr int kRefusalsOfShared = 2;
 // After this many failures a redirect's target is in doubt.
 constexpr int kFailuresAtTarget = 3;
 constexpr absl::Duration kHedgeCheck = absl::Milliseconds(100);
@@ -130,35 +132,42 @@ absl::StatusOr<bool> RangeRead::Advance(absl::Time now, absl::Time& wake) {
 absl::Status RangeRead::Step(Runner& runner, absl::Time now) {
   if (runner.attempt != nullptr && runner.attempt->finished) {
     const std::shared_ptr<HttpTry> attempt = std::move(runner.attempt);
-    WL_RETURN_IF_ERROR(Conclude(runner, *attempt));
+    WL_RETURN_IF_ERROR(runner.way.scout ? ConcludeScout(runner, *attempt)
+                                        : Conclude(runner, *attempt));
   }
   if (done_ || runner.attempt != nullptr || now < runner.due) return absl::OkStatus();
-  if (std::optional<std::string> target = open_.Target(now))
-    return Send(runner, *std::move(target));
+  if (std::optional<OpenObject::Way> way = open_.NextWay(now)) return Send(runner, *std::move(way));
   runner.due = now + kScoutCheck;
   return absl::OkStatus();
 }
 
-absl::Status RangeRead::Send(Runner& runner, std::string target) {
+absl::Status RangeRead::Send(Runner& runner, OpenObject::Way way) {
   WL_ASSIGN_OR_RETURN(HttpRequest request,
                       open_.object().NewGet(std::exchange(runner.credentials_refused, false)));
   // If the other runner has just brought the last byte, its try is still to be judged.
   runner.from = std::min(memory_->position(), memory_->end() - 1);
-  request.range = absl::StrCat(runner.from, "-", memory_->end() - 1);
-  absl::StatusOr<std::shared_ptr<HttpTry>> attempt = NewTry(std::move(request), target);
+  if (way.scout) {
+    request.max_body_bytes = 0;
+    request.cut_body = true;
+  } else {
+    request.range = absl::StrCat(runner.from, "-", memory_->end() - 1);
+  }
+  absl::StatusOr<std::shared_ptr<HttpTry>> attempt = NewTry(std::move(request), way.target);
   WL_RETURN_IF_ERROR(Named(attempt.status()));
-  runner.target = std::move(target);
+  runner.way = std::move(way);
   runner.attempt = *std::move(attempt);
   runner.attempt->settings = open_.settings();
   runner.attempt->bell = context_.bell;
-  runner.attempt->sink = std::make_unique<RangeSink>(memory_, open_.object().facts(), runner.from);
-  StartTry(runner.attempt, /*urgent=*/std::exchange(has_queued_, true));
+  if (!runner.way.scout) {
+    runner.attempt->sink =
+        std::make_unique<RangeSink>(memory_, open_.object().facts(), runner.from);
+  }
+  StartTry(runner.attempt, /*urgent=*/runner.way.scout || std::exchange(has_queued_, true));
   return absl::OkStatus();
 }
 
 absl::Status RangeRead::Conclude(Runner& runner, const HttpTry& attempt) {
   const bool success = attempt.response.status / 100 == 2;
-  if (runner.target.empty() && attempt.response.status / 100 != 3) open_.Scouted(success);
   if (success && attempt.fault != HttpFault::kLasting && memory_->position() == memory_->end()) {
     context_.pacer->Record(memory_->end() - runner.from, attempt.ended - attempt.started);
     done_ = true;
@@ -180,21 +189,41 @@ absl::Status RangeRead::Conclude(Runner& runner, const HttpTry& attempt) {
   }
   WL_RETURN_IF_ERROR(Named(step.status()));
   if (step->kind == HttpCourse::Step::kRedirect) {
-    open_.Remember(step->url);
-    return Send(runner, std::move(step->url));
+    open_.RangeRedirected(runner.way.target);
+    return Send(runner, {.target = std::move(step->url)});
   }
-  if (runner.course.failures() >= kFailuresAtTarget) open_.Forget(runner.target);
-  runner.due = attempt.ended + step->wait;
+  AwaitRetry(runner, attempt.ended + step->wait);
   return absl::OkStatus();
+}
+
+absl::Status RangeRead::ConcludeScout(Runner& runner, const HttpTry& attempt) {
+  const bool served = attempt.response.status / 100 == 2;
+  const absl::StatusOr<HttpCourse::Step> step =
+      served ? HttpCourse::Step{} : runner.course.After(attempt);
+  if (step.ok() && step->kind == HttpCourse::Step::kRedirect) {
+    open_.ScoutRedirected(runner.way.target, step->url);
+  }
+  open_.ScoutEnded(served);
+  WL_RETURN_IF_ERROR(Named(step.status()));
+  if (step->kind == HttpCourse::Step::kRetry) AwaitRetry(runner, attempt.ended + step->wait);
+  const bool refused = !served && step->kind == HttpCourse::Step::kAnswered;
+  return refused ? HandleRefusal(runner, attempt.response) : absl::OkStatus();
+}
+
+void RangeRead::AwaitRetry(Runner& runner, absl::Time due) {
+  if (runner.course.failures() >= kFailuresAtTarget) open_.Forget(runner.way.target);
+  runner.due = due;
 }
 
 absl::Status RangeRead::HandleRefusal(Runner& runner, const HttpResponse& response) {
   const int status = response.status;
   const bool denied = status == 400 || status == 401 || status == 403;
   const bool gone = status == 404 || status == 410;
-  const bool redirected = !runner.target.empty();
+  const bool redirected = !runner.way.target.empty();
   if ((denied || (gone && redirected)) && runner.refusals++ < kMaxRefusals) {
-    open_.Forget(runner.target);
+    open_.Forget(runner.way.target);
+    if ((redirected || runner.way.scout) && runner.refusals >= kRefusalsOfShared)
+      open_.StopSharing();
     // A target on the object's own origin got the credentials, so they are in doubt as well.
     runner.credentials_refused = denied && (!redirected || runner.refusals > 1);
     return absl::OkStatus();

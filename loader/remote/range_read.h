@@ -46,8 +46,8 @@ class RangeRead {
     // Null while it waits for `due`.
     std::shared_ptr<HttpTry> attempt;
     absl::Time due = absl::InfinitePast();
-    // Of the try: where it was sent if not to the object's own address, and its first byte.
-    std::string target;
+    // Of the try: how it was sent, and its first byte.
+    OpenObject::Way way;
     uint64_t from = 0;
     // Since its last progress.
     int refusals = 0;
@@ -55,8 +55,10 @@ class RangeRead {
   };
 
   absl::Status Step(Runner& runner, absl::Time now);
-  absl::Status Send(Runner& runner, std::string target);
+  absl::Status Send(Runner& runner, OpenObject::Way way);
   absl::Status Conclude(Runner& runner, const HttpTry& attempt);
+  absl::Status ConcludeScout(Runner& runner, const HttpTry& attempt);
+  void AwaitRetry(Runner& runner, absl::Time due);
   absl::Status HandleRefusal(Runner& runner, const HttpResponse& response);
   void ConsiderHedge(absl::Time now);
   absl::Status Named(const absl::Status& status) const;

@@ -1,12 +1,15 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstring>
 #include <list>
 #include <mutex>
+#include <random>
 #include <utility>
 
+#include "absl/hash/hash.h"
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
 #include "loader/base/clock.h"
@@ -22,6 +25,7 @@ namespace {
 // A read of a file's first few bytes fetches this many, or a thousandth of the file if that is
 // less. Most headers then need no second request.
 constexpr uint64_t kHeadBytes = 16 * kKiB;
+constexpr uint64_t kSampleBytes = 4 * kKiB;
 
 using Spans = std::vector<std::span<std::byte>>;
 
@@ -162,8 +166,8 @@ class RemoteFile final : public File {
   Route RouteFor(uint64_t, uint64_t, Fallbacks& fallbacks) const override {
     if (open_.object().facts().version.empty()) {
       fallbacks.Add(
-          "pinning a version refused (the server sends no strong ETag and no Last-Modified); "
-          "a replaced file is noticed only by its size");
+          "pinning a version refused (the server sends no ETag and no Last-Modified); "
+          "a file that is replaced while it is read is noticed only by its size");
     }
     return Route::kBuffered;
   }
@@ -193,6 +197,25 @@ class RemoteFile final : public File {
 
   OpenObject& open() const { return open_; }
 
+  // For a file with no version. No other process gets this identity, so workers compare headers
+  // and samples. In this one it lasts for as long as the size and three small parts do.
+  absl::Status IdentifyBySample() {
+    static const uint64_t process = absl::HashOf(std::random_device()(), JitterSeed());
+    std::string sample(std::min(kSampleBytes, size()), '\0');
+    const uint64_t last = size() - sample.size();
+    identity_ = absl::StrCat("unversioned ", process, " ", path(), " ", size());
+    for (const uint64_t offset : {uint64_t{0}, last / 2, last}) {
+      const absl::Status read =
+          ReadFromServer(offset, std::array{std::as_writable_bytes(std::span(sample))});
+      // A server that ignores Range can still give an index whole.
+      if (absl::IsFailedPrecondition(read)) break;
+      WL_RETURN_IF_ERROR(read);
+      absl::StrAppend(&identity_, " ", absl::HashOf(sample));
+      if (last == 0) break;
+    }
+    return absl::OkStatus();
+  }
+
  private:
   absl::Status ReadFromServer(uint64_t offset, Scatter into) const {
     RemoteQueue queue(pacer_);
@@ -202,7 +225,7 @@ class RemoteFile final : public File {
 
   mutable OpenObject open_;
   const std::shared_ptr<ReadPacer> pacer_;
-  const std::string identity_ = absl::StrCat(path(), "\n", stamp());
+  std::string identity_ = absl::StrCat(path(), "\n", stamp());
   mutable std::mutex head_mutex_;
   // Set once.
   mutable std::vector<std::byte> head_;
@@ -227,7 +250,9 @@ class RemoteStorage final : public Storage {
 
   absl::StatusOr<std::unique_ptr<File>> Open(const std::string& path) override {
     WL_ASSIGN_OR_RETURN(std::shared_ptr<const RemoteObject> object, store_->Find(path));
-    return std::make_unique<RemoteFile>(path, std::move(object), pacer_);
+    auto file = std::make_unique<RemoteFile>(path, std::move(object), pacer_);
+    if (file->stamp().empty()) WL_RETURN_IF_ERROR(file->IdentifyBySample());
+    return file;
   }
 
   std::unique_ptr<ReadQueue> NewQueue(int, Fallbacks&) override {

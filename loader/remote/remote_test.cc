@@ -32,6 +32,33 @@ TEST(UrlTest, RedirectsKeepWhatMayBeSigned) {
   EXPECT_FALSE(RedirectTarget("http://a.test/", "ftp://a.test/").ok());
 }
 
+TEST(UrlTest, RedirectsDoNotLeadInwards) {
+  const auto follow = [](const std::string& from, const std::string& host) {
+    const HttpTry moved = {
+        .request = {.url = "http://" + from + "/x"},
+        .response = {.status = 302, .headers = {{"location", "//" + host + ":81/y"}}}};
+    return HttpCourse(1).After(moved).status();
+  };
+  for (const char* host :
+       {"127.0.0.1", "127.9.1", "2130706433", "0x7f.1", "0.0.0.0", "LocalHost.", "a.localhost",
+        "a.test@localhost", "%6cocalhost", "[::1]", "[::]", "[::ffff:127.0.0.1]"}) {
+    EXPECT_THAT(follow("a.test", host), IsError(StatusCode::kFailedPrecondition, "loopback"))
+        << host;
+    WL_EXPECT_OK(follow("localhost", host));
+  }
+  for (const char* host :
+       {"169.254.0.7", "0xA9FE0007", "[fe80::7]", "[fe80::7%25lo]", "[::ffff:a9fe:7]"}) {
+    for (const char* from : {"a.test", "127.0.0.1"}) {
+      EXPECT_THAT(follow(from, host), IsError(StatusCode::kFailedPrecondition, "link-local"))
+          << host;
+    }
+  }
+  for (const char* host :
+       {"b.test", "localhost.test", "127.0.0.1.test", "192.0.2.1", "[2001:db8::1]"}) {
+    WL_EXPECT_OK(follow("a.test", host));
+  }
+}
+
 TEST(NewTryTest, KeepsSecretsToTheirOrigin) {
   const HttpRequest request = {.url = "http://a.test/x",
                                .headers = {{"Authorization", "secret"}},
@@ -90,12 +117,25 @@ TEST(HttpCourseTest, HonoursRetryAfterWithinBounds) {
   };
   EXPECT_EQ(seconds("7"), 7);
   EXPECT_EQ(seconds("Tue, 01 Dec 2026 10:00:09 GMT"), 9);
-  EXPECT_EQ(seconds("86400"), 60);
+  EXPECT_EQ(seconds("86400"), 300);
   EXPECT_EQ(seconds("-5"), 0);
   EXPECT_EQ(seconds("soon"), 0);
   const HttpTry limited = {
       .response = {.status = 429, .headers = {{"ratelimit", R"("api";r=0;t=55)"}}}};
   EXPECT_EQ(absl::ToInt64Seconds(HttpCourse(1).After(limited)->wait), 55);
+}
+
+TEST(HttpCourseTest, AWaitThatWasAskedForCostsNoPatience) {
+  HttpTry limited = {.request = {.advice_if_limited = "log in"},
+                     .response = {.status = 429, .headers = {{"retry-after", "290"}}}};
+  HttpCourse course(1);
+  for (int i = 0; i < 3; ++i) {
+    const absl::StatusOr<HttpCourse::Step> step = course.After(limited);
+    ASSERT_TRUE(step.ok()) << step.status();
+    limited.started = limited.ended += step->wait;
+  }
+  limited.ended += absl::Minutes(3);
+  EXPECT_THAT(course.After(limited), IsError(StatusCode::kUnavailable, "4 attempts; log in"));
 }
 
 TEST(RangeCheckTest, RefusesMalformedRanges) {

@@ -52,16 +52,16 @@ absl::StatusOr<std::shared_ptr<const RemoteObject>> NewWebObject(const std::stri
                                                                  const HttpResponse& response) {
   const absl::StatusOr<uint64_t> size = SizeOf(response);
   if (!size.ok()) return Annotate(size.status(), absl::StrCat("cannot read ", Printable(address)));
-  RemoteObject::Facts facts = {.size = *size};
-  if (response.url != get.url) facts.target = response.url;
   const std::string etag = response.Header("etag");
+  RemoteObject::Facts facts = {
+      .size = *size, .version = etag, .etag = etag, .redirects = response.url != get.url};
   if (!etag.empty() && !etag.starts_with("W/")) {
-    facts.version = facts.etag = etag;
     // One that redirects does not know the tag. Responses are checked in any case.
-    if (facts.target.empty() && etag.starts_with('"')) get.headers.emplace_back("If-Match", etag);
+    if (!facts.redirects && etag.starts_with('"')) get.headers.emplace_back("If-Match", etag);
   } else if (const std::string time = response.Header("last-modified"); !time.empty()) {
+    // A weak tag never passes If-Match, and may outlast a change of the bytes.
     facts.last_modified = time;
-    facts.version = absl::StrCat(time, " ", *size);
+    absl::StrAppend(&facts.version, etag.empty() ? "" : " ", time, " ", *size);
   }
   return std::make_shared<const WebObject>(std::move(facts), address, std::move(get));
 }

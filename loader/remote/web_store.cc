@@ -55,6 +55,13 @@ bool EndsInSlash(const HttpResponse& response) {
   return WithoutSecrets(response.url).ends_with('/');
 }
 
+// A body that simply ends with its connection may have been cut short.
+bool IsWhole(const HttpResponse& page) {
+  return page.headers.contains("content-length") ||
+         absl::StrContainsIgnoreCase(page.Header("transfer-encoding"), "chunked") ||
+         absl::StrContainsIgnoreCase(page.body, "</html>");
+}
+
 // Where the host's name, with any user and port, ends.
 size_t PathStart(std::string_view address) {
   return std::min(address.find('/', SchemeOf(address).size() + 3), address.size());
@@ -94,6 +101,12 @@ class WebStore final : public ObjectStore {
     get.max_body_bytes = kMaxPageBytes;
     WL_ASSIGN_OR_RETURN(const HttpResponse page, Send(folder, get));
     const bool has_page = page.status == 200 && IsWebPage(page) && EndsInSlash(page);
+    if (has_page && !IsWhole(page)) {
+      return absl::UnavailableError(absl::StrCat(
+          "the index page of ", Printable(folder),
+          " may have been cut short, as it has no length and no </html>; try again, or give the "
+          "address of the checkpoint's file or index"));
+    }
     std::vector<std::string> names;
     if (has_page) names = NamesInIndexPage(page.body, WithoutSecrets(page.url));
     // With the slash it is the folder of a file that was named, whose neighbours matter little.

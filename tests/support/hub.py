@@ -23,7 +23,7 @@ class Repository:
 
 @dataclass(frozen=True)
 class Seen:
-    kind: str  # Of revision, tree, resolve, cdn, expired and other.
+    kind: str  # Of revision, tree, resolve, cdn, expired, other range and other.
     path: str
     authorization: str | None
 
@@ -112,8 +112,10 @@ class Hub(contextlib.ExitStack):
         }
         self.repositories, self.renamed, self.seen = {}, {}, []
         self.page_size = 1000
+        self.limited = ()  # The kinds of request that are over their rate limit.
         self.paging_origin = self.endpoint
         self.before = lambda kind: None  # Called for each request that is understood.
+        self.redirects = is_large  # Whether a path is served by the CDN.
         self._links, self._expired_links = [], 0
 
     def push(self, model, folder, ref="main", access="public"):
@@ -138,6 +140,8 @@ class Hub(contextlib.ExitStack):
         if not match:
             return refusal(404)
         self.before(kind)
+        if kind in self.limited:
+            return 429, {"RateLimit": '"api";r=0;t=0'}, b""
         if name := self.renamed.get(match["model"]):
             return 307, {"Location": url.geturl().replace(match["model"], name, 1)}, b""
         repository = self.repositories.get(match["model"])
@@ -183,9 +187,9 @@ class Hub(contextlib.ExitStack):
         if (data := files.get(path)) is None:
             return refusal(404, "EntryNotFound")
         headers = {"X-Repo-Commit": commit}
-        if not is_large(path):
+        if not self.redirects(path):
             return ranged(data, wanted, headers | {"ETag": f'"{sha256(data)[:40]}"'})
-        self._links.append(link := [data])
+        self._links.append(link := [data, wanted])
         number = next(i for i, other in enumerate(self._links) if other is link)
         headers |= {"X-Linked-ETag": f'"{sha256(data)}"', "X-Linked-Size": len(data)}
         return 302, headers | {"Location": f"{self.cdn}/{quote(path)}?Signature={number}"}, b""
@@ -193,8 +197,11 @@ class Hub(contextlib.ExitStack):
     def _answer_at_cdn(self, url, headers):
         self.before("cdn")
         number = int(parse_qs(url.query).get("Signature", [-1])[0])
-        kind = "expired" if number < self._expired_links else "cdn"
+        # As on the Hub, a link that was asked for with a range is good for no other.
+        data, bound = self._links[number] if number >= 0 else (None, None)
+        kind = "cdn" if bound in (None, headers["Range"]) else "other range"
+        kind = "expired" if number < self._expired_links else kind
         self.seen.append(Seen(kind, unquote(url.path), headers["Authorization"]))
-        if kind == "expired":
+        if kind != "cdn":
             return refusal(403)
-        return ranged(self._links[number][0], headers["Range"], {"ETag": '"the-cdns-own"'})
+        return ranged(data, headers["Range"], {"ETag": '"the-cdns-own"'})

@@ -87,7 +87,10 @@ absl::StatusOr<HttpRequest> HubApi::NewGet(std::string url) const {
   if (!url.starts_with("https://") && !url.starts_with("http://")) {
     return absl::InvalidArgumentError("HF_ENDPOINT must start with https:// or http://");
   }
-  HttpRequest request = {.url = std::move(url)};
+  HttpRequest request = {.url = std::move(url),
+                         .advice_if_limited =
+                             "the Hub allows more requests with a token in HF_TOKEN, and a job "
+                             "needs a --stall-timeout above 300 to wait out its limit"};
   const std::string token = Token();
   if (!std::ranges::all_of(token, absl::ascii_isgraph)) {
     return absl::InvalidArgumentError(absl::StrCat("the token in ",
