@@ -279,7 +279,7 @@ def test_the_search_for_a_redirect_downloads_no_body(signed, file):
 
     _, origin, address = signed(uses=1000)
     redirect = origin.choose
-    origin.choose = lambda seen: redirect(seen) if "Range" in seen.headers else endless
+    origin.choose = lambda s: redirect(s) if s.stop or s.target.endswith("/") else endless
     oracle.assert_shards(load(address).report(), file)
     assert sum(written) < 64 * MIB  # What the sockets' buffers take.
     assert 1 <= origin.faults["endless"] <= 2  # Once for each time that the file is opened.
