@@ -185,8 +185,8 @@ def test_bytes_that_cannot_be_trusted_end_the_load(fault, status, words, behind)
 def weak_tag_alone(exchange):
     status, headers, body = exchange.fetch()
     assert "If-Match" not in exchange.headers
-    del headers["last-modified"]
-    exchange.send(status, headers | {"etag": "W/" + headers["etag"]}, body)
+    headers.pop("last-modified", None)
+    exchange.send(status, headers | {"etag": "W/" + headers.get("etag", "")}, body)
 
 
 @pytest.mark.parametrize("validator", [None, weak_tag_alone, rewrite({"etag": 'W/"same"'})])
