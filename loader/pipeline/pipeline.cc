@@ -78,7 +78,7 @@ absl::StatusOr<ReadCounts> RunPipeline(const PipelineArgs& args) {
     return absl::OkStatus();
   }));
 
-  WL_ASSIGN_OR_RETURN(const ReadCounts counts, pass.Result());
+  WL_ASSIGN_OR_RETURN(ReadCounts counts, pass.Result());
   for (const uint32_t file : plan.files()) WL_RETURN_IF_ERROR(args.files[file]->CheckUnchanged());
   return counts;
 }
