@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <string>
 #include <utility>
 
@@ -76,7 +77,7 @@ bool QuantisedParts::Has(std::string_view name) const {
                                          "v_scale",      "kv_scale",    "prob_scale"};
   if (quantised_.contains(name)) return true;
   const auto [module, leaf] = ModuleAndLeaf(name);
-  if (std::ranges::any_of(kAlways, [&](std::string_view word) { return leaf.starts_with(word); })) {
+  if (std::ranges::any_of(kAlways, std::bind_front(absl::StartsWith, leaf))) {
     return true;
   }
   return HasAnyOf(leaf, {"scale", "zero", "absmax", "quant_map", "biases", "SCB"}) &&
