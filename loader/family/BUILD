@@ -1,7 +1,7 @@
 genrule(
     name = "embed",
     srcs = glob(["*/*.json"]),
-    outs = ["data_files.inc"],
+    outs = ["data_files.h"],
     cmd = """for f in $(SRCS); do
       printf '{"%s", "%s", R"json(' $$(basename $$(dirname $$f)) $$(basename $$f .json)
       cat $$f
@@ -35,7 +35,7 @@ cc_library(
         "family.cc",
     ],
     hdrs = ["family.h"],
-    textual_hdrs = ["data_files.inc"],
+    textual_hdrs = ["data_files.h"],
     visibility = ["//loader:users"],
     deps = [
         ":json_tree",

@@ -21,7 +21,7 @@ struct DataFile {
 };
 
 constexpr DataFile kDataFiles[] = {
-#include "loader/family/data_files.inc"
+#include "loader/family/data_files.h"
 };
 
 void Replace(JsonTree& object, const JsonTree& member) {
