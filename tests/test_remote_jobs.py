@@ -97,7 +97,8 @@ def test_a_server_that_never_answers_does_not_keep_a_worker_alive(cluster):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"http://127.0.0.1:{silent.getsockname()[1]}"
         worker = cluster.add_worker("node0", allow=[address])
-        cluster.api.start("stuck", f"{address}/model.safetensors", hosts=1)
+        stream = cluster.api.start("stuck", f"{address}/model.safetensors", hosts=1)
+        next(stream)  # The coordinator has the load.
         silent.settimeout(PATIENCE)
         with silent.accept()[0]:
             cluster.start_cli("cancel", "stuck")
