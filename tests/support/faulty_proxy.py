@@ -18,6 +18,7 @@ from email.message import Message
 from urllib.parse import urlsplit
 
 from tests.support.command import TIMEOUT
+from tests.support.loopback_service import LoopbackServer
 
 LARGE = 2**17  # More than any header of the tests.
 
@@ -124,30 +125,18 @@ class Exchange(http.server.BaseHTTPRequestHandler):
         pass
 
 
-class FaultyProxy(http.server.ThreadingHTTPServer):
+class FaultyProxy(LoopbackServer):
     """`choose` is given each request as a Seen, one at a time, and returns a fault or None."""
 
     request_queue_size = 512
 
     def __init__(self, upstream_port, choose=lambda _: None):
-        super().__init__(("127.0.0.1", 0), Exchange)
+        super().__init__(Exchange)
         self.upstream_port, self.choose = upstream_port, choose
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.lock = threading.Lock()
-        self.requests, self.complaints, self.faults = [], [], collections.Counter()
+        self.faults = collections.Counter()
         self.connections = self.bytes_sent = 0
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
-        assert not self.complaints, self.complaints[0]
-
-    def handle_error(self, *_):
-        pass  # A connection that was reset between requests.
 
     def address(self, direct):
         """The address through this of an http:// address of its server."""

@@ -77,18 +77,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
         pass
 
 
-class Service(http.server.ThreadingHTTPServer):
-    """`answer(request)` gives a status, a body and maybe headers. What it raises fails the test."""
+class LoopbackServer(http.server.ThreadingHTTPServer):
+    """Serves while it is entered. A complaint then fails the test."""
 
-    request_queue_size = 256
-
-    def __init__(self, answer, tls=None):
-        super().__init__(("127.0.0.1", 0), Handler)
-        if tls:
-            self.socket = tls.wrap_socket(self.socket, server_side=True)
-        self.answer, self.requests, self.complaints = answer, [], []
-        self.host = f"127.0.0.1:{self.server_port}"
-        self.url = f"{'https' if tls else 'http'}://{self.host}"
+    def __init__(self, handler):
+        super().__init__(("127.0.0.1", 0), handler)
+        self.requests, self.complaints = [], []
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -101,6 +95,20 @@ class Service(http.server.ThreadingHTTPServer):
 
     def handle_error(self, *_):
         pass  # A load that fails hangs up on its other requests.
+
+
+class Service(LoopbackServer):
+    """`answer(request)` gives a status, a body and maybe headers. What it raises fails the test."""
+
+    request_queue_size = 256
+
+    def __init__(self, answer, tls=None):
+        super().__init__(Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.answer = answer
+        self.host = f"127.0.0.1:{self.server_port}"
+        self.url = f"{'https' if tls else 'http'}://{self.host}"
 
 
 def refused_in_secrecy(result, secrets, *mentions):
