@@ -9,6 +9,7 @@
 #include "coordinator/sourcing.h"
 #include "loader/base/status.h"
 #include "loader/checkpoint/manifest_wire.h"
+#include "loader/checkpoint/shared_manifest.h"
 #include "loader/diagnosis/verdict.h"
 #include "loader/plan/record.h"
 #include "loader/plan/spec.h"
@@ -177,8 +178,7 @@ absl::Status Load::PlanFrom(const internal::WorkerMessage::Scanned& scanned) {
     host.set_devices(devices.size());
   }
 
-  WL_ASSIGN_OR_RETURN(Manifest decoded, DecodeManifest(scanned.manifest()));
-  auto manifest = std::make_shared<const Manifest>(std::move(decoded));
+  WL_ASSIGN_OR_RETURN(auto manifest, SharedManifest(scanned.manifest()));
   WL_ASSIGN_OR_RETURN(Plan plan, imagined_.empty() ? PlanOfRecord(manifest, record_)
                                                    : MakePlan(manifest, request().spec(), imagined_,
                                                               {}, record_.family_rules()));

@@ -11,6 +11,7 @@
 #include <thread>
 #include <vector>
 
+#include "loader/checkpoint/shared_manifest.h"
 #include "loader/pipeline/progress.h"
 #include "weightlift/internal/control.pb.h"
 #include "worker/holding.h"
@@ -80,13 +81,9 @@ class Part {
   Progress progress_;
 
   // Only for the part's thread.
-  // From its own scan until it prepares, which is then spared decoding the same manifest.
-  struct Scanned {
-    std::shared_ptr<const Manifest> manifest;
-    std::string encoded;
-  } scanned_;
-  std::unique_ptr<Holding> holding_;  // Until the residence adopts it.
-  std::vector<Claim> bars_;           // On the parts that this one replaces.
+  std::optional<OfferedManifest> scanned_;  // From its own scan until it prepares.
+  std::unique_ptr<Holding> holding_;        // Until the residence adopts it.
+  std::vector<Claim> bars_;                 // On the parts that this one replaces.
 
   mutable std::mutex mutex_;
   std::condition_variable_any commanded_;

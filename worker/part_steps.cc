@@ -9,7 +9,6 @@
 #include "loader/base/machine.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
-#include "loader/checkpoint/manifest_wire.h"
 #include "loader/checkpoint/scan.h"
 #include "loader/pipeline/digest.h"
 #include "loader/plan/spec.h"
@@ -55,7 +54,7 @@ void Part::Run(const std::stop_token& stop) {
   }
   SetExchange(nullptr);  // Before the weights go, which it may be writing to.
   if (!status.ok()) {
-    scanned_ = {};
+    scanned_.reset();
     holding_.reset();
     bars_.clear();
     residence_->Drop();
@@ -114,9 +113,8 @@ absl::Status Part::Scan(const internal::LoadRecord& record) {
     if (host_.CheckpointOf(record) == spec.checkpoint() && found->checkpoint != spec.checkpoint()) {
       scanned.set_pinned_checkpoint(found->checkpoint);
     }
-    scanned_ = {.manifest = {*outcome, &found->manifest},
-                .encoded = EncodeManifest(found->manifest)};
-    scanned.set_manifest(scanned_.encoded);
+    scanned_.emplace(std::shared_ptr<const Manifest>(*outcome, &found->manifest));
+    scanned.set_manifest(scanned_->encoded());
     for (const std::string& warning : found->warnings) scanned.add_warnings(Printable(warning));
     scanned.set_fingerprint(found->fingerprint);
     scanned.mutable_view()->set_shared(found->shared);
@@ -129,13 +127,9 @@ absl::Status Part::Scan(const internal::LoadRecord& record) {
 
 absl::Status Part::Prepare(const Command::Prepare& prepare, const std::stop_token& stop) {
   const auto step = TraceStep(progress_, "prepare");
-  Scanned own = std::exchange(scanned_, {});
-  if (own.manifest == nullptr || own.encoded != prepare.manifest()) {
-    own = {};
-    WL_ASSIGN_OR_RETURN(Manifest decoded, DecodeManifest(prepare.manifest()));
-    own.manifest = std::make_shared<const Manifest>(std::move(decoded));
-  }
-  WL_ASSIGN_OR_RETURN(holding_, Holding::Prepare(host_, prepare.record(), own.manifest, progress_));
+  WL_ASSIGN_OR_RETURN(const auto manifest, SharedManifest(prepare.manifest()));
+  scanned_.reset();
+  WL_ASSIGN_OR_RETURN(holding_, Holding::Prepare(host_, prepare.record(), manifest, progress_));
   const std::vector<uint64_t> replaces(prepare.replaces().begin(), prepare.replaces().end());
   if (std::ranges::count(replaces, load_) > 0) {
     return absl::InvalidArgumentError("a load cannot replace itself");

@@ -23,8 +23,14 @@ cc_library(
 
 cc_library(
     name = "manifest_wire",
-    srcs = ["manifest_wire.cc"],
-    hdrs = ["manifest_wire.h"],
+    srcs = [
+        "manifest_wire.cc",
+        "shared_manifest.cc",
+    ],
+    hdrs = [
+        "manifest_wire.h",
+        "shared_manifest.h",
+    ],
     visibility = ["//loader:users_of_pure_stages"],
     deps = [
         ":manifest",
@@ -112,6 +118,7 @@ cc_test(
         "header_test.cc",
         "scan_fixture.h",
         "selection_test.cc",
+        "shared_manifest_test.cc",
         "verify_test.cc",
     ],
     deps = [

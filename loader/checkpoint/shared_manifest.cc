@@ -1,0 +1,48 @@
+#include "loader/checkpoint/shared_manifest.h"
+
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "absl/base/no_destructor.h"
+#include "loader/base/status.h"
+#include "loader/checkpoint/manifest_wire.h"
+
+namespace weightlift {
+namespace {
+
+struct Offers {
+  std::mutex mutex;
+  std::vector<const OfferedManifest*> all;
+};
+
+Offers& TheOffers() {
+  static absl::NoDestructor<Offers> offers;
+  return *offers;
+}
+
+}  // namespace
+
+OfferedManifest::OfferedManifest(std::shared_ptr<const Manifest> manifest)
+    : manifest_(std::move(manifest)), encoded_(EncodeManifest(*manifest_)) {
+  const std::scoped_lock lock(TheOffers().mutex);
+  TheOffers().all.push_back(this);
+}
+
+OfferedManifest::~OfferedManifest() {
+  const std::scoped_lock lock(TheOffers().mutex);
+  std::erase(TheOffers().all, this);
+}
+
+absl::StatusOr<std::shared_ptr<const Manifest>> SharedManifest(std::string_view encoded) {
+  {
+    const std::scoped_lock lock(TheOffers().mutex);
+    for (const OfferedManifest* offer : TheOffers().all) {
+      if (offer->encoded() == encoded) return offer->manifest();
+    }
+  }
+  WL_ASSIGN_OR_RETURN(Manifest decoded, DecodeManifest(encoded));
+  return std::make_shared<const Manifest>(std::move(decoded));
+}
+
+}  // namespace weightlift
