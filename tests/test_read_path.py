@@ -41,6 +41,13 @@ def noted(report):
     return {feature for feature, words in NOTES.items() if any(words in note for note in notes)}
 
 
+def test_shareable_memory_asks_for_huge_pages_as_it_is_filled(large_file):
+    under = [BUILT / "tests/restrict", "huge_pages", "--"]
+    report = load(large_file, "--", "true", under=under).report()
+    assert any("sharing 4 KiB pages" in note for note in report["hosts"][0]["fallbacks"])
+    assert_shards(report, large_file)
+
+
 def test_cold_data_is_read_directly_and_in_place(large_file):
     if refused := refused_here(large_file):
         pytest.skip(f"this machine refuses {refused}")

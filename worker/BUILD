@@ -39,6 +39,7 @@ cc_library(
         "worker.h",
     ],
     deps = [
+        "//loader/base:no_thread",
         "//loader/checkpoint:manifest_wire",
         "//loader/checkpoint:scan",
         "//loader/device:host_memory",

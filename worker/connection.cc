@@ -8,13 +8,13 @@
 
 #include "absl/strings/str_cat.h"
 #include "loader/base/clock.h"
+#include "loader/base/no_thread.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/base/units.h"
 #include "loader/plan/spec.h"
 #include "worker/catalog.h"
 #include "worker/client/wire.h"
-#include "worker/exchange/no_thread.h"
 
 namespace weightlift {
 namespace {

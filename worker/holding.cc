@@ -100,6 +100,8 @@ absl::StatusOr<Footprint> Holding::Allocate(const std::stop_token& stop) {
   WL_ASSIGN_OR_RETURN(Weights weights,
                       progress_.recorder->SetUp("allocate", footprint.total_bytes, allocate));
   weights_ = std::make_unique<Weights>(std::move(weights));
+  footprint.lazy = host_plan_.kind() == DeviceKind::kCpu &&
+                   (host_.sharing == Sharing::kPrivate || weights_->lacks_pages());
   if (!exchange_staging_bytes_.has_value()) footprint.total_bytes = host_plan_.storage_bytes();
   return footprint;
 }

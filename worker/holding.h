@@ -55,6 +55,8 @@ struct Footprint {
   uint64_t staging_bytes = 0;
   // What Progress::bytes counts up to.
   uint64_t total_bytes = 0;
+  // Whether the devices' memory is taken only as it is filled.
+  bool lazy = false;
 };
 
 // One host's plan, files and weights for one load. Its steps come in the order given here.

@@ -7,12 +7,12 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "loader/base/no_thread.h"
 #include "loader/base/status.h"
 #include "loader/device/host_memory.h"
 #include "loader/plan/record.h"
 #include "loader/plan/spec.h"
 #include "worker/exchange/exchange.h"
-#include "worker/exchange/no_thread.h"
 #include "worker/exchange/resident_source.h"
 
 namespace weightlift {

@@ -5,10 +5,10 @@
 #include <system_error>
 #include <utility>
 
+#include "loader/base/no_thread.h"
 #include "loader/plan/spec.h"
 #include "worker/catalog.h"
 #include "worker/exchange/exchange.h"
-#include "worker/exchange/no_thread.h"
 
 namespace weightlift {
 
@@ -137,9 +137,7 @@ Footprint Part::Promised() const {
     return static_cast<uint64_t>(static_cast<double>(bytes) * std::max(0.0, 1 - done));
   };
   Footprint promised{.staging_bytes = untouched(footprint_.staging_bytes)};
-  // Any other memory is all taken as it is allocated.
-  if (host_.devices.front()->info().kind == DeviceKind::kCpu &&
-      (host_.sharing == Sharing::kPrivate || exchange_ == nullptr)) {
+  if (footprint_.lazy) {
     for (const uint64_t bytes : footprint_.device_bytes) {
       promised.device_bytes.push_back(untouched(bytes));
     }

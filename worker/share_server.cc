@@ -13,10 +13,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "loader/base/clock.h"
+#include "loader/base/no_thread.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "worker/connection.h"
-#include "worker/exchange/no_thread.h"
 #include "worker/listener.h"
 #include "worker/worker.h"
 

@@ -32,6 +32,12 @@ cc_library(
 )
 
 cc_library(
+    name = "no_thread",
+    hdrs = ["no_thread.h"],
+    deps = ["@env//:absl"],
+)
+
+cc_library(
     name = "testing",
     testonly = True,
     hdrs = ["testing.h"],

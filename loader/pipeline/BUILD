@@ -36,7 +36,10 @@ cc_library(
 cc_test(
     name = "pipeline_test",
     size = "small",
-    srcs = ["pipeline_test.cc"],
+    srcs = [
+        "pipeline_test.cc",
+        "weights_test.cc",
+    ],
     tags = ["concurrent"],
     deps = [
         ":pipeline",

@@ -63,8 +63,9 @@ absl::Status Lane::Run() {
 
 absl::Status Lane::Start(Block block) {
   if (args_.weights.lacks_pages()) {
-    WL_RETURN_IF_ERROR(track_.Do(
-        kTakePagesActivity, 0, [&] { return args_.weights.MakeResident(block, args_.fallbacks); }));
+    WL_RETURN_IF_ERROR(track_.Do(kTakePagesActivity, 0, [&] {
+      return args_.weights.MakeResident(block, args_.fallbacks, args_.progress, args_.stop);
+    }));
   }
   const File& file = *args_.files[block.file];
   Route route = file.RouteFor(block.range.begin, block.range.size(), args_.fallbacks);

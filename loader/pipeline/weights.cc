@@ -13,10 +13,10 @@ constexpr uint64_t kResidentStepBytes = 64 * kMiB;
 constexpr int kMaxResidentThreads = 16;
 
 // From the first byte that it writes to the last.
-uint64_t BytesSpanned(const StridedCopy& copy) {
+Range DestinationHull(const StridedCopy& copy) {
   uint64_t bytes = copy.cast.ResultBytes(copy.run_bytes);
   for (const Stride& stride : copy.strides) bytes += (stride.count - 1) * stride.to;
-  return bytes;
+  return {copy.to, copy.to + bytes};
 }
 
 }  // namespace
@@ -43,24 +43,32 @@ absl::StatusOr<Weights> Weights::Allocate(const HostPlan& plan, std::span<Device
   return weights;
 }
 
-absl::Status Weights::MakeResident(const Block& block, Fallbacks& fallbacks) const {
+absl::Status Weights::TakePages(uint32_t device, Range range, Fallbacks& fallbacks,
+                                Progress& progress, const std::stop_token& stop) const {
+  for (uint64_t at = range.begin; at < range.end; at += kResidentStepBytes) {
+    if (stop.stop_requested()) return absl::CancelledError("the load was cancelled");
+    ++progress.steps;
+    WL_RETURN_IF_ERROR(regions_[device]->MakeResident(
+        at, std::min(kResidentStepBytes, range.end - at), fallbacks));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Weights::MakeResident(const Block& block, Fallbacks& fallbacks, Progress& progress,
+                                   const std::stop_token& stop) const {
   for (const Put& put : block.puts) {
-    WL_RETURN_IF_ERROR(
-        regions_[put.device]->MakeResident(put.copy.to, BytesSpanned(put.copy), fallbacks));
+    WL_RETURN_IF_ERROR(TakePages(put.device, DestinationHull(put.copy), fallbacks, progress, stop));
   }
   return absl::OkStatus();
 }
 
 absl::Status Weights::MakeAllResident(Fallbacks& fallbacks, Progress& progress,
                                       const std::stop_token& stop) const {
-  for (size_t device = 0; device < regions_.size(); ++device) {
+  for (uint32_t device = 0; device < regions_.size(); ++device) {
     const uint64_t bytes = plan_->devices()[device].bytes;
     const auto step = [&](size_t i) {
-      if (stop.stop_requested()) return absl::CancelledError("the load was cancelled");
-      ++progress.steps;
-      const uint64_t offset = i * kResidentStepBytes;
-      return regions_[device]->MakeResident(offset, std::min(kResidentStepBytes, bytes - offset),
-                                            fallbacks);
+      const Range range{i * kResidentStepBytes, std::min((i + 1) * kResidentStepBytes, bytes)};
+      return TakePages(device, range, fallbacks, progress, stop);
     };
     WL_RETURN_IF_ERROR(ParallelFor(CeilDiv(bytes, kResidentStepBytes),
                                    std::min(UsableCores(), kMaxResidentThreads), step));

@@ -40,7 +40,8 @@ class Weights {
 
   // If so, a block's puts must come after MakeResident.
   bool lacks_pages() const { return lacks_pages_; }
-  absl::Status MakeResident(const Block& block, Fallbacks& fallbacks) const;
+  absl::Status MakeResident(const Block& block, Fallbacks& fallbacks, Progress& progress,
+                            const std::stop_token& stop) const;
 
   const HostPlan& plan() const { return *plan_; }
   const Placement& placement() const { return placement_; }
@@ -66,6 +67,9 @@ class Weights {
         devices_(devices.begin(), devices.end()),
         regions_(devices.size()) {}
 
+  // In steps, between which it can be stopped.
+  absl::Status TakePages(uint32_t device, Range range, Fallbacks& fallbacks, Progress& progress,
+                         const std::stop_token& stop) const;
   absl::Status MakeAllResident(Fallbacks& fallbacks, Progress& progress,
                                const std::stop_token& stop) const;
 

@@ -8,6 +8,7 @@
 
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
+#include "loader/base/no_thread.h"
 #include "loader/base/parallel.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
@@ -138,9 +139,7 @@ absl::Status TensorStream::StartReaders() {
       readers_.emplace_back(read, staging_->span().subspan(i * slot_bytes, slot_bytes));
     }
   } catch (const std::system_error& error) {
-    if (readers_.empty()) {
-      return absl::InternalError(absl::StrCat("cannot start a thread: ", error.what()));
-    }
+    if (readers_.empty()) return NoThread(error);
   }
   return absl::OkStatus();
 }

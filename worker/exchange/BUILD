@@ -26,7 +26,6 @@ cc_library(
         "envelope.h",
         "exchange.h",
         "inbox.h",
-        "no_thread.h",
         "outbox.h",
         "overflows.h",
         "payload.h",
@@ -36,6 +35,7 @@ cc_library(
         "storage_source.h",
     ],
     deps = [
+        "//loader/base:no_thread",
         "//loader/pipeline",
         "//loader/plan:exchange",
         "//proto:exchange",

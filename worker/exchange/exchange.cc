@@ -6,12 +6,12 @@
 #include <utility>
 
 #include "absl/log/check.h"
+#include "loader/base/no_thread.h"
 #include "loader/base/status.h"
 #include "loader/pipeline/planes.h"
 #include "loader/plan/parcels.h"
 #include "worker/exchange/envelope.h"
 #include "worker/exchange/inbox.h"
-#include "worker/exchange/no_thread.h"
 #include "worker/exchange/outbox.h"
 #include "worker/exchange/readers.h"
 
