@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include <array>
 #include <cerrno>
 
 #include "loader/base/descriptor.h"
@@ -14,12 +15,12 @@ absl::StatusOr<std::string> ReadSmallFile(const std::string& path, uint64_t max_
   const Descriptor fd(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (!fd.valid()) return absl::InvalidArgumentError(ErrnoText(errno));
   std::string text;
-  std::string chunk(64 * kKiB, '\0');
+  std::array<char, 4 * kKiB> chunk{};
   while (text.size() <= max_bytes) {
     const ssize_t got = read(fd.get(), chunk.data(), chunk.size());
     if (got == 0) return text;
     if (got < 0) return absl::InvalidArgumentError(ErrnoText(errno));
-    text.append(chunk, 0, got);
+    text.append(chunk.data(), got);
   }
   return CheckLimit("it", text.size(), max_bytes, "bytes");
 }

@@ -65,8 +65,7 @@ bool NamesMemory(std::string_view list) {
 }
 
 // This process's cgroup, as its cgroup namespace names it.
-std::optional<Path> OwnCgroup(const Path& root, const Dialect& dialect) {
-  const std::string table = ReadText(root / "proc/self/cgroup");
+std::optional<Path> OwnCgroup(std::string_view table, const Dialect& dialect) {
   for (const std::string_view line : absl::StrSplit(table, '\n')) {
     const Words words = absl::StrSplit(line, absl::MaxSplits(':', 2));
     if (words.size() < 3) continue;
@@ -82,11 +81,11 @@ Path MountPath(std::string_view escaped) {
 
 // The folders of this process's cgroup and of those above it that a mount shows, innermost first.
 // A container's mount usually starts part of the way down the hierarchy.
-std::vector<Path> CgroupFolders(const Path& root, const Dialect& dialect) {
-  const std::optional<Path> own = OwnCgroup(root, dialect);
+std::vector<Path> CgroupFolders(const Path& root, std::string_view cgroups, std::string_view mounts,
+                                const Dialect& dialect) {
+  const std::optional<Path> own = OwnCgroup(cgroups, dialect);
   if (!own) return {};
   std::vector<Path> longest;
-  const std::string mounts = ReadText(root / "proc/self/mountinfo");
   for (const std::string_view line : absl::StrSplit(mounts, '\n')) {
     // ID PARENT DEVICE TOP MOUNT_POINT OPTIONS... - TYPE SOURCE OPTIONS
     const Words words = absl::StrSplit(line, ' ');
@@ -107,8 +106,9 @@ std::vector<Path> CgroupFolders(const Path& root, const Dialect& dialect) {
 }
 
 std::optional<MemoryPool> CgroupPool(const Path& folder, const Dialect& dialect, bool outermost) {
-  const std::string statistics = ReadText(folder / "memory.stat");
   uint64_t limit = Number(ReadText(folder / dialect.limit_file)).value_or(kNoLimit);
+  if (limit >= kNoLimit && (dialect.unified || !outermost)) return std::nullopt;
+  const std::string statistics = ReadText(folder / "memory.stat");
   // Version 1 also tells the tightest limit of the cgroups that are out of sight.
   if (outermost) {
     limit = std::min(limit, Field(statistics, "hierarchical_memory_limit").value_or(kNoLimit));
@@ -136,8 +136,10 @@ std::vector<MemoryPool> ReadMemoryPools(const Path& root) {
                      .description = "the machine's available memory",
                      .free_bytes = *available * kKiB});
   }
+  const std::string cgroups = ReadText(root / "proc/self/cgroup");
+  const std::string mounts = ReadText(root / "proc/self/mountinfo");
   for (const Dialect& dialect : {kVersion1, kVersion2}) {
-    const std::vector<Path> folders = CgroupFolders(root, dialect);
+    const std::vector<Path> folders = CgroupFolders(root, cgroups, mounts, dialect);
     for (size_t i = 0; i < folders.size(); ++i) {
       // Kernels before 5.11 let a version 1 cgroup leave its children uncounted.
       if (i > 0 && Number(ReadText(folders[i] / "memory.use_hierarchy")) == 0U) break;
