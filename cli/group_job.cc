@@ -106,7 +106,7 @@ void GroupJob::Broadcast(Tag tag, const std::shared_ptr<const std::string>& byte
 void GroupJob::WatchCoordinator(absl::Duration turn, const std::string& label) {
   if (!silence_.has_value()) return;
   // A turn that took long was a pause of this rank's own.
-  *silence_ += std::min(turn, Worker::kPollInterval);
+  *silence_ += std::min(turn, kSignOfLife);
   // Rank 1 speaks for all. The others step in only if it has stalled too.
   if (*silence_ < flags_.stall_timeout + kSignOfLife * (group_.rank() == 1 ? 2 : 7)) return;
   // Leaving the group would wait for rank 0.

@@ -72,13 +72,13 @@ class MpiGroup final : public Group {
   }
 
   void Send(int to, int tag, std::shared_ptr<const std::string> bytes) override {
-    Sending& send = sends_.emplace_back(std::move(bytes));
+    Sending& send = sends_.emplace_back(to, std::move(bytes));
     mpi_.MPI_Issend(send.bytes->data(), CountOf(send.bytes->size()), mpi_.byte_type, to, tag,
                     mpi_.world, &send.request);
   }
 
   std::optional<Message> Poll() override {
-    sends_.remove_if([&](Sending& send) { return IsComplete(send.request); });
+    ForgetSent();
     do {
       if (std::optional<Message> message = TakeReceived()) return message;
     } while (StartReceive());
@@ -95,6 +95,7 @@ class MpiGroup final : public Group {
 
  private:
   struct Sending {
+    int to = 0;
     std::shared_ptr<const std::string> bytes;
     MPI_Request request = nullptr;
   };
@@ -107,6 +108,18 @@ class MpiGroup final : public Group {
   static int CountOf(size_t bytes) {
     CHECK_LE(bytes, size_t{INT_MAX});
     return static_cast<int>(bytes);
+  }
+
+  // A test that fails may yield the core, so it does not look past a rank's first pending send:
+  // those pile up while the rank is stalled.
+  void ForgetSent() {
+    std::set<int> behind;
+    sends_.remove_if([&](Sending& send) {
+      if (behind.contains(send.to)) return false;
+      if (IsComplete(send.request)) return true;
+      behind.insert(send.to);
+      return false;
+    });
   }
 
   // False if no message has begun to arrive. The rest of one may need more calls by its sender, so
