@@ -61,7 +61,8 @@ class CudaRegion final : public Region {
       // The program's own kernels may still be using it, and unmapping need not wait for them.
       const CUresult waited = in_program_ ? driver.cuCtxSynchronize() : CUDA_SUCCESS;
       absl::Status status = driver.Check(waited, "cuCtxSynchronize");
-      if (waited == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) {
+      if (waited == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED ||
+          waited == CUDA_ERROR_STREAM_CAPTURE_INVALIDATED) {
         return Annotate(status, absl::StrCat("keeping ", FormatBytes(bytes_),
                                              " that were freed while a CUDA graph was captured"));
       }
