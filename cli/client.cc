@@ -1,7 +1,6 @@
 #include "cli/client.h"
 
 #include <atomic>
-#include <filesystem>
 #include <random>
 #include <thread>
 #include <utility>
@@ -39,14 +38,9 @@ absl::StatusOr<Request> RequestFrom(const Flags& flags) {
   }
   Request request;
   WL_ASSIGN_OR_RETURN(*request.mutable_spec(), SpecFrom(flags));
-  // The workers' current folders are not this one.
-  std::error_code ignored;
   if (IsAddress(flags.checkpoint)) {
     request.mutable_spec()->set_checkpoint(ForProto(flags.given_checkpoint));
     WL_RETURN_IF_ERROR(CheckSpec(request.spec()));  // Refuses one with secrets.
-  } else if (!flags.checkpoint.empty()) {
-    request.mutable_spec()->set_checkpoint(
-        ForProto(std::filesystem::absolute(flags.checkpoint, ignored).string()));
   }
   request.set_hosts(flags.hosts);
   for (const std::string& worker : flags.workers) request.add_workers(Printable(worker));

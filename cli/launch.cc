@@ -15,7 +15,6 @@
 #include "cli/roll_call.h"
 #include "cli/signals.h"
 #include "cli/station.h"
-#include "loader/any_storage/any_storage.h"
 #include "loader/base/machine.h"
 #include "loader/base/parallel.h"
 #include "loader/base/status.h"
@@ -47,19 +46,12 @@ absl::Status Agree(Group& group, const absl::Status& own) {
 
 absl::StatusOr<Station> OpenStation(const Flags& flags, int rank, const Assignment& own,
                                     MpiPump* pump, const Waker& waker) {
-  Worker::Options options{
-      .host = {.worker_id = absl::StrCat(rank), .own_checkpoint = flags.checkpoint},
-      .label = own.label};
-  if (!flags.command.empty()) {
-    WL_RETURN_IF_ERROR(CheckProgram(flags.command.front()));
-    options.host.sharing = Sharing::kShareable;
-  }
-  WL_ASSIGN_OR_RETURN(Station station,
-                      Station::Open(NewAnyStorage(flags.given_checkpoint),
-                                    pump == nullptr ? nullptr : pump->NewTransport(), own.devices,
-                                    std::move(options), waker, std::nullopt));
-  if (!flags.command.empty()) WL_RETURN_IF_ERROR(station.TrySocket());
-  return station;
+  if (!flags.command.empty()) WL_RETURN_IF_ERROR(CheckProgram(flags.command.front()));
+  return Station::OpenForJob(
+      flags, pump == nullptr ? nullptr : pump->NewTransport(), own.devices,
+      {.host = {.worker_id = absl::StrCat(rank), .own_checkpoint = flags.checkpoint},
+       .label = own.label},
+      waker);
 }
 
 // An error is the same on all ranks, and has not been printed.

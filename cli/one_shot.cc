@@ -19,7 +19,6 @@
 #include "cli/trace_file.h"
 #include "coordinator/requests.h"
 #include "coordinator/server/one_shot_server.h"
-#include "loader/any_storage/any_storage.h"
 #include "loader/base/clock.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
@@ -115,11 +114,9 @@ class OneShotHost {
                                      .own_checkpoint = role_.request.spec().checkpoint()},
                             .label = label(),
                             .host_index = role_.index()};
-    if (!flags_.command.empty()) options.host.sharing = Sharing::kShareable;
-    WL_ASSIGN_OR_RETURN(
-        station_, Station::Open(NewAnyStorage(flags_.given_checkpoint), std::move(transport),
-                                role_.devices, std::move(options), worker_waker_, std::nullopt));
-    return flags_.command.empty() ? absl::OkStatus() : station_->TrySocket();
+    WL_ASSIGN_OR_RETURN(station_, Station::OpenForJob(flags_, std::move(transport), role_.devices,
+                                                      std::move(options), worker_waker_));
+    return absl::OkStatus();
   }
 
   absl::StatusOr<internal::LoadRecord> AwaitLoad() {

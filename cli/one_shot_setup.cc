@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <array>
-#include <filesystem>
 #include <random>
 #include <utility>
 
@@ -25,7 +24,6 @@
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/request/request.h"
-#include "loader/storage/address.h"
 
 namespace weightlift {
 namespace {
@@ -47,11 +45,6 @@ absl::StatusOr<uint32_t> CheckedIndex(const Flags& flags) {
 absl::StatusOr<v1::LoadRequest> JobRequestFrom(const Flags& flags) {
   v1::LoadRequest request;
   WL_ASSIGN_OR_RETURN(*request.mutable_spec(), SpecFrom(flags));
-  if (!IsAddress(flags.checkpoint)) {
-    std::error_code ignored;
-    const std::filesystem::path path = std::filesystem::absolute(flags.checkpoint, ignored);
-    request.mutable_spec()->set_checkpoint(ForProto(path.string()));
-  }
   WL_ASSIGN_OR_RETURN(*request.mutable_name(), NameFrom(flags));
   for (uint32_t host = 0; host < flags.hosts; ++host) {
     request.add_workers(absl::StrCat("host-", host));

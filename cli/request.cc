@@ -1,5 +1,6 @@
 #include "cli/request.h"
 
+#include <filesystem>
 #include <string>
 
 #include "absl/strings/str_cat.h"
@@ -9,17 +10,25 @@
 #include "loader/base/text.h"
 #include "loader/plan/spec.h"
 #include "loader/request/request.h"
+#include "loader/storage/address.h"
 
 namespace weightlift {
 
 absl::StatusOr<v1::LoadSpec> SpecFrom(const Flags& flags) {
-  if (!flags.coordinator.empty() && ForProto(flags.checkpoint) != flags.checkpoint) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the path ", Quote(flags.checkpoint),
-                     " is not UTF-8, which a coordinator needs; rename it, or give a link to it"));
+  std::string checkpoint = flags.checkpoint;
+  if (!flags.coordinator.empty()) {
+    // The workers' current folders are not this one.
+    if (std::error_code ignored; !checkpoint.empty() && !IsAddress(checkpoint)) {
+      checkpoint = std::filesystem::absolute(checkpoint, ignored).string();
+    }
+    if (ForProto(checkpoint) != checkpoint) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "the path ", Quote(checkpoint),
+          " is not UTF-8, which a coordinator needs; rename it, or give a link to it"));
+    }
   }
   v1::LoadSpec spec;
-  spec.set_checkpoint(ForProto(flags.checkpoint));
+  spec.set_checkpoint(ForProto(checkpoint));
   spec.set_variant(ForProto(flags.variant));
   spec.set_allow_trailing_bytes(flags.allow_trailing_bytes);
   spec.set_mesh(ForProto(flags.mesh));

@@ -11,7 +11,7 @@
 
 namespace weightlift {
 
-// Reads the layout file, if there is one.
+// Reads the layout file, if there is one. With a coordinator, a path is made absolute.
 absl::StatusOr<v1::LoadSpec> SpecFrom(const Flags& flags);
 
 // --name, or else the last part of the checkpoint's path.

@@ -69,7 +69,7 @@ absl::Status RunWorker(const Flags& flags) {
   WL_ASSIGN_OR_RETURN(
       const std::unique_ptr<Monitor> monitor,
       StartMonitor({.address = flags.metrics, .role = MonitorRole::kWorker, .log = Say}));
-  Worker::Options options{.host = {.worker_id = id},
+  Worker::Options options{.host = {.worker_id = id, .sharing = Sharing::kShareable},
                           .label = absl::StrCat("worker ", id, " on ", Printable(HostName()))};
   options.memory_limit = flags.memory_limit;
   WL_ASSIGN_OR_RETURN(options.host_index, HostIndexFrom(flags));
@@ -78,10 +78,11 @@ absl::Status RunWorker(const Flags& flags) {
 
   const Waker& waker = StartServing();
   WL_ASSIGN_OR_RETURN(auto transport, OpenTransport(flags, coordinator));
+  WL_ASSIGN_OR_RETURN(Station station, Station::Open(std::move(storage), std::move(transport),
+                                                     devices, std::move(options), waker));
   WL_ASSIGN_OR_RETURN(
-      const Station station,
-      Station::Open(std::move(storage), std::move(transport), devices, std::move(options), waker,
-                    SocketOptions{.path = flags.socket, .group = flags.socket_group}));
+      station.share_server,
+      ShareServer::Start(*station.worker, {.path = flags.socket, .group = flags.socket_group}));
   ServeCoordinator(*station.worker, waker,
                    {.coordinator = std::move(coordinator),
                     .worker_id = id,

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "cli/child.h"
+#include "loader/any_storage/any_storage.h"
 #include "loader/base/parallel.h"
 #include "loader/base/status.h"
 #include "loader/device/device_spec.h"
@@ -15,8 +16,7 @@ namespace weightlift {
 absl::StatusOr<Station> Station::Open(std::unique_ptr<Storage> storage,
                                       std::unique_ptr<Transport> transport,
                                       const std::vector<DeviceInfo>& devices,
-                                      Worker::Options options, const Waker& waker,
-                                      const std::optional<SocketOptions>& socket) {
+                                      Worker::Options options, const Waker& waker) {
   Station station{.storage = std::move(storage), .transport = std::move(transport)};
   station.devices.resize(devices.size());
   WL_RETURN_IF_ERROR(ParallelFor(devices.size(), UsableCores(), [&](size_t i) -> absl::Status {
@@ -28,12 +28,22 @@ absl::StatusOr<Station> Station::Open(std::unique_ptr<Storage> storage,
   for (const std::unique_ptr<Device>& device : station.devices) {
     options.host.devices.push_back(device.get());
   }
-  if (socket.has_value()) options.host.sharing = Sharing::kShareable;
   options.wake = [&waker] { waker.Wake(); };
   station.worker = std::make_unique<Worker>(std::move(options));
-  if (socket.has_value()) {
-    WL_ASSIGN_OR_RETURN(station.share_server, ShareServer::Start(*station.worker, *socket));
-  }
+  return station;
+}
+
+absl::StatusOr<Station> Station::OpenForJob(const Flags& flags,
+                                            std::unique_ptr<Transport> transport,
+                                            const std::vector<DeviceInfo>& devices,
+                                            Worker::Options options, const Waker& waker) {
+  if (!flags.command.empty()) options.host.sharing = Sharing::kShareable;
+  WL_ASSIGN_OR_RETURN(Station station,
+                      Open(NewAnyStorage(flags.given_checkpoint), std::move(transport), devices,
+                           std::move(options), waker));
+  if (flags.command.empty()) return station;
+  WL_ASSIGN_OR_RETURN(const SocketFolder folder, SocketFolder::Create());
+  WL_RETURN_IF_ERROR(ShareServer::Start(*station.worker, {.path = folder.socket()}).status());
   return station;
 }
 
@@ -42,11 +52,6 @@ absl::StatusOr<int> Station::RunCommand(const std::vector<std::string>& command,
   WL_ASSIGN_OR_RETURN(const SocketFolder folder, SocketFolder::Create());
   WL_ASSIGN_OR_RETURN(share_server, ShareServer::Start(*worker, {.path = folder.socket()}));
   return RunChild(command, WeightsVariables(folder, name, version));
-}
-
-absl::Status Station::TrySocket() const {
-  WL_ASSIGN_OR_RETURN(const SocketFolder folder, SocketFolder::Create());
-  return ShareServer::Start(*worker, {.path = folder.socket()}).status();
 }
 
 void ExitSoonWhateverHappens(int exit_status) {

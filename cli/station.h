@@ -1,11 +1,11 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "cli/flags.h"
 #include "loader/base/waker.h"
 #include "worker/share_server.h"
 #include "worker/transport/transport.h"
@@ -15,20 +15,23 @@ namespace weightlift {
 
 // A worker with all that it needs, torn down in the right order.
 struct Station {
-  // Fills in the storage, transport, devices and waking of `options`. `transport` may be null. With
-  // a `socket`, weights are shareable and served there.
+  // Fills in the storage, transport, devices and waking of `options`. `transport` may be null.
   static absl::StatusOr<Station> Open(std::unique_ptr<Storage> storage,
                                       std::unique_ptr<Transport> transport,
                                       const std::vector<DeviceInfo>& devices,
-                                      Worker::Options options, const Waker& waker,
-                                      const std::optional<SocketOptions>& socket);
+                                      Worker::Options options, const Waker& waker);
 
-  // For shareable weights and no `socket`: serves them in a private folder, and runs the command as
-  // RunChild does. Until then there is no file, so a load that ends abruptly leaves none behind.
+  // For a host of a job. With a command in `flags`, the weights are shareable, and whatever would
+  // keep that command from attaching is an error now and not after the load.
+  static absl::StatusOr<Station> OpenForJob(const Flags& flags,
+                                            std::unique_ptr<Transport> transport,
+                                            const std::vector<DeviceInfo>& devices,
+                                            Worker::Options options, const Waker& waker);
+
+  // Serves the weights in a private folder, and runs the command as RunChild does. Until then there
+  // is no file, so a load that ends abruptly leaves none behind.
   absl::StatusOr<int> RunCommand(const std::vector<std::string>& command, const std::string& name,
                                  uint64_t version);
-  // Whether that will get its socket.
-  absl::Status TrySocket() const;
 
   std::unique_ptr<Storage> storage;
   std::unique_ptr<Transport> transport;

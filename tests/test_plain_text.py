@@ -97,6 +97,9 @@ def test_a_path_that_is_not_utf8(tmp_path):
     for role in (["--hosts=1"], ["--hosts=1", "--devices=cpu"]):
         result = weightlift("load", file, "--coordinator=127.0.0.1:0", *role)
         checked(result).refused(r"\xff\x9b", "UTF-8")
+        there = ["env", "-C", file.parent]
+        result = weightlift("load", "model", "--coordinator=127.0.0.1:0", *role, under=there)
+        checked(result).refused(r"\xff\x9b/model", "UTF-8")
 
 
 @pytest.mark.parametrize(
