@@ -86,3 +86,12 @@ def test_a_host_waits_until_the_earlier_host_0_has_made_way(tmp_path, model):
         other = job.start(1, "--job-id", "new").wait_for("does not belong")
         leftover.kill()
         job.assert_succeeds([job.start(0, "--job-id", "new"), other])
+
+
+def test_a_leftover_is_not_blamed_once_its_index_has_a_host(tmp_path, model):
+    with Job(tmp_path, model, 3) as job:
+        job.start(1, "--job-id", "old").wait_for("waiting for host 0")
+        job.start(1).wait_for("waiting for host 0")
+        job.start(2, "--dtype", "f16").wait_for("waiting for host 0")
+        error = job.start(0, "--wait", 5).finish().failed("host-2", "--dtype")
+        assert "--job-id" not in error

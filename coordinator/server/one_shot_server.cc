@@ -172,8 +172,12 @@ class GrpcOneShotServer final : public OneShotServer, private internal::OneShot:
 
   // A host that was refused is the likely reason why one is missing.
   absl::Status WithRefusals(const absl::Status& error) const {
-    if (refusals_.empty() || !absl::IsDeadlineExceeded(error)) return error;
-    return {error.code(), absl::StrCat(error.message(), "; ", refusals_.begin()->second)};
+    if (!absl::IsDeadlineExceeded(error)) return error;
+    for (const auto& [index, why] : refusals_) {
+      if (roster_.IsPresent(index, SteadyNow())) continue;
+      return {error.code(), absl::StrCat(error.message(), "; ", why)};
+    }
+    return error;
   }
 
   const Options options_;

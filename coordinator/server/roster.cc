@@ -98,6 +98,12 @@ void Roster::HangUp(const internal::Attendance& caller) {
   }
 }
 
+bool Roster::IsPresent(uint32_t index, absl::Time now) const {
+  if (index >= holders_.size()) return false;
+  const std::optional<Holder>& holder = holders_[index];
+  return holder.has_value() && holder->IsPresent(now);
+}
+
 bool Roster::HasUninformed(bool absent_too, absl::Time now) const {
   return std::ranges::any_of(holders_, [&](const std::optional<Holder>& holder) {
     return holder.has_value() && !holder->informed && (absent_too || holder->IsPresent(now));

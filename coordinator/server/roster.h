@@ -39,6 +39,9 @@ class Roster {
   // A call of this process was cut off.
   void HangUp(const internal::Attendance& caller);
 
+  // Whether the index has a host that has called lately.
+  bool IsPresent(uint32_t index, absl::Time now) const;
+
   // Whether any host has yet to say that it knows the outcome. Those that seem gone count only
   // with `absent_too`. One that has never called does not.
   bool HasUninformed(bool absent_too, absl::Time now) const;
