@@ -28,7 +28,7 @@ from tests.support.jax_processes import (
     save_q_and_k,
     square,
 )
-from weightlift import _jax_group
+from weightlift import _fill, _jax_group
 
 SPECS = {
     "replicated": (),
@@ -219,6 +219,31 @@ def test_a_process_whose_mesh_the_other_does_not_pass_gives_up(processes, folder
     processes.run(is_left_waiting, folder, only=[early])
     processes.run(comes_too_late, folder, only=[1 - early])
     processes.run(equals_the_reference, folder, (), "exchange")
+
+
+def scans_for_longer_than_the_wait(folder):
+    """Process 0 reads the headers only when the other has run out of patience, had it any limit."""
+    scan, check = _fill.scan, _jax_group.StoreGroup._check_patience
+    client = distributed.global_state.client
+
+    def check_much_later(group, deadline):
+        check(group, deadline - 3600)
+        client.key_value_set("waited", "yes", allow_overwrite=True)
+
+    def slow_scan(group, source):
+        if group.rank == 0:
+            client.blocking_key_value_get("waited", 60_000)
+        with mock.patch.object(type(group), "_check_patience", check_much_later):
+            return scan(group, source)
+
+    with mock.patch.object(_fill, "scan", slow_scan):
+        load_and_check(folder, all_with(()))
+    client.key_value_delete("waited")
+
+
+@pytest.mark.slow
+def test_slow_storage_is_not_taken_for_a_missing_process(processes, folder):
+    processes.run(scans_for_longer_than_the_wait, folder)
 
 
 def gathers_on_threads(size):

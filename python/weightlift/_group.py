@@ -74,6 +74,11 @@ def agree(group: Group, step: Callable[[], T]) -> T:
     return results[0]
 
 
+def meet(group: Group) -> None:
+    """Returns once all have come, so that a limit on that wait is not spent on anyone's work."""
+    share(group, lambda: None)
+
+
 def _rebuilt(kind: str, message: str) -> Exception:
     try:
         error = getattr(builtins, kind)(message)

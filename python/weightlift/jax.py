@@ -49,6 +49,7 @@ def load(
     group = _jax_group.owners(_jax_leaves.mesh_devices(value for _, value in entries), wait)
     source = _fill.Source(path, variant, allow_trailing_bytes, strategy, staging_bytes)
     with _interrupts.deferred(group.size):
+        _group.meet(group)
         scan = _fill.scan(group, source)
         leaves = _group.agree(group, lambda: _jax_leaves.examine(entries, names, scan.tensors))
         _jax_leaves.check_same_everywhere(group, leaves)
@@ -72,6 +73,7 @@ def to_global(
     `wait` is as for `load`.
     """
     group = _jax_group.owners(mesh.devices.flat, wait)
+    _group.meet(group)
     own = _group.agree(group, lambda: list(attachments))
     described = _group.share(group, lambda: _jax_resident.describe(own, mesh))
 
