@@ -76,7 +76,8 @@ def fuzz(program: Path, target: str, seconds: float, folder: Path) -> Outcome:
     def last(pattern: str) -> int:
         return int(["0", *re.findall(pattern, text)][-1])
 
-    finding = re.split(r"^#\d+\t.*\n", text, flags=re.MULTILINE)[-1] if failed else ""
+    report = re.split(r"^#\d+\t.*\n", text, flags=re.MULTILINE)[-1]
+    finding = f"{report}the fuzzer ended with status {process.returncode}\n" if failed else ""
     return Outcome(used, last(r"executed_units: (\d+)"), last(r" cov: (\d+)"), finding)
 
 

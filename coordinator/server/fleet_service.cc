@@ -1,3 +1,5 @@
+#include <pthread.h>
+
 #include <system_error>
 #include <thread>
 #include <utility>
@@ -32,6 +34,7 @@ class FleetService final : public internal::Fleet::Service {
     std::jthread writer;
     try {
       writer = std::jthread([&] {
+        pthread_setname_np(pthread_self(), "commands");
         // The empty command tells the worker that it is registered.
         auto command = std::make_shared<const std::string>();
         while (command != nullptr && WriteFramed(stream, *command))

@@ -242,7 +242,7 @@ class Service(Launch):
         api = self.cluster.api
         for host in self._doomed:
             if not self._workers[host].is_running():
-                self._workers[host].exit_status()
+                assert self._workers[host].exit_status() in (1, -signal.SIGKILL), "a worker crashed"
         gone = [host for host in self.hosts if not self._workers[host].is_running()]
         if succeeded and not gone:
             eventually(api.states, lambda states: "READY" in states.values())
@@ -261,8 +261,9 @@ class Service(Launch):
         assert api.states() == {}
         for baseline in self._baselines.values():
             baseline.assert_restored()
-        # A connection from each worker, and one from here.
-        self._coordinators_baseline.assert_restored(socket=self.scenario.hosts + 1)
+        # A connection and a thread for each worker, and a connection from here.
+        hosts = self.scenario.hosts
+        self._coordinators_baseline.assert_restored({"socket": hosts + 1, "thread commands": hosts})
 
         last = [*self._workers.values(), self.cluster.coordinator]
         for daemon in last:

@@ -72,7 +72,7 @@ class Baseline:
                     held[f"thread {name}"] += 1
         return held
 
-    def assert_restored(self, **allowed):
+    def assert_restored(self, allowed=()):
         """It may have this many more of some things, such as `socket`."""
         expected = self._held + collections.Counter(allowed)
         eventually(lambda: self._look() - expected, lambda surplus: not surplus)

@@ -77,6 +77,8 @@ def judge(launch, results):
         assert reported_shards(report) == launch.expected, "wrong bytes"
         return None
     assert 0 not in statuses, "only some hosts have failed"
+    if launch.scenario.mode != MPIRUN:  # That passes on the signal of a rank that was killed.
+        assert statuses <= {1, 2}, "a command has crashed"
     faults = [fault for fault in launch.scenario.faults if fault.struck]
     causes = [cause for fault in faults for cause in fault.causes(launch)]
     assert causes, "the load should have ridden this out"
