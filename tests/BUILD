@@ -6,6 +6,7 @@ filegroup(
     testonly = True,
     srcs = [
         ":attach_probe",
+        ":frozen_client",
         ":libread_gate.so",
         ":restrict",
         "//examples:attach",
@@ -33,6 +34,13 @@ cc_binary(
         "//worker/client",
         "@env//:crypto",
     ],
+)
+
+cc_binary(
+    name = "frozen_client",
+    testonly = True,
+    srcs = ["compatibility/client.cc"],
+    deps = ["//worker/client"],
 )
 
 cc_binary(

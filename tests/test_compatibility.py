@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from tests.compatibility import surface
-from tests.support.command import load
+from tests.support.command import BUILT, load, weightlift
 from tests.support.oracle import mesh_flag, reported_shards
 
 FOLDER = Path(surface.__file__).parent
@@ -81,5 +81,17 @@ def test_the_frozen_layouts_use_every_frozen_field():
     assert list(unused("Layout", [{"rules": [{"split": [{}]}]}])).count("Split.block") == 1
 
 
+def test_a_frozen_cpp_program_builds_and_attaches(tmp_path):
+    path = write_checkpoint(tmp_path / "model.safetensors")
+    flags = ["--devices", "2xcpu", "--layout", "fsdp", "--name", "m"]
+    done = weightlift("load", path, *flags, "--", BUILT / "tests/frozen_client")
+    assert done.succeeded().stdout.splitlines() == [
+        "m 1 cpu:1 [] 1 fsdp=2 15",
+        "head F32 48 39.3333 2,6 5,6 3,0 3,0 0,0 2,6",
+    ]
+
+
 def test_the_public_surface_has_only_grown():
-    assert sorted(set(surface.frozen()) - set(surface.current())) == []
+    frozen, current = set(surface.frozen()), set(surface.current())
+    assert sorted(frozen - current) == []
+    assert sorted(current - frozen) == [], "run ./run exec python -m tests.compatibility.surface"

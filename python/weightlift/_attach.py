@@ -45,6 +45,13 @@ class Attachment(Mapping[str, Any]):
         shards: Where each tensor lies in the whole.
     """
 
+    name: str
+    version: int
+    device: str
+    global_device: int
+    mesh: dict[str, int]
+    shards: dict[str, ShardInfo]
+
     def __init__(
         self,
         name: str,

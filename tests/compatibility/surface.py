@@ -32,6 +32,7 @@ def protos():
         run([sys.executable, "-m", "grpc_tools.protoc", *options, *sources]).succeeded()
         files = FileDescriptorSet.FromString(Path(out.name).read_bytes()).file
     for file in files:
+        yield from (f"message {file.package}.{m.name} in {file.name}" for m in file.message_type)
         yield from _contents(file.package, file.message_type, file.enum_type)
         for service in file.service:
             for call in service.method:
@@ -75,6 +76,8 @@ def _members(name, value):
     else:
         fields = getattr(value, "_fields", ())
         yield from (f"attribute {name}.{field} at {i}" for i, field in enumerate(fields))
+        declared = set(inspect.get_annotations(value)) - set(fields)
+        yield from (f"attribute {name}.{key}" for key in declared if not key.startswith("_"))
         if name == "weightlift.Client":  # The other classes are results, which users do not make.
             yield from _parameters(f"{name}.__init__", value.__init__)
         for key, member in vars(value).items():
