@@ -146,7 +146,7 @@ def run(settings: Settings) -> None:
         )
     print(
         f"**Simulation.** The real coordinator and {hosts:,} simulated workers of {GPUS} GPUs, on "
-        "this one machine, load DeepSeek-V3's shapes. The workers move no bytes, and take "
-        f"{STAGING_SECONDS} s to stage. Medians of {settings.rounds}.\n"
+        "this one machine, load DeepSeek-V3's shapes. The workers do not plan, open files or "
+        f"move bytes, and take {STAGING_SECONDS} s to stage. Medians of {settings.rounds}.\n"
     )
     print(report.table(["", *(f"`{case.mesh}`, {case.strategy}" for case in cases)], rows))
