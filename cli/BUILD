@@ -21,14 +21,6 @@ cc_binary(
         ],
         exclude = ["flags*"],
     ),
-    # The dynamic loader searches these first, and most symbols are theirs.
-    linkopts = [
-        "-lstdc++",
-        "-lpthread",
-        "-lc",
-        "-lgrpc",
-        "-lprotobuf",
-    ],
     visibility = ["//visibility:public"],
     deps = [
         ":flags",
