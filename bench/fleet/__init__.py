@@ -112,7 +112,7 @@ def run_once(model: Path, hosts: int, case: Case) -> dict[str, float]:
         "commit, and tell the client (s)|.2f": ended - seen["staged"][1],
         "whole load, less staging (s)|.2f": load.wall_seconds - STAGING_SECONDS,
         "coordinator's CPU time (s)|.1f": samples[-1].cpu_seconds,
-        "its cores while staging|.2f": cores_between(samples, started, seen["staged"][0]),
+        "its cores while staging|.2f": cores_between(samples, seen["stage"][0], seen["staged"][1]),
         "its peak memory (MB)|,.0f": samples[-1].peak_bytes / 1e6,
         "its workers' connections|,.0f": connections,
         "its most descriptors|,.0f": max(one.descriptors for one in samples),

@@ -3,8 +3,8 @@
 // Usage: workers PORT WORKERS DEVICES STAGING_SECONDS
 //
 // Prints a line before they connect and one once all have. When the coordinator has gone, prints as
-// JSON when the
-// first and the last worker saw each event, and the most peers that any had in the exchange.
+// JSON when the first and the last worker saw each event, and the most peers that any had in the
+// exchange.
 #include <algorithm>
 #include <atomic>
 #include <iostream>
