@@ -22,6 +22,7 @@ dependencies:
   - liburing=2.14
   - simdjson=4.6.11
   - xxhash=0.8.3
+  - zstd=1.5
   - cli11=2.7
   - cuda-version=13.0
   - cuda-cudart-dev

@@ -3,20 +3,16 @@
 #include <utility>
 
 #include "absl/strings/escaping.h"
+#include "loader/base/units.h"
 
 namespace weightlift {
-namespace {
-
-constexpr size_t kSha256Bytes = 32;
-
-}  // namespace
 
 Digests::Digests(Plan plan)
     : plan_(std::move(plan)),
       hashes_(plan_.FirstDevice(plan_.hosts().size() - 1) + plan_.hosts().back().devices) {}
 
 absl::Status Digests::Set(uint32_t host, const std::string& hashes) {
-  const size_t device_bytes = plan_.sharding().targets.size() * kSha256Bytes;
+  const size_t device_bytes = plan_.sharding().targets.size() * kDigestBytes;
   const uint32_t devices = plan_.hosts()[host].devices;
   if (hashes.size() != devices * device_bytes) {
     return absl::InternalError("it sent the wrong number of digests");
@@ -39,7 +35,7 @@ void Digests::ForEach(absl::FunctionRef<bool(const v1::ShardReport&)> visit) con
       shard.set_dtype(DTypeName(cut.dtype));
       shard.mutable_shape()->Assign(shape.begin(), shape.end());
       shard.set_sha256(absl::BytesToHexString(
-          std::string_view(hashes_[device]).substr(target * kSha256Bytes, kSha256Bytes)));
+          std::string_view(hashes_[device]).substr(target * kDigestBytes, kDigestBytes)));
       if (!visit(shard)) return;
     }
   }

@@ -8,6 +8,7 @@
 
 #include "loader/base/parallel.h"
 #include "loader/base/status.h"
+#include "loader/base/units.h"
 
 namespace weightlift {
 namespace {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstddef>
 #include <stop_token>
 #include <string>
 
@@ -9,8 +8,6 @@
 #include "loader/pipeline/weights.h"
 
 namespace weightlift {
-
-inline constexpr size_t kDigestBytes = 32;
 
 // Reads every shard back from its device. Returns their SHA-256 digests end to end, by device and
 // then by target.
