@@ -50,8 +50,8 @@ class File {
   virtual bool shared() const { return false; }
 
   // Whether each read is a request to a server, so that reads should be large and many at once.
-  // With a `stamp`, `identity` is then its path, a newline and that, and no read gets bytes of
-  // another version. Without one, only a change of its size is noticed.
+  // If the server names its version, `identity` is then its path, a newline and that, and no read
+  // gets bytes of another version. If not, no other process has the same identity for it.
   virtual bool remote() const { return false; }
 
   // An estimate of how much of it is in this machine's memory, from 0 to 1.
