@@ -88,6 +88,7 @@ def test_a_bad_checkpoint_is_refused_once_under_mpirun(model, stand_in):
     assert stand_in.calls("cuMemCreate") == 0
 
 
+@pytest.mark.slow
 def test_a_tensor_over_4_gib(tmp_path):
     rows, width, lead = 4100, MIB, 4096
     tensors = [Tensor("lead", "U8", (lead,)), Tensor("huge", "U8", (rows, width))]

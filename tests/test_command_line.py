@@ -90,6 +90,7 @@ def test_progress_on_a_terminal_is_a_bar_with_rate_and_time_left(large_file, gat
     assert re.search(r"\[#+\.+\]", drawn)
 
 
+@pytest.mark.slow
 def test_progress_in_a_log_is_plain_lines(large_file, gate):
     with started([*gate.at(29 * MIB), *load_command(large_file)]) as process:
         read = gate.wait()
@@ -99,6 +100,7 @@ def test_progress_in_a_log_is_plain_lines(large_file, gate):
     assert all(line.isprintable() for line in log.split("\n"))
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_load_whose_storage_hangs(large_file, gate):
     with started([*gate.at(29 * MIB), *load_command(large_file)]) as process:
         gate.wait()

@@ -63,6 +63,7 @@ def test_a_failed_driver_call_fails_the_load_and_is_named(large_file, stand_in, 
     assert stand_in.entries("violation") == []
 
 
+@pytest.mark.slow
 def test_a_failure_is_named_while_another_read_is_stuck(large_file, stand_in, gate):
     if len(os.sched_getaffinity(0)) < 2:
         pytest.skip("one core means one read at a time")

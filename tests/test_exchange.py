@@ -151,6 +151,7 @@ def gated_job(gate, path, *flags):
     return started(mpirun(command, [*gate.at(IN_LARGE_FILE), *command], command))
 
 
+@pytest.mark.slow
 def test_a_rank_whose_read_hangs_is_relieved(large_file, gate):
     with gated_job(gate, large_file) as job:
         gate.wait()
@@ -182,6 +183,7 @@ def test_a_killed_rank_ends_the_job(large_file, gate):
     assert "shards" not in result.stdout
 
 
+@pytest.mark.slow
 def test_a_paused_rank_is_named(large_file, gate):
     with gated_job(gate, large_file, "--stall-timeout", 3) as job:
         os.kill(gate.wait().pid, signal.SIGSTOP)

@@ -13,6 +13,8 @@ from tests.support.namespaces import unshared
 from tests.support.oracle import FSDP, REPLICATE
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 EXCHANGE = {"strategy": "exchange"}
 
 

@@ -16,6 +16,8 @@ from tests.support.checkpoints import (
 )
 from tests.support.oracle import FSDP, REPLICATE, mesh_flag
 
+pytestmark = pytest.mark.slow
+
 OLD, NEW = ["node0", "node1"], ["node2", "node3"]
 COLUMNS = [split(r"(embed|up|down)\.weight", 1, "tp")]
 

@@ -9,6 +9,8 @@ from tests.support import command
 from tools import bundle, gpu_kit
 from tools.gpu_kit_files import digests, python_package
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def kit(tmp_path_factory):
@@ -36,7 +38,6 @@ def test_programs_take_their_libraries_from_the_kit(kit):
     assert not list(kit.glob("lib/libcuda*"))
 
 
-@pytest.mark.slow
 def test_rehearsal_passes_and_says_what_it_is(kit, tmp_path):
     result = run(kit, tmp_path, "--rehearse")
     assert result.returncode == 0, result.stdout + result.stderr

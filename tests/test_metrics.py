@@ -200,6 +200,7 @@ def test_a_corrupt_message_and_a_replaced_worker(watched, large_file, gate):
     }
 
 
+@pytest.mark.slow
 def test_blocks_that_are_taken_from_a_hung_reader(watched, large_file, gate):
     for i in range(3):
         watched.add_worker(f"node{i}", under=gate.at(IN_LARGE_FILE) if i == 1 else ())

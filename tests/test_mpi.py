@@ -114,6 +114,7 @@ def held_job(gate, path):
 
 
 @pytest.mark.parametrize("failing", [0, 2])
+@pytest.mark.slow
 def test_a_failed_read_ends_all_ranks_even_those_stuck_in_theirs(large_file, gate, failing):
     with held_job(gate, large_file) as (job, reads):
         reads[failing].fail(errno.EIO)
@@ -136,6 +137,7 @@ def test_of_several_failures_one_is_printed(large_file, gate):
         job.finish().failed(os.strerror(errno.EIO))
 
 
+@pytest.mark.slow
 def test_a_stalled_rank_0_is_named_by_another(large_file, gate):
     command = [*gate.at(29 * MIB), *load_command(large_file, "--stall-timeout", "3")]
     with started(mpirun(command, command)) as job:

@@ -181,6 +181,7 @@ def test_a_host_with_other_options_is_refused_and_does_no_harm(job, tmp_path, tu
     job.assert_succeeds([first, job.start(1)])
 
 
+@pytest.mark.slow
 def test_a_second_process_with_an_index_is_refused(tmp_path, model):
     with Job(tmp_path, model, 3) as job:
         hosts = [job.start(0), job.start(1).wait_for("has joined")]

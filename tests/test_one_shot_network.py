@@ -8,6 +8,8 @@ from tests.support.one_shot import Job
 from tests.support.oracle import FSDP, assert_shards
 from tests.support.release import machines
 
+pytestmark = pytest.mark.slow
+
 MACHINES = ["one", "two", "spare"]
 NAME = "job-0.job"
 ADDRESS = f"{NAME}:7717"

@@ -10,6 +10,8 @@ from tests.support import checkpoints
 from tests.support.one_shot import Job
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 REJOINED = "reading this host's part from storage"
 
 
@@ -41,7 +43,6 @@ def test_a_host_is_killed_in_mid_load(tmp_path, large_file, gate, index, strateg
         assert REJOINED not in hosts[index].log()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("index", [0, 1])
 def test_sigterm_ends_a_host_whose_read_hangs(job, gate, index):
     hosts, _ = start_held(job, gate, index)
@@ -59,7 +60,6 @@ def test_a_read_error_fails_every_host(job, gate):
         host.finish().failed("host 2 on", "Input/output error")
 
 
-@pytest.mark.slow
 def test_a_host_that_is_lost_for_good_fails_the_others(tmp_path, large_file, gate):
     with Job(tmp_path, large_file, 2, "--strategy", "local", "--wait", 3) as job:
         hosts, _ = start_held(job, gate, 1)

@@ -205,6 +205,7 @@ def test_under_mpirun(seed, tmp_path, stand_in):
 
 
 @pytest.mark.parametrize("seed", range(2000, 2022))
+@pytest.mark.slow
 def test_exchanged_under_mpirun(seed, tmp_path, stand_in):
     check_random_load(seed, [2, 3, 4][seed % 3], tmp_path, stand_in, "exchange")
 
@@ -238,6 +239,7 @@ def random_reloads(seed, cluster, folder):
     return report
 
 
+@pytest.mark.slow
 def test_lent_by_resident_weights(cluster, tmp_path):
     cluster.add_workers(4, devices="2xcpu")
     reports = [random_reloads(seed, cluster, tmp_path) for seed in range(3000, 3012)]

@@ -30,6 +30,8 @@ from tests.support.jax_processes import (
 )
 from weightlift import _fill, _jax_group
 
+pytestmark = pytest.mark.slow
+
 SPECS = {
     "replicated": (),
     "leading": (("x", "y"),),
@@ -148,7 +150,6 @@ def loads_onto(folder, numbers):
     load_and_check(folder, {"up": on(mesh_of(numbers, "x"), None, "x")}, strategy="exchange")
 
 
-@pytest.mark.slow
 def test_overlapping_subgroups_load_without_the_other_process(folder):
     with contextlib.closing(Processes(3, devices=1)) as three:
         for members in ([2, 1], [0, 1, 2], [0, 2], [1, 2]):
@@ -213,7 +214,6 @@ def comes_too_late(folder):
     distributed.global_state.client.key_value_delete("weightlift")  # For the other tests.
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("early", [0, 1])
 def test_a_process_whose_mesh_the_other_does_not_pass_gives_up(processes, folder, early):
     processes.run(is_left_waiting, folder, only=[early])
@@ -241,7 +241,6 @@ def scans_for_longer_than_the_wait(folder):
     client.key_value_delete("waited")
 
 
-@pytest.mark.slow
 def test_slow_storage_is_not_taken_for_a_missing_process(processes, folder):
     processes.run(scans_for_longer_than_the_wait, folder)
 

@@ -17,6 +17,8 @@ from tests.support.command import ROOT, run, started
 from tests.support.oracle import FSDP, assert_shards
 from tests.support.python_package import address_of, contents, program, stored_bytes
 
+pytestmark = pytest.mark.slow
+
 
 def test_plan_is_the_commands(model, tmp_path):
     rules = [split(r"(up|down)\.weight", 1, "tp")]
@@ -184,7 +186,6 @@ def test_a_worker_that_is_silent_or_gone(empty_cluster):
         weightlift.attach("m", socket=path)
 
 
-@pytest.mark.slow
 def test_a_write_under_torch_in_mode_read_kills_only_the_writer(cluster, model):
     [worker] = cluster.add_workers(1)
     cluster.api.load("m", model, hosts=1)

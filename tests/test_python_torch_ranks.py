@@ -32,6 +32,8 @@ from tests.support.torch_ranks import Ranks
 from weightlift._torch_group import OfProcesses
 from weightlift.torch import load_into
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):

@@ -9,6 +9,8 @@ from tests.support.checkpoints import make_cold, split, write_layout
 from tests.support.command import load, total, weightlift
 from tests.support.oracle import FSDP, assert_shards, expected_shards, mesh_flag, reported_shards
 
+pytestmark = pytest.mark.slow
+
 # GPT-2 stores its matrices as [in, out], with query, key and value fused.
 GPT2_RULES = [
     {"match": r"h\.\d+\.attn\.bias", "skip": True},

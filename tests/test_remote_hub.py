@@ -114,6 +114,7 @@ def test_expired_redirects_are_renewed(hub, tmp_path, large_file):
 
 @pytest.mark.parametrize("name", [NAME, "org/old"])
 @pytest.mark.parametrize("scheme", ["hf", "http"])
+@pytest.mark.slow
 def test_ranges_share_a_link_that_is_bound_to_none(hub, tmp_path, large_file, scheme, name):
     hub.push(NAME, tmp_path)
     hub.renamed["org/old"] = NAME
@@ -125,6 +126,7 @@ def test_ranges_share_a_link_that_is_bound_to_none(hub, tmp_path, large_file, sc
         assert len(hub.paths("resolve")) <= 8
 
 
+@pytest.mark.slow
 def test_a_hub_that_does_not_redirect(hub, tmp_path, large_file):
     hub.push(NAME, tmp_path)
     hub.redirects = lambda _: False

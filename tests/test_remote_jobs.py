@@ -101,6 +101,7 @@ def test_workers_read_only_the_addresses_that_they_allow(cluster, s3, model):
     assert s3.env["AWS_SECRET_ACCESS_KEY"] not in json.dumps(cluster.status())
 
 
+@pytest.mark.slow
 def test_a_server_that_never_answers_does_not_keep_a_worker_alive(cluster):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"http://127.0.0.1:{silent.getsockname()[1]}"

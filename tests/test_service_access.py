@@ -16,6 +16,8 @@ from tests.support.command import run
 from tests.support.namespaces import unshared
 from tests.support.waiting import PATIENCE
 
+pytestmark = pytest.mark.slow
+
 TOKEN = "correct-horse-battery-staple"
 METHODS = ["Plan", "Load", "Watch", "Get", "List", "Cancel", "Unload"]
 JOIN = "/weightlift.internal.Fleet/Join"

@@ -89,6 +89,7 @@ def test_memory_is_reserved_before_it_is_allocated(cluster, large_file):
     assert [worker.reserved_bytes for worker in cluster.api.list().workers] == [0, 0]
 
 
+@pytest.mark.slow
 def test_a_running_load_counts_once(cluster, model, large_file, gate):
     cluster.add_workers(1, *LIMITED, under=gate.at(IN_LARGE_FILE))
     first = cluster.api.start("first", large_file, hosts=1)

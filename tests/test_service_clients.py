@@ -161,6 +161,7 @@ def test_a_plan_for_imagined_hosts(cluster, minilm):
     assert cluster.api.held_bytes() == 0
 
 
+@pytest.mark.slow
 def test_100_000_tensors_pass_a_client_with_default_limits(cluster, workers, tmp_path):
     names = (f"model.layers.{i // 1000}.mlp.experts.{i % 1000}.weight" for i in range(100_000))
     path = write_file(tmp_path / "many.safetensors", [Tensor(n, "F16", (2, 4)) for n in names])

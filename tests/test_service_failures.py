@@ -14,6 +14,8 @@ from tests.support.oracle import FSDP, assert_shards
 from tests.support.relay import Relay
 from tests.support.waiting import PATIENCE, eventually
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def workers(cluster, gate):

@@ -143,6 +143,7 @@ def second_gate():
     read_gate.close()
 
 
+@pytest.mark.slow
 def test_a_stalled_host_is_named_and_a_slow_one_is_not(
     empty_cluster, large_file, gate, second_gate, tmp_path
 ):

@@ -10,6 +10,8 @@ from bench.cluster.contenders import start_service
 from tests.support import checkpoints, oracle
 from tests.support.command import total
 
+pytestmark = pytest.mark.slow
+
 HOSTS = 3
 # 36 MiB, so that headers and the rounding of reads to pages weigh little.
 TENSORS = [checkpoints.Tensor(f"layer{i}", "F16", (3072, 1536)) for i in range(4)]

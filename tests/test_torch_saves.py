@@ -9,6 +9,8 @@ from tests.support.checkpoints import files_of, split, write_layout
 from tests.support.command import ROOT, load, run, weightlift
 from tests.support.oracle import FSDP, assert_shards, expected_shards, mesh_flag, reported_shards
 
+pytestmark = pytest.mark.slow
+
 MESH = {"x": 2, "y": 2}
 # The placements of save_with_torch.py: these over one axis of 4, and those over MESH.
 FLAT_RULES = [split("rows|uneven_rows", 0, "x"), split("uneven_columns", 1, "x")]

@@ -64,6 +64,7 @@ def test_a_receiver_outlives_the_neighbour_whose_memory_it_reads(tmp_path):
         assert receiver.popen.poll() is None
 
 
+@pytest.mark.slow
 def test_a_receiver_that_is_paused_fails_a_grpc_link(tmp_path):
     with streaming(tmp_path, "grpc") as (sender, receiver):
         receiver.popen.send_signal(signal.SIGSTOP)
