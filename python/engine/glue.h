@@ -150,26 +150,28 @@ inline constexpr absl::Duration kTimeToStop = absl::Seconds(2);
 bool RunAside(std::function<void(const std::stop_token&)> work, absl::Duration grace,
               const std::function<bool()>& tick = nullptr);
 
+// Lets go of what may take a while to destroy, and waits up to `grace` for that without the GIL.
+void DropAside(std::shared_ptr<const void> owner, absl::Duration grace);
+
 // RunAside for work that gives a StatusOr, whose error is raised.
 template <typename Work>
 auto ResultOf(Work work, absl::Duration grace, const std::function<bool()>& tick = nullptr) {
   using Result = std::invoke_result_t<Work, std::stop_token>;
-  const auto result = std::make_shared<Result>();
-  const auto fill = [result, work = std::move(work)](const std::stop_token& stop) {
+  auto result = std::make_shared<Result>();
+  auto fill = [result, work = std::move(work)](const std::stop_token& stop) {
     *result = work(stop);
   };
   std::optional<typename Result::value_type> value;
-  if (!RunAside(fill, grace, tick)) return value;
-  if (result->ok()) {
+  if (!RunAside(std::move(fill), grace, tick)) {
+    // The work may be over already, and its result have threads of its own that are stuck.
+    DropAside(std::move(result), grace);
+  } else if (result->ok()) {
     value = *std::move(*result);
   } else {
     RaiseStatus(result->status());
   }
   return value;
 }
-
-// Lets go of what may take a while to destroy, and waits up to `grace` for that without the GIL.
-void DropAside(std::shared_ptr<const void> owner, absl::Duration grace);
 
 // Each adds its part of the module.
 bool AddBuffer(PyObject* module);
