@@ -32,7 +32,6 @@ cc_library(
     ],
     deps = [
         "//loader/any_storage",
-        "//loader/base:no_thread",
         "//loader/checkpoint:scan",
         "//loader/device:devices",
         "//loader/device:host_memory",

@@ -39,7 +39,6 @@ cc_library(
         "worker.h",
     ],
     deps = [
-        "//loader/base:no_thread",
         "//loader/checkpoint:manifest_wire",
         "//loader/checkpoint:scan",
         "//loader/device:host_memory",

@@ -17,6 +17,7 @@ cc_library(
         "fallbacks.h",
         "limits.h",
         "machine.h",
+        "no_thread.h",
         "parallel.h",
         "small_file.h",
         "status.h",
@@ -29,12 +30,6 @@ cc_library(
         "@env//:absl",
         "@env//:utf8",
     ],
-)
-
-cc_library(
-    name = "no_thread",
-    hdrs = ["no_thread.h"],
-    deps = ["@env//:absl"],
 )
 
 cc_library(

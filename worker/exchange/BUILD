@@ -35,7 +35,6 @@ cc_library(
         "storage_source.h",
     ],
     deps = [
-        "//loader/base:no_thread",
         "//loader/pipeline",
         "//loader/plan:exchange",
         "//proto:exchange",
