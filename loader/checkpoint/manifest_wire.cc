@@ -12,6 +12,7 @@
 #include "google/protobuf/io/zero_copy_stream_impl_lite.h"
 #include "google/protobuf/util/delimited_message_util.h"
 #include "loader/base/limits.h"
+#include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "weightlift/internal/manifest.pb.h"
 
@@ -25,6 +26,10 @@ using google::protobuf::util::ParseDelimitedFromZeroCopyStream;
 constexpr uint64_t kMostCompression = 256;
 // No plain manifest starts so: its second byte is the tag of a field.
 constexpr std::string_view kZstdMagic = "\x28\xb5\x2f\xfd";
+
+absl::Status MalformedManifest() {
+  return absl::InvalidArgumentError("the encoded manifest is malformed");
+}
 
 // Not through a StringOutputStream, which would clear all spare capacity for each message.
 void AppendDelimited(const google::protobuf::Message& message, std::string& out) {
@@ -80,29 +85,31 @@ std::string CompressManifest(std::string_view encoded) {
   return packed.substr(0, bytes);
 }
 
-absl::StatusOr<Manifest> DecodeManifest(std::string_view encoded) {
-  const auto malformed = [] {
-    return absl::InvalidArgumentError("the encoded manifest is malformed");
-  };
-  std::string unpacked;
-  if (encoded.starts_with(kZstdMagic)) {
-    const uint64_t bytes = ZSTD_getFrameContentSize(encoded.data(), encoded.size());
-    if (bytes > encoded.size() * kMostCompression) return malformed();
-    unpacked.resize(bytes);
-    if (ZSTD_decompress(unpacked.data(), bytes, encoded.data(), encoded.size()) != bytes) {
-      return malformed();
-    }
-    encoded = unpacked;
+absl::StatusOr<std::string_view> PlainManifest(std::string_view encoded, std::string& buffer) {
+  if (!encoded.starts_with(kZstdMagic)) return encoded;
+  const uint64_t bytes = ZSTD_getFrameContentSize(encoded.data(), encoded.size());
+  if (bytes > encoded.size() * kMostCompression) return MalformedManifest();
+  buffer.resize(bytes);
+  if (ZSTD_decompress(buffer.data(), bytes, encoded.data(), encoded.size()) != bytes ||
+      buffer.starts_with(kZstdMagic)) {
+    return MalformedManifest();
   }
-  if (encoded.size() > INT_MAX) return malformed();
+  return buffer;
+}
+
+absl::StatusOr<Manifest> DecodeManifest(std::string_view encoded) {
+  std::string buffer;
+  WL_ASSIGN_OR_RETURN(encoded, PlainManifest(encoded, buffer));
+  if (encoded.size() > INT_MAX) return MalformedManifest();
   google::protobuf::io::ArrayInputStream stream(encoded.data(), static_cast<int>(encoded.size()));
   const auto read = [&](google::protobuf::Message& part) {
     part.Clear();
     return ParseDelimitedFromZeroCopyStream(&part, &stream, nullptr);
   };
   internal::Manifest message;
-  if (!read(message) || message.tensors() > std::min(encoded.size(), kMaxTensors))
-    return malformed();
+  if (!read(message) || message.tensors() > std::min(encoded.size(), kMaxTensors)) {
+    return MalformedManifest();
+  }
   std::vector<StoredFile> files;
   files.reserve(message.files_size());
   for (const auto& file : message.files()) {
@@ -116,7 +123,7 @@ absl::StatusOr<Manifest> DecodeManifest(std::string_view encoded) {
   std::vector<StoredTensor> tensors;
   tensors.reserve(message.tensors());
   for (internal::Manifest::Tensor tensor; tensors.size() < message.tensors();) {
-    if (!read(tensor)) return malformed();
+    if (!read(tensor)) return MalformedManifest();
     const std::optional<DType> dtype = ParseDType(tensor.dtype());
     if (!dtype) {
       return absl::InvalidArgumentError(absl::StrCat(

@@ -35,6 +35,8 @@ OfferedManifest::~OfferedManifest() {
 }
 
 absl::StatusOr<std::shared_ptr<const Manifest>> SharedManifest(std::string_view encoded) {
+  std::string buffer;
+  WL_ASSIGN_OR_RETURN(encoded, PlainManifest(encoded, buffer));
   {
     const std::scoped_lock lock(TheOffers().mutex);
     for (const OfferedManifest* offer : TheOffers().all) {

@@ -27,7 +27,8 @@ class OfferedManifest {
   const std::string encoded_;
 };
 
-// The offered manifest that has this encoding, or else as DecodeManifest. Thread-safe.
+// The offered manifest that has this encoding, in either form, or else as DecodeManifest.
+// Thread-safe.
 absl::StatusOr<std::shared_ptr<const Manifest>> SharedManifest(std::string_view encoded);
 
 }  // namespace weightlift

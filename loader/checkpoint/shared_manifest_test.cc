@@ -12,11 +12,13 @@ std::shared_ptr<const Manifest> ManifestOfOne(const std::string& name) {
 }
 
 TEST(SharedManifestTest, IsTheOfferedOneOnlyForItsBytesAndWhileItIsOffered) {
-  const std::shared_ptr<const Manifest> mine = ManifestOfOne("a");
+  const std::shared_ptr<const Manifest> mine = ManifestOfOne(std::string(100, 'a'));
   const std::string encoded = EncodeManifest(*mine);
   {
     const OfferedManifest offer(mine);
     EXPECT_EQ(SharedManifest(encoded).value(), mine);
+    ASSERT_NE(CompressManifest(encoded), encoded);
+    EXPECT_EQ(SharedManifest(CompressManifest(encoded)).value(), mine);
     EXPECT_EQ(SharedManifest(EncodeManifest(*ManifestOfOne("b"))).value()->tensors()[0].name, "b");
     EXPECT_FALSE(SharedManifest(encoded.substr(0, encoded.size() - 1)).ok());
   }
