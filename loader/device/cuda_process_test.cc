@@ -1,4 +1,5 @@
 // The CUDA back end as a guest in a process that forks, captures graphs, faults or ends.
+#include <cuda.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -60,9 +61,14 @@ TEST_F(CudaProcessTest, FreeingAfterTheDriverHasShutDownIsQuiet) {
 }
 
 TEST_F(CudaProcessTest, KeepsMemoryWhoseKernelsCannotBeWaitedFor) {
-  WL_ASSERT_OK(Start({{"STAND_IN_CUDA_CAPTURING", "1"}}));
-  EXPECT_THAT(WarningsOfFreeing(), testing::HasSubstr("keeping 2.00 MiB"));
-  EXPECT_FALSE(stand_in->Finish().calls.contains("cuMemUnmap"));
+  const std::string invalidated =
+      "cuCtxSynchronize:0:" + std::to_string(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+  for (const StandIn::Variables& cause : {StandIn::Variables{{"STAND_IN_CUDA_CAPTURING", "1"}},
+                                          {{"STAND_IN_CUDA_FAIL", invalidated}}}) {
+    WL_ASSERT_OK(Start(cause));
+    EXPECT_THAT(WarningsOfFreeing(), testing::HasSubstr("keeping 2.00 MiB"));
+    EXPECT_FALSE(stand_in->Finish().calls.contains("cuMemUnmap"));
+  }
 }
 
 TEST_F(CudaProcessTest, NamesTheComputeModeThatKeepsItOut) {

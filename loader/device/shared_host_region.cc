@@ -89,8 +89,8 @@ struct Buffer {
       int error = EAGAIN;
       for (int attempt = 0; attempt < kCollapseAttempts && error == EAGAIN; ++attempt) {
         if (madvise(&memory[offset], bytes, kCollapse) == 0) return absl::OkStatus();
-        error =
-            std::exchange(errno, 0);  // Else a later crash would be put down to a lack of memory.
+        // Cleared, or else a later crash would be put down to a lack of memory.
+        error = std::exchange(errno, 0);
       }
       why = "MADV_COLLAPSE: " + ErrnoText(error);
     }
@@ -158,7 +158,7 @@ class SharedHostRegion final : public Region {
         return Failed("create shared memory");
       }
       WL_RETURN_IF_ERROR(MapOver(rest.first(bytes), file, PROT_READ | PROT_WRITE, MAP_SHARED));
-      // Heeded where shmem_enabled is `advise`, and cheaper than collapsing.
+      // Heeded where shmem_enabled is `advise`.
       madvise(rest.data(), bytes, MADV_HUGEPAGE);
       buffers_.push_back({.file = std::move(file), .memory = rest.first(bytes)});
       rest = rest.subspan(bytes);
