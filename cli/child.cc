@@ -39,9 +39,12 @@ void ForwardEarlySignal() {
 
 void Forward(int signal, siginfo_t* sender, void* /*context*/) {
   const int saved = errno;
+  if (signal == SIGTERM) NoteSignal(signal);  // It is meant for us too, once the command has ended.
   // The child shares our process group, so what the terminal or mpirun sends has reached it. A
-  // second copy would cut short a trainer's orderly exit.
-  const bool reached = sender->si_code == SI_KERNEL || sender->si_pid == launcher;
+  // second copy would cut short a trainer's orderly exit. But a terminal that hangs up tells only
+  // the leader of its session.
+  const bool reached = sender->si_code == SI_KERNEL ? signal != SIGHUP || getsid(0) != getpid()
+                                                    : sender->si_pid == launcher;
   if (const pid_t pid = child; pid == 0) {
     early_signal = signal;
     ForwardEarlySignal();

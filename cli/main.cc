@@ -19,6 +19,7 @@
 #include "cli/launch.h"
 #include "cli/one_shot.h"
 #include "cli/serve.h"
+#include "cli/signals.h"
 
 namespace weightlift {
 namespace {
@@ -115,6 +116,7 @@ int Run(const Flags& flags) {
 }  // namespace weightlift
 
 int main(int argc, char** argv) {
+  weightlift::HeedSignalsAsFirstProcess();
   weightlift::OccupyClosedStreams();
   std::set_terminate(weightlift::ExplainUncaughtException);
   weightlift::CatchCrashes();

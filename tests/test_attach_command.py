@@ -159,6 +159,18 @@ def test_ctrl_c_at_a_terminal_arrives_once(model):
             job.terminate()
 
 
+def test_it_learns_that_the_terminal_has_hung_up(model):
+    terminal, far_end = pty.openpty()
+    command = ["setsid", "--ctty", *load_then(model, *PRINT_SIGNALS)]
+    with subprocess.Popen(command, stdin=far_end, stdout=subprocess.PIPE) as job:
+        try:
+            with open(terminal, "rb"), open(far_end, "rb"):
+                expect(job.stdout.fileno(), "ready")
+            expect(job.stdout.fileno(), "SIGHUP")
+        finally:
+            job.terminate()
+
+
 @alone_and_under_mpirun
 def test_the_example(model, ranks):
     for output in outputs_of(BUILT / "examples/attach", model, "cpu", ranks):

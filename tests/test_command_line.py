@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.checkpoints import MIB
 from tests.support.command import ROOT, load, load_command, read_until, run, started, weightlift
+from tests.support.namespaces import unshared
 
 RATE = re.compile(r"[1-9][\d.]* [kKMGT]i?B/s")
 
@@ -109,6 +110,13 @@ def test_ctrl_c_ends_a_load_whose_storage_hangs(large_file, gate):
     assert result.status == 130
     assert result.stdout == ""
     assert "interrupted" in result.stderr.lower()
+
+
+def test_sigterm_ends_the_first_process_of_a_container(model, gate):
+    container = unshared("--pid", "--fork", "--kill-child")
+    with started([*container, *gate.everywhere(0), "weightlift", "inspect", model]) as process:
+        os.kill(gate.wait().pid, signal.SIGTERM)
+        assert process.finish().status == 143
 
 
 def test_the_demo_ends_with_a_load_on_eight_devices():

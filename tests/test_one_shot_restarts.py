@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import checkpoints
 from tests.support.one_shot import Job
-from tests.support.waiting import eventually
+from tests.support.waiting import PATIENCE, eventually
 
 pytestmark = pytest.mark.slow
 
@@ -71,7 +71,7 @@ def test_a_host_that_is_lost_for_good_fails_the_others(tmp_path, large_file, gat
 def test_hosts_are_killed_when_only_some_have_committed(job, gate, lost):
     hosts, _ = start_held(job, gate, 2)
     await_staged(hosts[1])
-    hosts[1].signal(signal.SIGSTOP)
+    hosts[1].pause()
     gate.close()
     eventually(lambda: hosts[2].metric("worker_resident_bytes"))
     assert [host.output() for host in hosts] == ["", "", ""]
@@ -110,16 +110,32 @@ def test_it_is_refused_if_the_checkpoint_has_changed(tmp_path, model):
         job.assert_running({0: hosts[0]})
 
 
-@pytest.mark.parametrize("restarts", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_host_0_stays_for_a_host_that_has_not_learned_the_outcome(job, gate, restarts):
-    hosts = [job.start(0, then=None), job.start(1, under=gate.everywhere()), job.start(2)]
+def load_while_host_1_is_paused(job, gate, on_host_0):
+    """That one has committed, and does not learn the outcome."""
+    hosts = [job.start(0, then=on_host_0), job.start(1, under=gate.everywhere()), job.start(2)]
     gate.wait()
     await_staged(hosts[2])
-    hosts[2].signal(signal.SIGSTOP)
+    hosts[2].pause()
     gate.close()
     eventually(lambda: hosts[1].metric("worker_resident_bytes"))
-    hosts[1].signal(signal.SIGSTOP)
+    hosts[1].pause()
     hosts[2].signal(signal.SIGCONT)
+    return hosts
+
+
+def test_sigterm_during_its_command_keeps_host_0_from_waiting_for_the_absent(job, gate):
+    command = ["sh", "-c", "trap 'exit 0' TERM; echo started; read line"]
+    hosts = load_while_host_1_is_paused(job, gate, on_host_0=command)
+    assert hosts[0].lines(1) == ["started"]
+    hosts[1].kill()
+    hosts[0].signal(signal.SIGTERM)
+    assert hosts[0].popen.wait(PATIENCE) == 0
+    assert "has not learned" not in hosts[0].log()
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_host_0_stays_for_a_host_that_has_not_learned_the_outcome(job, gate, restarts):
+    hosts = load_while_host_1_is_paused(job, gate, on_host_0=None)
     hosts[0].wait_for("waiting for the other hosts")
     if restarts:
         hosts[1].kill()

@@ -1,5 +1,6 @@
 """Coordinators and workers that are killed, restarted or told to stop."""
 
+import os
 import signal
 
 import pytest
@@ -10,6 +11,7 @@ from tests.support.attach import Client, assert_exact, attach, probe_command, re
 from tests.support.checkpoints import MIB
 from tests.support.cluster import IN_LARGE_FILE
 from tests.support.command import run
+from tests.support.namespaces import unshared
 from tests.support.oracle import FSDP, assert_shards
 from tests.support.relay import Relay
 from tests.support.waiting import PATIENCE, eventually
@@ -143,7 +145,7 @@ def test_an_unload_reaches_a_worker_that_was_away(cluster, model):
     relay = cluster.enter(Relay(cluster.port))
     away = cluster.add_worker("node1", via=relay.address)
     cluster.api.load("m", model, hosts=2)
-    away.popen.send_signal(signal.SIGSTOP)
+    away.pause()
     relay.cut()
     cluster.api.wait_for_state("m", 1, "INCOMPLETE")
     cluster.api.unload("m")
@@ -183,6 +185,18 @@ def test_sigterm_drains_a_worker(cluster, workers, model, large_file, gate):
     ready(stream)
     assert workers[1].exit_status() == 0
     assert not workers[1].socket.exists()
+
+
+@pytest.mark.parametrize("first_process", [False, True])
+def test_a_second_sigterm_ends_a_worker_that_drains(cluster, large_file, gate, first_process):
+    container = unshared("--pid", "--fork", "--kill-child") if first_process else []
+    worker = cluster.add_worker("node", under=[*container, *gate.at(IN_LARGE_FILE)])
+    cluster.api.start("running", large_file, hosts=1)
+    read = gate.wait()
+    os.kill(read.pid, signal.SIGTERM)
+    worker.wait_for("draining")
+    os.kill(read.pid, signal.SIGTERM)
+    assert worker.exit_status() == (143 if first_process else -signal.SIGTERM)
 
 
 def test_sigterm_ends_a_worker_that_has_no_coordinator(empty_cluster):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import tempfile
@@ -55,6 +56,11 @@ class Daemon:
     def terminate(self):
         self._may_end = True
         self.popen.terminate()
+
+    def pause(self):
+        """Returns once all of its threads have stopped."""
+        self.popen.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.pid, os.WSTOPPED)
 
     def exit_status(self):
         self._may_end = True

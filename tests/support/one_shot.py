@@ -77,6 +77,11 @@ class Host:
         self.popen.stdin.close()
         return Result(self.command, self.popen.wait(PATIENCE), self.output(), self.log())
 
+    def pause(self):
+        """Returns once all of its threads have stopped."""
+        self.signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.popen.pid, os.WSTOPPED)
+
     def signal(self, number):
         if self._network:
             pid = self._pid.read_text().strip()
