@@ -4,13 +4,15 @@ import errno
 import hashlib
 import re
 import signal
+import socket
+import tempfile
 
 import pytest
 
 from tests.support.casts import remove_nans
 from tests.support.checkpoints import MIB, Tensor, write_file, write_folder
 from tests.support.cluster import IN_LARGE_FILE
-from tests.support.command import read_until, run, started
+from tests.support.command import TIMEOUT, read_until, run, started
 from tests.support.namespaces import unshared
 from tests.support.oracle import expected_shards
 from tests.support.python_package import program, stored_bytes
@@ -82,6 +84,52 @@ def test_other_threads_run_and_ctrl_c_ends_a_read_that_hangs(large_file, gate, h
         process.popen.send_signal(signal.SIGINT)
         result = process.finish().succeeded()
     assert (result.stdout, result.stderr) == ("interrupted\n", "")
+
+
+def test_ctrl_c_ends_a_stream_whose_read_hangs_before_the_caller_has_it(large_file, gate):
+    code = """
+        import _thread, functools, operator, signal
+        def once_the_read_hangs(*_):
+            signal.sigwait([signal.SIGUSR1])
+            raise KeyboardInterrupt
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        signal.signal(signal.SIGINT, once_the_read_hangs)
+        checkpoint = weightlift._engine.Checkpoint(sys.argv[1], "", False, "")
+        start = functools.partial(checkpoint.stream, ["cpu:0"], None, 1, 2)
+        try:
+            # With no Python code between the two, it is the engine that meets the signal.
+            list(map(operator.call, [_thread.interrupt_main, start]))
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    with started([*gate.at(IN_LARGE_FILE), *program(code, large_file)]) as process:
+        gate.wait()
+        process.popen.send_signal(signal.SIGUSR1)
+        result = process.finish().succeeded()
+    assert (result.stdout, result.stderr) == ("interrupted\n", "")
+
+
+def test_ctrl_c_withdraws_a_request_to_attach():
+    code = """
+        import signal
+        try:
+            weightlift.attach(name="model", socket=sys.argv[1], mode="own", framework="numpy")
+        except KeyboardInterrupt:
+            signal.pause()
+    """
+    # Not pytest's folder, whose path can be too long for a socket.
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as silent_worker:
+        silent_worker.bind(f"{folder}/socket")
+        silent_worker.listen()
+        silent_worker.settimeout(TIMEOUT)
+        with started(program(code, f"{folder}/socket")) as process:
+            with silent_worker.accept()[0] as connection:
+                connection.settimeout(TIMEOUT)
+                process.popen.send_signal(signal.SIGINT)
+                while connection.recv(4096):
+                    pass
+            process.popen.terminate()
+            assert process.finish().status == -signal.SIGTERM
 
 
 @pytest.mark.parametrize("how", HOWS)

@@ -25,7 +25,8 @@ class CallersContext {
     dlclose(driver);
   }
 
-  absl::StatusOr<Attachment> AttachWithin(const AttachOptions& options) const {
+  absl::StatusOr<Attachment> AttachWithin(AttachOptions options, std::stop_token stop) const {
+    options.stop = std::move(stop);
     const bool pushed = context_ != nullptr && push_(context_) == 0;
     absl::StatusOr<Attachment> attachment = Attach(options);
     void* popped = nullptr;
@@ -66,7 +67,7 @@ PyObject* AttachFunction(PyObject* /*module*/, PyObject* arguments) {
   options.timeout = absl::Seconds(seconds);
   std::optional<Attachment> attached =
       ResultOf([options, context = CallersContext()](
-                   const std::stop_token&) { return context.AttachWithin(options); },
+                   const std::stop_token& stop) { return context.AttachWithin(options, stop); },
                absl::ZeroDuration());
   if (!attached) return nullptr;
 

@@ -1,5 +1,7 @@
 #include "worker/client/attach.h"
 
+#include <sys/socket.h>
+
 #include <utility>
 #include <vector>
 
@@ -55,20 +57,16 @@ absl::StatusOr<uint64_t> WantedVersion(const AttachOptions& options, const std::
 // Requests to one worker, each on a new connection, under one deadline.
 class WorkerDialogue {  // NOLINT(misc-use-internal-linkage): Attachment::State has one.
  public:
-  WorkerDialogue(std::string socket, absl::Duration limit)
-      : socket_(std::move(socket)), deadline_(SteadyNow() + limit) {}
+  WorkerDialogue(std::string socket, const AttachOptions& options)
+      : socket_(std::move(socket)), deadline_(SteadyNow() + options.timeout), stop_(options.stop) {}
 
   // A refusal by the worker is OK here, and is in `response`.
   absl::Status Ask(const v1::AttachRequest& request, v1::AttachResponse& response) {
     WL_ASSIGN_OR_RETURN(connection_, ConnectSocket(socket_, deadline_ - SteadyNow()));
-    WL_RETURN_IF_ERROR(LimitWait());
-    const absl::Status sent = SendMessage(connection_.get(), request.SerializeAsString());
-    // A worker that hangs up early may have said why.
-    if (!absl::IsUnavailable(sent)) WL_RETURN_IF_ERROR(sent);
-    WL_RETURN_IF_ERROR(LimitWait());
-    const absl::StatusOr<std::string> bytes = ReceiveMessage(connection_.get(), kMaxResponseBytes);
-    if (absl::IsInvalidArgument(bytes.status())) return BadResponse(bytes.status().message());
-    WL_RETURN_IF_ERROR(Annotate(bytes.status(), "no response from " + Printable(socket_)));
+    const absl::StatusOr<std::string> bytes = RoundTrip(request);
+    // Even with a response, since the connection that would be the lease may have been shut.
+    if (stop_.stop_requested()) return absl::CancelledError("the wait was called off");
+    WL_RETURN_IF_ERROR(bytes.status());
     return response.ParseFromString(*bytes) ? absl::OkStatus() : BadResponse("it does not parse");
   }
 
@@ -80,15 +78,29 @@ class WorkerDialogue {  // NOLINT(misc-use-internal-linkage): Attachment::State 
   }
 
  private:
+  absl::StatusOr<std::string> RoundTrip(const v1::AttachRequest& request) {
+    const std::stop_callback hang_up(stop_, [&] { shutdown(connection_.get(), SHUT_RDWR); });
+    WL_RETURN_IF_ERROR(LimitWait());
+    const absl::Status sent = SendMessage(connection_.get(), request.SerializeAsString());
+    // A worker that hangs up early may have said why.
+    if (!absl::IsUnavailable(sent)) WL_RETURN_IF_ERROR(sent);
+    WL_RETURN_IF_ERROR(LimitWait());
+    absl::StatusOr<std::string> bytes = ReceiveMessage(connection_.get(), kMaxResponseBytes);
+    if (absl::IsInvalidArgument(bytes.status())) return BadResponse(bytes.status().message());
+    WL_RETURN_IF_ERROR(Annotate(bytes.status(), "no response from " + Printable(socket_)));
+    return bytes;
+  }
+
   absl::Status LimitWait() { return SetSocketTimeout(connection_.get(), deadline_ - SteadyNow()); }
 
   std::string socket_;
   absl::Time deadline_;
+  std::stop_token stop_;
   Descriptor connection_;
 };
 
 struct Attachment::State {
-  State(std::string socket, absl::Duration limit) : lease(std::move(socket), limit) {}
+  State(std::string socket, const AttachOptions& options) : lease(std::move(socket), options) {}
 
   // Leaves `device` open, and the worker's consent for it in `response`. All that can be known to
   // be wrong is found before the real request, since being granted ownership costs a fresh load.
@@ -191,7 +203,7 @@ absl::StatusOr<Attachment> Attach(const AttachOptions& options) {
     return absl::InvalidArgumentError("cannot attach: the time limit must be positive");
   }
 
-  auto state = std::make_unique<Attachment::State>(std::move(socket), options.timeout);
+  auto state = std::make_unique<Attachment::State>(std::move(socket), options);
   state->request.set_name(Printable(name));
   state->request.set_version(version);
   state->request.set_mode(options.mode == AttachMode::kOwn ? v1::AttachRequest::OWN

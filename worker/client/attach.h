@@ -9,6 +9,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <stop_token>
 #include <string>
 #include <string_view>
 
@@ -39,6 +40,8 @@ struct AttachOptions {
   std::string device;
   // Bounds the wait for the worker, which lasts a whole load if it is loading afresh.
   absl::Duration timeout = absl::InfiniteDuration();
+  // Ends that wait, and withdraws the request.
+  std::stop_token stop;
 };
 
 // A box of the whole tensor, and its place in a shard. In elements.
@@ -109,6 +112,7 @@ class Attachment {
 //                      afresh
 // UNAVAILABLE          no worker listens, or it went away
 // DEADLINE_EXCEEDED    the time limit passed
+// CANCELLED            a stop was requested during the wait
 // Any other code is a failure of the worker, the driver or the system.
 absl::StatusOr<Attachment> Attach(const AttachOptions& options = {});
 

@@ -118,6 +118,18 @@ TEST_F(AttachTest, GivesUpOnAWorkerThatHangsUpOrStalls) {
   EXPECT_THAT(Attach(options), IsError(StatusCode::kDeadlineExceeded, "no response from"));
 }
 
+TEST_F(AttachTest, AStopEndsTheWaitButNotALease) {
+  ScriptedWorker worker(options.socket, "cpu");
+  std::stop_source stop;
+  options.stop = stop.get_token();
+  WL_ASSERT_OK_AND_ASSIGN(const Attachment weights, AttachTo(worker));
+  const std::jthread stopper([&] { stop.request_stop(); });
+  EXPECT_THAT(Attach(options), IsError(StatusCode::kCancelled, "called off"));
+  char byte = 0;
+  EXPECT_EQ(recv(worker.lease.get(), &byte, 1, MSG_DONTWAIT), -1);
+  EXPECT_EQ(Contents(weights), "abcdef");
+}
+
 TEST_F(AttachTest, RefusesAWrongResponse) {
   constexpr uint64_t kHuge = uint64_t{1} << 63U;
   const auto form = [](Response& r) { return r.mutable_forms(0); };
