@@ -54,9 +54,10 @@ absl::Status RunCoordinatorServer(const ServerOptions& options) {
   options.log(absl::StrCat("listening on ", address.ToString()));
 
   options.await_stop();
+  // First, so that no load is taken after a probe has said that none will be.
+  hub.Act([](Coordinator& coordinator, absl::Time now) { coordinator.Drain(now); });
   set_readiness("draining");
   server->GetHealthCheckService()->Shutdown();
-  hub.Act([](Coordinator& coordinator, absl::Time now) { coordinator.Drain(now); });
   options.log("draining: finishing the running loads");
   while (!hub.Await(absl::Minutes(1), IsIdle)) {
   }

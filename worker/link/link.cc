@@ -20,7 +20,7 @@ namespace {
 constexpr absl::Duration kRedial = absl::Milliseconds(200);
 constexpr absl::Duration kRedialAfterRefusal = absl::Seconds(1);
 // A load that a draining worker has finished must be seen ready before the worker is seen gone.
-constexpr absl::Duration kLinger = absl::Milliseconds(500);
+constexpr absl::Duration kLinger = absl::Seconds(3);
 
 using Commands = std::vector<std::shared_ptr<const internal::Command>>;
 
