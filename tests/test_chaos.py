@@ -60,7 +60,7 @@ def test_a_host_that_stalls_with_its_part_loaded_is_said_to(empty_cluster, large
     stream = cluster.api.start("m", large_file, {"strategy": "local"}, hosts=2)
     gate.wait()
     eventually(lambda: cluster.api.get("m").done_bytes, lambda done: done >= 48 * MIB)
-    first.popen.send_signal(signal.SIGSTOP)
+    first.pause()
     gate.close()
     with pytest.raises(grpc.RpcError, match=r"node0 .*has stalled"):
         list(stream)

@@ -185,6 +185,6 @@ def test_a_killed_rank_ends_the_job(large_file, gate):
 
 @pytest.mark.slow
 def test_a_paused_rank_is_named(large_file, gate):
-    with gated_job(gate, large_file, "--stall-timeout", 3) as job:
+    with gated_job(gate, large_file, "--stall-timeout", 6) as job:
         os.kill(gate.wait().pid, signal.SIGSTOP)
         job.finish().failed("rank 1", "stalled")

@@ -127,7 +127,7 @@ def wait_for_the_others(cluster, share=1):
 def test_a_paused_worker_holds_up_nobody_and_catches_up(cluster, held, large_file, gate):
     stream = cluster.api.start("m", large_file, EXCHANGE, hosts=3)
     read = gate.wait()
-    held[1].popen.send_signal(signal.SIGSTOP)
+    held[1].pause()
     gate.open()
     eventually(lambda: cluster.api.get("m"), lambda model: state_of(model) == "LOADING")
     wait_for_the_others(cluster)

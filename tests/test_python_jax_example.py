@@ -1,5 +1,6 @@
 """examples/jax_load.py, on two processes of two CPU devices each."""
 
+import contextlib
 import re
 import sys
 
@@ -7,8 +8,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from bench.rig.s3_server import reserved_port
 from tests.support.command import ROOT, started
-from tests.support.jax_processes import free_address
 
 
 @pytest.mark.slow
@@ -20,10 +21,10 @@ def test_the_example_computes_with_the_checkpoint(tmp_path):
     embed, up, down = tensors.values()
 
     command = [sys.executable, ROOT / "examples/jax_load.py", tmp_path, "--processes=2"]
-    command += ["--coordinator", free_address(), "--process"]
     env = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
-    with started([*command, 0], env) as first, started([*command, 1], env) as second:
-        for process in (first, second):
+    with reserved_port() as port, contextlib.ExitStack() as stack:
+        command += ["--coordinator", f"127.0.0.1:{port}", "--process"]
+        for process in [stack.enter_context(started([*command, i], env)) for i in range(2)]:
             printed = re.search(r"mean output: (\S+)", process.finish().succeeded().stdout)[1]
             expected = (np.maximum(embed @ up.T, 0) @ down.T).mean()
             assert float(printed) == pytest.approx(expected, rel=1e-3)

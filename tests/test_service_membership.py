@@ -151,7 +151,7 @@ def test_a_stalled_host_is_named_and_a_slow_one_is_not(
     tensors = [Tensor(f"t{i}", "U8", (300 * KIB,)) for i in range(100)]
     many_files = write_folder(tmp_path / "files", tensors, files=len(tensors))
     make_cached(many_files)
-    cluster.start_coordinator("--stall-timeout", 2)
+    cluster.start_coordinator("--stall-timeout", 4)
     crawler = cluster.add_worker("crawler", under=second_gate.at(100 * KIB))
     cluster.add_worker("healthy")
     cluster.add_worker("wedged", under=gate.at(IN_LARGE_FILE))

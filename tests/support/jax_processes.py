@@ -3,7 +3,6 @@
 import contextlib
 import multiprocessing
 import os
-import socket
 import traceback
 
 import jax
@@ -12,6 +11,7 @@ import numpy as np
 import safetensors
 from safetensors.numpy import save_file
 
+from bench.rig.s3_server import reserved_port
 from tests.support.checkpoints import BITS, Tensor, files_of
 from tests.support.command import TIMEOUT
 
@@ -37,17 +37,13 @@ SQUARE_TENSORS = [
 ]
 
 
-def free_address():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{probe.getsockname()[1]}"
-
-
 class Processes:
     """Under jax.distributed, unless there is only one."""
 
     def __init__(self, count, devices):
-        context, address = multiprocessing.get_context("spawn"), free_address()
+        context = multiprocessing.get_context("spawn")
+        self._stack = contextlib.ExitStack()
+        address = f"127.0.0.1:{self._stack.enter_context(reserved_port())}"
         self._pipes, self._children = [], []
         for index in range(count):
             ours, theirs = context.Pipe()
@@ -76,6 +72,7 @@ class Processes:
         for child in reversed(self._children):
             child.kill()
             child.join()
+        self._stack.close()
 
 
 def _serve(pipe, address, count, index, devices):
