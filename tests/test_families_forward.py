@@ -1,10 +1,11 @@
 """Under the layout tp, the shards compute what transformers' whole model does."""
 
 import functools
-from pathlib import Path
 
 import pytest
+from huggingface_hub.errors import LocalEntryNotFoundError
 
+from tests.support import published
 from tests.support.families import resident_shards
 
 pytestmark = pytest.mark.slow  # Importing transformers takes long.
@@ -143,17 +144,20 @@ def test_the_comparison_sees_one_tensor_on_the_wrong_ranks(torch, v1, saved, nam
         compare(torch, model, devices, tp=2)
 
 
-@pytest.mark.parametrize(
-    ("name", "mesh"),
-    [
-        ("openai-community/gpt2", {"pp": 2, "tp": 2}),
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", {"pp": 2, "tp": 3}),
-    ],
-)
-def test_published_models(torch, v1, name, mesh):
-    from huggingface_hub import snapshot_download
+def check_published(torch, v1, folder, **mesh):
     from transformers import AutoModelForCausalLM
 
-    folder = Path(snapshot_download(name, allow_patterns=["config.json", "model.safetensors"]))
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
     check(torch, v1, model, folder, **mesh)
+
+
+def test_the_published_gpt2(torch, v1):
+    check_published(torch, v1, published.download(published.GPT2), pp=2, tp=2)
+
+
+def test_a_published_llama(torch, v1):
+    try:
+        folder = published.download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except LocalEntryNotFoundError as error:  # Not every mirror of the Hub has it.
+        pytest.skip(f"SmolLM2 does not download: {type(error.__cause__).__name__}")
+    check_published(torch, v1, folder, pp=2, tp=3)

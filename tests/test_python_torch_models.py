@@ -3,23 +3,22 @@
 import re
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 
 from bench import rig
 from tests.support.command import ROOT, run
+from tests.support.published import GPT2, download
 from tests.support.torch_ranks import Ranks
 
 pytestmark = pytest.mark.slow
 
-LLAMA = "transformers.models.llama.modeling_llama"
+MODELLING = "transformers.models.gpt2.modeling_gpt2"
 
 
 @pytest.fixture(scope="module")
-def llama():
+def gpt2():
     """Imported late, since transformers would slow down every collection of tests."""
     from tests.support import language_model
 
@@ -28,13 +27,12 @@ def llama():
 
 @pytest.fixture(scope="module")
 def folder():
-    files = ["config.json", "model.safetensors"]
-    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
+    return download(GPT2)
 
 
 @pytest.fixture(scope="module")
-def expected(llama, folder):
-    logits = llama.logits_around_a_step(llama.AutoModelForCausalLM.from_pretrained(folder))
+def expected(gpt2, folder):
+    logits = gpt2.logits_around_a_step(gpt2.AutoModelForCausalLM.from_pretrained(folder))
     assert (logits[1] - logits[0]).abs().max() > 0.1  # So the step cannot hide in the tolerance.
     return logits
 
@@ -43,24 +41,24 @@ def assert_close(logits, expected):
     torch.testing.assert_close(torch.as_tensor(logits), expected, rtol=0, atol=2e-3)
 
 
-def test_one_process_gives_the_same_logits(llama, folder, expected):
-    assert torch.equal(llama.logits_around_a_step(llama.loaded(folder)), expected)
+def test_one_process_gives_the_same_logits(gpt2, folder, expected):
+    assert torch.equal(gpt2.logits_around_a_step(gpt2.loaded(folder)), expected)
 
 
 @pytest.mark.parametrize(("fsdp", "tp"), [(2, 1), (4, 1), (1, 2), (1, 4), (2, 2)])
-def test_ranks_give_the_same_logits(llama, folder, expected, tmp_path_factory, fsdp, tp):
-    with Ranks(fsdp * tp, tmp_path_factory, [llama.__name__, LLAMA]) as ranks:
-        for logits in ranks.run(llama.sharded_logits, folder, fsdp, tp):
+def test_ranks_give_the_same_logits(gpt2, folder, expected, tmp_path_factory, fsdp, tp):
+    with Ranks(fsdp * tp, tmp_path_factory, [gpt2.__name__, MODELLING]) as ranks:
+        for logits in ranks.run(gpt2.sharded_logits, folder, fsdp, tp):
             assert_close(logits, expected)
 
 
 def test_ranks_in_separate_network_namespaces_read_the_checkpoint_once(
-    llama, folder, expected, tmp_path
+    gpt2, folder, expected, tmp_path
 ):
     if lacking := rig.missing():
         pytest.skip(f"this needs {lacking}")
     shutil.copytree(folder, tmp_path / "model")
-    program = [sys.executable, "-m", llama.__name__, f"{rig.MOUNT}/model"]
+    program = [sys.executable, "-m", gpt2.__name__, f"{rig.MOUNT}/model"]
     with rig.started(tmp_path, 2) as hosts:
         ranks = [
             hosts.start([*program, str(rank), "2", str(tmp_path / host)], host)
@@ -70,7 +68,8 @@ def test_ranks_in_separate_network_namespaces_read_the_checkpoint_once(
             rank.wait_for("(?m)^saved$")
             assert_close(torch.load(tmp_path / host), expected)
         served = sum(read.size for read in hosts.store_reads())
-    assert 1 <= served / (folder / "model.safetensors").stat().st_size < 1.05
+    wanted = sum(parameter.nbytes for parameter in gpt2.loaded(folder).parameters())
+    assert 1 <= served / wanted < 1.05
 
 
 def test_the_training_example(tmp_path):

@@ -1,13 +1,13 @@
 """Published models, loaded from the Hugging Face cache's own snapshot folders."""
 
-from pathlib import Path
+import shutil
 
 import pytest
-from huggingface_hub import snapshot_download
 
 from tests.support.checkpoints import make_cold, split, write_layout
 from tests.support.command import load, total, weightlift
 from tests.support.oracle import FSDP, assert_shards, expected_shards, mesh_flag, reported_shards
+from tests.support.published import GPT2, MINILM, download
 
 pytestmark = pytest.mark.slow
 
@@ -22,21 +22,18 @@ GPT2_RULES = [
 ]
 
 
-def download(name):
-    return Path(snapshot_download(name, allow_patterns=["model.safetensors"]))
-
-
 @pytest.fixture(scope="module")
 def gpt2():
-    return download("openai-community/gpt2")
+    return download(GPT2)
 
 
 @pytest.fixture(scope="module")
 def minilm():
-    return download("sentence-transformers/all-MiniLM-L6-v2")
+    return download(MINILM)
 
 
-def test_gpt2_fsdp_on_four_ranks_from_a_cold_disk(gpt2):
+def test_gpt2_fsdp_on_four_ranks_from_a_cold_disk(gpt2, tmp_path):
+    gpt2 = shutil.copytree(gpt2, tmp_path / "model")  # Other tests keep the original mapped.
     command = ["load", gpt2, "--devices", "2xcpu", "--layout", "fsdp", "--digest"]
     make_cold(gpt2)
     report = weightlift(*command, "--json", ranks=4).report()

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import snapshot_download
 
-from tests.support import conformance
+from tests.support import conformance, published
 from tests.support.checkpoints import SMALL_MODEL, write_file, write_folder
 from tests.support.command import load, plan
 from tests.support.families import write_model
@@ -42,12 +42,11 @@ def offline(hub):
 
 
 def test_a_model_from_the_hub(tmp_path):
-    name = "sentence-transformers/all-MiniLM-L6-v2"
-    reference = Path(snapshot_download(name, allow_patterns=["model.safetensors"]))
-    fetched = load(f"hf://{name}", env={"HF_HUB_CACHE": str(tmp_path)}).report()
+    address, reference = f"hf://{published.MINILM}", published.download(published.MINILM)
+    fetched = load(address, env={"HF_HUB_CACHE": str(tmp_path)}).report()
     assert_shards(fetched, reference)
     assert not [*tmp_path.iterdir()]
-    assert load(f"hf://{name}", env={"HF_HUB_OFFLINE": "1"}).report()["shards"] == fetched["shards"]
+    assert load(address, env={"HF_HUB_OFFLINE": "1"}).report()["shards"] == fetched["shards"]
 
 
 @pytest.mark.parametrize("cached", ["nothing", "all", "all but other weights"])

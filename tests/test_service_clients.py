@@ -1,12 +1,10 @@
 """A published model on four workers, driven by the command, by grpcurl and by grpcio."""
 
 import json
-from pathlib import Path
 
 import pytest
 from google.protobuf.json_format import MessageToDict
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from huggingface_hub import snapshot_download
 
 from tests.support.api import fails, state_of
 from tests.support.attach import assert_exact, attach, refused
@@ -14,6 +12,7 @@ from tests.support.checkpoints import Tensor, split, write_file, write_layout
 from tests.support.cluster import Cluster
 from tests.support.command import devices_of, run
 from tests.support.oracle import FSDP, assert_shards, mesh_flag, reported_shards
+from tests.support.published import MINILM, download
 from tests.support.waiting import PATIENCE
 
 SERVICE = "weightlift.v1.Coordinator"
@@ -30,8 +29,7 @@ RULES = [
 
 @pytest.fixture(scope="module")
 def minilm():
-    name = "sentence-transformers/all-MiniLM-L6-v2"
-    return Path(snapshot_download(name, allow_patterns=["model.safetensors"]))
+    return download(MINILM)
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""A Llama-style model that load_into fills, and what it computes before and after a step.
+"""GPT-2 as load_into fills it, and what it computes before and after a step.
 
 As a program, it is one rank under tensor parallelism, and saves its results:
 language_model.py FOLDER RANK RANKS OUTPUT
@@ -11,44 +11,60 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module, distribute_tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from weightlift.torch import load_into
 
-TOKENS = torch.tensor([[504, 3575, 282, 4649, 314, 7042, 30, 378]])
-# The heads need not divide among the ranks, since attention sees whole projections.
-LAYER_PLAN = {
-    "self_attn.[qkv]_proj": ColwiseParallel(output_layouts=Replicate()),
-    "self_attn.o_proj": RowwiseParallel(input_layouts=Replicate()),
-    "mlp.gate_proj": ColwiseParallel(),
-    "mlp.up_proj": ColwiseParallel(),
-    "mlp.down_proj": RowwiseParallel(),
-}
+TOKENS = torch.tensor([[464, 3139, 286, 4881, 318, 6342, 13, 632]])
+# GPT-2 stores its matrices as [in, out]. The value is the dimension that is split.
+LAYER_PLAN = {"attn.c_attn": 1, "attn.c_proj": 0, "mlp.c_fc": 1, "mlp.c_proj": 0}
+
+
+def split(projection, mesh, dim):
+    """torch's own parallel styles take only nn.Linear. Inputs and outputs stay whole."""
+
+    def partition(_name, module, _mesh):
+        placements = {"weight": Shard(dim), "bias": Shard(0) if dim else Replicate()}
+        for name, placement in placements.items():
+            shards = distribute_tensor(getattr(module, name), mesh, [placement], src_data_rank=None)
+            setattr(module, name, torch.nn.Parameter(shards))
+
+    distribute_module(
+        projection,
+        mesh,
+        partition,
+        input_fn=lambda _module, inputs, _mesh: DTensor.from_local(inputs[0], mesh, [Replicate()]),
+        output_fn=lambda _module, output, _mesh: output.full_tensor(),
+    )
+
+
+def stored_name(key):
+    return key.removeprefix("transformer.")
 
 
 def loaded(folder, fsdp=1, tp=1):
     """Built on the meta device, sharded over all ranks and then filled."""
-    config = AutoConfig.from_pretrained(folder)
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=config.dtype).eval()
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).eval()
+    layers = model.transformer.h
     group = dist.group.WORLD if fsdp * tp > 1 else None
     if group:
         mesh = init_device_mesh("cpu", (fsdp, tp), mesh_dim_names=("fsdp", "tp"))
-    for layer in model.model.layers if tp > 1 else []:
-        parallelize_module(layer, mesh["tp"], LAYER_PLAN, src_data_rank=None)
-    for module in [*model.model.layers, model] if fsdp > 1 else []:
+    for layer in layers if tp > 1 else []:
+        for name, dim in LAYER_PLAN.items():
+            split(layer.get_submodule(name), mesh["tp"], dim)
+    for module in [*layers, model] if fsdp > 1 else []:
         fully_shard(module, mesh=mesh["fsdp"])
-    computed = dict(type(model.model.rotary_emb)(config).named_buffers("model.rotary_emb"))
-    assert load_into(model, folder, group, init=lambda name, _: computed.get(name)) == ([], [])
-    assert model.lm_head.weight is model.model.embed_tokens.weight
+    missing, unexpected = load_into(model, folder, group, strict=False, names=stored_name)
+    assert not missing
+    assert set(unexpected) == {f"h.{i}.attn.bias" for i in range(len(layers))}  # Stored masks.
+    assert model.lm_head.weight is model.transformer.wte.weight
     return model
 
 
 def logits_around_a_step(model):
-    """In float32, where the order of a sum matters little."""
-    optimiser = torch.optim.SGD(model.float().parameters(), lr=1e-3, foreach=False)
+    optimiser = torch.optim.SGD(model.parameters(), lr=1e-3, foreach=False)
     before = model(TOKENS, labels=TOKENS)
     before.loss.backward()
     optimiser.step()
