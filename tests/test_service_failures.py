@@ -191,12 +191,14 @@ def test_sigterm_drains_a_worker(cluster, workers, model, large_file, gate):
 def test_a_second_sigterm_ends_a_worker_that_drains(cluster, large_file, gate, first_process):
     container = unshared("--pid", "--fork", "--kill-child") if first_process else []
     worker = cluster.add_worker("node", under=[*container, *gate.at(IN_LARGE_FILE)])
-    cluster.api.start("running", large_file, hosts=1)
+    stream = cluster.api.start("running", large_file, hosts=1)
     read = gate.wait()
     os.kill(read.pid, signal.SIGTERM)
     worker.wait_for("draining")
     os.kill(read.pid, signal.SIGTERM)
     assert worker.exit_status() == (143 if first_process else -signal.SIGTERM)
+    with fails("ABORTED", "worker node", "connection was lost"):
+        ready(stream)
 
 
 def test_sigterm_ends_a_worker_that_has_no_coordinator(empty_cluster):
