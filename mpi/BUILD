@@ -8,10 +8,12 @@ package(default_visibility = [
 cc_library(
     name = "group",
     srcs = [
+        "departure.cc",
         "group.cc",
         "mpi_library.cc",
     ],
     hdrs = [
+        "departure.h",
         "group.h",
         "mpi_library.h",
     ],

@@ -13,6 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "loader/base/machine.h"
 #include "loader/base/status.h"
+#include "mpi/departure.h"
 #include "mpi/mpi_library.h"
 
 namespace weightlift {
@@ -43,6 +44,7 @@ class MpiGroup final : public Group {
   }
 
   ~MpiGroup() override {
+    const Departure departure;
     // A synchronous send completes only once it is being received. So when every rank has seen its
     // own complete, and then its receives, nothing is in flight, as MPI_Finalize demands.
     while (!sends_.empty()) Idle();

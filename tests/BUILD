@@ -7,6 +7,7 @@ filegroup(
     srcs = [
         ":attach_probe",
         ":frozen_client",
+        ":liblate_departure.so",
         ":libread_gate.so",
         ":restrict",
         "//examples:attach",
@@ -41,6 +42,13 @@ cc_binary(
     testonly = True,
     srcs = ["compatibility/client.cc"],
     deps = ["//worker/client"],
+)
+
+cc_binary(
+    name = "liblate_departure.so",
+    testonly = True,
+    srcs = ["support/late_departure.cc"],
+    linkshared = True,
 )
 
 cc_binary(

@@ -178,6 +178,9 @@ def test_the_example(model, ranks):
             assert f"\n{tensor.name} {tensor.dtype} " in output
 
 
-def test_the_command_can_be_an_mpi_program(model):
-    inner = ["weightlift", "load", model, "--devices", "cpu", "--json"]
-    assert len(launch(load_then(model, *inner), ranks=2).report()["hosts"]) == 2
+def test_the_command_can_be_an_mpi_program_though_a_rank_leaves_mpi_late(model):
+    late = ["env", f"LD_PRELOAD={BUILT / 'tests/liblate_departure.so'}"]
+    inner = ["env", "-u", "LD_PRELOAD", "weightlift", "load", model, "--devices", "cpu", "--json"]
+    result = run(["mpirun", "-np", 2, *late, *load_then(model, *inner)])
+    assert len(result.report()["hosts"]) == 2
+    assert "rank 0 is late" in result.stderr
