@@ -1,6 +1,11 @@
 // A library for LD_PRELOAD that makes rank 0 hang up on its launcher a second after the others.
+//
+// The others wait a little too. PMIx 5.0's server notes that a rank has finalised only after it has
+// answered, and takes one that hangs up in between for dead, which weightlift cannot prevent.
 
 #include <dlfcn.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <chrono>
 #include <cstdio>
@@ -8,13 +13,28 @@
 #include <string_view>
 #include <thread>
 
-// NOLINTNEXTLINE(readability-identifier-naming): this is PMIx's name.
+namespace {
+
+thread_local bool finalising = false;
+
+}  // namespace
+
+// NOLINTBEGIN(readability-*): these are PMIx's and the C library's names.
 extern "C" int PMIx_Finalize(const void* directives, size_t count) {
-  if (const char* rank = std::getenv("PMIX_RANK");
-      rank != nullptr && std::string_view(rank) == "0") {
-    std::fputs("rank 0 is late\n", stderr);
-    std::this_thread::sleep_for(std::chrono::seconds(1));
-  }
   const auto finalize = reinterpret_cast<decltype(&PMIx_Finalize)>(dlsym(RTLD_NEXT, __func__));
-  return finalize(directives, count);
+  finalising = true;
+  const int result = finalize(directives, count);
+  finalising = false;
+  return result;
 }
+
+extern "C" int shutdown(int socket, int how) {
+  if (finalising) {
+    const char* rank = std::getenv("PMIX_RANK");
+    const bool late = rank != nullptr && std::string_view(rank) == "0";
+    if (late) std::fputs("rank 0 is late\n", stderr);
+    std::this_thread::sleep_for(std::chrono::milliseconds(late ? 1500 : 500));
+  }
+  return static_cast<int>(syscall(SYS_shutdown, socket, how));
+}
+// NOLINTEND(readability-*)
