@@ -31,8 +31,13 @@ def folder():
 
 
 @pytest.fixture(scope="module")
-def expected(gpt2, folder):
-    logits = gpt2.logits_around_a_step(gpt2.AutoModelForCausalLM.from_pretrained(folder))
+def reference(gpt2, folder):
+    return gpt2.AutoModelForCausalLM.from_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def expected(gpt2, reference):
+    logits = gpt2.logits_around_a_step(reference)
     assert (logits[1] - logits[0]).abs().max() > 0.1  # So the step cannot hide in the tolerance.
     return logits
 
@@ -53,7 +58,7 @@ def test_ranks_give_the_same_logits(gpt2, folder, expected, tmp_path_factory, fs
 
 
 def test_ranks_in_separate_network_namespaces_read_the_checkpoint_once(
-    gpt2, folder, expected, tmp_path
+    gpt2, folder, reference, expected, tmp_path
 ):
     if lacking := rig.missing():
         pytest.skip(f"this needs {lacking}")
@@ -68,7 +73,7 @@ def test_ranks_in_separate_network_namespaces_read_the_checkpoint_once(
             rank.wait_for("(?m)^saved$")
             assert_close(torch.load(tmp_path / host), expected)
         served = sum(read.size for read in hosts.store_reads())
-    wanted = sum(parameter.nbytes for parameter in gpt2.loaded(folder).parameters())
+    wanted = sum(parameter.nbytes for parameter in reference.parameters())
     assert 1 <= served / wanted < 1.05
 
 
