@@ -1,7 +1,7 @@
 // A library for LD_PRELOAD that makes rank 0 hang up on its launcher a second after the others.
 //
-// The others wait a little too. PMIx 5.0's server notes that a rank has finalised only after it has
-// answered, and takes one that hangs up in between for dead, which weightlift cannot prevent.
+// The others wait a little too. PMIx 5.0's server sometimes drops a rank from later fences, and
+// has not been seen to when the rank pauses between finalising and hanging up.
 
 #include <dlfcn.h>
 #include <sys/syscall.h>
