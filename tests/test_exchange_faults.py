@@ -23,14 +23,14 @@ def assert_all_exact(workers, checkpoint, layout=REPLICATE):
     assert_exact(seen, checkpoint, layout, {layout: len(workers)})
 
 
-def load_through(cluster, large_file, tamper):
-    """Returns the report of a load on three workers, of which the second is behind `tamper`."""
+def load_through(cluster, large_file, tamper, hosts=3):
+    """Returns the report of a load on that many workers, of which the second is behind `tamper`."""
     workers = [
         cluster.add_worker("node0"),
         cluster.add_relayed_worker("node1", tamper),
-        cluster.add_worker("node2"),
+        *(cluster.add_worker(f"node{i}") for i in range(2, hosts)),
     ]
-    report = cluster.api.load("m", large_file, EXCHANGE, hosts=3).report
+    report = cluster.api.load("m", large_file, EXCHANGE, hosts=hosts).report
     assert_all_exact(workers, large_file)
     return report
 
@@ -59,16 +59,19 @@ def test_links_that_are_cut_are_made_again(cluster, large_file):
     assert report.hosts[1].storage_bytes < 20 * MIB  # Its share is 16.
 
 
-def test_a_worker_that_is_cut_off_reads_for_itself(cluster, large_file):
+@pytest.mark.parametrize("senders", [[0], [0, 2]], ids=str)
+def test_a_worker_that_is_cut_off_reads_for_itself(cluster, large_file, senders):
     passed = []
 
     def cut_for_good(offset, data):
         passed.append(len(data))
         return data if sum(passed) < 4 * MIB else None
 
-    report = load_through(cluster, large_file, cut_for_good)
+    report = load_through(cluster, large_file, cut_for_good, hosts=len(senders) + 1)
     assert report.hosts[1].storage_bytes >= 44 * MIB
-    assert any("sending to host 1 failed" in note for note in report.hosts[0].fallbacks)
+    # Once one sender has given up, the host may finish before another does.
+    notes = [note for sender in senders for note in report.hosts[sender].fallbacks]
+    assert any("sending to host 1 failed" in note for note in notes)
 
 
 @pytest.fixture
