@@ -37,7 +37,7 @@ def assemble(kit: Path) -> None:
     package.copy_sources(kit / "python/weightlift")
     # So that a package named `tools` on the machine cannot take this one's place.
     (kit / "python/tools/__init__.py").touch()
-    for file in ("tools/gpu_kit_files/run", "docs/gpu.md", "LICENSE"):
+    for file in ("tools/gpu_kit_files/run", "docs/gpu-kit.md", "LICENSE"):
         shutil.copy(ROOT / file, kit)
 
 
