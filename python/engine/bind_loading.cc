@@ -60,6 +60,27 @@ PyObject* LoadMethod(PyObject* self, PyObject* arguments) {
   return loaded ? TupleOf(loaded->first.tensors, loaded->first.warnings, loaded->second) : nullptr;
 }
 
+PyObject* FillMethod(PyObject* self, PyObject* arguments) {
+  LocalLoad::Options options{.callers_memory = true};
+  std::vector<Address> addresses;
+  if (PyArg_ParseTuple(arguments, "O&O&O&", TextArgument, &options.devices.emplace_back(),
+                       OptionalNumberArgument, &options.staging_bytes, NumbersArgument,
+                       &addresses) == 0) {
+    return nullptr;
+  }
+  using Notes = std::pair<std::vector<std::string>, std::vector<std::string>>;
+  // The caller frees the memory once this returns, so the load is never left to end by itself.
+  const std::optional<Notes> notes = ResultOf(
+      [options, addresses, checkpoint = CheckpointObject::Of(self)](
+          const std::stop_token& stop) -> absl::StatusOr<Notes> {
+        WL_ASSIGN_OR_RETURN(const auto load, LocalLoad::Prepare(*checkpoint, options));
+        WL_ASSIGN_OR_RETURN(std::vector<std::string> warnings, load->RunInto(addresses, stop));
+        return Notes(std::move(warnings), load->fallbacks.notes());
+      },
+      absl::InfiniteDuration());
+  return notes ? TupleOf(notes->first, notes->second) : nullptr;
+}
+
 PyObject* StreamMethod(PyObject* self, PyObject* arguments) {
   LocalLoad::Options options;
   uint64_t prefetch = 0;
@@ -125,6 +146,14 @@ PyObject* CheckHostRoomFunction(PyObject* /*module*/, PyObject* arguments) {
   return room.ok() ? Py_NewRef(Py_None) : RaiseStatus(room);
 }
 
+PyObject* FreeBytesFunction(PyObject* /*module*/, PyObject* arguments) {
+  std::string device;
+  if (PyArg_ParseTuple(arguments, "O&", TextArgument, &device) == 0) return nullptr;
+  const std::optional<uint64_t> bytes =
+      ResultOf([=](const std::stop_token&) { return FreeBytesOn(device); }, kTimeToStop);
+  return bytes ? ToPython(*bytes) : nullptr;
+}
+
 }  // namespace
 
 int OptionalCheckpointArgument(PyObject* object, void* shared_local_checkpoint) {
@@ -140,10 +169,12 @@ int OptionalCheckpointArgument(PyObject* object, void* shared_local_checkpoint) 
 
 bool AddLoading(PyObject* module) {
   static PyMethodDef functions[] = {MethodOf<CheckHostRoomFunction>("check_host_room"),
+                                    MethodOf<FreeBytesFunction>("free_bytes"),
                                     MethodOf<AllocateFunction>("allocate"),
                                     {}};
   static PyMethodDef checkpoint_methods[] = {MethodOf<Contents>("contents"),
                                              MethodOf<LoadMethod>("load"),
+                                             MethodOf<FillMethod>("fill"),
                                              MethodOf<StreamMethod>("stream"),
                                              {}};
   static PyMethodDef stream_methods[] = {

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "absl/log/check.h"
+#include "absl/strings/str_cat.h"
 #include "loader/any_storage/any_storage.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
@@ -19,6 +21,23 @@ v1::LoadSpec SpecOf(const LocalCheckpoint& checkpoint) {
   spec.set_checkpoint(Printable(checkpoint.scan->checkpoint));
   spec.set_dtype(checkpoint.dtype);
   return spec;
+}
+
+// Reads the files into `weights`, and gives the warnings.
+absl::StatusOr<std::vector<std::string>> FillWeights(LocalLoad& load, const Weights& weights,
+                                                     Progress& progress,
+                                                     const std::stop_token& stop) {
+  WL_ASSIGN_OR_RETURN(const ReadCounts counts, RunPipeline({.storage = *load.storage,
+                                                            .files = load.files,
+                                                            .weights = weights,
+                                                            .progress = progress,
+                                                            .fallbacks = load.fallbacks,
+                                                            .stop = stop}));
+  if (counts.overflowed.empty()) return std::vector<std::string>();
+  std::vector<std::string> names;
+  names.reserve(counts.overflowed.size());
+  for (const uint32_t target : counts.overflowed) names.push_back(load.plan->TensorOf(target).name);
+  return std::vector{OverflowWarning(names)};
 }
 
 }  // namespace
@@ -54,7 +73,8 @@ absl::StatusOr<std::unique_ptr<LocalLoad>> LocalLoad::Prepare(const LocalCheckpo
   const HostShape shape{.kind = found.front().kind, .devices = static_cast<uint32_t>(found.size())};
 
   auto load = std::make_unique<LocalLoad>();
-  WL_ASSIGN_OR_RETURN(load->plan, MakePlan(checkpoint.manifest(), spec, {shape}));
+  WL_ASSIGN_OR_RETURN(load->plan, MakePlan(checkpoint.manifest(), spec, {shape},
+                                           {.callers_memory = options.callers_memory}));
   WL_ASSIGN_OR_RETURN(load->host, HostPlan::Create(*load->plan, 0));
   load->storage = checkpoint.storage;
   const Manifest& manifest = checkpoint.scan->manifest;
@@ -78,22 +98,34 @@ absl::StatusOr<LocalLoad::Loaded> LocalLoad::RunWhole(const std::stop_token& sto
   Progress progress;
   WL_ASSIGN_OR_RETURN(Weights weights, Weights::Allocate(*host, targets, Sharing::kPrivate,
                                                          fallbacks, progress, stop));
-  WL_ASSIGN_OR_RETURN(const ReadCounts counts, RunPipeline({.storage = *storage,
-                                                            .files = files,
-                                                            .weights = weights,
-                                                            .progress = progress,
-                                                            .fallbacks = fallbacks,
-                                                            .stop = stop}));
-  const HeldBytes whole = HoldRegion(devices.front(), weights.TakeRegion(0), bytes);
   Loaded loaded;
-  std::vector<std::string> overflowed;
+  WL_ASSIGN_OR_RETURN(loaded.warnings, FillWeights(*this, weights, progress, stop));
+  const HeldBytes whole = HoldRegion(devices.front(), weights.TakeRegion(0), bytes);
   for (uint32_t i = 0; i < plan->sharding().targets.size(); ++i) {
     loaded.tensors.push_back(
         PartOf(whole, weights.placement().Offset(i, 0), host->ShardBytes(i, 0)));
-    if (counts.overflowed.contains(i)) overflowed.push_back(plan->TensorOf(i).name);
   }
-  if (!overflowed.empty()) loaded.warnings.push_back(OverflowWarning(overflowed));
   return loaded;
+}
+
+absl::StatusOr<std::vector<std::string>> LocalLoad::RunInto(std::span<const Address> addresses,
+                                                            const std::stop_token& stop) {
+  CHECK(plan->options().callers_memory && devices.size() == 1);
+  if (addresses.size() != plan->sharding().targets.size()) {
+    return absl::InvalidArgumentError("there must be one address for each tensor");
+  }
+  for (uint32_t i = 0; i < addresses.size(); ++i) {
+    if (addresses[i] != 0 || host->ShardBytes(i, 0) == 0) continue;
+    return absl::InvalidArgumentError(
+        absl::StrCat("there is no memory for ", Quote(plan->TensorOf(i).name)));
+  }
+  WL_RETURN_IF_ERROR(CheckRoom({}, 0, host->staging().bytes()));
+  Device* const device = devices.front().get();
+  std::vector<std::vector<Address>> by_device(1);
+  by_device.front().assign(addresses.begin(), addresses.end());
+  const Weights weights = Weights::Borrow(*host, {&device, 1}, Placement(std::move(by_device)));
+  Progress progress;
+  return FillWeights(*this, weights, progress, stop);
 }
 
 }  // namespace weightlift

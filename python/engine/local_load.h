@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <stop_token>
 #include <string>
 #include <vector>
@@ -40,6 +41,8 @@ struct LocalLoad {
     std::optional<uint64_t> staging_bytes;
     // As in v1::LoadSpec.
     uint64_t alignment = 1;
+    // The load is for RunInto.
+    bool callers_memory = false;
   };
 
   // Tensors, and the warnings about them.
@@ -54,6 +57,11 @@ struct LocalLoad {
 
   // The first device's tensors, in file order. They share one region.
   absl::StatusOr<Loaded> RunWhole(const std::stop_token& stop);
+
+  // Writes each tensor, in file order, to its address on the one device, and gives the warnings.
+  // Nothing is in flight on return, whatever the result.
+  absl::StatusOr<std::vector<std::string>> RunInto(std::span<const Address> addresses,
+                                                   const std::stop_token& stop);
 
   std::shared_ptr<Storage> storage;
   std::vector<std::unique_ptr<File>> files;

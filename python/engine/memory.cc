@@ -123,6 +123,15 @@ absl::Status CheckRoom(std::span<const std::shared_ptr<Device>> devices, uint64_
   return absl::OkStatus();
 }
 
+absl::StatusOr<uint64_t> FreeBytesOn(const std::string& device_name) {
+  WL_ASSIGN_OR_RETURN(const std::vector<DeviceInfo> found, FindDevices({&device_name, 1}));
+  WL_ASSIGN_OR_RETURN(const std::shared_ptr<Device> device, OpenDevice(found.front()));
+  WL_ASSIGN_OR_RETURN(const std::vector<MemoryPool> pools, device->Pools());
+  uint64_t least = UINT64_MAX;
+  for (const MemoryPool& pool : pools) least = std::min(least, pool.free_bytes);
+  return least;
+}
+
 absl::StatusOr<std::vector<HeldBytes>> AllocateParts(const std::string& device_name,
                                                      std::span<const uint64_t> sizes,
                                                      uint64_t alignment) {

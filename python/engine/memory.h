@@ -54,6 +54,9 @@ HeldBytes PartOf(const HeldBytes& whole, uint64_t offset, uint64_t size);
 absl::Status CheckRoom(std::span<const std::shared_ptr<Device>> devices, uint64_t bytes,
                        uint64_t staging_bytes);
 
+// How much more the device could be given now.
+absl::StatusOr<uint64_t> FreeBytesOn(const std::string& device_name);
+
 // Parts of one fresh region. Host memory is granted whether or not there is room: see CheckRoom.
 absl::StatusOr<std::vector<HeldBytes>> AllocateParts(const std::string& device_name,
                                                      std::span<const uint64_t> sizes,

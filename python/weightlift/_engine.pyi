@@ -60,6 +60,14 @@ class Checkpoint:
     ) -> tuple[list[Buffer], list[str], list[str]]:
         """The tensors in file order, the warnings, and the fast paths that the system refused."""
 
+    def fill(
+        self, device: str, staging_bytes: int | None, addresses: Sequence[int], /
+    ) -> tuple[list[str], list[str]]:
+        """Like `load`, into the caller's memory: a row-major array for each tensor, in file order.
+
+        Nothing writes there once it has returned or raised, so Ctrl-C waits for a read that hangs.
+        """
+
     def stream(
         self, devices: Sequence[str], staging_bytes: int | None, alignment: int, prefetch: int, /
     ) -> Stream: ...
@@ -93,6 +101,9 @@ class FillJob:
 
 def check_host_room(size: int, /) -> None:
     """MemoryError unless that much more host memory can be written to."""
+
+def free_bytes(device: str, /) -> int:
+    """How much more the device could be given now."""
 
 def allocate(device: str, sizes: Sequence[int], alignment: int, /) -> list[Buffer]:
     """Views of one fresh region. `alignment` is a power of two up to 4096; a GPU's is 256 or more.
