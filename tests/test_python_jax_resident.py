@@ -64,11 +64,17 @@ def becomes_global(folder, sockets):
         assert_holds(array, stored[name], on(mesh))
 
     del attachments
-    # The memory is sealed, so a write would end the process.
-    negated = jax.jit(jax.numpy.negative, donate_argnums=0)(arrays.pop("up"))
+    up = arrays.pop("up")
+    parts = up.shape, up.sharding, [shard.data for shard in up.addressable_shards]
+    del up, array
+    for name in [*arrays]:
+        assert_holds(arrays.pop(name), stored[name], on(mesh, *specs[name]))
+    # Only those shards are left. XLA would delete a buffer that it was allowed to take.
+    up = jax.make_array_from_single_device_arrays(*parts)
+    del parts
+    negated = jax.jit(jax.numpy.negative, donate_argnums=0)(up)
     assert_holds(negated, -stored["up"], on(mesh, "y", "x"))
-    for name, array in arrays.items():
-        assert_holds(array, stored[name], on(mesh, *specs[name]))
+    assert_holds(up, stored["up"], on(mesh, "y", "x"))
 
 
 def transformed_become_global(path, sockets):

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-from weightlift import _arguments, _engine, _frameworks
+from weightlift import _arguments, _engine, _frameworks, _jax_donation
 from weightlift._arguments import Device, Path
 from weightlift._frameworks import Framework
 
@@ -70,6 +70,7 @@ class Attachment(Mapping[str, Any]):
         self.shards = shards
         self._framework = framework
         self._tensors: dict[str, Any] = {}
+        self._guard: _jax_donation.Guard | None = None
 
     def __getitem__(self, name: str) -> Any:
         """ValueError if the framework lacks the tensor's type."""
@@ -77,7 +78,11 @@ class Attachment(Mapping[str, Any]):
             shard = self.shards[name]
             _frameworks.check(self._framework, [(name, shard.dtype, shard.shape)])
             convert = _frameworks.converter(self._framework)
-            self._tensors[name] = convert(shard.buffer, shard.dtype, shard.shape)
+            tensor = convert(shard.buffer, shard.dtype, shard.shape)
+            if self._framework == "jax":
+                self._guard = self._guard or _jax_donation.Guard()
+                self._guard.protect(tensor, [shard.buffer])
+            self._tensors[name] = tensor
         return self._tensors[name]
 
     def __contains__(self, name: object) -> bool:
@@ -94,7 +99,7 @@ class Attachment(Mapping[str, Any]):
 
     def close(self) -> None:
         """Leaves this empty. Tensors that were taken from it stay valid, and keep the lease."""
-        self.shards, self._tensors = {}, {}
+        self.shards, self._tensors, self._guard = {}, {}, None
 
     def __enter__(self) -> Attachment:
         return self
@@ -118,7 +123,8 @@ def attach(
     Never write to a torch tensor in mode "read". Torch cannot mark a tensor read-only, so it tries
     the write: in host memory that **kills the process with SIGSEGV**, and on a GPU it is a fault
     after which the process cannot use CUDA. The weights stay as they were. To train, use mode "own"
-    or clone. NumPy arrays are marked read-only, and JAX arrays are immutable.
+    or clone. NumPy arrays are marked read-only. JAX arrays cannot be donated: on a GPU that is an
+    error, and in host memory it makes a copy.
 
     Args:
         name: The model. By default $WEIGHTLIFT_NAME.

@@ -58,6 +58,11 @@ def bits(dtype: str) -> int:
     return _TYPES[dtype].bits
 
 
+def nbytes(dtype: str, shape: Sequence[int]) -> int:
+    """Of an array that is packed as in a checkpoint."""
+    return -(-math.prod(shape) * bits(dtype) // 8)
+
+
 def cast_to(stored: str, wanted: object, own_type: Callable[[str], object]) -> str | None:
     """The type that a framework calls `wanted`, if a load can give it from `stored`."""
     choices = CASTABLE if stored in CASTABLE else (stored,)

@@ -1,13 +1,13 @@
 """Allocates this process's shards of some leaves, and makes global arrays of them."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import jax
 
-from weightlift import _engine, _fill, _frameworks
+from weightlift import _engine, _fill, _frameworks, _jax_pool
+from weightlift._jax_donation import Guard
 from weightlift._jax_leaves import Box, Leaf, engine_device
 
 ALIGNMENT = {"cpu": _frameworks.JAX_ALIGNMENT, "cuda": 256}
@@ -42,9 +42,15 @@ class Memory:
         regions = list(_regions(sorted(distinct, key=lambda p: order[p.name])))
         if regions:
             _fill.check_room(regions[0][0], sum(sum(sizes.values()) for _, sizes in regions))
+        lacking: Counter[str] = Counter()
         for device, sizes in regions:
-            buffers = _engine.allocate(device, [*sizes.values()], ALIGNMENT[device.split(":")[0]])
-            self._buffers.update(zip(sizes, buffers, strict=True))
+            lacking[device] += sum(sizes.values())
+        with _jax_pool.explained(lambda: lacking):
+            for device, sizes in regions:
+                alignment = ALIGNMENT[device.split(":")[0]]
+                buffers = _engine.allocate(device, [*sizes.values()], alignment)
+                self._buffers.update(zip(sizes, buffers, strict=True))
+                lacking[device] -= sum(sizes.values())
 
         # The engine gives a device one box of a tensor, so one that takes more is listed again.
         taken: Counter[tuple[str, str]] = Counter()
@@ -76,11 +82,18 @@ def assemble(
     tensor: _fill.Stored,
     sharding: jax.sharding.Sharding,
     shards: Sequence[tuple[jax.Device, tuple[int, ...], _engine.Buffer]],
+    guard: Guard | None = None,
 ) -> jax.Array:
-    """A global array from the shape and memory of each local device's shard."""
+    """A global array from the shape and memory of each local device's shard.
+
+    Memory that may be read-only needs a `guard`.
+    """
     arrays = [_frameworks.to_jax(data, tensor.dtype, shape, on) for on, shape, data in shards]
     dtype = _frameworks.jax_dtype(tensor.dtype)
-    return jax.make_array_from_single_device_arrays(tensor.shape, sharding, arrays, dtype=dtype)
+    whole = jax.make_array_from_single_device_arrays(tensor.shape, sharding, arrays, dtype=dtype)
+    if guard is not None:
+        guard.protect(whole, [data for _, _, data in shards])
+    return whole
 
 
 def _piece(leaf: Leaf, number: int, device: jax.Device) -> _Piece:
@@ -94,10 +107,9 @@ def _regions(pieces: Sequence[_Piece]) -> Iterator[tuple[str, dict[_Piece, int]]
     filling: defaultdict[tuple[str, bool], dict[_Piece, int]] = defaultdict(dict)
     used: Counter[tuple[str, bool]] = Counter()
     for piece in pieces:
-        bits = _frameworks.bits(piece.dtype)
         # Packed types are converted, and then nothing should keep their region.
-        key = piece.device, bits < 8
-        filling[key][piece] = size = -(-math.prod(piece.box[1]) * bits // 8)
+        key = piece.device, _frameworks.bits(piece.dtype) < 8
+        filling[key][piece] = size = _frameworks.nbytes(piece.dtype, piece.box[1])
         used[key] += size
         if used[key] >= REGION_BYTES:
             del used[key]

@@ -10,9 +10,11 @@ from weightlift import (
     _fill,
     _group,
     _interrupts,
+    _jax_donation,
     _jax_group,
     _jax_leaves,
     _jax_memory,
+    _jax_pool,
     _jax_resident,
 )
 
@@ -56,7 +58,10 @@ def load(
         memory = _group.agree(group, lambda: _jax_memory.Memory(leaves, scan.tensors))
         reports = []
         if any(_group.share(group, lambda: bool(memory.shards))):
-            reports = _fill.fill(group, scan, memory.devices, memory.shards)
+            # A cast takes scratch memory. In a group, the GPU that lacked it may be another's.
+            own = memory.devices if group.size == 1 else []
+            with _jax_pool.explained(lambda: dict.fromkeys(own, 0)):
+                reports = _fill.fill(group, scan, memory.devices, memory.shards)
         arrays = _group.agree(group, memory.take_arrays)
     _fill.warn(group, reports)
     return structure.unflatten(arrays)
@@ -70,7 +75,7 @@ def to_global(
     `mesh` has the axes of the load, and its devices in row-major order are the load's. Each of its
     processes makes this call, with one attachment for each device that it has there. A tensor that
     no JAX sharding describes raises ValueError. An error on one process is raised on all.
-    `wait` is as for `load`.
+    `wait` is as for `load`. Arrays over attachments in mode "read" cannot be donated: see `attach`.
     """
     group = _jax_group.owners(mesh.devices.flat, wait)
     _group.meet(group)
@@ -80,11 +85,13 @@ def to_global(
     def assemble() -> dict[str, jax.Array]:
         found = _jax_resident.shardings([one for some in described for one in some], mesh)
         placed = [(mesh.devices.flat[one.global_device], one.shards) for one in own]
+        guard = _jax_donation.Guard()
         return {
             name: _jax_memory.assemble(
                 tensor,
                 sharding,
                 [(on, shards[name].shape, shards[name].buffer) for on, shards in placed],
+                guard,
             )
             for name, (tensor, sharding) in found.items()
         }
