@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import logging
 import os
 import warnings
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
-from weightlift import _arguments, _engine, _frameworks
+from weightlift import _arguments, _engine, _frameworks, _jax_pool, _torch_load
 from weightlift._arguments import Device, DType, Path, Size
 from weightlift._frameworks import Framework
 
@@ -29,8 +31,9 @@ def load(
 ) -> dict[str, Any]:
     """Every tensor of a checkpoint by name, in file order, as `safetensors.torch.load_file` has it.
 
-    The tensors have been read, are writable, and no longer depend on the files. They lie in one
-    allocation, which is freed with the last of them.
+    The tensors have been read, are writable, and no longer depend on the files. On a GPU, torch's
+    come from its own allocator, one by one. Any others lie in one allocation, which is freed with
+    the last of them.
 
     Args:
         path: A safetensors file, an index, or a folder that holds either.
@@ -45,20 +48,25 @@ def load(
     Raises:
         FileNotFoundError, PermissionError: A file is missing, or closed to this user.
         ValueError: The checkpoint or an argument is bad, or the framework lacks one of the types.
-        MemoryError: It would not fit. Nothing has been allocated.
+        MemoryError: It would not fit. Nothing is left allocated.
         OSError: A file could not be read, or changed meanwhile.
         RuntimeError: The GPU is not there, or it failed.
     """
     (target,), (convert,) = _targets([device], framework)
     staging = _arguments.size(staging_bytes)
     checkpoint, tensors = _open(path, variant, allow_trailing_bytes, dtype, framework)
-    buffers, remarks, fallbacks = checkpoint.load(target, staging, _alignment(framework))
+    if framework == "torch" and _torch_load.suits(target):
+        loaded, remarks, fallbacks = _torch_load.load(checkpoint, tensors, target, staging)
+    else:
+        with _explained(framework, [target], lambda: _most_bytes(tensors, len(tensors))):
+            buffers, remarks, fallbacks = checkpoint.load(target, staging, _alignment(framework))
+        loaded = {
+            name: convert(buffer, kind, shape)
+            for (name, kind, shape), buffer in zip(tensors, buffers, strict=True)
+        }
     _log(fallbacks)
     _warn(remarks, stacklevel=2)
-    return {
-        name: convert(buffer, kind, shape)
-        for (name, kind, shape), buffer in zip(tensors, buffers, strict=True)
-    }
+    return loaded
 
 
 def stream(
@@ -88,10 +96,12 @@ def stream(
     targets, converters = _targets(devices, framework)
     staging = _arguments.size(staging_bytes)
     checkpoint, tensors = _open(path, variant, allow_trailing_bytes, dtype, framework)
-    source = checkpoint.stream(targets, staging, _alignment(framework), prefetch)
+    with _explained(framework, targets, lambda: _most_bytes(tensors, prefetch + 1)):
+        source = checkpoint.stream(targets, staging, _alignment(framework), prefetch)
 
     def take(kind: str, shape: tuple[int, ...]) -> Any:
-        buffers, remarks = source.next()
+        with _explained(framework, targets, lambda: _frameworks.nbytes(kind, shape)):
+            buffers, remarks = source.next()
         _warn(remarks, stacklevel=3)
         pairs = zip(converters, buffers, strict=True)
         replicas = [convert(buffer, kind, shape) for convert, buffer in pairs]
@@ -125,6 +135,22 @@ def _open(
     _warn(remarks, stacklevel=3)
     _frameworks.check(framework, tensors)
     return checkpoint, tensors
+
+
+def _most_bytes(tensors: _Tensors, count: int) -> int:
+    """Of any `count` tensors in a row."""
+    sizes = (_frameworks.nbytes(kind, shape) for _, kind, shape in tensors)
+    sums = list(itertools.accumulate(sizes, initial=0))
+    return max(total - sums[max(0, end - count)] for end, total in enumerate(sums))
+
+
+def _explained(
+    framework: str, devices: Sequence[str], need: Callable[[], int]
+) -> contextlib.AbstractContextManager[None]:
+    """`need` gives the least that the step takes on each device."""
+    if framework != "jax":
+        return contextlib.nullcontext()
+    return _jax_pool.explained(lambda: dict.fromkeys(devices, need()))
 
 
 def _alignment(framework: str) -> int:

@@ -9,6 +9,33 @@ import safetensors
 
 from tests.support.checkpoints import files_of
 
+# Takes a tensor through DLPack as a framework would, and reads it back with the driver.
+CUDA_CONSUMER = """
+        import ctypes, hashlib, json
+        from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+        from weightlift import _engine
+        cuda = ctypes.CDLL("libcuda.so.1")
+        pointer_of = ctypes.pythonapi.PyCapsule_GetPointer
+        pointer_of.restype, pointer_of.argtypes = c_void_p, [ctypes.py_object, ctypes.c_char_p]
+        def enter(gpu):
+            context = c_void_p()
+            assert cuda.cuInit(0) == 0 == cuda.cuDevicePrimaryCtxRetain(byref(context), gpu)
+            assert cuda.cuCtxPushCurrent_v2(context) == 0
+        def leave(gpu):
+            assert cuda.cuCtxPopCurrent_v2(byref(c_void_p())) == 0
+            assert cuda.cuDevicePrimaryCtxRelease_v2(gpu) == 0
+        def digest(buffer):
+            capsule = buffer.__dlpack__(stream=1)
+            tensor = pointer_of(capsule, b"dltensor")
+            data, (kind, gpu) = c_uint64.from_address(tensor), (c_int * 2).from_address(tensor + 8)
+            assert (kind, gpu) == (2, int(buffer.device[5:])) and data.value % 256 == 0
+            enter(gpu)
+            host = ctypes.create_string_buffer(buffer.nbytes)
+            assert cuda.cuMemcpyDtoH_v2(host, data, c_size_t(buffer.nbytes)) == 0
+            leave(gpu)
+            return hashlib.sha256(host).hexdigest()
+"""
+
 
 def program(code, *args):
     """The command line for `code`, which finds `sys` and `weightlift` imported."""
