@@ -6,7 +6,7 @@ a run is slower after some predecessors than after others. Only the rounds are r
 
 import random
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -27,11 +27,25 @@ def median(entry: Entry) -> float:
     return statistics.median(entry.rates)
 
 
+def best_settings(entries: Sequence[Entry]) -> list[Entry]:
+    """For each contender that has a rate, its entry with the fastest run."""
+    measured = sorted((entry for entry in entries if entry.rates), key=lambda e: max(e.rates))
+    best = {entry.contender: entry for entry in measured}
+    return [entry for entry in entries if best.get(entry.contender) is entry]
+
+
+def ratio_header(device: str) -> list[str]:
+    of_limit, of_peer = TARGETS[device]
+    to_peer = f"to the fastest peer (target {of_peer:g})"
+    return ["file", "speed of", f"to the limit (target {of_limit})", to_peer]
+
+
 class Race:
-    def __init__(self, checkpoint: Checkpoint, device: str, state: str, frameworks: bool) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, device: str, state: str, entries: list[Entry]
+    ) -> None:
         self.checkpoint, self.device, self.state = checkpoint, device, state
-        entries = field.entries(checkpoint, device, cold=state == "cold")
-        self.entries = [entry for entry in entries if frameworks or not entry.waits]
+        self.entries = entries
         self.notes: set[str] = set()
         self.shuffler = random.Random(0)
 
@@ -43,11 +57,16 @@ class Race:
     def round(self, entries: Iterable[Entry], quick_runs: int = 1) -> None:
         turns = [e for e in entries for _ in range(quick_runs if e.contender in QUICK else 1)]
         self.shuffler.shuffle(turns)
-        for entry, why in take_turns(turns, self.checkpoint, self.prepare):
+        for entry, error in take_turns(turns, self.checkpoint, self.prepare):
+            if error is None:
+                continue
             if entry.contender in (*QUICK, PYTHON):
-                raise RuntimeError(f"{entry.contender}: {why}")
-            self.notes.add(f"{entry.contender} ({entry.setting}) is left out: {why}")
-            self.entries = [other for other in self.entries if other is not entry]
+                raise RuntimeError(f"{entry.contender}: {error}")
+            self.leave_out(entry, str(error))
+
+    def leave_out(self, entry: Entry, why: str) -> None:
+        self.notes.add(f"{entry.contender} ({entry.setting}) is left out: {why}")
+        self.entries = [other for other in self.entries if other is not entry]
 
     def run(self, heats: int, rounds: int) -> None:
         # A cached file reads faster or slower by how it got there, so always start from nothing.
@@ -55,13 +74,15 @@ class Race:
         for number in range(heats):
             report.progress(f"{self.state}: heat {number + 1} of {heats}")
             self.round(self.entries)
-        best = {e.contender: e for e in sorted(self.entries, key=lambda e: max(e.rates))}
-        self.entries = [entry for entry in self.entries if best[entry.contender] is entry]
+        self.entries = best_settings(self.entries)
         for entry in self.entries:
             entry.rates.clear()
         for number in range(rounds):
             report.progress(f"{self.state}: round {number + 1} of {rounds}")
             self.round(self.entries, QUICK_RUNS)
+        self.note_fallbacks()
+
+    def note_fallbacks(self) -> None:
         self.notes |= {f"weightlift fell back: {n}" for e in self.entries for n in e.fallbacks}
 
     def rows(self) -> list[list[str]]:
@@ -88,17 +109,12 @@ class Race:
         ]
 
 
-def hold(
-    checkpoint: Checkpoint,
-    device: str,
-    rounds: int,
-    *,
-    states: Iterable[str] = page_cache.PREPARE,
-    frameworks: bool = True,
-    chart: Path | None = None,
-) -> None:
+def hold(checkpoint: Checkpoint, device: str, rounds: int, chart: Path | None) -> None:
     """Prints the results. The checkpoint is alone in its folder. RuntimeError if ours fails."""
-    races = [Race(checkpoint, device, state, frameworks) for state in states]
+    races = [
+        Race(checkpoint, device, state, field.entries(checkpoint, device, cold=state == "cold"))
+        for state in page_cache.PREPARE
+    ]
     for race in races:
         race.run(heats=1 + rounds // 5, rounds=rounds)
     present = {entry.contender for race in races for entry in race.entries}
@@ -107,10 +123,8 @@ def hold(
         f"{checkpoint.tensor_bytes / 1e9:.2f} GB onto {device}. Medians of {rounds} interleaved "
         f"runs, and of {QUICK_RUNS * rounds} for the command and the limit.{''.join(versions)}\n"
     )
-    of_limit, of_peer = TARGETS[device]
-    header = ["file", "speed of", f"to the limit (target {of_limit})"]
-    header.append(f"to the fastest peer (target {of_peer:g})")
-    print(report.table(header, [row for race in races for row in race.ratio_rows()]), end="\n\n")
+    ratios = [row for race in races for row in race.ratio_rows()]
+    print(report.table(ratio_header(device), ratios), end="\n\n")
     header = ["file", "contender", "best setting", "GB/s", "range"]
     print(report.table(header, [row for race in races for row in race.rows()]))
     for note in sorted({note for race in races for note in race.notes}):
@@ -124,4 +138,4 @@ def hold(
 def run(settings: Settings, chart: Path | None) -> None:
     shapes = checkpoints.llama_shapes(shrink=8 if settings.small else 1)
     folder = settings.folder / ("small race" if settings.small else "race")
-    hold(checkpoints.generate(folder, shapes), "cpu", settings.rounds, chart=chart)
+    hold(checkpoints.generate(folder, shapes), "cpu", settings.rounds, chart)

@@ -3,9 +3,11 @@
 import contextlib
 import json
 import os
+import select
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Generator, Sequence
 from typing import IO, Any
 
 from bench import report
@@ -33,13 +35,26 @@ class Waiting:
             )
         )
         stack.callback(self.process.kill)
+        self.ready = False
 
-    def await_imports(self) -> None:
+    def await_imports(self, timeout: float | None) -> None:
+        """One that is not ready in time is killed, so that it cannot disturb the others' runs."""
         assert self.process.stdout is not None
-        self.process.stdout.readline()
+        self.ready = bool(select.select([self.process.stdout], [], [], timeout)[0])
+        if self.ready:
+            self.process.stdout.readline()
+        else:
+            self.process.kill()
 
-    def run(self) -> Any:
-        output, _ = self.process.communicate()
+    def run(self, timeout: float | None) -> Any:
+        if not self.ready:
+            raise TimeoutError("its imports had not ended in time")
+        try:
+            output, _ = self.process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+            raise TimeoutError(f"it had not ended after {timeout:.0f} s") from None
         if self.process.returncode == 0:
             return json.loads(output)
         self.log.seek(0)
@@ -59,27 +74,39 @@ def rate_of(entry: Entry, output: Any, checkpoint: Checkpoint) -> float:
 
 
 def take_turns(
-    turns: Sequence[Entry], checkpoint: Checkpoint, prepare: Callable[[], None]
-) -> list[tuple[Entry, str]]:
-    """Adds a rate to each, in order. Returns those that failed, and why."""
-    failures = []
+    turns: Sequence[Entry],
+    checkpoint: Checkpoint,
+    prepare: Callable[[], None],
+    timeout: Callable[[], float | None] = lambda: None,
+) -> Generator[tuple[Entry, Exception | None], None, None]:
+    """Adds a rate to each, in order. Yields each after its turn, with its error if it failed.
+
+    `timeout` gives the seconds that the next run, or the next batch of imports, may take.
+    """
     while turns:
         waiting = [i for i, entry in enumerate(turns) if entry.waits]
         count = waiting[AT_ONCE] if len(waiting) > AT_ONCE else len(turns)
         with contextlib.ExitStack() as stack:
             runners = {i: Waiting(turns[i], stack) for i in waiting[:AT_ONCE]}
+            start, seconds = time.monotonic(), timeout()
             for runner in runners.values():
-                runner.await_imports()
+                runner.await_imports(seconds and max(0, start + seconds - time.monotonic()))
+            if runners:
+                report.progress(f"imports took {time.monotonic() - start:.0f} s")
             for i, entry in enumerate(turns[:count]):
                 prepare()
                 try:
-                    output = runners[i].run() if entry.waits else measure(entry.command).output
+                    if entry.waits:
+                        output = runners[i].run(timeout())
+                    else:
+                        output = measure(entry.command, timeout=timeout()).output
                     entry.rates.append(rate_of(entry, output, checkpoint))
-                except RuntimeError as error:
-                    failures.append((entry, str(error)))
+                except (RuntimeError, TimeoutError) as error:
+                    report.progress(f"     no rate  {entry.contender} ({entry.setting}): {error}")
+                    yield entry, error
                     continue
                 for host in output.get("hosts", []):
                     entry.fallbacks.update(host["fallbacks"])
                 report.progress(f"{entry.rates[-1]:6.2f} GB/s  {entry.contender} ({entry.setting})")
+                yield entry, None
         turns = turns[count:]
-    return failures

@@ -1,9 +1,8 @@
 """Compares the tensors that the Python package delivers with the bytes that were stored.
 
-Without --rank, it expects to run under `weightlift load CHECKPOINT --`.
+python_package.py calls the functions that take a Task.
 """
 
-import argparse
 import contextlib
 import ctypes
 import hashlib
@@ -11,14 +10,23 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+import torch.multiprocessing
 
 import weightlift
 import weightlift.torch
 from tools.gpu_kit_files import digests
+from tools.gpu_kit_files.python_package import Task
+from weightlift import _torch_group
 
 DTYPES = {"U8": torch.uint8, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
 STORED = digests.generate()
 SMALL_STAGING = 4 << 20
+
+
+def devices_of(task: Task) -> list[torch.device]:
+    if task.kind == "cpu":
+        return [torch.device("cpu")]
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
 
 
 def check(title: str, tensors: Mapping[str, torch.Tensor], device: torch.device) -> None:
@@ -81,7 +89,8 @@ def check_fsdp(checkpoint: Path, device: torch.device) -> None:
     print(f"load_into FSDP2 under {backend} on {device}: the cast weight is right")
 
 
-def check_alone(checkpoint: Path, devices: list[torch.device]) -> None:
+def check_calls(task: Task) -> None:
+    checkpoint, devices = task.checkpoint, devices_of(task)
     for device in devices:
         check("load", weightlift.load(checkpoint, device=str(device)), device)
         stream = weightlift.stream(checkpoint, device=str(device), staging_bytes=SMALL_STAGING)
@@ -95,9 +104,78 @@ def check_alone(checkpoint: Path, devices: list[torch.device]) -> None:
     check_fsdp(checkpoint, devices[0])
 
 
-def check_exchange(checkpoint: Path, device: torch.device, rank: int) -> None:
-    store = torch.distributed.FileStore(f"{checkpoint}.store", 2)
-    torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=2)
+def receive(tensors: dict[str, torch.Tensor], device: torch.device) -> None:
+    check("load, seen by another process", tensors, device)
+    tensors["odd"].bitwise_not_()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    tensors.clear()  # Tells the sender that they are no longer in use.
+
+
+def check_ipc(task: Task) -> None:
+    """torch.multiprocessing shares CUDA tensors by CUDA IPC, as vLLM's weight transfer does."""
+    device = devices_of(task)[0]
+    tensors = weightlift.load(task.checkpoint, device=str(device))
+    spawn = torch.multiprocessing.get_context("spawn")
+    child = spawn.Process(target=receive, args=(tensors, device))
+    child.start()
+    child.join()
+    if child.exitcode != 0:
+        raise RuntimeError(f"the receiving process ended with status {child.exitcode}")
+    # The bytes are right again only if the child's write reached this memory, and no other.
+    tensors["odd"].bitwise_not_()
+    check("load, after undoing that process's write", tensors, device)
+
+
+def check_cross_gpu(task: Task) -> None:
+    """A copy that casts is a kernel, which touches both GPUs' memory if they are peers."""
+    here, there = (devices_of(task) * 2)[:2]
+    if task.kind == "cuda":
+        reaches = torch.cuda.can_device_access_peer(there.index, here.index)
+        print(f"{there} {'can' if reaches else 'cannot'} reach the memory of {here} directly")
+    shape = STORED["matrix.large"].shape
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    expected = values.bfloat16()
+    sources = {
+        "attach": weightlift.attach(device=f"{task.kind}:0", mode="own"),
+        "load": weightlift.load(task.checkpoint, device=str(here)),
+        "stream": dict(weightlift.stream(task.checkpoint, device=str(here))),
+    }
+    for call, tensors in sources.items():
+        ours = tensors["matrix.large"]
+        ours.copy_(values.to(there))
+        back = torch.zeros(shape, device=there).copy_(ours)
+        if not (torch.equal(ours.cpu(), expected) and torch.equal(back.cpu(), expected.float())):
+            raise RuntimeError(f"{call}: the values that came from {there} are wrong")
+        print(f"{call} on {here}: copies with a cast from and to {there} are right")
+
+
+def join_pair(task: Task, backend: str) -> torch.device:
+    """Makes a group of two ranks, on two GPUs or both on the only one."""
+    device = (devices_of(task) * 2)[task.rank]
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    store = torch.distributed.FileStore(f"{task.checkpoint}.store", 2)
+    torch.distributed.init_process_group(backend, store=store, rank=task.rank, world_size=2)
+    return device
+
+
+def check_exchange(task: Task) -> None:
+    exchange(task.checkpoint, join_pair(task, "gloo"), task.rank)
+
+
+def check_nccl(task: Task) -> None:
+    backend = "nccl" if task.kind == "cuda" else "gloo"
+    device = join_pair(task, backend)
+    group = _torch_group.OfProcesses(torch.distributed.group.WORLD)
+    for messages in ([b"", b"short"], [bytes(range(256)) * 400, b""]):
+        if group.all_gather(messages[task.rank]) != messages:
+            raise RuntimeError(f"the messages gathered under {backend} are wrong")
+    print(f"rank {task.rank}: the messages gathered under {backend} are right")
+    exchange(task.checkpoint, device, task.rank)
+
+
+def exchange(checkpoint: Path, device: torch.device, rank: int) -> None:
     tensors = blanks(device)
     report = weightlift.torch.load_into(
         tensors,
@@ -111,24 +189,3 @@ def check_exchange(checkpoint: Path, device: torch.device, rank: int) -> None:
     if report["strategy"] != "exchange" or not any(sent):
         raise RuntimeError(f"nothing was exchanged: {report}")
     check(f"rank {rank}, which sent {sent[rank]} bytes,", tensors, device)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=["cpu", "cuda"])
-    parser.add_argument("checkpoint", type=Path)
-    parser.add_argument("--rank", type=int, choices=[0, 1], help="take part in an exchange")
-    args = parser.parse_args()
-    devices = [torch.device("cpu")]
-    if args.kind == "cuda":
-        devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    if not args.rank:
-        print(f"torch {torch.__version__}, weightlift from {Path(weightlift.__file__).parent}")
-    if args.rank is None:
-        check_alone(args.checkpoint, devices)
-    else:
-        check_exchange(args.checkpoint, devices[args.rank % len(devices)], args.rank)
-
-
-if __name__ == "__main__":
-    main()
