@@ -137,7 +137,11 @@ absl::Status RangeRead::Step(Runner& runner, absl::Time now) {
                                         : Conclude(runner, *attempt));
   }
   if (done_ || runner.attempt != nullptr || now < runner.due) return absl::OkStatus();
-  if (std::optional<OpenObject::Way> way = open_.NextWay(now)) return Send(runner, *std::move(way));
+  if (std::optional<OpenObject::Way> way = open_.NextWay(now)) {
+    // If the other runner has just brought the last byte, its try is still to be judged.
+    runner.from = std::min(memory_->position(), memory_->end() - 1);
+    return Send(runner, *std::move(way));
+  }
   runner.due = now + kScoutCheck;
   return absl::OkStatus();
 }
@@ -145,8 +149,6 @@ absl::Status RangeRead::Step(Runner& runner, absl::Time now) {
 absl::Status RangeRead::Send(Runner& runner, OpenObject::Way way) {
   WL_ASSIGN_OR_RETURN(HttpRequest request,
                       open_.object().NewGet(std::exchange(runner.credentials_refused, false)));
-  // If the other runner has just brought the last byte, its try is still to be judged.
-  runner.from = std::min(memory_->position(), memory_->end() - 1);
   if (way.scout) {
     request.max_body_bytes = 0;
     request.cut_body = true;
@@ -191,6 +193,7 @@ absl::Status RangeRead::Conclude(Runner& runner, const HttpTry& attempt) {
   WL_RETURN_IF_ERROR(Named(step.status()));
   if (step->kind == HttpCourse::Step::kRedirect) {
     open_.RangeRedirected(runner.way.target);
+    // The target may be signed for this very range, so it stays whatever a hedge has brought since.
     return Send(runner, {.target = std::move(step->url)});
   }
   AwaitRetry(runner, attempt.ended + step->wait);

@@ -1,5 +1,6 @@
 // The threads of the engine, at work on the same memory and queues.
 #include <array>
+#include <atomic>
 #include <latch>
 
 #include "loader/base/parallel.h"
@@ -61,6 +62,36 @@ TEST_F(EngineTest, AStragglerAndItsHedgeFillTheSameMemory) {
   }
   EXPECT_TRUE(memory_ == contents_);
   EXPECT_EQ(Totals().request_retries, retries_before_);  // So the second try was a hedge.
+}
+
+TEST_F(EngineTest, ARedirectIsFollowedWithItsOwnRangeAfterAHedgeHasMovedOn) {
+  // The last part is asked for four times: the first try, whose redirect is held back; its hedge,
+  // which is cut; the hedge's retry for the rest; and the first try at its link.
+  std::atomic<int> asked = 0;
+  std::atomic<int> served = 0;
+  std::latch hedge_moved_on(1);
+  std::latch followed(2);
+  const auto midway = [&](uint64_t, uint64_t end) {
+    if (end != kParts * kPart) return true;
+    const int turn = served++;
+    if (turn == 1) hedge_moved_on.count_down();
+    if (turn == 1 || turn == 2) followed.arrive_and_wait();
+    return turn != 0;
+  };
+  const RangeServer server(contents_, midway, [&](uint64_t, uint64_t end) {
+    if (end != kParts * kPart || asked++ > 0) return false;
+    hedge_moved_on.wait();
+    return true;
+  });
+  WL_ASSERT_OK_AND_ASSIGN(const auto file, storage_->Open(server.address()));
+  const auto queue = storage_->NewQueue(1, fallbacks_);
+  for (uint64_t part = 0; part < kParts; ++part) {
+    WL_ASSERT_OK(Submit(*queue, *file, 0, part));
+    WL_ASSERT_OK(queue->Wait());
+  }
+  EXPECT_TRUE(memory_ == contents_);
+  EXPECT_EQ(served, 3);
+  EXPECT_EQ(server.misused_links(), 0);
 }
 
 TEST_F(EngineTest, AQueueThatIsAbortedInMidReadLetsGoOfItsMemory) {

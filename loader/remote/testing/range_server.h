@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 
 #include <array>
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <string>
@@ -25,9 +26,11 @@ class RangeServer {
  public:
   // Called for each range with half of it sent. It may wait. False cuts the connection.
   using Midway = std::function<bool(uint64_t begin, uint64_t end)>;
+  // Called before a range is served. It may wait. True redirects it to a link for that range only.
+  using Detour = std::function<bool(uint64_t begin, uint64_t end)>;
 
-  RangeServer(std::string_view contents, Midway midway)
-      : contents_(contents), midway_(std::move(midway)) {
+  RangeServer(std::string_view contents, Midway midway, Detour detour = nullptr)
+      : contents_(contents), midway_(std::move(midway)), detour_(std::move(detour)) {
     auto* name = reinterpret_cast<sockaddr*>(&bound_);
     socklen_t size = sizeof bound_;
     CHECK(bind(listener_.get(), name, size) == 0 && listen(listener_.get(), SOMAXCONN) == 0 &&
@@ -45,6 +48,9 @@ class RangeServer {
     return absl::StrCat("http://127.0.0.1:", ntohs(bound_.sin_port), "/data");
   }
 
+  // Requests to a link for another range than its own.
+  int misused_links() const { return misused_links_; }
+
  private:
   void Respond(const Descriptor& client) const {
     std::string request;
@@ -61,6 +67,13 @@ class RangeServer {
     const auto say = [&](std::string_view text) {
       send(client.get(), text.data(), text.size(), MSG_NOSIGNAL);
     };
+    const std::string link = absl::StrCat("/data?range=", first, "-", last);
+    if (request.starts_with("GET /data?")) {
+      if (!request.starts_with(absl::StrCat("GET ", link, " "))) ++misused_links_;
+    } else if (detour_ != nullptr && detour_(first, last + 1)) {
+      return say(absl::StrCat("HTTP/1.1 302 Found\r\nConnection: close\r\nLocation: ", link,
+                              "\r\nContent-Length: 0\r\n\r\n"));
+    }
     say(absl::StrCat("HTTP/1.1 206 Partial Content\r\nConnection: close\r\nETag: \"1\"\r\n",
                      "Content-Range: bytes ", first, "-", last, "/", contents_.size(),
                      "\r\nContent-Length: ", body.size(), "\r\n\r\n"));
@@ -70,6 +83,8 @@ class RangeServer {
 
   const std::string_view contents_;
   const Midway midway_;
+  const Detour detour_;
+  mutable std::atomic<int> misused_links_ = 0;
   const Descriptor listener_{socket(AF_INET, SOCK_STREAM, 0)};
   sockaddr_in bound_{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
   std::jthread acceptor_;
