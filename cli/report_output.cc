@@ -85,9 +85,13 @@ void PrintFallbacks(const v1::Report& report) {
 void PrintSummary(const v1::Report& report, bool loaded) {
   uint64_t read = 0;
   uint64_t devices = 0;
+  uint64_t scratch = 0;
   for (const v1::HostReport& host : report.hosts()) {
     read += host.storage_bytes();
     devices += host.devices_size();
+    for (const v1::DeviceReport& device : host.devices()) {
+      scratch = std::max(scratch, device.scratch_bytes());
+    }
   }
   const std::string skipped =
       report.skipped_tensors() == 0 ? "" : absl::StrCat(", ", report.skipped_tensors(), " skipped");
@@ -96,6 +100,10 @@ void PrintSummary(const v1::Report& report, bool loaded) {
                      Count(devices, "device"), " of ", Count(report.hosts_size(), "host"),
                      ", mesh ", Printable(report.mesh()),
                      loaded ? absl::StrFormat(", in %.2f s", report.seconds()) : "", ".\n"));
+  if (scratch > 0 && !loaded) {
+    Print(absl::StrCat("Casts would take up to ", FormatBytes(scratch),
+                       " more of a GPU while they run.\n"));
+  }
   const auto bytes = static_cast<double>(read);
   Print(
       absl::StrFormat("Strategy %s %s %s, %.2f times the checkpoint%s.\n", report.strategy(),

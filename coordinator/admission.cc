@@ -16,7 +16,9 @@ uint64_t BytesIn(const PoolBytes& bytes, const std::string& key) {
 void AddPlanned(const internal::WorkerState& worker, const v1::HostReport& host, PoolBytes& bytes) {
   for (const std::string& key : worker.staging_pools()) bytes[key] += host.staging_bytes();
   for (int i = 0; i < std::min(worker.devices_size(), host.devices_size()); ++i) {
-    for (const std::string& key : worker.devices(i).pools()) bytes[key] += host.devices(i).bytes();
+    for (const std::string& key : worker.devices(i).pools()) {
+      bytes[key] += host.devices(i).bytes() + host.devices(i).scratch_bytes();
+    }
   }
 }
 

@@ -63,7 +63,9 @@ v1::ListResponse ListAll(const Coordinator& coordinator) {
       *list.add_models() = ViewOf(*entry, fleet);
     entry->load.ForEachReservation([&](const v1::HostReport& host) {
       uint64_t& bytes = reserved[host.worker_id()] += host.staging_bytes();
-      for (const v1::DeviceReport& device : host.devices()) bytes += device.bytes();
+      for (const v1::DeviceReport& device : host.devices()) {
+        bytes += device.bytes() + device.scratch_bytes();
+      }
     });
   }
   std::ranges::sort(*list.mutable_models(), {}, [](const v1::Model& model) {

@@ -165,7 +165,7 @@ class Receiver {
         inbox.Add(std::make_unique<Message>(
             delivery, parcel == parcels_.end() ? Bytes() : parcel->second, taken));
       }
-      CHECK_OK(inbox.Fill(weights, {}));
+      CHECK_OK(inbox.Fill(weights, /*gather_slots=*/nullptr, {}));
       taken.wait();
       inbox.Report(state);
     }

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.support.checkpoints import make_cold, split, write_layout
-from tests.support.command import load, total, weightlift
+from tests.support.command import devices_of, load, total, weightlift
 from tests.support.oracle import FSDP, assert_shards, expected_shards, mesh_flag, reported_shards
 from tests.support.published import GPT2, MINILM, download
 
@@ -55,6 +55,17 @@ def test_gpt2_tensor_parallel_with_uneven_heads(gpt2, tmp_path):
     assert widths == [3 * 64 * heads for heads in (2, 2, 2, 2, 2, 2, 0, 0)]
     assert int(report["skipped_tensors"]) == 12
     assert result.messages("warning") == []
+
+
+def test_gpt2_from_the_hub_onto_gpus_has_the_digests_of_the_cpu(gpt2, stand_in):
+    address, flags = f"hf://{GPT2}", ["--layout", "tp", "--dtype", "bf16"]
+    on_gpus = load(address, *flags, devices="cuda", ranks=2, env=stand_in.env()).report()
+    assert [device["name"] for device in devices_of(on_gpus)] == [f"cuda:{i}" for i in range(4)]
+    on_cpus = load(gpt2, *flags, devices="2xcpu", ranks=2).report()
+    assert reported_shards(on_gpus) == reported_shards(on_cpus)
+    assert reported_shards(on_gpus)["h.0.mlp.c_fc.weight", 3][:2] == ("BF16", [768, 768])
+    assert stand_in.total("pageable") == 0
+    stand_in.assert_used_correctly()
 
 
 def test_minilm_whole(minilm):

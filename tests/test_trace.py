@@ -75,7 +75,7 @@ def test_a_load_by_one_process(large_file, path):
     phases = [span["name"] for span in trace["coordinator"]]
     assert phases[:2] + phases[-2:] == ["waiting", "scanning", "staging", "committing"]
     main = [span["name"] for span in trace["host 0"] if span["track"] == "main"]
-    assert main == ["scan", "prepare", "allocate", "pin", "digest"]
+    assert main == ["scan", "prepare", "allocate", "digest"]
 
 
 def test_reads_in_flight_at_once_get_rows_of_their_own(large_file, path, nginx):

@@ -77,7 +77,8 @@ absl::StatusOr<std::unique_ptr<Exchange>> Holding::JoinExchange(
        .transport = *host_.transport,
        .source = NewStorageSource(*host_.storage, std::bind_front(&HostFiles::Get, files_)),
        .progress = progress_,
-       .changed = std::move(changed)});
+       .changed = std::move(changed),
+       .devices = host_.devices});
 }
 
 absl::StatusOr<Footprint> Holding::Allocate(const std::stop_token& stop) {
@@ -86,6 +87,7 @@ absl::StatusOr<Footprint> Holding::Allocate(const std::stop_token& stop) {
                           exchange_staging_bytes_.value_or(host_plan_.staging().bytes())};
   for (const DeviceNeeds& needs : host_plan_.devices()) {
     footprint.device_bytes.push_back(needs.bytes);
+    footprint.scratch_bytes.push_back(needs.scratch_bytes);
     footprint.total_bytes += needs.weight_bytes;
   }
   // An exchange reads meanwhile anyway.

@@ -52,6 +52,8 @@ struct Host {
 // The memory that a part takes.
 struct Footprint {
   std::vector<uint64_t> device_bytes;
+  // By device. Like staging, it is taken when first used, and freed when the load ends.
+  std::vector<uint64_t> scratch_bytes;
   uint64_t staging_bytes = 0;
   // What Progress::bytes counts up to.
   uint64_t total_bytes = 0;

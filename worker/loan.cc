@@ -115,7 +115,8 @@ absl::Status Loan::Open() {
                                         .weights = {holding, &holding->weights()},
                                         .borrow = std::bind_front(&Residence::Lend, residence_)}),
            .progress = progress_,
-           .changed = changed_}));
+           .changed = changed_,
+           .devices = host_.devices}));
   const std::scoped_lock lock(mutex_);
   exchange_ = std::move(exchange);
   return absl::OkStatus();

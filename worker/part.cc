@@ -137,10 +137,9 @@ Footprint Part::Promised() const {
     return static_cast<uint64_t>(static_cast<double>(bytes) * std::max(0.0, 1 - done));
   };
   Footprint promised{.staging_bytes = untouched(footprint_.staging_bytes)};
-  if (footprint_.lazy) {
-    for (const uint64_t bytes : footprint_.device_bytes) {
-      promised.device_bytes.push_back(untouched(bytes));
-    }
+  for (size_t i = 0; i < footprint_.device_bytes.size(); ++i) {
+    const uint64_t weights = footprint_.lazy ? footprint_.device_bytes[i] : 0;
+    promised.device_bytes.push_back(untouched(weights + footprint_.scratch_bytes[i]));
   }
   return promised;
 }

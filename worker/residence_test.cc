@@ -2,6 +2,7 @@
 #include <sys/socket.h>
 
 #include "loader/device/stand_in/testing.h"
+#include "loader/pipeline/staging_ring.h"
 #include "worker/catalog.h"
 #include "worker/worker_fixture.h"
 
@@ -301,6 +302,7 @@ TEST_F(WorkerTest, ChoosesAGpuByItsUuid) {
   storage_.fail = false;
   WL_EXPECT_OK(Attach(kOwn, 1));
   Restart();
+  StagingRing::FreeIdle();
   EXPECT_THAT(driver.Finish().problems, testing::IsEmpty());
 }
 

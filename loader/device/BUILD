@@ -44,6 +44,14 @@ cc_library(
 )
 
 cc_library(
+    name = "numa",
+    srcs = ["numa.cc"],
+    hdrs = ["numa.h"],
+    visibility = ["//loader:users"],
+    deps = [":device"],
+)
+
+cc_library(
     name = "shared_host_region",
     srcs = ["shared_host_region.cc"],
     hdrs = ["shared_host_region.h"],
@@ -148,6 +156,7 @@ stand_in_cc_test(
         "cuda_process_test.cc",
         "device_spec_test.cc",
         "host_memory_test.cc",
+        "numa_test.cc",
         "shared_host_region_test.cc",
     ],
     deps = [
@@ -156,5 +165,6 @@ stand_in_cc_test(
         ":devices",
         ":host_limits",
         ":host_memory",
+        ":numa",
     ],
 )

@@ -52,6 +52,28 @@ TEST_P(DeviceTest, PlanesLandInOrderAndTouchNothingElse) {
   EXPECT_TRUE(Holds(*device, region->address(), expected.data(), kRegion));
 }
 
+TEST_P(DeviceTest, RowsComeBackBehindWhatWasPutAndTouchNothingElse) {
+  constexpr uint64_t kHalf = kRegion / 2;
+  Bytes expected(source, source + kRegion);
+  WL_ASSERT_OK(queue->Put({.from = source, .to = region->address(), .row_bytes = kHalf}));
+  for (int i = 0; i < 100; ++i) {
+    Readback back = {.row_bytes = Between(0, i % 2 == 0 ? 9 : 5000), .rows = Between(0, 200)};
+    back.from_pitch = back.row_bytes + Between(0, 1) * Between(1, 9000);
+    back.to_pitch = back.row_bytes + Between(0, 1) * Between(1, 9000);
+    const uint64_t from = Between(0, kHalf - back.rows * back.from_pitch - 1);
+    const uint64_t to = kHalf + Between(0, kHalf - back.rows * back.to_pitch - 1);
+    back.from = region->address() + from;
+    back.to = source + to;
+    WL_ASSERT_OK(queue->Get(back)) << "readback " << i;
+    for (uint64_t row = 0; row < back.rows; ++row) {
+      std::memcpy(&expected[to + row * back.to_pitch], &expected[from + row * back.from_pitch],
+                  back.row_bytes);
+    }
+  }
+  WL_ASSERT_OK(Drain(*queue));
+  EXPECT_EQ(std::memcmp(source, expected.data(), kRegion), 0);
+}
+
 TEST_P(DeviceTest, TakesMoreRowsThanSixteenBitsCount) {
   constexpr uint64_t kRows = 200'000;
   WL_ASSERT_OK(queue->Put({source, 3, region->address(), 1, 1, kRows}));
@@ -68,6 +90,9 @@ TEST_P(DeviceTest, TakesPitchesAndOffsetsOverFourGiB) {
   WL_ASSERT_OK(Drain(*queue));
   EXPECT_TRUE(Holds(*device, large->address(), source, 100));
   EXPECT_TRUE(Holds(*device, large->address() + kPitch, source + 100, 100));
+  WL_ASSERT_OK(queue->Get({large->address(), kPitch, source + 200, 100, 100, 2}));
+  WL_ASSERT_OK(Drain(*queue));
+  EXPECT_EQ(std::memcmp(source, source + 200, 200), 0);
 }
 
 TEST_P(DeviceTest, EmptyCopiesDoNothing) {

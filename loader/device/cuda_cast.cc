@@ -11,8 +11,7 @@ namespace weightlift {
 namespace {
 
 // The scratch holds a piece of a plane, and then the overflow word: 0, or a label plus one.
-constexpr uint64_t kScratchBytes = 2 * kMiB;
-constexpr uint64_t kPieceBytes = kScratchBytes - kPageBytes;
+constexpr uint64_t kPieceBytes = kCastScratchBytes - kPageBytes;
 
 constexpr uint32_t kBlockThreads = 256;
 
@@ -79,7 +78,7 @@ absl::StatusOr<std::optional<uint32_t>> CudaCaster::Overflowed(CUstream stream) 
 absl::Status CudaCaster::Prepare(CUstream stream) {
   WL_ASSIGN_OR_RETURN(function_, kernel_.Function());
   if (scratch_ == nullptr) {
-    WL_ASSIGN_OR_RETURN(scratch_, NewCudaScratch(context_, kScratchBytes));
+    WL_ASSIGN_OR_RETURN(scratch_, NewCudaScratch(context_, kCastScratchBytes));
   }
   WL_RETURN_IF_ERROR(context_.Run([&](const CudaDriver& driver) {
     return WL_CUDA(driver, cuMemsetD8Async, scratch_->address() + kPieceBytes, 0, sizeof(uint64_t),

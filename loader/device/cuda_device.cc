@@ -21,20 +21,20 @@ namespace {
 
 class CudaPin final : public Pin {
  public:
-  explicit CudaPin(CudaContext& context) : context_(context) {}
+  explicit CudaPin(std::shared_ptr<CudaContext> context) : context_(std::move(context)) {}
   CudaPin(const CudaPin&) = delete;
   CudaPin& operator=(const CudaPin&) = delete;
 
   ~CudaPin() override {
     if (memory_.empty()) return;
-    context_.CleanUp([&](const CudaDriver& driver) {
+    context_->CleanUp([&](const CudaDriver& driver) {
       return WL_CUDA(driver, cuMemHostUnregister, memory_.data());
     });
     madvise(memory_.data(), memory_.size(), MADV_DOFORK);
   }
 
   absl::Status Register(std::span<std::byte> memory) {
-    return context_.Run([&](const CudaDriver& driver) {
+    return context_->Run([&](const CudaDriver& driver) {
       WL_RETURN_IF_ERROR(WL_CUDA(driver, cuMemHostRegister, memory.data(), memory.size(),
                                  CU_MEMHOSTREGISTER_PORTABLE));
       memory_ = memory;
@@ -46,17 +46,19 @@ class CudaPin final : public Pin {
   }
 
  private:
-  CudaContext& context_;
+  std::shared_ptr<CudaContext> context_;
   std::span<std::byte> memory_;
 };
 
 class CudaDevice final : public Device {
  public:
-  CudaDevice(DeviceInfo info, std::unique_ptr<CudaContext> context, uint64_t max_pitch)
+  CudaDevice(DeviceInfo info, std::unique_ptr<CudaContext> context, uint64_t max_pitch,
+             std::vector<CUdevice> peers)
       : info_(std::move(info)),
         context_(std::move(context)),
         cast_kernel_(*context_),
-        max_pitch_(max_pitch) {}
+        max_pitch_(max_pitch),
+        peers_(std::move(peers)) {}
 
   const DeviceInfo& info() const override { return info_; }
 
@@ -75,18 +77,18 @@ class CudaDevice final : public Device {
   absl::StatusOr<std::unique_ptr<Region>> Allocate(std::span<const uint64_t> buffer_bytes,
                                                    Sharing sharing, Fallbacks& fallbacks) override {
     WL_RETURN_IF_ERROR(RegionBytes(info_, buffer_bytes).status());
-    return NewCudaRegion(*context_, buffer_bytes, sharing, fallbacks);
+    return NewCudaRegion(*context_, peers_, buffer_bytes, sharing, fallbacks);
   }
 
   absl::StatusOr<std::unique_ptr<Region>> Import(std::span<const uint64_t> buffer_bytes,
                                                  Access access, NextDescriptor next) override {
     WL_RETURN_IF_ERROR(RegionBytes(info_, buffer_bytes).status());
-    return ImportCudaRegion(*context_, buffer_bytes, access, next);
+    return ImportCudaRegion(*context_, peers_, buffer_bytes, access, next);
   }
 
   std::unique_ptr<Pin> PinSource(std::span<std::byte> memory, Fallbacks& fallbacks) override {
     if (memory.empty()) return nullptr;
-    auto pin = std::make_unique<CudaPin>(*context_);
+    auto pin = std::make_unique<CudaPin>(context_);
     const absl::Status status = pin->Register(memory);
     if (status.ok()) return pin;
     fallbacks.Add(
@@ -107,9 +109,10 @@ class CudaDevice final : public Device {
 
  private:
   DeviceInfo info_;
-  std::unique_ptr<CudaContext> context_;
+  std::shared_ptr<CudaContext> context_;
   CudaCastKernel cast_kernel_;
   uint64_t max_pitch_;
+  std::vector<CUdevice> peers_;
 };
 
 struct Gpu {
@@ -131,6 +134,13 @@ absl::Status Identify(const CudaDriver& driver, int ordinal, Gpu& gpu) {
   WL_RETURN_IF_ERROR(WL_CUDA(driver, cuDeviceGetName, model.data(), model.size() - 1, gpu.device));
   gpu.info.uuid = UuidText(uuid);
   gpu.info.model = model.data();
+  // A driver from before CUDA 12.2 does not know the attribute.
+  int node = -1;
+  const CUresult asked =
+      driver.cuDeviceGetAttribute(&node, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, gpu.device);
+  if (asked == CUDA_ERROR_INVALID_VALUE) return absl::OkStatus();
+  WL_RETURN_IF_ERROR(driver.Check(asked, "cuDeviceGetAttribute"));
+  if (node >= 0) gpu.info.numa_node = node;
   return absl::OkStatus();
 }
 
@@ -156,7 +166,22 @@ absl::StatusOr<int> Attribute(const CudaDriver& driver, const Gpu& gpu,
   return value;
 }
 
-absl::StatusOr<std::unique_ptr<Device>> Open(const CudaDriver& driver, const Gpu& gpu) {
+// Those of `all` whose kernels can reach the memory of `gpu`.
+absl::StatusOr<std::vector<CUdevice>> PeersOf(const CudaDriver& driver, const Gpu& gpu,
+                                              std::span<const Gpu> all) {
+  std::vector<CUdevice> peers;
+  for (const Gpu& other : all) {
+    if (other.device == gpu.device) continue;
+    int reaches = 0;
+    WL_RETURN_IF_ERROR(Annotate(
+        WL_CUDA(driver, cuDeviceCanAccessPeer, &reaches, other.device, gpu.device), gpu.info.name));
+    if (reaches != 0) peers.push_back(other.device);
+  }
+  return peers;
+}
+
+absl::StatusOr<std::unique_ptr<Device>> Open(const CudaDriver& driver, const Gpu& gpu,
+                                             std::span<const Gpu> all) {
   WL_ASSIGN_OR_RETURN(
       const int can_map,
       Attribute(driver, gpu, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED));
@@ -166,8 +191,9 @@ absl::StatusOr<std::unique_ptr<Device>> Open(const CudaDriver& driver, const Gpu
                      " lacks CUDA's virtual memory management, which weightlift needs"));
   }
   WL_ASSIGN_OR_RETURN(const int max_pitch, Attribute(driver, gpu, CU_DEVICE_ATTRIBUTE_MAX_PITCH));
+  WL_ASSIGN_OR_RETURN(std::vector<CUdevice> peers, PeersOf(driver, gpu, all));
   WL_ASSIGN_OR_RETURN(auto context, CudaContext::Retain(driver, gpu.device, gpu.info.name));
-  return std::make_unique<CudaDevice>(gpu.info, std::move(context), max_pitch);
+  return std::make_unique<CudaDevice>(gpu.info, std::move(context), max_pitch, std::move(peers));
 }
 
 }  // namespace
@@ -199,7 +225,7 @@ absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(const DeviceInfo& info) {
   WL_ASSIGN_OR_RETURN(const CudaDriver* driver, LoadCudaDriver());
   WL_ASSIGN_OR_RETURN(const std::vector<Gpu> gpus, ListGpus(*driver));
   for (const Gpu& gpu : gpus) {
-    if (gpu.info.uuid == info.uuid) return Open(*driver, gpu);
+    if (gpu.info.uuid == info.uuid) return Open(*driver, gpu, gpus);
   }
   return absl::NotFoundError(absl::StrCat(info.name, ": this process does not see ", info.uuid));
 }

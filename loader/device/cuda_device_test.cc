@@ -27,12 +27,13 @@ absl::StatusOr<std::unique_ptr<Device>> OpenGpu() {
   return OpenDevice(infos[0]);
 }
 
-absl::StatusOr<std::unique_ptr<Region>> Share(Device& device, Region& region) {
-  WL_ASSIGN_OR_RETURN(std::vector<SharedBuffer> shared, region.Export(Access::kRead));
+absl::StatusOr<std::unique_ptr<Region>> Share(Device& device, Region& region,
+                                              Access access = Access::kRead) {
+  WL_ASSIGN_OR_RETURN(std::vector<SharedBuffer> shared, region.Export(access));
   std::vector<uint64_t> sizes(shared.size());
   std::ranges::transform(shared, sizes.begin(), &SharedBuffer::bytes);
   auto next = shared.begin();
-  return device.Import(sizes, Access::kRead, [&] { return std::move(next++->fd); });
+  return device.Import(sizes, access, [&] { return std::move(next++->fd); });
 }
 
 // Uses every driver function but those of CurrentCudaDevice, and leaves a cast and a copy
@@ -120,7 +121,9 @@ TEST(CudaDeviceTest, EveryFailingCallIsReportedAndLeaksNothing) {
       ASSERT_EQ(outcome.log.injected, 1);
       const std::string cause = function + " failed with CUDA_ERROR_UNKNOWN";
       const bool in_clean_up = outcome.status.ok() && outcome.fallbacks.empty();
-      if (in_clean_up) {
+      if (in_clean_up && function == "cuMemSetAccess") {
+        EXPECT_THAT(outcome.warnings, HasSubstr("peer access refused (" + cause));
+      } else if (in_clean_up) {
         EXPECT_THAT(outcome.warnings, HasSubstr("cuda:1: while cleaning up, " + cause));
         EXPECT_TRUE(frees.contains(function) || function.starts_with("cuCtx") ||
                     function == "cuStreamSynchronize" || function.starts_with("cuThread"));
@@ -208,6 +211,49 @@ TEST(CudaDeviceTest, AReaderHasNoWriteAccess) {
                      .ok());
   }
   EXPECT_THAT(stand_in.Finish().problems, ElementsAre(HasSubstr("no access")));
+}
+
+TEST(CudaDeviceTest, OpensItsMemoryToTheGpusThatCanReachIt) {
+  StandIn stand_in(Variables{{"STAND_IN_CUDA_GROUP_SIZE", "2"}});
+  {
+    WL_ASSERT_OK_AND_ASSIGN(const auto infos, ListDevices({.kind = DeviceKind::kCuda}));
+    EXPECT_EQ(infos[1].numa_node, 0);
+    EXPECT_EQ(infos[2].numa_node, 1);
+    const auto peer = OpenDevice(infos[0]).value();
+    const auto device = OpenDevice(infos[1]).value();
+    Fallbacks fallbacks;
+    const auto own = device->Allocate({&kBuffer, 1}, Sharing::kPrivate, fallbacks).value();
+    const auto shared = device->Allocate({&kBuffer, 1}, Sharing::kShareable, fallbacks).value();
+    const auto attached = Share(*device, *shared, Access::kWrite).value();
+    const auto read_only = Share(*device, *shared).value();
+    EXPECT_THAT(fallbacks.notes(), IsEmpty());
+
+    // A cast is a kernel of the queue's GPU.
+    const auto widened = [&](const Region& into, const Region& from) {
+      constexpr uint16_t kTwo = 0x4000;
+      CHECK_OK(peer->NewQueue().value()->Put({.from = reinterpret_cast<const std::byte*>(&kTwo),
+                                              .to = into.address(),
+                                              .row_bytes = sizeof(kTwo),
+                                              .cast = {Float::kBF16, Float::kF32}}));
+      float value = 0;
+      CHECK_OK(peer->Read(from.address(), std::as_writable_bytes(std::span(&value, 1))));
+      return value;
+    };
+    EXPECT_EQ(widened(*own, *own), 2);
+    EXPECT_EQ(widened(*attached, *read_only), 2);
+    const std::byte byte{};
+    EXPECT_FALSE(peer->NewQueue()
+                     .value()
+                     ->Put({.from = &byte, .to = read_only->address(), .row_bytes = 1})
+                     .ok());
+  }
+  EXPECT_THAT(stand_in.Finish().problems, ElementsAre(HasSubstr("no access")));
+}
+
+TEST(CudaDeviceTest, DoesWithoutTheNumaNodeOnAnOlderDriver) {
+  const StandIn stand_in(Variables{{"STAND_IN_CUDA_GROUP_SIZE", "2"},
+                                   {"STAND_IN_CUDA_FAIL", "cuDeviceGetAttribute:0:1"}});
+  EXPECT_EQ(ListCudaDevices().value().at(0).numa_node, std::nullopt);
 }
 
 TEST(CudaDeviceTest, TellsTheCurrentDeviceOrWhyItCannot) {

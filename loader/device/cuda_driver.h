@@ -16,6 +16,7 @@
   X(cuCtxPopCurrent)                \
   X(cuCtxPushCurrent)               \
   X(cuCtxSynchronize)               \
+  X(cuDeviceCanAccessPeer)          \
   X(cuDeviceGet)                    \
   X(cuDeviceGetAttribute)           \
   X(cuDeviceGetCount)               \

@@ -86,6 +86,12 @@ TEST_F(CudaProcessTest, MemoryCanGoToANetworkCardWhereTheGpuAllows) {
   }
 }
 
+TEST_F(CudaProcessTest, APeerThatIsRefusedAccessIsNamed) {
+  WL_ASSERT_OK(Start({{"STAND_IN_CUDA_FAIL", "cuMemSetAccess:3"}}));
+  EXPECT_THAT(fallbacks.notes(), testing::ElementsAre(testing::HasSubstr(
+                                     "kernels of cuda:2 cannot use the weights on cuda:0")));
+}
+
 TEST_F(CudaProcessTest, AForkedChildIsToldToBeSpawned) {
   WL_ASSERT_OK(Start({}));
   const auto list = [] { CHECK_OK(ListDevices({.kind = DeviceKind::kCuda})); };

@@ -48,6 +48,20 @@ class CudaQueue final : public CopyQueue {
     return context_.Run([&](const CudaDriver& driver) { return StartCopy(driver, plane); });
   }
 
+  absl::Status Get(const Readback& readback) override {
+    if (readback.rows == 0 || readback.row_bytes == 0) return absl::OkStatus();
+    return context_.Run([&](const CudaDriver& driver) {
+      return Start(driver, {.srcMemoryType = CU_MEMORYTYPE_DEVICE,
+                            .srcDevice = readback.from,
+                            .srcPitch = readback.from_pitch,
+                            .dstMemoryType = CU_MEMORYTYPE_HOST,
+                            .dstHost = readback.to,
+                            .dstPitch = readback.to_pitch,
+                            .WidthInBytes = readback.row_bytes,
+                            .Height = readback.rows});
+    });
+  }
+
   absl::StatusOr<Ticket> Mark() override {
     WL_RETURN_IF_ERROR(context_.Run([&](const CudaDriver& driver) {
       if (spare_events_.empty()) {
@@ -91,28 +105,43 @@ class CudaQueue final : public CopyQueue {
 
  private:
   absl::Status StartCopy(const CudaDriver& driver, const Plane& plane) {
-    if (plane.rows == 1 ||
-        (plane.from_pitch == plane.row_bytes && plane.to_pitch == plane.row_bytes)) {
-      return WL_CUDA(driver, cuMemcpyHtoDAsync, plane.to, plane.from, plane.rows * plane.row_bytes,
-                     stream_);
+    return Start(driver, {.srcMemoryType = CU_MEMORYTYPE_HOST,
+                          .srcHost = plane.from,
+                          .srcPitch = plane.from_pitch,
+                          .dstMemoryType = CU_MEMORYTYPE_DEVICE,
+                          .dstDevice = plane.to,
+                          .dstPitch = plane.to_pitch,
+                          .WidthInBytes = plane.row_bytes,
+                          .Height = plane.rows});
+  }
+
+  // In either direction.
+  absl::Status Start(const CudaDriver& driver, const CUDA_MEMCPY2D& copy) {
+    const uint64_t width = copy.WidthInBytes;
+    if (copy.Height == 1 || (copy.srcPitch == width && copy.dstPitch == width)) {
+      return StartRun(driver, copy, /*row=*/0, copy.Height * width);
     }
-    if (std::max(plane.from_pitch, plane.to_pitch) > max_pitch_) {
-      // The limit is about 2 GiB, so rows this far apart are few.
-      for (uint64_t row = 0; row < plane.rows; ++row) {
-        WL_RETURN_IF_ERROR(WL_CUDA(driver, cuMemcpyHtoDAsync, plane.to + row * plane.to_pitch,
-                                   plane.from + row * plane.from_pitch, plane.row_bytes, stream_));
-      }
-      return absl::OkStatus();
+    if (std::max(copy.srcPitch, copy.dstPitch) <= max_pitch_) {
+      return WL_CUDA(driver, cuMemcpy2DAsync, &copy, stream_);
     }
-    const CUDA_MEMCPY2D copy = {.srcMemoryType = CU_MEMORYTYPE_HOST,
-                                .srcHost = plane.from,
-                                .srcPitch = plane.from_pitch,
-                                .dstMemoryType = CU_MEMORYTYPE_DEVICE,
-                                .dstDevice = plane.to,
-                                .dstPitch = plane.to_pitch,
-                                .WidthInBytes = plane.row_bytes,
-                                .Height = plane.rows};
-    return WL_CUDA(driver, cuMemcpy2DAsync, &copy, stream_);
+    // The limit is about 2 GiB, so rows this far apart are few.
+    for (uint64_t row = 0; row < copy.Height; ++row) {
+      WL_RETURN_IF_ERROR(StartRun(driver, copy, row, width));
+    }
+    return absl::OkStatus();
+  }
+
+  // `bytes` from the start of one of its rows.
+  absl::Status StartRun(const CudaDriver& driver, const CUDA_MEMCPY2D& copy, uint64_t row,
+                        uint64_t bytes) {
+    const uint64_t from = row * copy.srcPitch;
+    const uint64_t to = row * copy.dstPitch;
+    if (copy.srcMemoryType == CU_MEMORYTYPE_HOST) {
+      return WL_CUDA(driver, cuMemcpyHtoDAsync, copy.dstDevice + to,
+                     static_cast<const std::byte*>(copy.srcHost) + from, bytes, stream_);
+    }
+    return WL_CUDA(driver, cuMemcpyDtoHAsync, static_cast<std::byte*>(copy.dstHost) + to,
+                   copy.srcDevice + from, bytes, stream_);
   }
 
   CUevent EventOf(Ticket ticket) const {

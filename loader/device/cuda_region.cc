@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/algorithm/container.h"
+#include "absl/log/log.h"
 #include "absl/strings/str_cat.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
@@ -141,6 +142,23 @@ class CudaRegion final : public Region {
     return absl::OkStatus();
   }
 
+  // Enabling peer access, as torch does before a kernel of one GPU touches another's tensor, opens
+  // only the memory of cuMemAlloc. Without this, that kernel would be a fault that ends the
+  // context. A refusal is only noted, since few programs do that.
+  absl::Status OpenTo(std::span<const CUdevice> peers, Access access, Fallbacks& fallbacks) {
+    if (peers.empty()) return absl::OkStatus();
+    return context_.Run([&](const CudaDriver& driver) {
+      for (const CUdevice peer : peers) {
+        const absl::Status status = SetAccess(driver, peer, access);
+        if (IsStickyCudaError(status)) return status;
+        if (status.ok()) continue;
+        fallbacks.Add(absl::StrCat("peer access refused (", status.message(), "); kernels of cuda:",
+                                   peer, " cannot use the weights on cuda:", context_.device()));
+      }
+      return absl::OkStatus();
+    });
+  }
+
  private:
   struct Buffer {
     Handle handle = 0;
@@ -181,10 +199,14 @@ class CudaRegion final : public Region {
       buffers_.back().mapped_at = next;
       next += bytes;
     }
-    const CUmemAccessDesc description = {.location = Location(),
-                                         .flags = access == Access::kWrite
-                                                      ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-                                                      : CU_MEM_ACCESS_FLAGS_PROT_READ};
+    return SetAccess(driver, context_.device(), access);
+  }
+
+  absl::Status SetAccess(const CudaDriver& driver, CUdevice device, Access access) const {
+    const CUmemAccessDesc description = {
+        .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device},
+        .flags = access == Access::kWrite ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+                                          : CU_MEM_ACCESS_FLAGS_PROT_READ};
     return WL_CUDA(driver, cuMemSetAccess, address_, bytes_, &description, 1);
   }
 
@@ -200,6 +222,7 @@ class CudaRegion final : public Region {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Region>> NewCudaRegion(CudaContext& context,
+                                                      std::span<const CUdevice> peers,
                                                       std::span<const uint64_t> buffer_bytes,
                                                       Sharing sharing, Fallbacks& fallbacks) {
   auto region = std::make_unique<CudaRegion>(context);
@@ -207,6 +230,10 @@ absl::StatusOr<std::unique_ptr<Region>> NewCudaRegion(CudaContext& context,
     return Annotate(region->Create(driver, buffer_bytes, sharing, fallbacks),
                     "allocating " + FormatBytes(absl::c_accumulate(buffer_bytes, uint64_t{0})));
   }));
+  // Shareable memory is computed with only where it is imported.
+  if (sharing == Sharing::kPrivate) {
+    WL_RETURN_IF_ERROR(region->OpenTo(peers, Access::kWrite, fallbacks));
+  }
   return region;
 }
 
@@ -220,12 +247,16 @@ absl::StatusOr<std::unique_ptr<Region>> NewCudaScratch(CudaContext& context, uin
 }
 
 absl::StatusOr<std::unique_ptr<Region>> ImportCudaRegion(CudaContext& context,
+                                                         std::span<const CUdevice> peers,
                                                          std::span<const uint64_t> buffer_bytes,
                                                          Access access, NextDescriptor next) {
   auto region = std::make_unique<CudaRegion>(context);
   WL_RETURN_IF_ERROR(context.Run([&](const CudaDriver& driver) {
     return region->Import(driver, buffer_bytes, access, next);
   }));
+  Fallbacks refusals;
+  WL_RETURN_IF_ERROR(region->OpenTo(peers, access, refusals));
+  for (const std::string& note : refusals.notes()) LOG(WARNING) << note;
   return region;
 }
 

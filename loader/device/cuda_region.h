@@ -12,8 +12,9 @@
 namespace weightlift {
 
 // Device::Allocate for a GPU: one address reservation, with each buffer mapped after the last.
-// `context` outlives the region.
+// `context` outlives the region. `peers` are the other GPUs that can reach this one's memory.
 absl::StatusOr<std::unique_ptr<Region>> NewCudaRegion(CudaContext& context,
+                                                      std::span<const CUdevice> peers,
                                                       std::span<const uint64_t> buffer_bytes,
                                                       Sharing sharing, Fallbacks& fallbacks);
 
@@ -22,6 +23,7 @@ absl::StatusOr<std::unique_ptr<Region>> NewCudaScratch(CudaContext& context, uin
 
 // Device::Import, as NewCudaRegion is Device::Allocate.
 absl::StatusOr<std::unique_ptr<Region>> ImportCudaRegion(CudaContext& context,
+                                                         std::span<const CUdevice> peers,
                                                          std::span<const uint64_t> buffer_bytes,
                                                          Access access, NextDescriptor next);
 

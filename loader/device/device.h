@@ -75,7 +75,17 @@ struct Plane {
   uint32_t label = 0;
 };
 
-// Copies to one device, in order. For one thread at a time. Destruction waits for them.
+// `rows` runs of `row_bytes` each, from a device back to host memory. Pitches are as in a Plane.
+struct Readback {
+  Address from = 0;
+  uint64_t from_pitch = 0;
+  std::byte* to = nullptr;
+  uint64_t to_pitch = 0;
+  uint64_t row_bytes = 0;
+  uint64_t rows = 1;
+};
+
+// Copies to and from one device, in order. For one thread at a time. Destruction waits for them.
 class CopyQueue {
  public:
   // Stands for all that was put before it. Later ones are larger.
@@ -86,6 +96,9 @@ class CopyQueue {
   // Starts a copy. Its source must stay as it is until a later ticket is done.
   virtual absl::Status Put(const Plane& plane) = 0;
 
+  // Starts a copy back. Its bytes are there once a later ticket is done.
+  virtual absl::Status Get(const Readback& readback) = 0;
+
   virtual absl::StatusOr<Ticket> Mark() = 0;
   virtual absl::StatusOr<bool> IsDone(Ticket ticket) = 0;
   virtual absl::Status Wait(Ticket ticket) = 0;
@@ -95,7 +108,7 @@ class CopyQueue {
   virtual absl::StatusOr<std::optional<uint32_t>> Overflowed() = 0;
 };
 
-// Keeps host memory pinned until it is destroyed.
+// Keeps host memory pinned until it is destroyed, which may be after its device.
 class Pin {
  public:
   virtual ~Pin() = default;
@@ -118,9 +131,11 @@ struct DeviceInfo {
   std::string uuid;
   // "NVIDIA H100 80GB HBM3". Empty for host memory.
   std::string model;
+  // The host's NUMA node that is nearest to a GPU, where the driver knows it.
+  std::optional<int> numa_node;
 };
 
-// Thread-safe. It outlives all that it makes.
+// Thread-safe. It outlives its regions and queues.
 class Device {
  public:
   virtual ~Device() = default;
@@ -132,7 +147,8 @@ class Device {
 
   // Each size is a positive multiple of BufferGranularity, and there is at least one.
   // RESOURCE_EXHAUSTED if they do not fit. After an error nothing stays allocated. Host memory
-  // arrives on first touch, or with MakeResident.
+  // arrives on first touch, or with MakeResident. Private memory of a GPU, like imported memory, is
+  // open to every GPU that can reach that one.
   virtual absl::StatusOr<std::unique_ptr<Region>> Allocate(std::span<const uint64_t> buffer_bytes,
                                                            Sharing sharing,
                                                            Fallbacks& fallbacks) = 0;
@@ -143,7 +159,7 @@ class Device {
   virtual absl::StatusOr<std::unique_ptr<Region>> Import(std::span<const uint64_t> buffer_bytes,
                                                          Access access, NextDescriptor next) = 0;
 
-  // Makes page-aligned `memory` a source of asynchronous copies for all devices of this kind.
+  // Makes page-aligned `memory` fit for asynchronous copies with all devices of this kind.
   // Null where that is needless or refused; copies from it are still right.
   virtual std::unique_ptr<Pin> PinSource(std::span<std::byte> memory, Fallbacks& fallbacks) = 0;
 

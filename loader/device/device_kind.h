@@ -17,6 +17,9 @@ constexpr std::string_view DeviceKindName(DeviceKind kind) {
 // Every shard on a GPU starts at a multiple of this.
 inline constexpr uint64_t kCudaAlignment = 256;
 
+// What each copy queue that casts takes of its GPU's memory.
+inline constexpr uint64_t kCastScratchBytes = 2 * kMiB;
+
 // A buffer's size is a multiple of this.
 constexpr uint64_t BufferGranularity(DeviceKind kind) {
   return kind == DeviceKind::kCuda ? 2 * kMiB : kPageBytes;

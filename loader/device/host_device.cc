@@ -40,6 +40,14 @@ class HostQueue final : public CopyQueue {
     return absl::OkStatus();
   }
 
+  absl::Status Get(const Readback& readback) override {
+    for (uint64_t row = 0; row < readback.rows; ++row) {
+      std::copy_n(Pointer(readback.from + row * readback.from_pitch), readback.row_bytes,
+                  readback.to + row * readback.to_pitch);
+    }
+    return absl::OkStatus();
+  }
+
   absl::StatusOr<Ticket> Mark() override { return ++last_ticket_; }
   absl::StatusOr<bool> IsDone(Ticket /*ticket*/) override { return true; }
   absl::Status Wait(Ticket /*ticket*/) override { return absl::OkStatus(); }

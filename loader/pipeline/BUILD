@@ -1,10 +1,12 @@
-load("//bazel:cc.bzl", "cc_library", "cc_test")
+load("//bazel:cc.bzl", "cc_library")
+load("//loader/device/stand_in:test.bzl", "stand_in_cc_test")
 
 package(default_visibility = ["//loader:users"])
 
 cc_library(
     name = "pipeline",
     srcs = [
+        "block_router.cc",
         "digest.cc",
         "landing.cc",
         "lane.cc",
@@ -13,19 +15,23 @@ cc_library(
         "planes.cc",
         "slices.cc",
         "slices.h",
+        "staging_ring.cc",
         "weights.cc",
     ],
     hdrs = [
+        "block_router.h",
         "digest.h",
         "landing.h",
         "pipeline.h",
         "planes.h",
         "progress.h",
+        "staging_ring.h",
         "weights.h",
     ],
     deps = [
         "//loader/device",
         "//loader/device:host_memory",
+        "//loader/device:numa",
         "//loader/diagnosis:recorder",
         "//loader/plan",
         "//loader/storage",
@@ -33,11 +39,12 @@ cc_library(
     ],
 )
 
-cc_test(
+stand_in_cc_test(
     name = "pipeline_test",
-    size = "small",
     srcs = [
+        "block_router_test.cc",
         "pipeline_test.cc",
+        "staging_ring_test.cc",
         "weights_test.cc",
     ],
     tags = ["concurrent"],

@@ -17,24 +17,25 @@ constexpr uint64_t kSliceBytes = 256 * kKiB;
 
 constexpr Activity kReadAndCopyActivity{"read and copy", Cost::kStorage};
 constexpr Activity kTakePagesActivity{"take pages", Cost::kCpu};
+constexpr Activity kPinActivity{"pin", Cost::kCpu};
 constexpr Activity kStartReadActivity{"start read", Cost::kStorage};
 constexpr Activity kAwaitReadActivity{"wait for storage", Cost::kStorage};
 
 }  // namespace
 
-Lane::Lane(const PipelineArgs& args, Track& track, std::span<std::byte> staging,
+Lane::Lane(const PipelineArgs& args, Track& track, StagingRing& ring, Range own_slots,
            NextBlock next_block)
     : args_(args),
       track_(track),
+      ring_(ring),
       next_block_(std::move(next_block)),
       copies_(args.weights.devices().size()) {
   for (uint32_t device = 0; device < copies_.size(); ++device) {
     regions_.push_back(args.weights.RegionAddress(device));
   }
-  const uint64_t slot_bytes = args.weights.plan().staging().block_bytes;
-  for (uint64_t at = 0; at < staging.size(); at += slot_bytes) {
+  for (size_t slot = own_slots.begin; slot < own_slots.end; ++slot) {
     free_.push_back(static_cast<int>(slots_.size()));
-    slots_.push_back({.memory = &staging[at]});
+    slots_.push_back({.in_ring = slot});
     slots_.back().tickets.resize(copies_.size());
   }
   if (args.weights.plan().plan().remote()) depth_ = static_cast<int>(slots_.size());
@@ -88,7 +89,8 @@ absl::Status Lane::StartRead(Block block, Route route) {
   free_.pop_back();
   const File& file = *args_.files[block.file];
   const Landing& landing = slots_[slot].landing =
-      Landing(std::move(block), route, slots_[slot].memory, args_.weights.plan().kind(), regions_);
+      Landing(std::move(block), route, ring_.slot(slots_[slot].in_ring),
+              args_.weights.plan().kind(), regions_);
 
   const Range window = landing.window();
   counts_.Add(file, route, std::min(window.end, file.size()) - window.begin);
@@ -120,6 +122,10 @@ absl::Status Lane::FinishRead() {
 }
 
 absl::Status Lane::StartCopies(int slot) {
+  if (const size_t in_ring = slots_[slot].in_ring; ring_.NeedsPin(in_ring)) {
+    const Stint stint(track_, kPinActivity, args_.weights.plan().staging().block_bytes);
+    ring_.PinSlot(in_ring, *args_.weights.devices().front(), args_.fallbacks);
+  }
   const Landing& landing = slots_[slot].landing;
   const Stint stint(track_, CopyActivity(args_.weights.plan().kind()),
                     landing.block().range.size());

@@ -15,6 +15,7 @@
 #include "absl/status/status.h"
 #include "loader/pipeline/landing.h"
 #include "loader/pipeline/pipeline.h"
+#include "loader/pipeline/staging_ring.h"
 
 namespace weightlift {
 
@@ -26,8 +27,9 @@ class Lane {
   // Empty at the end of the pass, and from the moment that the load is to stop.
   using NextBlock = std::function<std::optional<Block>()>;
 
-  // `staging` is a whole number of the plan's slots. All arguments outlive the lane.
-  Lane(const PipelineArgs& args, Track& track, std::span<std::byte> staging, NextBlock next_block);
+  // `own_slots` are the ring's that it may use. All arguments outlive the lane.
+  Lane(const PipelineArgs& args, Track& track, StagingRing& ring, Range own_slots,
+       NextBlock next_block);
 
   // Returns when all the blocks that it took are on their devices, or at the first error.
   // Destruction then waits for whatever is still in flight.
@@ -37,7 +39,7 @@ class Lane {
 
  private:
   struct Slot {
-    std::byte* memory = nullptr;
+    size_t in_ring = 0;
     Landing landing;
     std::chrono::steady_clock::time_point submitted;
     // By device: the copies from it are done when these are.
@@ -54,6 +56,7 @@ class Lane {
 
   const PipelineArgs& args_;
   Track& track_;
+  StagingRing& ring_;
   NextBlock next_block_;
   std::vector<Address> regions_;
   std::vector<Slot> slots_;

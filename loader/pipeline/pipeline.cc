@@ -1,33 +1,36 @@
 #include "loader/pipeline/pipeline.h"
 
 #include <algorithm>
+#include <map>
 #include <mutex>
 #include <optional>
+#include <utility>
+#include <vector>
 
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
 #include "loader/base/parallel.h"
 #include "loader/base/status.h"
 #include "loader/base/totals.h"
-#include "loader/device/host_memory.h"
+#include "loader/device/numa.h"
+#include "loader/pipeline/block_router.h"
 #include "loader/pipeline/lane.h"
 
 namespace weightlift {
 namespace {
 
-// Enough to copy out of the page cache as fast as a PCIe 5 link takes it.
-constexpr int kMaxLanes = 16;
-
 // What the lanes share.
 class Pass {
  public:
-  explicit Pass(const PipelineArgs& args)
-      : args_(args), blocks_(args.weights.plan(), args.weights.placement()) {}
+  Pass(const PipelineArgs& args, std::vector<NumaNode> devices, std::span<const NumaNode> lanes)
+      : args_(args),
+        blocks_(args.weights.plan(), args.weights.placement()),
+        router_([this] { return blocks_.Next(); }, std::move(devices), lanes) {}
 
-  std::optional<Block> Next() {
+  std::optional<Block> Next(NumaNode node) {
     const std::scoped_lock lock(mutex_);
     if (args_.stop.stop_requested()) status_.Update(absl::CancelledError("the load was cancelled"));
-    return status_.ok() ? blocks_.Next() : std::nullopt;
+    return status_.ok() ? router_.Next(node) : std::nullopt;
   }
 
   void EndLane(const absl::Status& status, const ReadCounts& counts) {
@@ -51,6 +54,7 @@ class Pass {
   const PipelineArgs& args_;
   std::mutex mutex_;
   BlockStream blocks_;
+  BlockRouter router_;
   absl::Status status_;
   ReadCounts counts_;
 };
@@ -72,22 +76,30 @@ absl::StatusOr<ReadCounts> RunPipeline(const PipelineArgs& args) {
   const HostPlan& plan = args.weights.plan();
   const Staging& staging = plan.staging();
   if (staging.slots == 0) return ReadCounts{};
-  WL_ASSIGN_OR_RETURN(const HostMemory ring, HostMemory::Allocate(staging.bytes(), args.fallbacks));
-  const std::unique_ptr<Pin> pin = args.progress.recorder->SetUp("pin", staging.bytes(), [&] {
-    return args.weights.devices().front()->PinSource(ring.span(), args.fallbacks);
-  });
 
-  // Two slots a lane let it read into one while a device copies from the other.
-  const int lanes =
-      std::clamp(static_cast<int>(staging.slots / 2), 1, std::min(UsableCores(), kMaxLanes));
+  std::vector<NumaNode> device_nodes;
+  std::map<NumaNode, std::vector<int>> cores{{std::nullopt, {}}};
+  std::map<int, size_t> core_counts;
+  for (const Device* device : args.weights.devices()) {
+    const NumaNode node = device_nodes.emplace_back(device->info().numa_node);
+    if (!node.has_value() || cores.contains(node)) continue;
+    core_counts[*node] = (cores[node] = UsableCoresOn(*node)).size();
+  }
+  const int lanes = std::min(static_cast<int>(staging.lanes), UsableCores());
+  const std::vector<NumaNode> nodes = PlaceLanes(lanes, device_nodes, std::move(core_counts));
+
   const auto slots_before = [&](size_t lane) { return staging.slots * lane / lanes; };
-  Pass pass(args);
+  StagingRing::Shape shape{.kind = plan.kind(), .slot_bytes = staging.block_bytes};
+  for (int i = 0; i < lanes; ++i) shape.nodes.resize(slots_before(i + 1), nodes[i]);
+  WL_ASSIGN_OR_RETURN(const StagingRing::Lease ring,
+                      StagingRing::Take(std::move(shape), args.fallbacks));
+
+  Pass pass(args, std::move(device_nodes), nodes);
   CHECK_OK(ParallelFor(lanes, lanes, [&](size_t i) {
+    const ScopedAffinity affinity(cores.at(nodes[i]));
     Track track(args.progress.recorder, Crew::kReading, absl::StrCat("lane ", i));
-    Lane lane(args, track,
-              ring.span().subspan(slots_before(i) * staging.block_bytes,
-                                  (slots_before(i + 1) - slots_before(i)) * staging.block_bytes),
-              [&] { return pass.Next(); });
+    Lane lane(args, track, *ring, {slots_before(i), slots_before(i + 1)},
+              [&] { return pass.Next(nodes[i]); });
     const absl::Status status = lane.Run();
     pass.EndLane(status, lane.counts());
     return absl::OkStatus();

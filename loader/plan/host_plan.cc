@@ -17,15 +17,27 @@ namespace {
 constexpr uint64_t kMaxBuffers = 4096;
 constexpr uint64_t kMaxBlockBytes = 8 * kMiB;
 constexpr uint64_t kMaxSlots = 256;
+// Enough to copy out of the page cache as fast as a PCIe 5 link takes it.
+constexpr uint64_t kLanesPerLink = 16;
+// Beyond this many links, the host's memory is the limit.
+constexpr uint64_t kMaxLinks = 4;
 
-Staging StagingFor(uint64_t storage_bytes, uint64_t budget, uint64_t least_block) {
+// `links` is how many GPUs are fed at once, or 1.
+Staging StagingFor(uint64_t storage_bytes, uint64_t budget, uint64_t least_block, uint64_t links) {
   if (storage_bytes == 0) return {};
   // A small budget or a small read gets smaller blocks, so that several are still in flight.
   const uint64_t wanted = std::min(budget / 16, std::max(storage_bytes / 16, 256 * kKiB));
-  const uint64_t block = std::clamp(RoundDown(wanted, kPageBytes), least_block, kMaxBlockBytes);
+  // More lanes divide the same budget, unless it is large enough for whole blocks.
+  const uint64_t lanes = kLanesPerLink * links;
+  const uint64_t largest = RoundDown(
+      std::clamp(budget / (2 * lanes), kMaxBlockBytes / links, kMaxBlockBytes), kPageBytes);
+  const uint64_t block = std::clamp(RoundDown(wanted, kPageBytes), least_block, largest);
   const uint64_t slots =
       std::min({std::max(budget, block) / block, CeilDiv(storage_bytes, block), kMaxSlots});
-  return {.block_bytes = block, .slots = static_cast<uint32_t>(slots)};
+  // Two slots a lane let it read into one while a device copies from the other.
+  return {.block_bytes = block,
+          .slots = static_cast<uint32_t>(slots),
+          .lanes = static_cast<uint32_t>(std::clamp<uint64_t>(slots / 2, 1, lanes))};
 }
 
 }  // namespace
@@ -53,7 +65,11 @@ absl::Status HostPlan::Measure(uint64_t staging_bytes) {
   }
   WL_RETURN_IF_ERROR(MeasureDevices());
   storage_bytes_ = ReadVolume(*plan_, puts_);
-  staging_ = StagingFor(storage_bytes_, staging_bytes, (plan_->straddles() ? 2 : 1) * kPageBytes);
+  // An object store needs large reads, and is slower than one link.
+  const bool one_link = kind() == DeviceKind::kCpu || plan_->remote();
+  staging_ = StagingFor(storage_bytes_, staging_bytes, (plan_->straddles() ? 2 : 1) * kPageBytes,
+                        one_link ? 1 : std::min<uint64_t>(devices_.size(), kMaxLinks));
+  if (kind() == DeviceKind::kCuda) MeasureScratch();
   return absl::OkStatus();
 }
 
@@ -110,6 +126,15 @@ absl::Status HostPlan::MeasureDevices() {
     if (needs.bytes % largest != 0) needs.buffers.push_back(needs.bytes % largest);
   }
   return absl::OkStatus();
+}
+
+void HostPlan::MeasureScratch() {
+  for (const std::vector<Put>& puts : puts_) {
+    for (const Put& put : puts) {
+      if (put.copy.cast.none()) continue;
+      devices_[put.device].scratch_bytes = staging_.lanes * kCastScratchBytes;
+    }
+  }
 }
 
 std::vector<uint32_t> HostPlan::files() const {

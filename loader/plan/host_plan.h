@@ -22,12 +22,16 @@ struct DeviceNeeds {
   uint64_t bytes = 0;
   // Of the shards.
   uint64_t weight_bytes = 0;
+  // The most that casts take of a GPU beside the buffers, until the load ends.
+  uint64_t scratch_bytes = 0;
 };
 
 // Equal slots, each for one block in flight.
 struct Staging {
   uint64_t block_bytes = 0;
   uint32_t slots = 0;
+  // The most threads that copy to the devices, however many cores the host has.
+  uint32_t lanes = 0;
 
   uint64_t bytes() const { return block_bytes * slots; }
 };
@@ -66,6 +70,7 @@ class HostPlan {
   absl::Status Measure(uint64_t staging_bytes);
   absl::Status CutForms(uint32_t cut, uint32_t device);
   absl::Status MeasureDevices();
+  void MeasureScratch();
 
   const Plan* plan_;
   uint32_t host_;

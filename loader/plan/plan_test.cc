@@ -217,5 +217,21 @@ TEST(BlockStream, IsOneForwardPassThatAgreesWithTheMeasure) {
   }
 }
 
+TEST(HostPlan, MoreGpusGetMoreLanesWithinTheSameStaging) {
+  const auto manifest = std::make_shared<const Manifest>(ManifestOf({{"w", {1024, kMiB}}}));
+  const auto staging_of = [&](HostShape host) {
+    Sharding sharding = ApplyLayout(*manifest, *PresetLayout("fsdp"), "", host.devices).value();
+    const Plan plan = Plan::Create(manifest, std::move(sharding), {host}, {}).value();
+    return HostPlan::Create(plan, 0).value().staging();
+  };
+  for (const auto& [gpus, lanes] : {std::pair(1U, 16U), {2, 32}, {3, 48}, {4, 64}, {8, 64}}) {
+    const Staging staging = staging_of({DeviceKind::kCuda, gpus});
+    EXPECT_EQ(staging.lanes, lanes);
+    EXPECT_GE(staging.slots, 2 * lanes);
+    EXPECT_LE(staging.bytes(), 256 * kMiB);
+  }
+  EXPECT_EQ(staging_of({DeviceKind::kCpu, 8}).lanes, 16U);
+}
+
 }  // namespace
 }  // namespace weightlift

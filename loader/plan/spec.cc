@@ -104,6 +104,7 @@ absl::StatusOr<v1::Report> MeasurePlan(const Plan& plan,
       device.set_name(absl::StrCat(DeviceKindName(measured.kind()), ":", local));
       device.set_bytes(needs.bytes);
       device.set_weight_bytes(needs.weight_bytes);
+      device.set_scratch_bytes(needs.scratch_bytes);
       device.mutable_buffers()->Assign(needs.buffers.begin(), needs.buffers.end());
     }
   }

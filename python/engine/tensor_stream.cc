@@ -12,6 +12,7 @@
 #include "loader/base/parallel.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
+#include "loader/device/numa.h"
 #include "loader/pipeline/landing.h"
 #include "loader/plan/spec.h"
 
@@ -41,14 +42,15 @@ HeldBytes FromHeap(DeviceName device, uint64_t bytes, uint64_t alignment) {
 // Sees one block at a time all the way to the devices.
 class TensorStream::Reader {
  public:
-  Reader(LocalLoad& load, std::byte* slot) : load_(load), slot_(slot) {}
+  Reader(LocalLoad& load, StagingRing& ring, size_t slot) : load_(load), ring_(ring), slot_(slot) {}
 
   // Whether a cast made a finite value infinite.
   absl::StatusOr<bool> Carry(Block block, std::span<const Address> addresses) {
     const File& file = *load_.files[block.file];
     const Route route = file.RouteFor(block.range.begin, block.range.size(), load_.fallbacks);
-    landing_ = Landing(std::move(block), route, slot_, load_.host->kind(), addresses);
+    landing_ = Landing(std::move(block), route, ring_.slot(slot_), load_.host->kind(), addresses);
     WL_RETURN_IF_ERROR(Read(file));
+    if (ring_.NeedsPin(slot_)) ring_.PinSlot(slot_, *load_.devices.front(), load_.fallbacks);
     while (copies_.size() < load_.devices.size()) {
       WL_ASSIGN_OR_RETURN(auto queue, load_.devices[copies_.size()]->NewQueue());
       copies_.push_back(std::move(queue));
@@ -75,7 +77,8 @@ class TensorStream::Reader {
   }
 
   LocalLoad& load_;
-  std::byte* slot_;
+  StagingRing& ring_;
+  size_t slot_;
   Landing landing_;
   std::unique_ptr<ReadQueue> reads_;
   std::vector<std::unique_ptr<CopyQueue>> copies_;
@@ -120,10 +123,18 @@ absl::Status TensorStream::StartReaders() {
   const uint64_t slot_bytes = std::max(host_.staging().block_bytes, kPageBytes);
   const uint64_t count = std::clamp<uint64_t>(
       host_.staging().slots, 1, std::clamp(UsableCores(), kFewestReaders, kMostReaders));
-  WL_RETURN_IF_ERROR(CheckRoom(load_->devices, LargestWindow(), count * slot_bytes));
-  WL_ASSIGN_OR_RETURN(staging_, HostMemory::Allocate(count * slot_bytes, load_->fallbacks));
-  pin_ = load_->devices.front()->PinSource(staging_->span(), load_->fallbacks);
-  const auto read = [this](const std::stop_token& stop, std::span<std::byte> slot) {
+  const uint64_t scratch =
+      host_.devices().front().scratch_bytes > 0 ? count * kCastScratchBytes : 0;
+  WL_RETURN_IF_ERROR(CheckRoom(load_->devices, LargestWindow() + scratch, count * slot_bytes));
+  std::vector<Device*> devices;
+  for (const std::shared_ptr<Device>& device : load_->devices) devices.push_back(device.get());
+  const std::vector<int> cores = CoresNear(devices);
+  const std::optional<int> node = cores.empty() ? std::nullopt : devices.front()->info().numa_node;
+  WL_ASSIGN_OR_RETURN(
+      staging_,
+      StagingRing::Take({host_.kind(), slot_bytes, std::vector(count, node)}, load_->fallbacks));
+  const auto read = [this, cores](const std::stop_token& stop, size_t slot) {
+    const ScopedAffinity affinity(cores);
     absl::Status status;
     try {
       status = Work(slot, stop);
@@ -135,9 +146,7 @@ absl::Status TensorStream::StartReaders() {
     arrived_.notify_all();
   };
   try {
-    for (uint64_t i = 0; i < count; ++i) {
-      readers_.emplace_back(read, staging_->span().subspan(i * slot_bytes, slot_bytes));
-    }
+    for (size_t slot = 0; slot < count; ++slot) readers_.emplace_back(read, slot);
   } catch (const std::system_error& error) {
     if (readers_.empty()) return NoThread(error);
   }
@@ -165,8 +174,8 @@ std::optional<absl::StatusOr<LocalLoad::Loaded>> TensorStream::Next(absl::Durati
   return loaded;
 }
 
-absl::Status TensorStream::Work(std::span<std::byte> slot, const std::stop_token& stop) {
-  Reader reader(*load_, slot.data());
+absl::Status TensorStream::Work(size_t slot, const std::stop_token& stop) {
+  Reader reader(*load_, *staging_, slot);
   while (true) {
     WL_ASSIGN_OR_RETURN(std::optional<Chore> chore, TakeChore(stop));
     if (!chore.has_value()) return absl::OkStatus();

@@ -14,7 +14,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "loader/device/host_memory.h"
+#include "loader/pipeline/staging_ring.h"
 #include "loader/plan/block_stream.h"
 #include "python/engine/local_load.h"
 
@@ -64,7 +64,7 @@ class TensorStream {
 
   absl::Status StartReaders();
   uint64_t LargestWindow() const;
-  absl::Status Work(std::span<std::byte> slot, const std::stop_token& stop);
+  absl::Status Work(size_t slot, const std::stop_token& stop);
   // Waits for one. Nothing when the reader is to end.
   absl::StatusOr<std::optional<Chore>> TakeChore(const std::stop_token& stop);
   absl::Status Finish(Coming& tensor, uint64_t bytes, bool overflowed);
@@ -79,8 +79,7 @@ class TensorStream {
   const HostPlan& host_;
   const uint64_t prefetch_;
   std::vector<std::vector<const Plan::Source*>> sources_;  // By target.
-  std::optional<HostMemory> staging_;
-  std::unique_ptr<Pin> pin_;
+  StagingRing::Lease staging_;
 
   std::mutex mutex_;
   std::condition_variable_any more_due_;

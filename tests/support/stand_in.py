@@ -9,7 +9,7 @@ class StandIn:
     def __init__(self, folder):
         self._log = folder / "stand_in.log"
 
-    def env(self, devices=4, memory=None, fail=None):
+    def env(self, devices=4, memory=None, fail=None, group_size=None):
         search_path = [str(BUILT / "loader/device/stand_in"), os.environ.get("LD_LIBRARY_PATH")]
         settings = {
             "LD_LIBRARY_PATH": ":".join(filter(None, search_path)),
@@ -17,6 +17,7 @@ class StandIn:
             "STAND_IN_CUDA_DEVICES": devices,
             "STAND_IN_CUDA_MEMORY": memory,
             "STAND_IN_CUDA_FAIL": fail,
+            "STAND_IN_CUDA_GROUP_SIZE": group_size,
         }
         return {name: str(value) for name, value in settings.items() if value is not None}
 
@@ -27,6 +28,10 @@ class StandIn:
     def calls(self, function):
         counts = (entry.split() for entry in self.entries("calls"))
         return sum(int(count) for name, count in counts if name == function)
+
+    def total(self, kind):
+        """Of a count that each process logs at its exit."""
+        return sum(map(int, self.entries(kind)))
 
     def assert_used_correctly(self):
         assert self.entries("calls"), "the stand-in was never loaded"

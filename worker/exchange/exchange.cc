@@ -8,6 +8,7 @@
 #include "absl/log/check.h"
 #include "loader/base/no_thread.h"
 #include "loader/base/status.h"
+#include "loader/device/numa.h"
 #include "loader/pipeline/planes.h"
 #include "loader/plan/parcels.h"
 #include "worker/exchange/envelope.h"
@@ -50,7 +51,8 @@ ExchangeStaging StagingOf(const ExchangePlan& plan, bool receives) {
 
 }  // namespace
 
-Exchange::Exchange(Options options) : options_(std::move(options)) {}
+Exchange::Exchange(Options options)
+    : options_(std::move(options)), cores_(CoresNear(options_.devices)) {}
 
 absl::StatusOr<std::unique_ptr<Exchange>> Exchange::Open(Options options) {
   std::unique_ptr<Exchange> exchange(new Exchange(std::move(options)));
@@ -67,6 +69,7 @@ uint64_t Exchange::StagingBytes(const ExchangePlan& plan, bool receives) {
 }
 
 absl::Status Exchange::Start() {
+  const ScopedAffinity affinity(cores_);
   const ExchangePlan& plan = options_.plan;
   const auto [block_bytes, read_slots, pack_slots, inbound_slots] =
       StagingOf(plan, options_.host.has_value());
@@ -89,6 +92,14 @@ absl::Status Exchange::Start() {
         port_->RetainMemory());
   };
   pack_slots_ = pool(read_slots, pack_slots);
+  // A transport with no room of its own for arrivals leaves them in memory that is not pinned.
+  uint32_t gather_slots = 0;
+  if (options_.devices.front()->info().kind == DeviceKind::kCuda && inbox_ != nullptr &&
+      port_->memory().size() == block_bytes * (read_slots + pack_slots)) {
+    gather_slots = options_.devices.size() > 1 ? inbound_slots : (inbound_slots + 1) / 2;
+    gather_slots_ = pool(read_slots - gather_slots, gather_slots);
+  }
+  if (inbox_ == nullptr) PinMemory();  // A lender's GPUs write to it from the first block on.
 
   // All windows to a host fill its inbound slots. One that pauses holds half of our slots, or one.
   const auto hosts = static_cast<uint32_t>(plan.plan().hosts().size());
@@ -104,7 +115,7 @@ absl::Status Exchange::Start() {
   readers_ = std::make_unique<Readers>(
       Readers::Options{.plan = plan,
                        .source = options_.source,
-                       .slots = pool(0, read_slots),
+                       .slots = pool(0, read_slots - gather_slots),
                        .recorder = options_.progress.recorder,
                        .pass_on = std::bind_front(&Exchange::PassOn, this),
                        .fail = std::bind_front(&Exchange::Fail, this),
@@ -134,12 +145,17 @@ void Exchange::Follow(const internal::Orders& orders) {
   if (inbox_ != nullptr) inbox_->Survey(orders.survey());
 }
 
-absl::Status Exchange::Fill(const Weights& weights, const std::stop_token& stop) {
+void Exchange::PinMemory() {
   pin_ = options_.progress.recorder->SetUp("pin", port_->memory().size(), [&] {
-    return weights.devices().front()->PinSource(port_->memory(), fallbacks_);
+    return options_.devices.front()->PinSource(port_->memory(), fallbacks_);
   });
+}
+
+absl::Status Exchange::Fill(const Weights& weights, const std::stop_token& stop) {
+  const ScopedAffinity affinity(cores_);
+  PinMemory();  // Only now, so that reading has started.
   try {
-    return inbox_->Fill(weights, stop);
+    return inbox_->Fill(weights, pin_ != nullptr ? gather_slots_ : nullptr, stop);
   } catch (const std::system_error& error) {
     return NoThread(error);
   }

@@ -42,6 +42,8 @@ class Exchange {
     Progress& progress;
     // Called from any thread when its state is worth reporting at once. It takes no lock.
     std::function<void()> changed;
+    // Those that it fills or lends from: at least one, all of a kind. They outlive the exchange.
+    std::vector<Device*> devices;
   };
 
   // From now on others can send to it.
@@ -68,10 +70,13 @@ class Exchange {
   explicit Exchange(Options options);
 
   absl::Status Start();
+  void PinMemory();
   void PassOn(const ReadBlock& block, Track& track, const std::stop_token& stop);
   void Fail(const absl::Status& status);
 
   const Options options_;
+  // Where its threads run, and its staging lies.
+  const std::vector<int> cores_;
   Fallbacks fallbacks_;
   Overflows overflows_;
 
@@ -83,6 +88,7 @@ class Exchange {
   std::unique_ptr<Port> port_;
   std::unique_ptr<Pin> pin_;
   std::shared_ptr<SlotPool> pack_slots_;
+  std::shared_ptr<SlotPool> gather_slots_;  // Null unless the inbox gathers.
   std::unique_ptr<Outbox> outbox_;
   std::unique_ptr<Readers> readers_;
 };

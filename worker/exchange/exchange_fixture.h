@@ -125,7 +125,7 @@ class TestExchange {
     for (uint32_t i = 0; i < job.hosts.size(); ++i) {
       TestHost& host = job.hosts[i];
       const auto open = [&host](uint32_t /*file*/) { return host.files[0].get(); };
-      Exchange& exchange = Open(network, i, NewStorageSource(host.storage, open), host.progress);
+      Exchange& exchange = Open(network, i, NewStorageSource(host.storage, open), host);
       peers.add_addresses(transports_.back()->address());
       fills_.push_back(std::async(std::launch::async, [&exchange, &host, this] {
         return exchange.Fill(*host.weights, stop_.get_token());
@@ -138,7 +138,7 @@ class TestExchange {
         for (uint32_t d = 0; d < regions.size(); ++d) regions[d] = host.weights->RegionAddress(d);
         return use(regions);
       };
-      Open(network, std::nullopt, NewResidentSource({i, host.weights, borrow}), host.progress);
+      Open(network, std::nullopt, NewResidentSource({i, host.weights, borrow}), host);
     }
     orders_.resize(senders.size());
   }
@@ -236,10 +236,11 @@ class TestExchange {
   }
 
   Exchange& Open(FakeNetwork& network, std::optional<uint32_t> host,
-                 std::shared_ptr<BlockSource> source, Progress& progress) {
+                 std::shared_ptr<BlockSource> source, TestHost& on) {
     Transport& transport = *transports_.emplace_back(network.NewTransport());
     return *senders.emplace_back(
-        Exchange::Open({7, plan_, host, {}, transport, std::move(source), progress, [] {}})
+        Exchange::Open(
+            {7, plan_, host, {}, transport, std::move(source), on.progress, [] {}, on.devices})
             .value());
   }
 

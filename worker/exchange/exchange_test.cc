@@ -2,6 +2,7 @@
 #include <filesystem>
 
 #include "loader/device/stand_in/testing.h"
+#include "loader/pipeline/staging_ring.h"
 #include "worker/exchange/envelope.h"
 #include "worker/exchange/exchange_fixture.h"
 
@@ -103,6 +104,7 @@ TEST(Exchange, ServesBoxesThatOverlap) {
 
 TEST(Exchange, KeepsTheRulesOfCuda) {
   StandIn stand_in;
+  uint64_t checked_bytes = 0;
   {
     const RandomCheckpoint checkpoint({{"w", {3, 40, 3000}}, {"v", {3, 1, 20}}});
     FakeNetwork network;
@@ -111,8 +113,16 @@ TEST(Exchange, KeepsTheRulesOfCuda) {
     TestExchange exchange(network, job, &resident, {true, true});
     exchange.Start();
     exchange.ExpectExact();
+    // The test itself reads every shard back twice.
+    for (const TestHost& host : job.hosts) {
+      for (const DeviceNeeds& needs : host.plan.devices()) checked_bytes += 2 * needs.weight_bytes;
+    }
   }
-  EXPECT_THAT(stand_in.Finish().problems, testing::IsEmpty());
+  StagingRing::FreeIdle();
+  const StandInLog log = stand_in.Finish();
+  EXPECT_THAT(log.problems, testing::IsEmpty());
+  EXPECT_EQ(log.pageable_copies, 0);
+  EXPECT_EQ(log.slow_bytes_back, checked_bytes);
 }
 
 TEST(Exchange, RotatesItsLinksThroughThePool) {

@@ -15,10 +15,21 @@
 namespace weightlift {
 namespace {
 
-constexpr int kMaxThreads = 8;
+constexpr size_t kThreadsPerLink = 8;
 
 constexpr Activity kAwaitBlockActivity{"wait for blocks", Cost::kNothing};
+// The blocks that hold the slots count where they are.
+constexpr Activity kAwaitGatherSlotActivity{"wait for staging", Cost::kNothing};
+constexpr Activity kGatherActivity{"gather", Cost::kCpu};
 constexpr Activity kVerifyActivity{"verify", Cost::kCpu};
+
+size_t ThreadsFor(const Weights& weights) {
+  const size_t cores = UsableCores();
+  if (weights.plan().kind() == DeviceKind::kCpu) return std::min(cores, kThreadsPerLink);
+  // Each may take scratch memory, of which the plan has counted a share for every lane.
+  const size_t lanes = std::max(weights.plan().staging().lanes, 1U);
+  return std::min({cores, lanes, kThreadsPerLink * weights.devices().size()});
+}
 
 }  // namespace
 
@@ -63,10 +74,13 @@ void Inbox::Add(Item item) {
   added_.notify_one();
 }
 
-absl::Status Inbox::Fill(const Weights& weights, const std::stop_token& stop) {
+absl::Status Inbox::Fill(const Weights& weights, std::shared_ptr<SlotPool> gather_slots,
+                         const std::stop_token& stop) {
+  gather_slots_ = std::move(gather_slots);
   uint64_t total = 0;
   for (const DeviceNeeds& needs : weights.plan().devices()) total += needs.weight_bytes;
-  for (int i = 0; i < std::clamp(UsableCores(), 1, kMaxThreads); ++i) {
+  const auto threads = static_cast<int>(ThreadsFor(weights));
+  for (int i = 0; i < threads; ++i) {
     threads_.emplace_back(
         [this, &weights, i](const std::stop_token& end) { Run(end, weights, i); });
   }
@@ -97,7 +111,8 @@ void Inbox::Close() {
 void Inbox::Run(const std::stop_token& stop, const Weights& weights, int thread) {
   const uint64_t block_bytes = options_.plan.staging().block_bytes;
   Putter putter{
-      .track = {options_.progress.recorder, Crew::kPutting, absl::StrCat("putter ", thread)}};
+      .track = {options_.progress.recorder, Crew::kPutting, absl::StrCat("putter ", thread)},
+      .stop = stop};
   putter.queues.resize(options_.plan.DevicesOf(options_.host).size());
   for (absl::Status status; status.ok();) {
     std::unique_lock lock(mutex_);
@@ -125,9 +140,9 @@ void Inbox::Run(const std::stop_token& stop, const Weights& weights, int thread)
     } catch (const std::bad_alloc&) {
       status = absl::ResourceExhaustedError("the worker is out of memory");
     }
-    if (status.ok()) continue;
-    putter.queues.clear();  // Waits for the copies from this item.
-    Fail(status);
+    if (!status.ok()) putter.queues.clear();  // Waits for the copies from this item.
+    putter.gathered = nullptr;
+    if (!status.ok()) Fail(status);
   }
 }
 
@@ -136,7 +151,14 @@ absl::Status Inbox::Receive(const Item& item, const Weights& weights, Putter& pu
   uint64_t bytes = 0;
   for (const std::span<const std::byte> fragment : arrival.payload()) bytes += fragment.size();
   options_.progress.recorder->Note("inbox", "receive", item.added, bytes);
-  const auto is_intact = [&] { return IsIntact(arrival.label(), arrival.payload()); };
+  Fragments payload = arrival.payload();
+  std::span<const std::byte> gathered;
+  if (gather_slots_ != nullptr && bytes > 0 && bytes <= options_.plan.staging().block_bytes) {
+    gathered = Gather(payload, bytes, putter);
+    if (gathered.empty()) return absl::OkStatus();
+    payload = {&gathered, 1};
+  }
+  const auto is_intact = [&] { return IsIntact(arrival.label(), payload); };
   const auto [load, block, supply, host] = EnvelopeIn(arrival.label());
   std::vector<Portion> portions;
   if (load == options_.load && host == options_.host && supply < wants_.size() &&
@@ -157,7 +179,18 @@ absl::Status Inbox::Receive(const Item& item, const Weights& weights, Putter& pu
   Totals().received_bytes += bytes;
   Totals().corrupt_messages += sound ? 0 : 1;
   if (!sound) return absl::OkStatus();  // The block shows as lacking in the next survey.
-  return Accept(supply, block, parcel->Unpacking(), arrival.payload(), weights, putter);
+  return Accept(supply, block, parcel->Unpacking(), payload, weights, putter);
+}
+
+std::span<const std::byte> Inbox::Gather(Fragments payload, uint64_t bytes, Putter& putter) {
+  putter.gathered = gather_slots_->Take(putter.track, kAwaitGatherSlotActivity, putter.stop);
+  if (putter.gathered == nullptr) return {};
+  const Stint stint(putter.track, kGatherActivity, bytes);
+  std::byte* next = putter.gathered.get();
+  for (const std::span<const std::byte> fragment : payload) {
+    next = std::ranges::copy(fragment, next).out;
+  }
+  return {putter.gathered.get(), bytes};
 }
 
 absl::Status Inbox::Accept(uint32_t supply, uint64_t block, std::span<const Portion> portions,

@@ -47,8 +47,10 @@ class Inbox {
   void Add(const ReadBlock& block);
 
   // Starts putting, and returns when all is there, or with the first failure, or CANCELLED.
-  // `weights` is used until it is complete or closed. Called once.
-  absl::Status Fill(const Weights& weights, const std::stop_token& stop);
+  // `weights` is used until it is complete or closed. Called once. With `gather_slots`, each
+  // arrival is first gathered into one of them, so that a GPU gets it from pinned memory.
+  absl::Status Fill(const Weights& weights, std::shared_ptr<SlotPool> gather_slots,
+                    const std::stop_token& stop);
 
   void Fail(const absl::Status& status);
   // Ends the puts, and drops what has come and will come. For the thread that called Fill.
@@ -70,12 +72,17 @@ class Inbox {
   // What one thread puts with.
   struct Putter {
     Track track;
+    std::stop_token stop;
+    // Before the queues, which after an error may still be copying from it.
+    SlotPool::Slot gathered;
     std::vector<std::unique_ptr<CopyQueue>> queues;  // By device, made on first use.
   };
 
   void Add(Item item);
   void Run(const std::stop_token& stop, const Weights& weights, int thread);
   absl::Status Receive(const Item& item, const Weights& weights, Putter& putter);
+  // Into `putter.gathered`. Empty if the inbox closes first.
+  std::span<const std::byte> Gather(Fragments payload, uint64_t bytes, Putter& putter);
   // With the mutex held.
   void CountHeld(int change);
   // The portions count from the start of `payload`.
@@ -90,6 +97,7 @@ class Inbox {
 
   const Options options_;
   std::deque<Wants> wants_;  // By supply.
+  std::shared_ptr<SlotPool> gather_slots_;
 
   mutable std::mutex mutex_;
   std::condition_variable_any added_;

@@ -7,16 +7,16 @@
 #include "absl/container/flat_hash_set.h"
 #include "loader/base/status.h"
 #include "loader/pipeline/planes.h"
+#include "worker/exchange/rebuilder.h"
 
 namespace weightlift {
 namespace {
 
-constexpr uint64_t kScratchBytes = 512 * kKiB;
-
 // A block comes from doing backwards the puts that once took it to the devices.
 class ResidentReader final : public BlockReader {
  public:
-  explicit ResidentReader(const Lender& lender) : lender_(lender), weights_(*lender.weights) {}
+  explicit ResidentReader(const Lender& lender)
+      : lender_(lender), weights_(*lender.weights), rebuilder_(weights_.devices()) {}
 
   absl::StatusOr<uint64_t> Aim(const ExchangePlan& plan, const Errand& errand,
                                std::span<const Portion> /*portions*/) override {
@@ -40,14 +40,10 @@ class ResidentReader final : public BlockReader {
   }
 
   absl::Status Read(std::span<std::byte> slot, const std::stop_token& /*stop*/) override {
-    return lender_.borrow([&](std::span<const Address> regions) -> absl::Status {
-      for (const auto& [device, copy, target] : puts_) {
-        WL_RETURN_IF_ERROR(ForEachPlaneOf(
-            copy, &slot[copy.from], regions[device] + copy.to, [&](const Plane& plane) {
-              return Fetch(*weights_.devices()[device], plane, &slot[plane.from - slot.data()]);
-            }));
-      }
-      return absl::OkStatus();
+    return lender_.borrow([&](std::span<const Address> regions) {
+      absl::Status status = StartCopies(slot, regions);
+      status.Update(rebuilder_.Finish());  // The regions may be freed once this returns.
+      return status;
     });
   }
 
@@ -65,25 +61,12 @@ class ResidentReader final : public BlockReader {
     }
   }
 
-  // From the plane's destination to `into`, which is where its source is.
-  absl::Status Fetch(Device& device, const Plane& plane, std::byte* into) {
-    // A copy from a GPU takes microseconds to start, so short rows come many at a time.
-    const bool together = plane.rows > 1 && device.info().kind == DeviceKind::kCuda &&
-                          plane.to_pitch <= kScratchBytes / 2;
-    const uint64_t step = together ? kScratchBytes / plane.to_pitch : 1;
-    const bool direct = !together && plane.cast.none();
-    const uint64_t held_bytes = plane.cast.ResultBytes(plane.row_bytes);
-    for (uint64_t row = 0; row < plane.rows; row += step) {
-      const uint64_t rows = std::min(step, plane.rows - row);
-      const uint64_t bytes = (rows - 1) * plane.to_pitch + held_bytes;
-      if (!direct && scratch_.size() < bytes) scratch_.resize(bytes);
-      std::byte* first = into + row * plane.from_pitch;
-      WL_RETURN_IF_ERROR(
-          device.Read(plane.to + row * plane.to_pitch, {direct ? first : scratch_.data(), bytes}));
-      for (uint64_t i = 0; !direct && i < rows; ++i) {
-        CastBytes({.from = plane.cast.to, .to = plane.cast.from}, &scratch_[i * plane.to_pitch],
-                  held_bytes, first + i * plane.from_pitch);
-      }
+  absl::Status StartCopies(std::span<std::byte> slot, std::span<const Address> regions) {
+    for (const auto& [device, copy, target] : puts_) {
+      WL_RETURN_IF_ERROR(ForEachPlaneOf(
+          copy, &slot[copy.from], regions[device] + copy.to, [&](const Plane& plane) {
+            return rebuilder_.Start(device, plane, &slot[plane.from - slot.data()]);
+          }));
     }
     return absl::OkStatus();
   }
@@ -91,7 +74,7 @@ class ResidentReader final : public BlockReader {
   const Lender& lender_;
   const Weights& weights_;
   std::vector<Put> puts_;  // From the start of the block.
-  std::vector<std::byte> scratch_;
+  Rebuilder rebuilder_;
 };
 
 class ResidentSource final : public BlockSource {

@@ -140,9 +140,21 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
       case CU_DEVICE_ATTRIBUTE_COMPUTE_MODE:
         *value = state.settings.compute_mode;
         return CUDA_SUCCESS;
+      case CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID:
+        *value = state.settings.GroupOf(device);
+        return CUDA_SUCCESS;
       default:
         return Violation(CUDA_ERROR_INVALID_VALUE, "the stand-in lacks this attribute");
     }
+  });
+}
+
+CUresult cuDeviceCanAccessPeer(int* can, CUdevice device, CUdevice peer) {
+  return Call(__func__, [&](State& state) {
+    WL_REQUIRE_DEVICE(state, device);
+    WL_REQUIRE_DEVICE(state, peer);
+    *can = device != peer && state.settings.GroupOf(device) == state.settings.GroupOf(peer) ? 1 : 0;
+    return CUDA_SUCCESS;
   });
 }
 

@@ -207,7 +207,11 @@ CUresult cuMemSetAccess(CUdeviceptr start, size_t bytes, const CUmemAccessDesc* 
       const CUmemAccessDesc& access = descriptions[i];
       WL_REQUIRE(IsOnDevice(state, access.location), "the location is no device");
       for (uint64_t next = start; next < start + bytes; next += state.mappings.at(next).bytes) {
-        state.mappings.at(next).access[access.location.id] = access.flags;
+        Mapping& mapping = state.mappings.at(next);
+        WL_REQUIRE_OR(state.settings.GroupOf(access.location.id) ==
+                          state.settings.GroupOf(mapping.memory->device()),
+                      CUDA_ERROR_INVALID_DEVICE, "that device cannot reach the memory");
+        mapping.access[access.location.id] = access.flags;
       }
     }
     return CUDA_SUCCESS;

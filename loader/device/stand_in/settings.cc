@@ -86,10 +86,16 @@ Fault ReadFault() {
 
 }  // namespace
 
+int Settings::GroupOf(CUdevice device) const {
+  const auto index = static_cast<unsigned char>(devices[device].bytes[0]);
+  return group_size == 0 ? -1 : static_cast<int>(index / group_size);
+}
+
 Settings ReadSettings() {
   return {
       .devices = VisibleDevices(NumberVariable("STAND_IN_CUDA_DEVICES", 4)),
       .memory_bytes = NumberVariable("STAND_IN_CUDA_MEMORY", uint64_t{8} << 30U),
+      .group_size = NumberVariable("STAND_IN_CUDA_GROUP_SIZE", 0),
       .granularity = NumberVariable("STAND_IN_CUDA_GRANULARITY", uint64_t{2} << 20U),
       .max_pitch = NumberVariable("STAND_IN_CUDA_MAX_PITCH", std::numeric_limits<int>::max()),
       .can_share = NumberVariable("STAND_IN_CUDA_CAN_SHARE", 1) != 0,

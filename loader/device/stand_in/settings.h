@@ -21,6 +21,9 @@ struct Settings {
   // Those that CUDA_VISIBLE_DEVICES leaves, by ordinal.
   std::vector<CUuuid> devices;
   uint64_t memory_bytes = 0;
+  // The machine's GPUs come in groups of this many, each on a NUMA node of its own. Only those of
+  // one group can reach each other's memory. 0 for one group, on a machine without NUMA.
+  uint64_t group_size = 0;
   uint64_t granularity = 0;
   uint64_t max_pitch = 0;
   bool can_share = true;
@@ -33,6 +36,8 @@ struct Settings {
   uint64_t wait_ms = 0;
   Fault fault;
   std::string log_path;
+
+  int GroupOf(CUdevice device) const;
 };
 
 // Aborts on a malformed value, so that a test cannot quietly run without its fault.

@@ -84,6 +84,7 @@ __attribute__((destructor)) void Finish() {
     Log("calls: " + function + " " + std::to_string(count));
   }
   if (state->pageable_copies > 0) Log("pageable: " + std::to_string(state->pageable_copies));
+  if (state->slow_bytes_back > 0) Log("slow-back: " + std::to_string(state->slow_bytes_back));
   if (state->rdma_allocations > 0) Log("rdma: " + std::to_string(state->rdma_allocations));
   starter = 0;
   delete std::exchange(state, nullptr);

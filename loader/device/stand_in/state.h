@@ -92,6 +92,8 @@ struct State {
   std::map<CUfunction, CUmodule> functions;
   std::map<std::string, uint64_t> calls;
   uint64_t pageable_copies = 0;
+  // Those that a real driver would not have copied asynchronously.
+  uint64_t slow_bytes_back = 0;
   uint64_t rdma_allocations = 0;
 };
 

@@ -9,8 +9,9 @@
 namespace weightlift::stand_in {
 namespace {
 
-// From host memory to a device.
+// From host memory to a device, or back.
 struct Copy {
+  bool back = false;
   uint64_t from = 0;
   uint64_t from_pitch = 0;
   uint64_t to = 0;
@@ -19,16 +20,23 @@ struct Copy {
   uint64_t rows = 1;
 
   // From the first byte to the last.
-  uint64_t from_bytes() const { return (rows - 1) * from_pitch + row_bytes; }
-  uint64_t to_bytes() const { return (rows - 1) * to_pitch + row_bytes; }
+  Range source() const { return {from, (rows - 1) * from_pitch + row_bytes}; }
+  Range target() const { return {to, (rows - 1) * to_pitch + row_bytes}; }
+  Range on_host() const { return back ? target() : source(); }
+  Range on_device() const { return back ? source() : target(); }
 };
 
 void Perform(State& state, const Copy& copy) {
   for (uint64_t row = 0; row < copy.rows; ++row) {
-    const auto* from = reinterpret_cast<const std::byte*>(copy.from + row * copy.from_pitch);
-    WriteDevice(state, copy.to + row * copy.to_pitch, from, copy.row_bytes);
+    const uint64_t from = copy.from + row * copy.from_pitch;
+    const uint64_t to = copy.to + row * copy.to_pitch;
+    if (copy.back) {
+      ReadDevice(state, from, reinterpret_cast<std::byte*>(to), copy.row_bytes);
+    } else {
+      WriteDevice(state, to, reinterpret_cast<const std::byte*>(from), copy.row_bytes);
+    }
   }
-  Evict(state, copy.to, copy.to_bytes());
+  Evict(state, copy.on_device().start, copy.on_device().bytes);
 }
 
 void Advance(State& state, Stream& stream, uint64_t copies) {
@@ -48,24 +56,29 @@ CUresult Enqueue(State& state, const Copy& copy, CUstream stream) {
   WL_PASS_ON(CheckStream(state, stream));
   Stream& queue = state.streams.at(stream);
   if (copy.rows == 0 || copy.row_bytes == 0) return CUDA_SUCCESS;
-  WL_PASS_ON(CheckAccess(state, queue.device, copy.to, copy.to_bytes(),
-                         CU_MEM_ACCESS_FLAGS_PROT_READWRITE));
-  WL_REQUIRE(!Touches(state.reservations, copy.from, copy.from_bytes()),
-             "the source is device memory");
+  const Range host = copy.on_host();
+  WL_PASS_ON(
+      CheckAccess(state, queue.device, copy.on_device().start, copy.on_device().bytes,
+                  copy.back ? CU_MEM_ACCESS_FLAGS_PROT_READ : CU_MEM_ACCESS_FLAGS_PROT_READWRITE));
+  const std::string side = copy.back ? "the target" : "the source";
+  WL_REQUIRE(!Touches(state.reservations, host.start, host.bytes), side + " is device memory");
 
-  const Operation operation = {
-      .ranges = {{copy.from, copy.from_bytes()}, {copy.to, copy.to_bytes()}},
-      .perform = [copy](State& now) { Perform(now, copy); }};
-  if (!Touches(state.registrations, copy.from, copy.from_bytes())) {
-    // A driver may have read a pageable source by the time that it returns, but need not.
-    ++state.pageable_copies;
+  const Operation operation = {.ranges = {copy.source(), copy.target()},
+                               .perform = [copy](State& now) { Perform(now, copy); }};
+  if (!Touches(state.registrations, host.start, host.bytes)) {
+    // A driver may have finished with pageable memory by the time that it returns, but need not.
+    if (copy.back) {
+      state.slow_bytes_back += copy.rows * copy.row_bytes;
+    } else {
+      ++state.pageable_copies;
+    }
     queue.pending.push_back(operation);
     return CUDA_SUCCESS;
   }
-  const auto pinned = Holding(state.registrations, copy.from, copy.from_bytes());
-  WL_REQUIRE(pinned != state.registrations.end(), "the source runs over its registration");
+  const auto pinned = Holding(state.registrations, host.start, host.bytes);
+  WL_REQUIRE(pinned != state.registrations.end(), side + " runs over its registration");
   WL_REQUIRE(pinned->second.portable || pinned->second.device == queue.device,
-             "the source is pinned for another context only");
+             side + " is pinned for another context only");
   queue.pending.push_back(operation);
   return CUDA_SUCCESS;
 }
@@ -195,19 +208,24 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstr
 
 CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* copy, CUstream stream) {
   return Call(__func__, [&](State& state) {
-    WL_REQUIRE(copy->srcMemoryType == CU_MEMORYTYPE_HOST, "the source must be host memory");
-    WL_REQUIRE(copy->dstMemoryType == CU_MEMORYTYPE_DEVICE, "the target must be device memory");
+    const bool back = copy->srcMemoryType == CU_MEMORYTYPE_DEVICE;
+    WL_REQUIRE((back ? copy->dstMemoryType : copy->srcMemoryType) == CU_MEMORYTYPE_HOST,
+               "one side must be host memory");
+    WL_REQUIRE(back || copy->dstMemoryType == CU_MEMORYTYPE_DEVICE,
+               "one side must be device memory");
     WL_REQUIRE(copy->srcPitch >= copy->srcXInBytes + copy->WidthInBytes,
                "the source pitch is less than the width");
     WL_REQUIRE(copy->dstPitch >= copy->dstXInBytes + copy->WidthInBytes,
                "the target pitch is less than the width");
     WL_REQUIRE(std::max(copy->srcPitch, copy->dstPitch) <= state.settings.max_pitch,
                "a pitch is over the maximum");
-    const auto host = reinterpret_cast<uint64_t>(copy->srcHost);
+    const uint64_t from = back ? copy->srcDevice : reinterpret_cast<uint64_t>(copy->srcHost);
+    const uint64_t to = back ? reinterpret_cast<uint64_t>(copy->dstHost) : copy->dstDevice;
     return Enqueue(state,
-                   {.from = host + copy->srcY * copy->srcPitch + copy->srcXInBytes,
+                   {.back = back,
+                    .from = from + copy->srcY * copy->srcPitch + copy->srcXInBytes,
                     .from_pitch = copy->srcPitch,
-                    .to = copy->dstDevice + copy->dstY * copy->dstPitch + copy->dstXInBytes,
+                    .to = to + copy->dstY * copy->dstPitch + copy->dstXInBytes,
                     .to_pitch = copy->dstPitch,
                     .row_bytes = copy->WidthInBytes,
                     .rows = copy->Height},
@@ -230,16 +248,10 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUst
 
 CUresult cuMemcpyDtoHAsync(void* into, CUdeviceptr from, size_t bytes, CUstream stream) {
   return Call(__func__, [&](State& state) {
-    WL_PASS_ON(CheckStream(state, stream));
-    WL_PASS_ON(
-        CheckAccess(state, ContextStack().back(), from, bytes, CU_MEM_ACCESS_FLAGS_PROT_READ));
-    const auto read = [into, from, bytes](State& now) {
-      ReadDevice(now, from, static_cast<std::byte*>(into), bytes);
-      Evict(now, from, bytes);
-    };
-    state.streams.at(stream).pending.push_back(
-        {.ranges = {{from, bytes}, {reinterpret_cast<uint64_t>(into), bytes}}, .perform = read});
-    return CUDA_SUCCESS;
+    return Enqueue(
+        state,
+        {.back = true, .from = from, .to = reinterpret_cast<uint64_t>(into), .row_bytes = bytes},
+        stream);
   });
 }
 
@@ -251,6 +263,7 @@ CUresult cuMemcpyDtoH(void* into, CUdeviceptr from, size_t bytes) {
                   "the default stream would wait for one that is being captured");
     WL_PASS_ON(
         CheckAccess(state, ContextStack().back(), from, bytes, CU_MEM_ACCESS_FLAGS_PROT_READ));
+    state.slow_bytes_back += bytes;
     ReadDevice(state, from, static_cast<std::byte*>(into), bytes);
     Evict(state, from, bytes);
     return CUDA_SUCCESS;

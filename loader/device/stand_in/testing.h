@@ -22,6 +22,7 @@ struct StandInLog {
   std::map<std::string, int> calls;
   int injected = 0;
   int pageable_copies = 0;
+  uint64_t slow_bytes_back = 0;
   int rdma_allocations = 0;
 };
 
@@ -59,6 +60,8 @@ class StandIn {
         ++log.injected;
       } else if (kind == "pageable:") {
         log.pageable_copies = std::stoi(rest);
+      } else if (kind == "slow-back:") {
+        log.slow_bytes_back = std::stoull(rest);
       } else if (kind == "rdma:") {
         log.rdma_allocations = std::stoi(rest);
       } else {
