@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from tests.support.checkpoints import MIB, Tensor, split, write_file, write_layout
 from tests.support.command import devices_of, load, plan, total
@@ -37,11 +39,12 @@ def test_a_peers_bytes_reach_the_gpu_from_pinned_memory(cluster, large_file, sta
     stand_in.assert_used_correctly()
 
 
-@pytest.mark.parametrize("dtype", [None, "f32"])
+@pytest.mark.parametrize("dtype", [None, "bf16"])
 def test_resident_weights_leave_a_gpu_through_pinned_memory(cluster, stand_in, tmp_path, dtype):
-    # Widened, each of the long rows is larger than the memory in which casts are undone.
-    tensors = [Tensor("long", "BF16", (16, 2_200_000)), Tensor("short", "BF16", (3001, 34))]
-    path = write_file(tmp_path / "rows.safetensors", tensors)
+    shapes = {"long": (4, 2_200_000), "short": (3001, 34)}
+    normal = np.random.default_rng(0).standard_normal
+    path = tmp_path / "rows.safetensors"
+    save_file({name: normal(shape, np.float32) for name, shape in shapes.items()}, path)
     lender = cluster.add_worker("node0", devices="2xcuda", env=stand_in.env())
     cluster.add_worker("node1")
     cast = ["--dtype", dtype] if dtype else []

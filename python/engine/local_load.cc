@@ -91,7 +91,8 @@ absl::StatusOr<std::unique_ptr<LocalLoad>> LocalLoad::Prepare(const LocalCheckpo
 
 absl::StatusOr<LocalLoad::Loaded> LocalLoad::RunWhole(const std::stop_token& stop) {
   const uint64_t bytes = host->devices().front().bytes;
-  WL_RETURN_IF_ERROR(CheckRoom(devices, bytes, host->staging().bytes()));
+  const uint64_t scratch_bytes = host->devices().front().scratch_bytes;
+  WL_RETURN_IF_ERROR(CheckRoom(devices, bytes + scratch_bytes, host->staging().bytes()));
   std::vector<Device*> targets;
   targets.reserve(devices.size());
   for (const std::shared_ptr<Device>& device : devices) targets.push_back(device.get());
@@ -119,7 +120,8 @@ absl::StatusOr<std::vector<std::string>> LocalLoad::RunInto(std::span<const Addr
     return absl::InvalidArgumentError(
         absl::StrCat("there is no memory for ", Quote(plan->TensorOf(i).name)));
   }
-  WL_RETURN_IF_ERROR(CheckRoom({}, 0, host->staging().bytes()));
+  WL_RETURN_IF_ERROR(
+      CheckRoom(devices, host->devices().front().scratch_bytes, host->staging().bytes()));
   Device* const device = devices.front().get();
   std::vector<std::vector<Address>> by_device(1);
   by_device.front().assign(addresses.begin(), addresses.end());

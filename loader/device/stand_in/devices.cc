@@ -202,7 +202,7 @@ CUresult cuCtxPushCurrent(CUcontext context) {
   return Call(__func__, [&](State& state) {
     WL_REQUIRE_OR(state.context_holds[DeviceOf(context)] > 0, CUDA_ERROR_INVALID_CONTEXT,
                   "the context is not retained");
-    ContextStack().push_back(DeviceOf(context));
+    ContextStack().Push(DeviceOf(context));
     return CUDA_SUCCESS;
   });
 }
@@ -211,7 +211,7 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
   return Call(__func__, [&](State&) {
     WL_REQUIRE_OR(!ContextStack().empty(), CUDA_ERROR_INVALID_CONTEXT, "no context is current");
     if (context != nullptr) *context = ContextOf(ContextStack().back());
-    ContextStack().pop_back();
+    ContextStack().Pop();
     return CUDA_SUCCESS;
   });
 }

@@ -130,8 +130,8 @@ CUresult Violation(CUresult result, std::string_view what) {
   return result;
 }
 
-std::vector<CUdevice>& ContextStack() {
-  thread_local std::vector<CUdevice> stack;
+DeviceStack& ContextStack() {
+  thread_local DeviceStack stack;
   return stack;
 }
 
@@ -143,7 +143,7 @@ CUstreamCaptureMode& CaptureMode() {
 // Does what the end of the process would. The next call reads the settings again.
 extern "C" void RestartStandIn() {
   Finish();
-  ContextStack().clear();
+  ContextStack() = {};
   CaptureMode() = CU_STREAM_CAPTURE_MODE_GLOBAL;
 }
 

@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
@@ -106,8 +107,22 @@ CUresult Call(std::string_view symbol, const std::function<CUresult(State&)>& bo
 // Reports a misuse of the function being called. Returns `result`.
 CUresult Violation(CUresult result, std::string_view what);
 
+// It has no destructor, since a program may call the driver from an exit handler, and those run
+// after the destructors of thread-local variables.
+class DeviceStack {
+ public:
+  bool empty() const { return size_ == 0; }
+  CUdevice back() const { return devices_.at(size_ - 1); }
+  void Push(CUdevice device) { devices_.at(size_++) = device; }
+  void Pop() { --size_; }
+
+ private:
+  std::array<CUdevice, 16> devices_{};
+  size_t size_ = 0;
+};
+
 // The devices whose contexts this thread has pushed.
-std::vector<CUdevice>& ContextStack();
+DeviceStack& ContextStack();
 
 // This thread's.
 CUstreamCaptureMode& CaptureMode();
