@@ -19,9 +19,11 @@ namespace weightlift {
 namespace {
 
 absl::StatusOr<Scan> ScanHeaders(const Flags& flags) {
-  return ScanCheckpoint(
-      *NewAnyStorage(flags.given_checkpoint), flags.checkpoint,
-      {.variant = flags.variant, .allow_trailing_bytes = flags.allow_trailing_bytes});
+  return ScanCheckpoint(*NewAnyStorage(flags.given_checkpoint), flags.checkpoint,
+                        {.variant = flags.variant,
+                         .allow_trailing_bytes = flags.allow_trailing_bytes,
+                         .allow_unversioned = flags.allow_unversioned,
+                         .files = flags.files});
 }
 
 v1::Inspection Describe(const Scan& scan) {

@@ -31,6 +31,12 @@ void AddCheckpointFlags(CLI::App& app, Flags& flags) {
       ->option_text("VARIANT");
   app.add_flag("--allow-trailing-bytes", flags.allow_trailing_bytes,
                "Accept files that go on after their last tensor");
+  app.add_flag(
+      "--allow-unversioned", flags.allow_unversioned,
+      "Accept a web server that gives no ETag or time, though a file may change meanwhile");
+  app.add_option("--files", flags.files,
+                 "How many weight files there are, where nothing else proves that none is missing")
+      ->option_text("N");
   app.add_flag("--json", flags.json, "Print the result as JSON");
 }
 
@@ -50,6 +56,8 @@ CLI::Option* AddLoadFlags(CLI::App& app, Flags& flags) {
          "--dtype", flags.dtype,
          "Cast to f32, f16 or bf16. Integers, quantised weights and their scales stay as they are")
       ->option_text("DTYPE");
+  app.add_flag("--allow-overflow", flags.allow_overflow,
+               "Accept a cast that makes finite values infinite");
   app.add_option("--strategy", flags.strategy,
                  "local (each host reads what it keeps), exchange (each byte is read once and "
                  "passed on), or auto (the default)")

@@ -37,12 +37,15 @@ struct Flags {
   std::string checkpoint;
   std::string variant;
   bool allow_trailing_bytes = false;
+  bool allow_unversioned = false;
+  std::optional<uint32_t> files;
 
   std::string devices;
   std::string mesh;
   std::string layout = "replicate";
   bool emit_layout = false;
   std::string dtype;
+  bool allow_overflow = false;
   std::string strategy = "auto";
   std::optional<uint64_t> staging_bytes;
   std::optional<uint64_t> max_buffer_bytes;

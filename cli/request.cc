@@ -31,6 +31,9 @@ absl::StatusOr<v1::LoadSpec> SpecFrom(const Flags& flags) {
   spec.set_checkpoint(ForProto(checkpoint));
   spec.set_variant(ForProto(flags.variant));
   spec.set_allow_trailing_bytes(flags.allow_trailing_bytes);
+  spec.set_allow_unversioned(flags.allow_unversioned);
+  if (flags.files.has_value()) spec.set_files(*flags.files);
+  spec.set_allow_overflow(flags.allow_overflow);
   spec.set_mesh(ForProto(flags.mesh));
   spec.set_strategy(Printable(flags.strategy));
   spec.set_dtype(Printable(flags.dtype));

@@ -37,6 +37,7 @@ cc_library(
         "//loader/device:host_memory",
         "//loader/pipeline",
         "//loader/plan:spec",
+        "//loader/request",
     ],
 )
 

@@ -34,12 +34,9 @@ absl::StatusOr<std::shared_ptr<const Scan>> ScanOn(const Host& host,
                                                    const internal::LoadRecord& record,
                                                    Progress& progress) {
   if (host.earlier_scan.has_value()) return *host.earlier_scan;
-  const v1::LoadSpec& spec = record.request().spec();
-  WL_ASSIGN_OR_RETURN(Scan scan,
-                      ScanCheckpoint(*host.storage, host.CheckpointOf(record),
-                                     {.variant = spec.variant(),
-                                      .allow_trailing_bytes = spec.allow_trailing_bytes(),
-                                      .on_progress = [&] { ++progress.steps; }}));
+  ScanOptions options = ScanOptionsOf(record.request().spec());
+  options.on_progress = [&] { ++progress.steps; };
+  WL_ASSIGN_OR_RETURN(Scan scan, ScanCheckpoint(*host.storage, host.CheckpointOf(record), options));
   return std::make_shared<const Scan>(std::move(scan));
 }
 

@@ -1,7 +1,9 @@
 // From a path to a manifest: finds the checkpoint's files and reads their headers.
 #pragma once
 
+#include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,7 +16,10 @@ namespace weightlift {
 struct ScanOptions {
   // Such as "fp16", for NAME.fp16.safetensors. Empty for the plain weights.
   std::string variant;
+  // These three are as in v1::LoadSpec.
   bool allow_trailing_bytes = false;
+  bool allow_unversioned = false;
+  std::optional<uint32_t> files;
   // If set, called from any thread whenever a read has finished, as a sign of life.
   std::function<void()> on_progress;
 };

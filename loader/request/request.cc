@@ -13,23 +13,19 @@
 #include "loader/base/small_file.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
-#include "loader/checkpoint/scan.h"
 #include "loader/family/family.h"
 #include "loader/layout/rules.h"
 #include "loader/plan/spec.h"
 #include "loader/plan/strategy.h"
 
 namespace weightlift {
-namespace {
 
-absl::StatusOr<Scan> ScanFor(Storage& storage, const std::string& checkpoint,
-                             const v1::LoadSpec& spec) {
-  return ScanCheckpoint(
-      storage, checkpoint,
-      {.variant = spec.variant(), .allow_trailing_bytes = spec.allow_trailing_bytes()});
+ScanOptions ScanOptionsOf(const v1::LoadSpec& spec) {
+  return {.variant = spec.variant(),
+          .allow_trailing_bytes = spec.allow_trailing_bytes(),
+          .allow_unversioned = spec.allow_unversioned(),
+          .files = spec.has_files() ? std::optional(spec.files()) : std::nullopt};
 }
-
-}  // namespace
 
 absl::Status SetLayout(const std::string& layout, v1::LoadSpec& spec) {
   if (PresetLayout(layout).has_value() || layout == kFamilyPreset) {
@@ -71,7 +67,7 @@ absl::StatusOr<v1::Layout> FamilyRulesFor(Storage& storage, const std::string& c
 
 absl::StatusOr<std::string> EmitLayout(Storage& storage, const std::string& checkpoint,
                                        const v1::LoadSpec& spec) {
-  WL_ASSIGN_OR_RETURN(const Scan scan, ScanFor(storage, checkpoint, spec));
+  WL_ASSIGN_OR_RETURN(const Scan scan, ScanCheckpoint(storage, checkpoint, ScanOptionsOf(spec)));
   WL_ASSIGN_OR_RETURN(const v1::Layout family_rules,
                       FamilyRulesFor(storage, scan.checkpoint, spec, scan.manifest));
   WL_ASSIGN_OR_RETURN(const v1::Layout layout, LayoutOf(spec, family_rules));
@@ -83,7 +79,7 @@ absl::StatusOr<v1::Report> DryRun(Storage& storage, const std::string& checkpoin
   WL_RETURN_IF_ERROR(CheckSpec(spec));
   if (hosts == 0) return absl::InvalidArgumentError("a job has at least one host");
   WL_RETURN_IF_ERROR(CheckLimit("the job", hosts, kMaxHosts, "hosts"));
-  WL_ASSIGN_OR_RETURN(Scan scan, ScanFor(storage, checkpoint, spec));
+  WL_ASSIGN_OR_RETURN(Scan scan, ScanCheckpoint(storage, checkpoint, ScanOptionsOf(spec)));
   WL_ASSIGN_OR_RETURN(const v1::Layout family_rules,
                       FamilyRulesFor(storage, scan.checkpoint, spec, scan.manifest));
   WL_ASSIGN_OR_RETURN(const Plan plan,

@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "loader/base/status.h"
+#include "loader/checkpoint/scan.h"
 #include "loader/device/device_spec.h"
 #include "loader/plan/plan.h"
 #include "loader/storage/storage.h"
@@ -17,6 +18,8 @@ namespace weightlift {
 
 // `layout` is a preset's name, or the path of a rule file, which is read.
 absl::Status SetLayout(const std::string& layout, v1::LoadSpec& spec);
+
+ScanOptions ScanOptionsOf(const v1::LoadSpec& spec);
 
 // Looks at this machine's GPUs only where `devices` leaves their number open.
 absl::StatusOr<HostShape> ImagineHost(const DeviceSpec& devices);

@@ -1,6 +1,7 @@
 // What _engine offers for loads within this process.
 #include "loader/base/status.h"
 #include "loader/base/text.h"
+#include "loader/request/request.h"
 #include "python/engine/closable.h"
 #include "python/engine/local_load.h"
 #include "python/engine/tensor_stream.h"
@@ -13,17 +14,16 @@ using StreamObject = Boxed<Closable<TensorStream>>;
 
 PyObject* NewCheckpoint(PyObject* arguments) {
   std::string path;
-  ScanOptions options;
-  int allow_trailing_bytes = 0;
-  std::string dtype;
-  if (PyArg_ParseTuple(arguments, "O&O&pO&", PathArgument, &path, TextArgument, &options.variant,
-                       &allow_trailing_bytes, TextArgument, &dtype) == 0) {
+  std::string json;
+  if (PyArg_ParseTuple(arguments, "O&O&", PathArgument, &path, TextArgument, &json) == 0) {
     return nullptr;
   }
-  options.allow_trailing_bytes = allow_trailing_bytes != 0;
-  std::optional<LocalCheckpoint> checkpoint =
-      ResultOf([=](const std::stop_token&) { return LocalCheckpoint::Read(path, options, dtype); },
-               absl::ZeroDuration());
+  std::optional<LocalCheckpoint> checkpoint = ResultOf(
+      [=](const std::stop_token&) -> absl::StatusOr<LocalCheckpoint> {
+        WL_ASSIGN_OR_RETURN(auto spec, FromJson<v1::LoadSpec>(json));
+        return LocalCheckpoint::Read(path, std::move(spec));
+      },
+      absl::ZeroDuration());
   if (!checkpoint) return nullptr;
   return CheckpointObject::New(std::make_shared<const LocalCheckpoint>(*std::move(checkpoint)));
 }

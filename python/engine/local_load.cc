@@ -11,17 +11,11 @@
 #include "loader/device/device_spec.h"
 #include "loader/pipeline/pipeline.h"
 #include "loader/plan/spec.h"
+#include "loader/request/request.h"
 #include "loader/storage/address.h"
 
 namespace weightlift {
 namespace {
-
-v1::LoadSpec SpecOf(const LocalCheckpoint& checkpoint) {
-  v1::LoadSpec spec;
-  spec.set_checkpoint(Printable(checkpoint.scan->checkpoint));
-  spec.set_dtype(checkpoint.dtype);
-  return spec;
-}
 
 // Reads the files into `weights`, and gives the warnings.
 absl::StatusOr<std::vector<std::string>> FillWeights(LocalLoad& load, const Weights& weights,
@@ -42,18 +36,18 @@ absl::StatusOr<std::vector<std::string>> FillWeights(LocalLoad& load, const Weig
 
 }  // namespace
 
-absl::StatusOr<LocalCheckpoint> LocalCheckpoint::Read(const std::string& path,
-                                                      const ScanOptions& options,
-                                                      const std::string& dtype) {
+absl::StatusOr<LocalCheckpoint> LocalCheckpoint::Read(const std::string& path, v1::LoadSpec spec) {
   if (path.empty()) return absl::InvalidArgumentError("no checkpoint is named");
   std::shared_ptr<Storage> storage = NewAnyStorage(path);
-  WL_ASSIGN_OR_RETURN(Scan scan, ScanCheckpoint(*storage, WithoutSecrets(path), options));
+  WL_ASSIGN_OR_RETURN(Scan scan,
+                      ScanCheckpoint(*storage, WithoutSecrets(path), ScanOptionsOf(spec)));
+  spec.set_checkpoint(Printable(scan.checkpoint));
   LocalCheckpoint checkpoint{.storage = std::move(storage),
                              .scan = std::make_shared<const Scan>(std::move(scan)),
-                             .dtype = dtype};
-  if (dtype.empty()) return checkpoint;
+                             .spec = std::move(spec)};
+  if (checkpoint.spec.dtype().empty()) return checkpoint;
   WL_ASSIGN_OR_RETURN(const Plan plan,
-                      MakePlan(checkpoint.manifest(), SpecOf(checkpoint), {HostShape()}));
+                      MakePlan(checkpoint.manifest(), checkpoint.spec, {HostShape()}));
   for (uint32_t target = 0; target < plan.sharding().targets.size(); ++target) {
     checkpoint.cast_types.push_back(plan.CutOf(target).dtype);
   }
@@ -67,7 +61,7 @@ DType LocalCheckpoint::TypeOf(size_t tensor) const {
 absl::StatusOr<std::unique_ptr<LocalLoad>> LocalLoad::Prepare(const LocalCheckpoint& checkpoint,
                                                               const Options& options) {
   WL_ASSIGN_OR_RETURN(const std::vector<DeviceInfo> found, FindDevices(options.devices));
-  v1::LoadSpec spec = SpecOf(checkpoint);
+  v1::LoadSpec spec = checkpoint.spec;
   if (options.staging_bytes.has_value()) spec.set_staging_bytes(*options.staging_bytes);
   spec.set_alignment(options.alignment);
   const HostShape shape{.kind = found.front().kind, .devices = static_cast<uint32_t>(found.size())};

@@ -13,13 +13,13 @@
 #include "loader/checkpoint/scan.h"
 #include "loader/plan/host_plan.h"
 #include "python/engine/memory.h"
+#include "weightlift/v1/load.pb.h"
 
 namespace weightlift {
 
 struct LocalCheckpoint {
-  // `dtype` is as in v1::LoadSpec, and holds for every load of the result.
-  static absl::StatusOr<LocalCheckpoint> Read(const std::string& path, const ScanOptions& options,
-                                              const std::string& dtype);
+  // `spec` has no checkpoint and no layout. It holds for every load of the result.
+  static absl::StatusOr<LocalCheckpoint> Read(const std::string& path, v1::LoadSpec spec);
 
   std::shared_ptr<const Manifest> manifest() const { return {scan, &scan->manifest}; }
 
@@ -28,8 +28,8 @@ struct LocalCheckpoint {
 
   std::shared_ptr<Storage> storage;
   std::shared_ptr<const Scan> scan;
-  std::string dtype;
-  // By tensor. Empty with no `dtype`.
+  v1::LoadSpec spec;
+  // By tensor. Empty if the spec has no dtype.
   std::vector<DType> cast_types;
 };
 

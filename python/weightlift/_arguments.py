@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import re
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from weightlift import _engine
 
@@ -21,6 +21,29 @@ Device: TypeAlias = "str | int | torch.device | jax.Device"
 DType: TypeAlias = "str | torch.dtype | np.dtype[Any] | type"
 # Bytes, or such as "512M".
 Size: TypeAlias = "int | str"
+
+
+class Reading(NamedTuple):
+    """Which files make the checkpoint, and what a load accepts of them."""
+
+    variant: str | None = None
+    allow_trailing_bytes: bool = False
+    allow_unversioned: bool = False
+    allow_overflow: bool = False
+    files: int | None = None
+
+    def fields(self) -> dict[str, Any]:
+        """As those of a v1.LoadSpec."""
+        files = None if self.files is None else operator.index(self.files)
+        if files is not None and files < 1:
+            raise ValueError(f"files cannot be {files}")
+        return {
+            "variant": self.variant,
+            "allow_trailing_bytes": bool(self.allow_trailing_bytes),
+            "allow_unversioned": bool(self.allow_unversioned),
+            "allow_overflow": bool(self.allow_overflow),
+            "files": files,
+        }
 
 
 def size(value: Size | None) -> int | None:

@@ -46,12 +46,11 @@ class Buffer:
 class Checkpoint:
     """A checkpoint whose headers have been read. Host memory is aligned to `alignment`.
 
-    Unless `dtype` is empty, its tensors are listed and loaded as cast to that.
+    `spec` is a v1.LoadSpec with no checkpoint or layout. Its tensors are listed and loaded as
+    cast to the dtype of that.
     """
 
-    def __new__(
-        cls, path: str, variant: str, allow_trailing_bytes: bool, dtype: str, /
-    ) -> Checkpoint: ...
+    def __new__(cls, path: str, spec: str, /) -> Checkpoint: ...
     def contents(self) -> tuple[list[_Tensor], list[str]]:
         """The tensors in file order, and the warnings."""
 

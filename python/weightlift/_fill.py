@@ -6,7 +6,7 @@ import os
 import socket
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from weightlift import _arguments, _engine, _fill_kinds, _network
@@ -36,8 +36,7 @@ class Source:
     """A checkpoint, by this process's path to it, and how to read it."""
 
     path: str | os.PathLike[str]
-    variant: str | None = None
-    allow_trailing_bytes: bool = False
+    reading: _arguments.Reading = field(default_factory=_arguments.Reading)
     strategy: str = "auto"
     staging_bytes: int | str | None = None
 
@@ -63,9 +62,7 @@ def scan(group: Group, source: Source) -> Scan:
         if group.rank != rank:
             return None
         try:
-            headers = _engine.Checkpoint(
-                path, source.variant or "", source.allow_trailing_bytes, ""
-            )
+            headers = _engine.Checkpoint(path, json.dumps(source.reading.fields()))
         except FileNotFoundError as error:
             missing = str(error)
             return None
@@ -158,8 +155,7 @@ def _spec(source: Source) -> str:
     return json.dumps(
         {
             "checkpoint": os.fspath(source.path),
-            "variant": source.variant,
-            "allow_trailing_bytes": source.allow_trailing_bytes,
+            **source.reading.fields(),
             "strategy": source.strategy,
             "staging_bytes": _arguments.size(source.staging_bytes),
         }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import json
 import logging
 import os
 import warnings
@@ -12,7 +13,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 from weightlift import _arguments, _engine, _frameworks, _jax_pool, _torch_load
-from weightlift._arguments import Device, DType, Path, Size
+from weightlift._arguments import Device, DType, Path, Reading, Size
 from weightlift._frameworks import Framework
 
 _Tensors = list[tuple[str, str, tuple[int, ...]]]
@@ -27,6 +28,9 @@ def load(
     dtype: DType | None = None,
     variant: str | None = None,
     allow_trailing_bytes: bool = False,
+    allow_unversioned: bool = False,
+    allow_overflow: bool = False,
+    files: int | None = None,
     staging_bytes: Size | None = None,
 ) -> dict[str, Any]:
     """Every tensor of a checkpoint by name, in file order, as `safetensors.torch.load_file` has it.
@@ -43,6 +47,9 @@ def load(
             of quantised weights, stay as stored. Finite values that become infinite are a warning.
         variant: Such as "fp16", for NAME.fp16.safetensors.
         allow_trailing_bytes: Accept files that go on after their last tensor.
+        allow_unversioned: Accept a web server that gives no ETag or time for a file.
+        allow_overflow: Accept a cast that makes finite values infinite, with a warning.
+        files: How many weight files there are, where nothing else proves that none is missing.
         staging_bytes: The most host memory for blocks in flight, 256 MiB by default.
 
     Raises:
@@ -54,7 +61,8 @@ def load(
     """
     (target,), (convert,) = _targets([device], framework)
     staging = _arguments.size(staging_bytes)
-    checkpoint, tensors = _open(path, variant, allow_trailing_bytes, dtype, framework)
+    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files)
+    checkpoint, tensors = _open(path, reading, dtype, framework)
     if framework == "torch" and _torch_load.suits(target):
         loaded, remarks, fallbacks = _torch_load.load(checkpoint, tensors, target, staging)
     else:
@@ -78,6 +86,9 @@ def stream(
     dtype: DType | None = None,
     variant: str | None = None,
     allow_trailing_bytes: bool = False,
+    allow_unversioned: bool = False,
+    allow_overflow: bool = False,
+    files: int | None = None,
     staging_bytes: Size | None = None,
 ) -> Generator[tuple[str, Any], None, None]:
     """Yields (name, tensor) in file order, while the next `prefetch` tensors are on their way.
@@ -95,7 +106,8 @@ def stream(
     devices: Any = device if replicated else [device]
     targets, converters = _targets(devices, framework)
     staging = _arguments.size(staging_bytes)
-    checkpoint, tensors = _open(path, variant, allow_trailing_bytes, dtype, framework)
+    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files)
+    checkpoint, tensors = _open(path, reading, dtype, framework)
     with _explained(framework, targets, lambda: _most_bytes(tensors, prefetch + 1)):
         source = checkpoint.stream(targets, staging, _alignment(framework), prefetch)
 
@@ -127,10 +139,10 @@ def _targets(devices: Sequence[Device], framework: str) -> tuple[list[str], list
 
 
 def _open(
-    path: Path, variant: str | None, allow_trailing_bytes: bool, dtype: DType | None, framework: str
+    path: Path, reading: Reading, dtype: DType | None, framework: str
 ) -> tuple[_engine.Checkpoint, _Tensors]:
-    cast = _arguments.dtype_text(dtype)
-    checkpoint = _engine.Checkpoint(os.fspath(path), variant or "", allow_trailing_bytes, cast)
+    spec = reading.fields() | {"dtype": _arguments.dtype_text(dtype)}
+    checkpoint = _engine.Checkpoint(os.fspath(path), json.dumps(spec))
     tensors, remarks = checkpoint.contents()
     _warn(remarks, stacklevel=3)
     _frameworks.check(framework, tensors)

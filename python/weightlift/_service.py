@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from weightlift import _arguments, _engine
-from weightlift._arguments import DType, Path, Size
+from weightlift._arguments import DType, Path, Reading, Size
 
 Message: TypeAlias = dict[str, Any]
 # "replicate", "fsdp", "tp", the path of a rule file, or what such a file would hold.
@@ -34,6 +34,9 @@ def plan(
     strategy: str = "auto",
     variant: str | None = None,
     allow_trailing_bytes: bool = False,
+    allow_unversioned: bool = False,
+    allow_overflow: bool = False,
+    files: int | None = None,
     staging_bytes: Size | None = None,
     max_buffer_bytes: Size | None = None,
     alignment: int | None = None,
@@ -48,11 +51,12 @@ def plan(
         layout: "replicate", "fsdp", "tp", the path of a rule file, or its contents as a dict.
         mesh: Axes that all devices fill in row-major order, such as {"dp": 2, "tp": 4}.
         strategy: "auto", "local" or "exchange".
-        dtype, variant, allow_trailing_bytes, staging_bytes: As for `load`.
+        dtype, variant, the three allow_ options, files, staging_bytes: As for `load`.
         max_buffer_bytes: The largest single buffer on a device, 4 GiB by default.
         alignment: Of shards in host memory. JAX attaches without a copy only if it is 64 or more.
     """
-    spec = _spec(layout, mesh, dtype, strategy, variant, allow_trailing_bytes)
+    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files)
+    spec = _spec(layout, mesh, dtype, strategy, reading)
     spec |= _sizes(staging_bytes, max_buffer_bytes, alignment)
     report = _engine.plan(os.fspath(path), json.dumps(spec), hosts, devices or "")
     return _with_warnings(json.loads(report))
@@ -105,6 +109,9 @@ class Client:
         strategy: str = "auto",
         variant: str | None = None,
         allow_trailing_bytes: bool = False,
+        allow_unversioned: bool = False,
+        allow_overflow: bool = False,
+        files: int | None = None,
         staging_bytes: Size | None = None,
         max_buffer_bytes: Size | None = None,
         alignment: int | None = None,
@@ -114,7 +121,8 @@ class Client:
 
         With `devices`, such as "8xcuda", it is for imagined hosts, not for the registered workers.
         """
-        spec = _spec(layout, mesh, dtype, strategy, variant, allow_trailing_bytes)
+        reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files)
+        spec = _spec(layout, mesh, dtype, strategy, reading)
         spec |= _sizes(staging_bytes, max_buffer_bytes, alignment)
         request = _request(path, spec, hosts, workers, wait)
         if devices is not None:
@@ -135,6 +143,9 @@ class Client:
         strategy: str = "auto",
         variant: str | None = None,
         allow_trailing_bytes: bool = False,
+        allow_unversioned: bool = False,
+        allow_overflow: bool = False,
+        files: int | None = None,
         staging_bytes: Size | None = None,
         max_buffer_bytes: Size | None = None,
         alignment: int | None = None,
@@ -165,7 +176,8 @@ class Client:
             TimeoutError: Workers stayed missing, or one stalled.
             RuntimeError: The load was cancelled, or lost a worker.
         """
-        spec = _spec(layout, mesh, dtype, strategy, variant, allow_trailing_bytes)
+        reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files)
+        spec = _spec(layout, mesh, dtype, strategy, reading)
         spec |= _sizes(staging_bytes, max_buffer_bytes, alignment)
         request = _request(path, spec | {"digest": digest}, hosts, workers, wait)
         request["name"] = _engine.default_name(os.fspath(path)) if name is None else name
@@ -223,8 +235,7 @@ def _spec(
     mesh: Mesh | None,
     dtype: DType | None,
     strategy: str,
-    variant: str | None,
-    allow_trailing_bytes: bool,
+    reading: Reading,
 ) -> Message:
     if isinstance(layout, Mapping):
         spec: Message = json.loads(_engine.layout(json.dumps(dict(layout)), True))
@@ -236,8 +247,7 @@ def _spec(
         "mesh": mesh,
         "dtype": _arguments.dtype_text(dtype),
         "strategy": strategy,
-        "variant": variant,
-        "allow_trailing_bytes": bool(allow_trailing_bytes),
+        **reading.fields(),
     }
 
 

@@ -17,6 +17,7 @@ from weightlift import (
     _jax_pool,
     _jax_resident,
 )
+from weightlift._arguments import Reading
 
 if TYPE_CHECKING:
     from weightlift import Attachment
@@ -31,6 +32,9 @@ def load(
     names: Mapping[str, str] | Callable[[str], str] | None = None,
     variant: str | None = None,
     allow_trailing_bytes: bool = False,
+    allow_unversioned: bool = False,
+    allow_overflow: bool = False,
+    files: int | None = None,
     strategy: str = "auto",
     staging_bytes: int | str | None = None,
     wait: float = 300,
@@ -49,7 +53,8 @@ def load(
     """
     entries, structure = jax.tree_util.tree_flatten_with_path(abstract_tree)
     group = _jax_group.owners(_jax_leaves.mesh_devices(value for _, value in entries), wait)
-    source = _fill.Source(path, variant, allow_trailing_bytes, strategy, staging_bytes)
+    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files)
+    source = _fill.Source(path, reading, strategy, staging_bytes)
     with _interrupts.deferred(group.size):
         _group.meet(group)
         scan = _fill.scan(group, source)

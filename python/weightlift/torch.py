@@ -16,6 +16,7 @@ from weightlift import (
     _torch_targets,
     _torch_writes,
 )
+from weightlift._arguments import Reading
 from weightlift._torch_meta import Init
 from weightlift._torch_targets import Names
 
@@ -56,6 +57,9 @@ def load_into(
     init: Init | None = None,
     variant: str | None = None,
     allow_trailing_bytes: bool = False,
+    allow_unversioned: bool = False,
+    allow_overflow: bool = False,
+    files: int | None = None,
     strategy: str = "auto",
     staging_bytes: int | str | None = None,
 ) -> Loaded:
@@ -77,10 +81,12 @@ def load_into(
             there are any, else on torch's default device.
         init: Called as `init(name, tensor)` for each meta tensor that the checkpoint does not
             fill. It writes into `tensor` or returns the values; doing neither is an error.
-        variant, allow_trailing_bytes, strategy, staging_bytes: As the flags of `weightlift load`.
+        variant, the three allow_ options, files, strategy, staging_bytes: As the flags of
+            `weightlift load`.
     """
     ranks = _group.Alone() if group is None else _torch_group.OfProcesses(group)
-    source = _fill.Source(path, variant, allow_trailing_bytes, strategy, staging_bytes)
+    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files)
+    source = _fill.Source(path, reading, strategy, staging_bytes)
     writes = _torch_writes.Writes()
 
     def validate() -> tuple[_torch_targets.Match, _torch_meta.Materialiser]:
