@@ -54,7 +54,8 @@ CLI::Option* AddLoadFlags(CLI::App& app, Flags& flags) {
       ->option_text("AXES");
   app.add_option(
          "--dtype", flags.dtype,
-         "Cast to f32, f16 or bf16. Integers, quantised weights and their scales stay as they are")
+         "Cast to f32, f16 or bf16. Integers, quantised weights, their scales, and F32 tensors "
+         "whose precision matters stay as they are")
       ->option_text("DTYPE");
   app.add_flag("--allow-overflow", flags.allow_overflow,
                "Accept a cast that makes finite values infinite");

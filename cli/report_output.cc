@@ -11,6 +11,7 @@
 #include "cli/console.h"
 #include "cli/table.h"
 #include "loader/base/text.h"
+#include "loader/checkpoint/messages.h"
 #include "loader/request/request.h"
 
 namespace weightlift {
@@ -100,6 +101,11 @@ void PrintSummary(const v1::Report& report, bool loaded) {
                      Count(devices, "device"), " of ", Count(report.hosts_size(), "host"),
                      ", mesh ", Printable(report.mesh()),
                      loaded ? absl::StrFormat(", in %.2f s", report.seconds()) : "", ".\n"));
+  if (const auto& kept = report.kept_f32_tensors(); !kept.empty()) {
+    Print(absl::StrCat(
+        "Left in F32 for their precision: ", QuoteSome(std::vector(kept.begin(), kept.end())),
+        ". A rule's dtype overrides that.\n"));
+  }
   if (scratch > 0 && !loaded) {
     Print(absl::StrCat("Casts would take up to ", FormatBytes(scratch),
                        " more of a GPU while they run.\n"));

@@ -170,6 +170,7 @@ void Load::TakeScanned(const internal::WorkerMessage::Scanned& scanned, absl::Ti
 absl::Status Load::PlanFrom(const internal::WorkerMessage::Scanned& scanned) {
   record_.set_fingerprint(scanned.fingerprint());
   *record_.mutable_family_rules() = scanned.family_rules();
+  *record_.mutable_keep_f32() = scanned.keep_f32();
   record_.set_pinned_checkpoint(scanned.pinned_checkpoint());
   for (const std::string& worker : record_.workers()) {
     const auto& devices = fleet_.Find(worker)->state.devices();
@@ -179,9 +180,10 @@ absl::Status Load::PlanFrom(const internal::WorkerMessage::Scanned& scanned) {
   }
 
   WL_ASSIGN_OR_RETURN(auto manifest, SharedManifest(scanned.manifest()));
-  WL_ASSIGN_OR_RETURN(Plan plan, imagined_.empty() ? PlanOfRecord(manifest, record_)
-                                                   : MakePlan(manifest, request().spec(), imagined_,
-                                                              {}, record_.family_rules()));
+  WL_ASSIGN_OR_RETURN(Plan plan, imagined_.empty()
+                                     ? PlanOfRecord(manifest, record_)
+                                     : MakePlan(manifest, request().spec(), imagined_,
+                                                OptionsOf(record_), record_.family_rules()));
   WL_ASSIGN_OR_RETURN(report_,
                       MeasurePlan(plan, {scanned.warnings().begin(), scanned.warnings().end()}));
   for (uint32_t host = 0; host < seats_.size() && imagined_.empty(); ++host) {

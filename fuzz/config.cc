@@ -22,6 +22,11 @@ struct TinyModel {
 TinyModel ModelOf(std::string_view settings, std::vector<TensorSpec> layer,
                   std::string_view prefix = "model.layers.0.") {
   for (TensorSpec& tensor : layer) tensor.name = absl::StrCat(prefix, tensor.name);
+  const bool gpt2 = prefix == "h.0.";
+  const std::string_view outer = prefix.substr(0, gpt2 ? 0 : prefix.find("layers"));
+  layer.push_back({absl::StrCat(outer, gpt2 ? "wte" : "embed_tokens", ".weight"), {10, 64}});
+  layer.push_back({absl::StrCat(outer, gpt2 ? "ln_f" : "norm", ".weight"), {64}});
+  if (gpt2) layer.push_back({"wpe.weight", {8, 64}});
   layer.push_back({"lm_head.weight", {10, 64}});
   return {absl::StrCat("{", settings, "}"), std::make_shared<const Manifest>(ManifestOf(layer))};
 }

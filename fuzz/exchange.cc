@@ -114,6 +114,7 @@ class Receiver {
     spec.set_checkpoint("model");
     spec.set_mesh("a=3,b=2");
     spec.set_dtype(dtype);
+    spec.set_allow_overflow(true);
     *spec.mutable_rules() =
         ParseLayout(absl::StrCat(R"({"rules":[{"match":".*","split":[)", splits, "]}]}")).value();
     return MakePlan(manifest, spec, std::vector<HostShape>(3, {.devices = 2}),

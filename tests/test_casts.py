@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import weightlift
-from tests.support import checkpoints
+from tests.support import checkpoints, command
 from tests.support.casts import (
     CASTS,
     TORCH,
@@ -18,7 +18,7 @@ from tests.support.casts import (
     write_values,
 )
 from tests.support.checkpoints import Tensor, split, write_file, write_folder, write_layout
-from tests.support.command import devices_of, load, plan, total
+from tests.support.command import devices_of, plan, total
 from tests.support.oracle import FSDP, REPLICATE, assert_shards, mesh_flag, reported_shards
 from tests.support.python_package import bytes_of
 
@@ -57,6 +57,11 @@ def wide(tmp_path):
     return remove_nans(write_folder(tmp_path / "wide", tensors, files=2))
 
 
+def load(*args, **how):
+    """Random bits overflow."""
+    return command.load(*args, "--allow-overflow", **how)
+
+
 def types_of(report):
     return {shard["name"]: shard["dtype"] for shard in report["shards"]}
 
@@ -84,7 +89,7 @@ def test_nan_stays_nan_in_resident_weights(values, cluster, tmp_path):
     path = write_values(tmp_path / "f", values, misalignment=1)
     workers = cluster.add_workers(2)
     for dtype in CASTS:
-        flags = ["--hosts=2", "--name", dtype, "--dtype", dtype, *EXCHANGE]
+        flags = ["--hosts=2", "--name", dtype, "--dtype", dtype, "--allow-overflow", *EXCHANGE]
         cluster.cli("load", path, *flags).succeeded()
         for worker in workers:
             with weightlift.attach(dtype, socket=worker.socket) as weights:
@@ -118,7 +123,7 @@ def test_only_an_unaligned_cast_needs_more_than_the_least_staging(mixed, wide):
 @pytest.mark.parametrize("dtype", CASTS)
 def test_exchanged(cluster, mixed, tmp_path, transport, dtype):
     flags = ["--dtype", dtype, "--staging-bytes=32K", "--layout", write_layout(tmp_path, STRIDED)]
-    flags += [*EXCHANGE, "--mesh=tp=3,dp=2"]
+    flags += [*EXCHANGE, "--mesh=tp=3,dp=2", "--allow-overflow"]
     if transport == "mpi":
         report = load(mixed, *flags, devices="2xcpu", ranks=3).report()
     else:
@@ -180,7 +185,7 @@ def test_resident_weights_lend_what_gives_the_same_bits(
         mesh = {layout if isinstance(layout, str) else "tp": 2 * len(workers)}
         named = layout if isinstance(layout, str) else write_layout(tmp_path, layout)
         flags = ["--name", name, "--workers", ",".join(workers), "--layout", named, mesh_flag(mesh)]
-        flags += ["--dtype", dtype] if dtype else []
+        flags += ["--dtype", dtype, "--allow-overflow"] if dtype else []
         report = cluster.cli("load", wide, "--json", "--digest", *flags).report()
         assert_shards(report, wide, layout, mesh, dtype)
         return report
@@ -198,9 +203,10 @@ def test_resident_weights_lend_what_gives_the_same_bits(
 def test_weights_cast_from_16_bits_spoil_no_later_load(cluster, tmp_path, stored, old):
     path = remove_nans(write_file(tmp_path / "f", [Tensor("w", stored, (512, 1024))]))
     cluster.add_workers(2)
-    cluster.api.load("old", path, {"dtype": old}, workers=["node0"])
+    cluster.api.load("old", path, {"dtype": old, "allow_overflow": True}, workers=["node0"])
     for dtype in CASTS:
         flags = ["--name=new", "--workers=node1", "--dtype", dtype, "--digest", "--json"]
+        flags.append("--allow-overflow")
         assert_shards(cluster.cli("load", path, *flags).report(), path, dtype=dtype)
         cluster.api.unload("new")
 
@@ -209,7 +215,9 @@ def test_weights_cast_from_16_bits_spoil_no_later_load(cluster, tmp_path, stored
     ("devices", "ranks", "flags"), [("cpu", None, []), ("1xcuda", None, []), ("cpu", 2, EXCHANGE)]
 )
 @pytest.mark.parametrize("source", [torch.float32, torch.bfloat16])
-def test_overflow_is_warned_of_once(tmp_path, stand_in, source, devices, ranks, flags):
+def test_overflow_is_refused_or_else_warned_of_once(
+    tmp_path, stand_in, source, devices, ranks, flags
+):
     # Neither what was infinite or NaN already counts, nor what rounds down to the largest F16.
     tame = torch.tensor(
         [float("inf"), float("-inf"), float("nan"), 65519.0 if source == torch.float32 else 65280.0]
@@ -218,12 +226,33 @@ def test_overflow_is_warned_of_once(tmp_path, stand_in, source, devices, ranks, 
     wild[-1] = -65536.0
     for tensors in {"tame": tame}, {"tame": tame, "wild": wild}:
         path = write_values(tmp_path / "f", {k: v.to(source) for k, v in tensors.items()})
-        result = load(path, "--dtype=f16", *flags, devices=devices, ranks=ranks, env=stand_in.env())
+        how = {"devices": devices, "ranks": ranks, "env": stand_in.env()}
+        result = command.load(path, "--dtype=f16", *flags, **how)
+        if "wild" in tensors:
+            result.refused("'wild'", "infinite", "--allow-overflow")
+            result = load(path, "--dtype=f16", *flags, **how)
         warnings = result.messages("warning")
         assert overflow_warnings(result.report()) == warnings
         assert ["wild" in text and "tame" not in text for text in warnings] == [True] * (
             "wild" in tensors
         )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["local", "exchange", "lent"])
+def test_an_overflow_leaves_the_resident_version(cluster, tmp_path, strategy):
+    good, wild = torch.ones(1 << 20), torch.ones(1 << 20)
+    wild[-1] = 1e6
+    paths = [write_values(tmp_path / name, {"w": w}) for name, w in [("a", good), ("b", wild)]]
+    workers = cluster.add_workers(3)
+    if strategy == "lent":
+        cluster.api.load("source", paths[1], workers=["node2"])
+    flags = ["--name=m", "--hosts=2", "--dtype=f16", "--strategy", strategy.replace("lent", "auto")]
+    cluster.cli("load", paths[0], *flags).succeeded()
+    cluster.cli("load", paths[1], *flags).refused("'w'", "--allow-overflow")
+    for worker in workers[:2]:
+        with weightlift.attach("m", socket=worker.socket, version=0) as weights:
+            assert torch.equal(weights["w"], good.half())
 
 
 def test_what_the_overall_flag_leaves_alone(tmp_path):

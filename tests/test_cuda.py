@@ -83,7 +83,7 @@ def floats(tmp_path):
 @pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
 def test_casts_give_the_bits_and_the_warning_of_the_cpu(floats, stand_in, tmp_path, dtype):
     layout = write_layout(tmp_path, [split(".*", 1, "tp")])
-    flags = ["--dtype", dtype, "--layout", layout, "--mesh", "tp=2"]
+    flags = ["--dtype", dtype, "--layout", layout, "--mesh", "tp=2", "--allow-overflow"]
     expected = load(floats, *flags, devices="2xcpu").report()["shards"]
     result = load(floats, *flags, devices="2xcuda", env=stand_in.env())
     assert result.report()["shards"] == expected

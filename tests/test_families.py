@@ -71,7 +71,7 @@ def test_heads_that_do_not_divide(tmp_path, heads, kv_heads, tp):
     [
         ({"tie_word_embeddings": True}, False, {0, 2}),
         ({"tie_word_embeddings": True}, True, {0}),
-        ({}, False, {0}),
+        ({"architectures": ["LlamaModel"]}, False, {0}),
         ({"model_type": "gemma2", "head_dim": 8}, False, {0, 2}),
     ],
 )
@@ -102,6 +102,35 @@ def test_a_checkpoint_that_lacks_what_its_config_promises(tmp_path, lost, mentio
     plan_tp(tmp_path).refused(mention)
 
 
+@pytest.mark.parametrize("architectures", [["LlamaForCausalLM"], None])
+@pytest.mark.parametrize(
+    ("lost", "mention"),
+    [
+        ("lm_head", "'lm_head.weight'"),
+        ("embed_tokens", "'embed_tokens.weight'"),
+        ("model.norm", "'norm.weight'"),
+        ("layers.1.input_layernorm", "'model.layers.1' lacks the input_layernorm"),
+        ("layers.0.mlp", "'model.layers.0' lacks the mlp"),
+        ("layers.1.self_attn", "'model.layers.1' lacks the attention"),
+    ],
+)
+def test_a_causal_model_that_lacks_a_module(tmp_path, architectures, lost, mention):
+    tensors = [t for t in llama_tensors() if lost not in t.name]
+    write_model(tmp_path, LLAMA | {"architectures": architectures}, tensors)
+    plan_tp(tmp_path).refused(mention)
+
+
+def test_a_model_that_has_a_class_is_more_than_its_layers(tmp_path):
+    config = DEEPSEEK | {"architectures": ["DeepseekV3ForCausalLM"], "tie_word_embeddings": True}
+    plan_tp(write_model(tmp_path, config, expert_tensors(2))).refused("embed_tokens")
+
+
+@pytest.mark.parametrize("architectures", [["LlamaForSequenceClassification"], None])
+def test_a_classifier_needs_no_output_head(tmp_path, architectures):
+    tensors = [*llama_tensors(head=False), Tensor("score.weight", "F32", (2, 64))]
+    plan_tp(write_model(tmp_path, LLAMA | {"architectures": architectures}, tensors)).succeeded()
+
+
 def test_block_quantised_weights_without_their_scales(tmp_path):
     quantised = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
     tensors = [dataclasses.replace(t, dtype="F8_E4M3") for t in expert_tensors(2)]
@@ -110,7 +139,8 @@ def test_block_quantised_weights_without_their_scales(tmp_path):
 
 
 def test_a_model_saved_without_its_head_and_prefix(tmp_path):
-    write_model(tmp_path, LLAMA, renamed(llama_tensors(head=False), "model.", ""))
+    config = LLAMA | {"architectures": ["LlamaForCausalLM"]}  # As embedding models have it.
+    write_model(tmp_path, config, renamed(llama_tensors(head=False), "model.", ""))
     found = holders(load_tp(tmp_path, "pp=2,tp=2", 4).report())
     assert found["layers.1.mlp.down_proj.weight"] == {2: [64, 48], 3: [64, 48]}
     assert found["embed_tokens.weight"] == {0: [51, 64], 1: [50, 64]}
@@ -277,7 +307,8 @@ def fields_of(data, named=False):
 def test_the_manual_covers_the_data_files():
     """This also catches a misspelt field, which would have no effect."""
     manual, folder = (ROOT / "docs/families.md").read_text(), ROOT / "loader/family"
-    words = fields_of([json.loads(file.read_text()) for file in folder.glob("*/*.json")])
+    files = [file for file in folder.glob("*/*.json") if file.parent.name != "precision"]
+    words = fields_of([json.loads(file.read_text()) for file in files])
     words |= {file.stem for kind in ("families", "formats") for file in folder.glob(f"{kind}/*")}
     assert {"llama", "awq", "whole_if"} <= words
     assert [word for word in words if f"`{word}`" not in manual] == []

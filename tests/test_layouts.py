@@ -38,7 +38,7 @@ def test_fsdp_replicates_over_other_axes(model, mesh):
 
 def test_the_first_rule_that_matches_the_whole_name_wins(weights, tmp_path):
     rules = [
-        {"match": "fiv", "skip": True},
+        {"match": "fiv", "skip": True, "optional": True},
         split("ten", 0, "x"),
         {"match": "t.*|n.*", "skip": True},
     ]
@@ -56,12 +56,14 @@ def test_skipped_tensors_are_not_read(large_file, tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [None, 2])
-def test_a_rule_that_matches_nothing_is_warned_of_once(weights, tmp_path, ranks):
-    layout = write_layout(tmp_path, [split("ten", 0, "x"), split("elevn", 0, "x")])
-    result = load(weights, "--layout", layout, devices="2xcpu", ranks=ranks)
-    (warning,) = result.messages("warning")
-    assert "elevn" in warning
-    assert result.report()["warnings"] == [warning]
+def test_a_rule_that_matches_nothing_is_refused_unless_optional(weights, tmp_path, ranks):
+    rules = [split("ten", 0, "x"), split("elevn", 0, "x")]
+    layout = write_layout(tmp_path, rules)
+    load(weights, "--layout", layout, devices="2xcpu", ranks=ranks).refused("elevn", '"optional"')
+    layout = write_layout(tmp_path, [rules[0], rules[1] | {"optional": True}])
+    report = load(weights, "--layout", layout, devices="2xcpu", ranks=ranks).report()
+    assert_shards(report, weights, rules, {"x": 2 * (ranks or 1)})
+    assert report["warnings"] == []
 
 
 BAD_RULES = {

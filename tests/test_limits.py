@@ -111,7 +111,9 @@ class Inputs:
         return self.layout_text("{}".ljust(n))
 
     def rules(self, n):
-        return self.layout([{"match": rf"model\.layers\.{i}\.mlp\..*"} for i in range(n)])
+        return self.layout(
+            [{"match": rf"model\.layers\.{i}\.mlp\..*", "optional": True} for i in range(n)]
+        )
 
     def segments(self, n):
         return self.layout([split(".*", 0, "tp", segments=[4] + [0] * (n - 1))])
@@ -197,7 +199,7 @@ def test_a_million_levels_or_dimensions(tmp_path):
 
 def test_a_large_rule(tmp_path):
     inputs, limit = Inputs(tmp_path), LIMITS["bytes of a rule"]
-    planned(*inputs.layout([{"match": "w" * (limit - 4)}])).succeeded()
+    planned(*inputs.layout([{"match": "w" * (limit - 6), "optional": True}])).succeeded()
     refuses("bytes of a rule", "bytes", *inputs.layout([{"match": "w" * (limit - 3)}]))
 
 

@@ -66,7 +66,10 @@ def test_inspect(odd):
 
 @pytest.mark.parametrize("ranks", [None, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_load_with_its_report_log_and_trace(odd, tmp_path, ranks):
-    layout = write_layout(tmp_path, [split("t.*", 0, f"x{ODD}"), {"match": f"\\Q{ODD}"}])
+    rules = [split("t.*", 0, f"x{ODD}") | {"warn_over_bytes": 0}]
+    idle = write_layout(tmp_path, [*rules, {"match": f"\\Q{ODD}"}])
+    checked(load(odd, "--layout", idle)).refused(SHOWN)
+    layout = write_layout(tmp_path, rules)
     trace = tmp_path / f"trace{ODD}"
     flags = ["--layout", layout, "--mesh", f"x{ODD}={ranks or 1}", "--trace", trace]
     result = checked(load(odd, *flags, "--log-format=json", ranks=ranks))

@@ -162,9 +162,15 @@ def check_random_load(seed, ranks, folder, stand_in, strategy="auto"):
         checkpoints.make_cold(path)
 
     devices, env = f"{per_host}x{kind}", stand_in.env(devices=hosts * per_host)
+    whole = oracle.whole_tensors(model, layout, cast)
+    if any(tensor.overflowed for tensor in whole.values()):
+        load(model, *flags, devices=devices, ranks=ranks, env=env).refused("--allow-overflow")
+        if kind == "cuda":
+            stand_in.assert_used_correctly()
+            stand_in.clear_log()
+        flags.append("--allow-overflow")
     report = load(model, *flags, devices=devices, ranks=ranks, env=env).report()
 
-    whole = oracle.whole_tensors(model, layout, cast)
     expected = oracle.shards_of(whole, mesh)
     assert oracle.reported_shards(report) == expected
     assert len(overflow_warnings(report)) == any(tensor.overflowed for tensor in whole.values())
@@ -229,6 +235,7 @@ def random_reloads(seed, cluster, folder):
         flags = [f"--name={name}", f"--workers={workers}", oracle.mesh_flag(mesh)]
         flags += [f"--layout={named}", f"--staging-bytes={rng.choice(['32K', '1M', '256M'])}"]
         flags += [f"--dtype={dtype}"] if dtype else []
+        flags.append("--allow-overflow")
         report = cluster.cli("load", model, "--digest", "--json", *flags).report()
         assert oracle.reported_shards(report) == oracle.expected_shards(model, own, mesh, dtype), (
             seed

@@ -53,7 +53,7 @@ WAYS = [weightlift.load, streamed, filled]
 )
 def test_every_pattern(values, tmp_path, way, dtype, misalignment, staging, prepare):
     prepare(path := write_values(tmp_path / "f", values, misalignment))
-    loaded = way(path, dtype=dtype, staging_bytes=staging)
+    loaded = way(path, dtype=dtype, staging_bytes=staging, allow_overflow=True)
     for name, tensor in values.items():
         assert (loaded[name].dtype, loaded[name].shape) == (TORCH[dtype.upper()], tensor.shape)
         assert_cast(bytes_of(loaded[name]), tensor, loaded[name].dtype)
@@ -88,7 +88,7 @@ def test_integers_and_quantised_weights_stay(tmp_path, way):
         Tensor("up.weight_scale_inv", "F32", (1, 1)),
         Tensor("step", "I64", ()),
     ]
-    path = write_file(tmp_path / "f", [*kept, Tensor("empty", "F32", (0, 3))])
+    path = write_file(tmp_path / "f", [*kept, Tensor("empty", "F16", (0, 3))])
     loaded = way(path, dtype="bf16")
     assert [t.dtype for t in loaded.values()] == [
         torch.float8_e4m3fn,
@@ -100,11 +100,13 @@ def test_integers_and_quantised_weights_stay(tmp_path, way):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_overflow_is_a_warning_at_the_callers_line(tmp_path, way):
+def test_overflow_is_an_error_or_else_a_warning_at_the_callers_line(tmp_path, way):
     tensors = {"wild": torch.tensor([1, 65520.0]), "tame": torch.tensor([65519.0, float("inf")])}
     path = write_values(tmp_path / "f", tensors)
-    with pytest.warns(UserWarning, match="infinite") as caught:
+    with pytest.raises(ValueError, match=r"'wild' infinite.*allow_overflow=True"):
         way(path, dtype="f16")
+    with pytest.warns(UserWarning, match="infinite") as caught:
+        way(path, dtype="f16", allow_overflow=True)
     assert [("wild" in str(w.message), "tame" in str(w.message), w.filename) for w in caught] == [
         (True, False, __file__)
     ]
@@ -167,8 +169,10 @@ def test_plan_and_a_client_cast_and_know_the_family(cluster, tmp_path):
 
     workers = cluster.add_workers(2, devices="4xcpu")
     client = weightlift.Client(cluster.address)
+    with pytest.raises(ValueError, match="infinite"):
+        client.load(model, "refused", 2, **options)
     with pytest.warns(UserWarning, match="infinite"):
-        loaded = client.load(model, "m", 2, **options)
+        loaded = client.load(model, "m", 2, allow_overflow=True, **options)
     for report in client.plan(model, 2, **options), loaded:
         for ours, theirs in zip(*map(command.devices_of, (report, planned)), strict=True):
             assert ours["weight_bytes"] == theirs["weight_bytes"]

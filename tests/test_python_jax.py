@@ -166,7 +166,7 @@ def casts_to_each_leafs_type(folder):
         for dtype, spec in [("float16", [None, "x"]), ("bfloat16", []), ("float32", [])]
     }
     with pytest.warns(UserWarning, match="infinite") as caught:
-        loaded = weightlift.jax.load(path, tree, names=lambda _: "w")
+        loaded = weightlift.jax.load(path, tree, names=lambda _: "w", allow_overflow=True)
     assert [warning.filename for warning in caught] == [__file__]
     for dtype, leaf in tree.items():
         with np.errstate(over="ignore"):

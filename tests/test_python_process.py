@@ -165,12 +165,13 @@ def test_fork_and_exit_with_live_tensors_and_streams(large_file):
 def test_loading_and_streaming_onto_gpus(model, stand_in, dtype):
     code = """
         import os
-        checkpoint = _engine.Checkpoint(sys.argv[1], '{"dtype": "%s"}' % sys.argv[2])
+        spec = '{"dtype": "%s", "allow_overflow": true}' % sys.argv[2]
+        checkpoint = _engine.Checkpoint(sys.argv[1], spec)
         names = [name for name, _, _ in checkpoint.contents()[0]]
         loaded, remarks, _ = checkpoint.load("cuda:1", None, 1)
         stream = checkpoint.stream(["cuda:2", "cuda:0"], 65536, 1, 2)
         streamed, own_remarks = zip(*[stream.next() for _ in names])
-        assert (len(remarks), sum(map(len, own_remarks))) == ((1, 2) if sys.argv[2] else (0, 0))
+        assert (len(remarks), sum(map(len, own_remarks))) == ((1, 1) if sys.argv[2] else (0, 0))
         stream.close()
         if os.fork() == 0:
             del loaded, streamed

@@ -107,11 +107,11 @@ def test_each_tensor_is_an_allocation_of_torchs(tmp_path, request, dtype):
         if bits != 6 and (shape or bits >= 8)
     ]
     path = write_file(tmp_path / "all.safetensors", tensors, misalignment=3)
-    in_one_region = weightlift.load(path, dtype=dtype)
+    in_one_region = weightlift.load(path, allow_overflow=True, dtype=dtype)
     request.getfixturevalue("host_as_gpu")
     torch.use_deterministic_algorithms(True)  # Then torch.empty() writes, and takes fewer types.
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
-    loaded = weightlift.load(path, dtype=dtype, staging_bytes="32K")
+    loaded = weightlift.load(path, allow_overflow=True, dtype=dtype, staging_bytes="32K")
     assert [(name, t.dtype, t.shape) for name, t in loaded.items()] == [
         (name, t.dtype, t.shape) for name, t in in_one_region.items()
     ]
@@ -122,9 +122,9 @@ def test_each_tensor_is_an_allocation_of_torchs(tmp_path, request, dtype):
 
 
 @pytest.mark.usefixtures("host_as_gpu")
-def test_an_overflow_is_a_warning_that_points_at_the_caller(model):
+def test_an_allowed_overflow_is_a_warning_that_points_at_the_caller(model):
     with pytest.warns(UserWarning, match="made finite values infinite") as caught:
-        weightlift.load(model, dtype="f16")
+        weightlift.load(model, dtype="f16", allow_overflow=True)
     assert [warning.filename for warning in caught] == [__file__]
 
 
@@ -142,8 +142,9 @@ def test_a_gpu_is_filled_after_the_work_that_is_queued(model, stand_in, dtype):
     code = """
         import logging
         logging.basicConfig(level="INFO", format="%(message)s")
+        options = {"dtype": sys.argv[2] or None, "allow_overflow": True}
         with warnings.catch_warnings(record=True) as caught:
-            loaded = weightlift.load(sys.argv[1], "cuda:1", dtype=sys.argv[2] or None)
+            loaded = weightlift.load(sys.argv[1], "cuda:1", **options)
         assert len(caught) == bool(sys.argv[2])
         assert [event.polls for event in queued] == [3]
         assert (modes, capture_mode()) == ({2}, 0)
@@ -171,7 +172,7 @@ def test_cached_blocks_are_room_and_a_load_that_does_not_fit_leaves_nothing(tmp_
         fill_the_cache()
         assert len(weightlift.load(sys.argv[1], "cuda:0")) == 2
         fill_the_cache()
-        assert len(weightlift.load(sys.argv[1], "cuda:0", dtype="f16", staging_bytes="32K")) == 2
+        assert len(weightlift.load(sys.argv[1], "cuda:0", dtype="f32", staging_bytes="32K")) == 2
         for path, gpu in (sys.argv[2], "cuda:0"), (sys.argv[1], "cuda:4"):
             try:
                 weightlift.load(path, gpu)

@@ -256,8 +256,10 @@ def cast_on_each_rank(path, strategy):
         "q": distribute_tensor(torch.zeros(256, 512, dtype=torch.half), mesh_of(4), [Shard(1)]),
         "k": torch.zeros(64, 512, dtype=own_type),
     }
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with pytest.raises(ValueError, match="infinite"):
         load_into(state, path, dist.group.WORLD, strategy=strategy)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        load_into(state, path, dist.group.WORLD, strategy=strategy, allow_overflow=True)
     assert torch.equal(state["q"].full_tensor(), stored["q"].half())
     assert torch.equal(state["k"], stored["k"].to(own_type))
     return sum("infinite" in str(warning.message) for warning in caught)

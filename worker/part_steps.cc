@@ -10,6 +10,7 @@
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/checkpoint/scan.h"
+#include "loader/family/precision.h"
 #include "loader/pipeline/digest.h"
 #include "loader/plan/spec.h"
 #include "loader/request/request.h"
@@ -107,6 +108,10 @@ absl::Status Part::Scan(const internal::LoadRecord& record) {
     const weightlift::Scan* found = outcome->get();
     WL_ASSIGN_OR_RETURN(*scanned.mutable_family_rules(),
                         FamilyRulesFor(*host_.storage, found->checkpoint, spec, found->manifest));
+    WL_ASSIGN_OR_RETURN(
+        const std::vector<std::string> keep_f32,
+        NamesKeptInF32(*host_.storage, found->checkpoint, found->manifest, spec.dtype()));
+    scanned.mutable_keep_f32()->Assign(keep_f32.begin(), keep_f32.end());
     if (host_.CheckpointOf(record) == spec.checkpoint() && found->checkpoint != spec.checkpoint()) {
       scanned.set_pinned_checkpoint(found->checkpoint);
     }

@@ -28,6 +28,8 @@ cc_library(
     srcs = [
         "catalogue.cc",
         "catalogue.h",
+        "config_file.cc",
+        "config_file.h",
         "config_reader.cc",
         "config_reader.h",
         "coverage.cc",
@@ -35,8 +37,12 @@ cc_library(
         "drafts.cc",
         "drafts.h",
         "family.cc",
+        "precision.cc",
     ],
-    hdrs = ["family.h"],
+    hdrs = [
+        "family.h",
+        "precision.h",
+    ],
     textual_hdrs = ["data_files.h"],
     visibility = ["//loader:users"],
     deps = [

@@ -97,4 +97,6 @@ absl::StatusOr<JsonTree> FindWeightFormat(const JsonTree& quantization) {
   return format;
 }
 
+JsonTree KeepF32Table() { return LoadDataFile("keep_f32"); }
+
 }  // namespace weightlift

@@ -15,4 +15,7 @@ absl::StatusOr<JsonTree> FindFamily(const JsonTree& config);
 // other settings there. For null, the format of a model that is not quantised.
 absl::StatusOr<JsonTree> FindWeightFormat(const JsonTree& quantization);
 
+// By model_type, the parts of names that stay F32: "always", and under a cast to "f16".
+JsonTree KeepF32Table();
+
 }  // namespace weightlift

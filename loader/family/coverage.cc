@@ -1,11 +1,15 @@
 #include "loader/family/coverage.h"
 
 #include <algorithm>
+#include <iterator>
 #include <map>
+#include <set>
 #include <string_view>
+#include <utility>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "absl/log/check.h"
 #include "loader/base/status.h"
 #include "loader/checkpoint/messages.h"
 #include "loader/layout/casting.h"
@@ -62,6 +66,68 @@ absl::Status CheckLayerCount(const std::vector<DraftUse>& uses, const JsonTree& 
   return Refusal("gives ", Count(expected, "layer"), ", but the checkpoint has ", layers.size());
 }
 
+// Layers with the same groups of split modules have the same weights in their other modules, and
+// none has only some of another's groups.
+absl::Status CheckLayersAlike(const std::vector<DraftUse>& uses, uint64_t expected_layers) {
+  struct Layer {
+    std::set<std::string_view> groups;
+    std::set<std::string_view> replicated;  // Modules, by their names within the layer.
+  };
+  std::map<std::string_view, Layer> layers;
+  for (const auto& [draft, tensors] : uses) {
+    if (draft->stage != RuleDraft::Stage::kLayer) continue;
+    for (const StoredTensor* tensor : tensors) {
+      const std::string_view name = tensor->name;
+      const std::string_view owner = OwnerOf(name, false);
+      if (IsWeights(*draft)) layers[owner].groups.insert(draft->group->key);
+      if (draft->kind == RuleDraft::Kind::kWhole && name.ends_with("weight")) {
+        layers[owner].replicated.insert(
+            name.substr(owner.size() + 1, name.rfind('.') - owner.size() - 1));
+      }
+    }
+  }
+  if (layers.size() > expected_layers) return absl::OkStatus();  // Placing them will tell of that.
+  // Of the layers that are alike, the first stands for all.
+  std::map<std::pair<std::set<std::string_view>, std::set<std::string_view>>, std::string_view>
+      kinds;
+  for (const auto& [name, layer] : layers)
+    kinds.try_emplace({layer.groups, layer.replicated}, name);
+  for (const auto& [kind, name] : kinds) {
+    for (const auto& [other, other_name] : kinds) {
+      if (!std::ranges::includes(other.first, kind.first)) continue;
+      std::vector<std::string_view> lacking;
+      std::ranges::set_difference(other.first, kind.first, std::back_inserter(lacking));
+      std::ranges::set_difference(other.second, kind.second, std::back_inserter(lacking));
+      if (lacking.empty()) continue;
+      return Refusal("describes a model with equal layers, but ", Quote(name), " lacks the ",
+                     Printable(lacking.front()), " that ", Quote(other_name), " has");
+    }
+  }
+  return absl::OkStatus();
+}
+
+// Null if the module's weight is not stored.
+const StoredTensor* WeightOf(const std::vector<DraftUse>& uses, const JsonTree& module) {
+  for (const auto& [draft, tensors] : uses) {
+    if (draft->module != &module) continue;
+    for (const StoredTensor* tensor : tensors) {
+      if (IsWeights(*draft) || tensor->name.ends_with(".weight")) return tensor;
+    }
+  }
+  return nullptr;
+}
+
+// A base model's tensors lack the prefix, such as "model.", whatever class its config names.
+bool NeedsHead(const JsonTree& config, const StoredTensor& outside_layers, bool has_other_head) {
+  if (std::ranges::count(outside_layers.name, '.') < 2) return false;
+  const std::vector<JsonTree>& classes = config["architectures"].items;
+  if (classes.empty()) return !has_other_head;
+  return std::ranges::any_of(classes, [](const JsonTree& name) {
+    return name.text.ends_with("ForCausalLM") || name.text.ends_with("LMHeadModel") ||
+           name.text.ends_with("ForConditionalGeneration");
+  });
+}
+
 // Without its scales, nothing would keep a cut out of a weight's blocks.
 absl::Status CheckScales(const std::vector<DraftUse>& uses, const JsonTree& part) {
   absl::flat_hash_map<const JsonTree*, int64_t> lacking;  // By module.
@@ -88,11 +154,51 @@ absl::Status CheckCoverage(const std::vector<DraftUse>& uses, const JsonTree& fa
   WL_RETURN_IF_ERROR(CheckLayerCount(uses, family, model));
   for (const JsonTree& group : family["groups"].items)
     WL_RETURN_IF_ERROR(CheckGroup(uses, group, model));
+  WL_ASSIGN_OR_RETURN(const uint64_t layers, model.Size(family["layers"].text));
+  WL_RETURN_IF_ERROR(CheckLayersAlike(uses, layers));
   for (const JsonTree& part : format["tensors"].items) {
     const bool applies = !part["if"].present() || quantization.Given(part["if"].text).present();
     if (applies && part["required"].is_true()) WL_RETURN_IF_ERROR(CheckScales(uses, part));
   }
   return absl::OkStatus();
+}
+
+absl::Status CheckEnds(const std::vector<DraftUse>& uses, const JsonTree& family,
+                       const JsonTree& config, bool tied) {
+  // With no class, no embedding and no final norm, it is a part that does not claim to be a model.
+  const auto is_an_end = [](const DraftUse& use) {
+    const JsonTree* group = use.draft->group;
+    return group != nullptr && (group->key == "embedding" || group->key == "final");
+  };
+  if (config["architectures"].items.empty() && std::ranges::none_of(uses, is_an_end)) {
+    return absl::OkStatus();
+  }
+  const auto refuse = [](const JsonTree& module, std::string_view why) {
+    return Refusal("describes a model with ", Quote(module["match"].text + ".weight"), why,
+                   ", but the checkpoint lacks it");
+  };
+  const JsonTree* head = nullptr;
+  bool has_other_head = false;
+  for (const JsonTree& module : family["groups"]["head"]["modules"].items) {
+    if (module["role"].text == "head") {
+      head = &module;
+    } else if (WeightOf(uses, module) != nullptr) {
+      has_other_head = true;
+    }
+  }
+  CHECK(head != nullptr);
+  const bool has_head = WeightOf(uses, *head) != nullptr;
+  const StoredTensor* last = nullptr;
+  for (const std::string_view group : {"embedding", "final"}) {
+    for (const JsonTree& module : family["groups"][group]["modules"].items) {
+      last = WeightOf(uses, module);
+      const bool head_serves = tied && has_head && module["role"].text == "embedding";
+      if (last == nullptr && !head_serves) return refuse(module, "");
+    }
+  }
+  CHECK(last != nullptr);
+  if (tied || has_head || !NeedsHead(config, *last, has_other_head)) return absl::OkStatus();
+  return refuse(*head, ", since tie_word_embeddings is not true");
 }
 
 }  // namespace weightlift

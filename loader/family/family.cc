@@ -12,11 +12,9 @@
 #include "loader/base/limits.h"
 #include "loader/base/status.h"
 #include "loader/base/units.h"
-#include "loader/checkpoint/header.h"
 #include "loader/checkpoint/messages.h"
-#include "loader/checkpoint/names.h"
-#include "loader/checkpoint/place.h"
 #include "loader/family/catalogue.h"
+#include "loader/family/config_file.h"
 #include "loader/family/config_reader.h"
 #include "loader/family/coverage.h"
 #include "loader/family/drafts.h"
@@ -146,6 +144,7 @@ absl::StatusOr<v1::Layout> LayoutFor(const JsonTree& config, const Manifest& man
   }
   WL_RETURN_IF_ERROR(CheckLayers(uses, config));
   WL_RETURN_IF_ERROR(CheckCoverage(uses, family, format, model_settings, format_settings));
+  WL_RETURN_IF_ERROR(CheckEnds(uses, family, config, tied));
   // Whichever of the two is stored then serves as both.
   const bool one_for_both = tied && roles.contains("embedding") != roles.contains("head");
 
@@ -165,19 +164,14 @@ absl::StatusOr<v1::Layout> LayoutFor(const JsonTree& config, const Manifest& man
 
 absl::StatusOr<v1::Layout> FamilyLayout(Storage& storage, const std::string& checkpoint,
                                         const Manifest& manifest) {
-  WL_ASSIGN_OR_RETURN(const Place place, FindPlace(storage, checkpoint));
-  const std::string path = JoinPath(place.folder, "config.json");
+  WL_ASSIGN_OR_RETURN(const ConfigFile file, ReadConfigFile(storage, checkpoint));
   const auto refuse = [&](const auto&... cause) {
-    return Refusal("the layout tp cannot split this checkpoint: ", Printable(path), " ", cause...,
-                   "; give a rule file as the layout instead (see docs/layouts.md)");
+    return Refusal("the layout tp cannot split this checkpoint: ", Printable(file.path), " ",
+                   cause..., "; give a rule file as the layout instead (see docs/layouts.md)");
   };
-  const absl::StatusOr<std::unique_ptr<File>> file = storage.Open(path);
-  if (absl::IsNotFound(file.status())) return refuse("is missing");
-  WL_RETURN_IF_ERROR(file.status());
-  WL_RETURN_IF_ERROR(CheckLimit(Printable(path), (*file)->size(), kMaxConfigBytes, "bytes"));
-  WL_ASSIGN_OR_RETURN(const std::string text, ReadText(**file, 0, (*file)->size()));
-  const absl::StatusOr<JsonTree> config = ParseJsonTree(text);
-  if (IsOverLimit(config.status())) return Annotate(config.status(), Printable(path));
+  if (!file.text.has_value()) return refuse("is missing");
+  const absl::StatusOr<JsonTree> config = ParseJsonTree(*file.text);
+  if (IsOverLimit(config.status())) return Annotate(config.status(), Printable(file.path));
   if (!config.ok()) {
     return refuse("cannot be read: ", config.status().message(),
                   "; JSON has no comments or trailing commas");

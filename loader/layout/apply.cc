@@ -60,19 +60,21 @@ struct Draft {
   // Of a rule that renames.
   std::string name;
   std::vector<JoinPart> parts;
+  // Whether any of its parts does.
+  bool needs_f32 = false;
 };
 
 // Each tensor gets its rule, those of one name are joined, and then each kind is cut.
 class Lowering {
  public:
-  Lowering(const Manifest& manifest, const v1::Layout& layout, Mesh mesh,
-           std::optional<DType> dtype)
+  Lowering(const Manifest& manifest, const v1::Layout& layout, Mesh mesh, const CastOptions& cast)
       : manifest_(manifest),
         layout_(layout),
         mesh_(std::move(mesh)),
-        dtype_(dtype),
+        cast_(cast),
+        mostly_narrower_(cast.dtype.has_value() && IsMostlyNarrower(manifest)),
         matcher_(layout) {
-    if (dtype.has_value()) quantised_parts_.emplace(manifest);
+    if (cast.dtype.has_value()) quantised_parts_.emplace(manifest);
   }
 
   absl::StatusOr<Sharding> Run() {
@@ -84,6 +86,7 @@ class Lowering {
         return Annotate(taken, Context(rule, "load", manifest_.tensors()[i].name));
       }
     }
+    WL_RETURN_IF_ERROR(matcher_.CheckAllUsed());
     sharding_.targets.reserve(drafts_.size());
     for (Draft& draft : drafts_) WL_RETURN_IF_ERROR(AddTarget(draft));
     WL_ASSIGN_OR_RETURN(const std::vector<Cut> cuts, SplitKinds(kinds_, mesh_));
@@ -116,7 +119,9 @@ class Lowering {
       ++sharding_.skipped;
       return absl::OkStatus();
     }
-    Draft draft{.rule = rule_index, .tensor = index};
+    Draft draft{.rule = rule_index,
+                .tensor = index,
+                .needs_f32 = cast_.dtype.has_value() && NeedsF32(tensor, cast_)};
     WL_ASSIGN_OR_RETURN(draft.sites, SitesOf(rule));
     if (rule.rename().empty()) {
       drafts_.push_back(std::move(draft));
@@ -134,6 +139,7 @@ class Lowering {
                      Quote(draft.name), ", but has another ",
                      whole.rule != draft.rule ? "rule" : "place");
     }
+    whole.needs_f32 = whole.needs_f32 || draft.needs_f32;
     WL_ASSIGN_OR_RETURN(whole.parts.emplace_back(), PartOf(tensor, rule));
     return absl::OkStatus();
   }
@@ -177,13 +183,19 @@ class Lowering {
     return known->second;
   }
 
-  absl::StatusOr<DType> ResultType(const Draft& draft) const {
+  // For the target that is added next.
+  absl::StatusOr<DType> ResultType(const Draft& draft) {
     const StoredTensor& stored = manifest_.tensors()[draft.tensor];
     const std::string& own = RuleAt(draft.rule).dtype();
     if (own.empty()) {
-      const bool cast =
-          dtype_.has_value() && IsCastable(stored.dtype) && !quantised_parts_->Has(stored.name);
-      return cast ? *dtype_ : stored.dtype;
+      if (cast_.dtype.value_or(stored.dtype) == stored.dtype || !IsCastable(stored.dtype) ||
+          quantised_parts_->Has(stored.name)) {
+        return stored.dtype;
+      }
+      if (stored.dtype != DType::kF32 || !(mostly_narrower_ || draft.needs_f32))
+        return *cast_.dtype;
+      sharding_.kept_f32.push_back(sharding_.targets.size());
+      return DType::kF32;
     }
     WL_ASSIGN_OR_RETURN(const std::optional<DType> wanted, ParseCastType(own));
     if (!wanted.has_value() || IsCastable(stored.dtype)) return wanted.value_or(stored.dtype);
@@ -220,7 +232,7 @@ class Lowering {
   }
 
   void AddWarnings() {
-    std::vector<std::string>& warnings = sharding_.warnings = matcher_.Warnings();
+    std::vector<std::string>& warnings = sharding_.warnings;
     if (sharding_.targets.empty() && !manifest_.tensors().empty()) {
       warnings.emplace_back("the layout skips every tensor");
     }
@@ -248,7 +260,8 @@ class Lowering {
   const Manifest& manifest_;
   const v1::Layout& layout_;
   const Mesh mesh_;
-  const std::optional<DType> dtype_;
+  const CastOptions& cast_;
+  const bool mostly_narrower_;
   std::optional<QuantisedParts> quantised_parts_;
   RuleMatcher matcher_;
 
@@ -269,10 +282,10 @@ class Lowering {
 
 absl::StatusOr<Sharding> ApplyLayout(const Manifest& manifest, const v1::Layout& layout,
                                      std::string_view mesh_text, uint32_t devices,
-                                     std::optional<DType> dtype) {
+                                     const CastOptions& cast) {
   WL_RETURN_IF_ERROR(CheckLayout(layout));
   WL_ASSIGN_OR_RETURN(Mesh mesh, MeshFor(layout, mesh_text, devices));
-  return Lowering(manifest, layout, std::move(mesh), dtype).Run();
+  return Lowering(manifest, layout, std::move(mesh), cast).Run();
 }
 
 }  // namespace weightlift

@@ -84,4 +84,26 @@ bool QuantisedParts::Has(std::string_view name) const {
          quantised_.contains(module);
 }
 
+bool IsMostlyNarrower(const Manifest& manifest) {
+  uint64_t wide = 0;
+  uint64_t narrower = 0;
+  for (const StoredTensor& tensor : manifest.tensors()) {
+    if (tensor.dtype == DType::kF32) {
+      wide += tensor.bytes();
+    } else if (IsCastable(tensor.dtype) || IsQuantised(tensor)) {
+      narrower += tensor.bytes();
+    }
+  }
+  return narrower > wide;
+}
+
+bool NeedsF32(const StoredTensor& tensor, const CastOptions& options) {
+  if (tensor.dtype != DType::kF32) return false;
+  // A router's bias picks among experts by its last bits, whatever the model is called.
+  return HasAnyOf(ModuleAndLeaf(tensor.name).second, {"e_score_correction_bias", "expert_bias"}) ||
+         std::ranges::any_of(options.keep_f32, [&](const std::string& part) {
+           return absl::StrContains(tensor.name, part);
+         });
+}
+
 }  // namespace weightlift

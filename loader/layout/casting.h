@@ -2,7 +2,9 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
@@ -32,5 +34,20 @@ class QuantisedParts {
   // Quantised tensors, and the modules that have one.
   absl::flat_hash_set<std::string_view> quantised_;
 };
+
+// The load's own cast, for tensors whose rule has no dtype.
+struct CastOptions {
+  // Castable, and as in LoadSpec.
+  std::optional<DType> dtype;
+  // F32 tensors with one of these in their name stay as stored.
+  std::vector<std::string> keep_f32;
+};
+
+// Whether more of the weights' bytes are in narrower types than in F32. Whoever saved such a
+// checkpoint left the F32 tensors so on purpose.
+bool IsMostlyNarrower(const Manifest& manifest);
+
+// Whether the tensor is F32, and its name says that narrowing it would change the model.
+bool NeedsF32(const StoredTensor& tensor, const CastOptions& options);
 
 }  // namespace weightlift

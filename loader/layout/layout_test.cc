@@ -60,17 +60,30 @@ TEST(Mesh, MustMatchTheJobAndTheRules) {
   }
 }
 
-TEST(Rules, TheFirstWholeMatchWinsAndIdleRulesAreNamed) {
+TEST(Rules, TheFirstWholeMatchWins) {
   WL_ASSERT_OK_AND_ASSIGN(const Sharding sharding, Apply({{"a.w", {4}}, {"b.w", {4}}, {"c", {4}}},
                                                          R"({"match": "a\\..*", "skip": true},
-      {"match": ".*\\.w", "split": [{"axes": ["x"]}]}, {"match": "b.w"}, {"match": "b"})",
+      {"match": ".*\\.w", "split": [{"axes": ["x"]}]})",
                                                          "", 2));
   ASSERT_EQ(sharding.targets.size(), 2U);
   EXPECT_THAT(sharding.cuts[sharding.targets[0].cut].ShardOn(1).shape, ElementsAre(2));
   EXPECT_THAT(sharding.cuts[sharding.targets[1].cut].ShardOn(1).shape, ElementsAre(4));
-  EXPECT_THAT(sharding.warnings,
-              ElementsAre(HasSubstr("rule 3 ('b.w') matches no tensor that an earlier"),
-                          HasSubstr("rule 4 ('b') matches no tensor;")));
+}
+
+TEST(Rules, AnIdleRuleIsRefusedUnlessItMayBe) {
+  const auto after_one = [](std::string_view rule) {
+    return Apply({{"b.w", {4}}}, absl::StrCat(R"({"match": ".*\\.w"}, )", rule), "", 2);
+  };
+  EXPECT_THAT(after_one(R"({"match": "b.w"})"),
+              IsError(absl::StatusCode::kInvalidArgument,
+                      "rule 2 ('b.w') matches no tensor that an earlier"));
+  EXPECT_THAT(after_one(R"({"match": "b"})"),
+              IsError(absl::StatusCode::kInvalidArgument, "rule 2 ('b') matches no tensor;"));
+  for (const std::string_view rule : {R"({"match": "b", "optional": true})", R"({"match": ".*"})",
+                                      R"({"match": "c.*", "warn_over_bytes": 1})"}) {
+    WL_ASSERT_OK_AND_ASSIGN(const Sharding sharding, after_one(rule));
+    EXPECT_THAT(sharding.warnings, ElementsAre());
+  }
 }
 
 TEST(Rules, FsdpSplitsEveryNameAndReplicatesScalars) {

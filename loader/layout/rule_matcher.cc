@@ -70,17 +70,19 @@ std::string RuleMatcher::Expand(const std::string& text) {
   return expanded;
 }
 
-std::vector<std::string> RuleMatcher::Warnings() const {
-  std::vector<std::string> warnings;
-  for (int rule = 0; rule < layout_.rules_size(); ++rule) {
-    // A rule that catches the rest is best left idle.
-    if (uses_[rule] == Use::kApplied || layout_.rules(rule).has_warn_over_bytes()) continue;
-    warnings.push_back(absl::StrCat(NameRule(layout_, rule), " matches no tensor",
-                                    uses_[rule] == Use::kShadowed
-                                        ? " that an earlier rule has not taken"
-                                        : "; a pattern must match the whole name"));
+absl::Status RuleMatcher::CheckAllUsed() const {
+  for (int index = 0; index < layout_.rules_size(); ++index) {
+    const v1::Rule& rule = layout_.rules(index);
+    const bool catches_the_rest = rule.match() == ".*" || rule.has_warn_over_bytes();
+    if (uses_[index] == Use::kApplied || rule.optional() || catches_the_rest) continue;
+    return Refusal(
+        NameRule(layout_, index), " matches no tensor",
+        uses_[index] == Use::kShadowed
+            ? " that an earlier rule has not taken; move it up"
+            : "; a pattern must match a whole name that `weightlift inspect` lists. Mend it",
+        R"(, or give it "optional": true)");
   }
-  return warnings;
+  return absl::OkStatus();
 }
 
 }  // namespace weightlift

@@ -33,7 +33,8 @@ class RuleMatcher {
   // A field of the rule of the latest match, with that tensor's groups in place of \1 and the like.
   std::string Expand(const std::string& text);
 
-  std::vector<std::string> Warnings() const;
+  // After the last match. Refuses a rule that applied to nothing, unless it may.
+  absl::Status CheckAllUsed() const;
 
  private:
   enum class Use : uint8_t { kNone, kShadowed, kApplied };

@@ -34,6 +34,8 @@ struct Sharding {
   std::vector<Cut> cuts;
   // Stored tensors that are in no target.
   uint64_t skipped = 0;
+  // The targets that the load's dtype leaves in F32 for their precision.
+  std::vector<uint32_t> kept_f32;
   // As Mesh::Parse reads it.
   std::string mesh;
   std::vector<std::string> warnings;

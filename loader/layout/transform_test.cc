@@ -35,8 +35,8 @@ TEST(Blocks, SuggestedSizesSuitEveryTensor) {
 
 TEST(Place, DealsRangesAndOptionalAxesMayBeMissing) {
   const v1::Layout layout = ParseLayout(R"-({"optional_axes": ["tp", "pp"], "rules": [
-      {"match": "l(\\d)", "place": [{"axis": "pp", "at": ["\\1"], "of": 3}]},
-      {"match": "tied", "place": [{"axis": "pp", "at": ["0", "-1"]}]}]})-")
+      {"match": "l(\\d)", "optional": true, "place": [{"axis": "pp", "at": ["\\1"], "of": 3}]},
+      {"match": "tied", "optional": true, "place": [{"axis": "pp", "at": ["0", "-1"]}]}]})-")
                                 .value();
   const auto holders = [&](const char* name, const char* mesh, uint32_t devices) {
     const Cut cut = ApplyLayout(ManifestOf({{name, {2}}}), layout, mesh, devices).value().cuts[0];
@@ -83,7 +83,7 @@ TEST(Dtype, LeavesPackedBitsInFloatTensorsAlone) {
                                         {"m.weight._scale", {1}},
                                         {"l.bias", {5}},
                                         {"logit_scale", {1}}});
-  const Sharding sharding = ApplyLayout(manifest, {}, "", 1, DType::kF16).value();
+  const Sharding sharding = ApplyLayout(manifest, {}, "", 1, {DType::kF16}).value();
   std::vector<std::string> cast;
   for (const Target& target : sharding.targets) {
     if (sharding.cuts[target.cut].dtype == DType::kF16) cast.push_back(target.In(manifest).name);

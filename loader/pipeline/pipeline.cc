@@ -107,6 +107,9 @@ absl::StatusOr<ReadCounts> RunPipeline(const PipelineArgs& args) {
 
   WL_ASSIGN_OR_RETURN(ReadCounts counts, pass.Result());
   for (const uint32_t file : plan.files()) WL_RETURN_IF_ERROR(args.files[file]->CheckUnchanged());
+  for (const uint32_t target : counts.overflowed) {
+    WL_RETURN_IF_ERROR(plan.plan().AcceptOverflow(target));
+  }
   return counts;
 }
 

@@ -51,8 +51,9 @@ struct PipelineArgs {
   bool through_cache = false;
 };
 
-// OK only if every byte is on its device and no file changed meanwhile. Else the first error, or
-// CANCELLED, and the weights are undefined. Either way nothing is in flight on return.
+// OK only if every byte is on its device, no file changed meanwhile, and the plan accepts any
+// overflow. Else the first error, or CANCELLED, and the weights are undefined. Either way nothing
+// is in flight on return.
 absl::StatusOr<ReadCounts> RunPipeline(const PipelineArgs& args);
 
 }  // namespace weightlift

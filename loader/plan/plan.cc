@@ -8,6 +8,7 @@
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
 #include "loader/base/text.h"
+#include "loader/checkpoint/messages.h"
 
 namespace weightlift {
 namespace {
@@ -35,16 +36,25 @@ absl::StatusOr<Plan> Plan::Create(std::shared_ptr<const Manifest> manifest, Shar
   plan.manifest_ = std::move(manifest);
   plan.sharding_ = std::move(sharding);
   plan.hosts_ = std::move(hosts);
-  plan.options_ = options;
+  plan.options_ = std::move(options);
   plan.remote_ = std::ranges::any_of(plan.manifest_->files(), &StoredFile::remote);
   plan.FindSources();
   plan.FindSequels();
-  if (plan.straddles_ && options.staging_bytes < kStagingToStraddle) {
+  if (plan.straddles_ && plan.options_.staging_bytes < kStagingToStraddle) {
     return absl::InvalidArgumentError(
         absl::StrCat("--staging-bytes must be at least ", FormatBytes(kStagingToStraddle),
                      " to cast tensors that are not aligned in their file"));
   }
   return plan;
+}
+
+absl::Status Plan::AcceptOverflow(uint32_t target) const {
+  if (options_.allow_overflow) return absl::OkStatus();
+  const StoredTensor& tensor = TensorOf(target);
+  return Refusal("the cast from ", DTypeName(tensor.dtype), " to ", DTypeName(CutOf(target).dtype),
+                 " makes finite values of ", Quote(tensor.name),
+                 " infinite; use a dtype with a wider range, or accept that with --allow-overflow "
+                 "(in Python, allow_overflow=True)");
 }
 
 void Plan::FindSources() {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -29,6 +30,10 @@ struct PlanOptions {
   uint64_t host_alignment = 1;
   // Each shard has memory of the caller's, so there are no buffers.
   bool callers_memory = false;
+  // Else a cast that makes a finite value infinite fails the load.
+  bool allow_overflow = false;
+  // As in CastOptions.
+  std::vector<std::string> keep_f32;
 };
 
 // Holds what all hosts share. HostPlan works out one host's part from it.
@@ -81,6 +86,8 @@ class Plan {
   Cast CastOf(uint32_t target) const {
     return CastBetween(TensorOf(target).dtype, CutOf(target).dtype);
   }
+  // For a target in which a cast has made a finite value infinite: OK if that is allowed.
+  absl::Status AcceptOverflow(uint32_t target) const;
   const Cut& CutOf(uint32_t target) const { return sharding_.cuts[sharding_.targets[target].cut]; }
 
   // How many targets have each cut.

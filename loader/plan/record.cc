@@ -9,6 +9,10 @@
 
 namespace weightlift {
 
+PlanOptions OptionsOf(const internal::LoadRecord& record) {
+  return {.keep_f32 = {record.keep_f32().begin(), record.keep_f32().end()}};
+}
+
 absl::StatusOr<Plan> PlanOfRecord(std::shared_ptr<const Manifest> manifest,
                                   const internal::LoadRecord& record) {
   std::vector<HostShape> shapes;
@@ -18,8 +22,10 @@ absl::StatusOr<Plan> PlanOfRecord(std::shared_ptr<const Manifest> manifest,
     devices += host.devices();
   }
   const v1::LoadSpec& spec = record.request().spec();
-  if (!record.has_boxes())
-    return MakePlan(std::move(manifest), spec, std::move(shapes), {}, record.family_rules());
+  if (!record.has_boxes()) {
+    return MakePlan(std::move(manifest), spec, std::move(shapes), OptionsOf(record),
+                    record.family_rules());
+  }
   WL_RETURN_IF_ERROR(CheckSpec(spec));
   WL_ASSIGN_OR_RETURN(Sharding sharding, ApplyBoxes(*manifest, record.boxes(), devices));
   return Plan::Create(std::move(manifest), std::move(sharding), std::move(shapes),

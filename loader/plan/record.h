@@ -11,6 +11,9 @@
 
 namespace weightlift {
 
+// What the scan has added to the record's spec.
+PlanOptions OptionsOf(const internal::LoadRecord& record);
+
 absl::StatusOr<Plan> PlanOfRecord(std::shared_ptr<const Manifest> manifest,
                                   const internal::LoadRecord& record);
 

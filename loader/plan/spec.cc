@@ -1,6 +1,7 @@
 #include "loader/plan/spec.h"
 
 #include <bit>
+#include <ranges>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -14,6 +15,12 @@
 #include "loader/storage/address.h"
 
 namespace weightlift {
+namespace {
+
+// So that a report stays within the size of message that gRPC clients take by default.
+constexpr size_t kMaxListedTensors = 4096;
+
+}  // namespace
 
 absl::StatusOr<v1::Layout> LayoutOf(const v1::LoadSpec& spec, const v1::Layout& family_rules) {
   if (spec.has_rules()) return spec.rules();
@@ -56,6 +63,7 @@ PlanOptions OptionsOf(const v1::LoadSpec& spec, PlanOptions options) {
   if (spec.has_staging_bytes()) options.staging_bytes = spec.staging_bytes();
   if (spec.has_max_buffer_bytes()) options.max_buffer_bytes = spec.max_buffer_bytes();
   if (spec.has_alignment()) options.host_alignment = spec.alignment();
+  options.allow_overflow = spec.allow_overflow();
   return options;
 }
 
@@ -73,10 +81,10 @@ absl::StatusOr<Plan> MakePlan(std::shared_ptr<const Manifest> manifest, const v1
         "the scan gave no rules for the model's family; upgrade the workers");
   }
   WL_ASSIGN_OR_RETURN(const std::optional<DType> dtype, ParseCastType(spec.dtype()));
-  WL_ASSIGN_OR_RETURN(Sharding sharding,
-                      ApplyLayout(*manifest, layout, spec.mesh(), devices, dtype));
+  WL_ASSIGN_OR_RETURN(Sharding sharding, ApplyLayout(*manifest, layout, spec.mesh(), devices,
+                                                     {dtype, options.keep_f32}));
   return Plan::Create(std::move(manifest), std::move(sharding), std::move(hosts),
-                      OptionsOf(spec, options));
+                      OptionsOf(spec, std::move(options)));
 }
 
 absl::StatusOr<v1::Report> MeasurePlan(const Plan& plan,
@@ -89,6 +97,9 @@ absl::StatusOr<v1::Report> MeasurePlan(const Plan& plan,
   report.set_tensors(sharding.targets.size());
   report.set_skipped_tensors(sharding.skipped);
   report.set_mesh(sharding.mesh);
+  for (const uint32_t target : sharding.kept_f32 | std::views::take(kMaxListedTensors)) {
+    report.add_kept_f32_tensors(plan.TensorOf(target).name);
+  }
   for (const std::string& warning : scan_warnings) report.add_warnings(Printable(warning));
   for (const std::string& warning : sharding.warnings) report.add_warnings(warning);
 

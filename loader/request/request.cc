@@ -14,6 +14,7 @@
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/family/family.h"
+#include "loader/family/precision.h"
 #include "loader/layout/rules.h"
 #include "loader/plan/spec.h"
 #include "loader/plan/strategy.h"
@@ -82,9 +83,12 @@ absl::StatusOr<v1::Report> DryRun(Storage& storage, const std::string& checkpoin
   WL_ASSIGN_OR_RETURN(Scan scan, ScanCheckpoint(storage, checkpoint, ScanOptionsOf(spec)));
   WL_ASSIGN_OR_RETURN(const v1::Layout family_rules,
                       FamilyRulesFor(storage, scan.checkpoint, spec, scan.manifest));
+  PlanOptions options;
+  WL_ASSIGN_OR_RETURN(options.keep_f32,
+                      NamesKeptInF32(storage, scan.checkpoint, scan.manifest, spec.dtype()));
   WL_ASSIGN_OR_RETURN(const Plan plan,
                       MakePlan(std::make_shared<const Manifest>(std::move(scan.manifest)), spec,
-                               std::vector(hosts, shape), {}, family_rules));
+                               std::vector(hosts, shape), std::move(options), family_rules));
   WL_ASSIGN_OR_RETURN(v1::Report report, MeasurePlan(plan, scan.warnings));
   WL_RETURN_IF_ERROR(ImagineStrategy(plan, spec.strategy(), scan.shared, scan.cached, report));
   return report;

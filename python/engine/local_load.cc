@@ -9,6 +9,7 @@
 #include "loader/base/text.h"
 #include "loader/checkpoint/verify.h"
 #include "loader/device/device_spec.h"
+#include "loader/family/precision.h"
 #include "loader/pipeline/pipeline.h"
 #include "loader/plan/spec.h"
 #include "loader/request/request.h"
@@ -46,8 +47,11 @@ absl::StatusOr<LocalCheckpoint> LocalCheckpoint::Read(const std::string& path, v
                              .scan = std::make_shared<const Scan>(std::move(scan)),
                              .spec = std::move(spec)};
   if (checkpoint.spec.dtype().empty()) return checkpoint;
-  WL_ASSIGN_OR_RETURN(const Plan plan,
-                      MakePlan(checkpoint.manifest(), checkpoint.spec, {HostShape()}));
+  WL_ASSIGN_OR_RETURN(checkpoint.keep_f32,
+                      NamesKeptInF32(*checkpoint.storage, checkpoint.scan->checkpoint,
+                                     checkpoint.scan->manifest, checkpoint.spec.dtype()));
+  WL_ASSIGN_OR_RETURN(const Plan plan, MakePlan(checkpoint.manifest(), checkpoint.spec,
+                                                {HostShape()}, {.keep_f32 = checkpoint.keep_f32}));
   for (uint32_t target = 0; target < plan.sharding().targets.size(); ++target) {
     checkpoint.cast_types.push_back(plan.CutOf(target).dtype);
   }
@@ -68,7 +72,8 @@ absl::StatusOr<std::unique_ptr<LocalLoad>> LocalLoad::Prepare(const LocalCheckpo
 
   auto load = std::make_unique<LocalLoad>();
   WL_ASSIGN_OR_RETURN(load->plan, MakePlan(checkpoint.manifest(), spec, {shape},
-                                           {.callers_memory = options.callers_memory}));
+                                           {.callers_memory = options.callers_memory,
+                                            .keep_f32 = checkpoint.keep_f32}));
   WL_ASSIGN_OR_RETURN(load->host, HostPlan::Create(*load->plan, 0));
   load->storage = checkpoint.storage;
   const Manifest& manifest = checkpoint.scan->manifest;

@@ -29,6 +29,8 @@ struct LocalCheckpoint {
   std::shared_ptr<Storage> storage;
   std::shared_ptr<const Scan> scan;
   v1::LoadSpec spec;
+  // As in PlanOptions.
+  std::vector<std::string> keep_f32;
   // By tensor. Empty if the spec has no dtype.
   std::vector<DType> cast_types;
 };

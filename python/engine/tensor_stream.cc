@@ -164,6 +164,9 @@ std::optional<absl::StatusOr<LocalLoad::Loaded>> TensorStream::Next(absl::Durati
     return std::nullopt;
   }
   if (!whole()) return status_;
+  if (coming_.front().overflowed) {
+    WL_RETURN_IF_ERROR(host_.plan().AcceptOverflow(coming_.front().target));
+  }
   LocalLoad::Loaded loaded{.tensors = std::move(coming_.front().replicas)};
   if (coming_.front().overflowed) {
     loaded.warnings.push_back(

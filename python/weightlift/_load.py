@@ -43,8 +43,8 @@ def load(
         path: A safetensors file, an index, or a folder that holds either.
         device: "cpu", "cuda", "cuda:N", a GPU's number, or a torch or JAX device.
         framework: "torch", "numpy" or "jax".
-        dtype: Casts among F32, F16 and BF16 on the way, as torch would. Other types, and the scales
-            of quantised weights, stay as stored. Finite values that become infinite are a warning.
+        dtype: Casts among F32, F16 and BF16 on the way, as torch would. Other types, the scales
+            of quantised weights, and F32 tensors whose precision matters stay as stored.
         variant: Such as "fp16", for NAME.fp16.safetensors.
         allow_trailing_bytes: Accept files that go on after their last tensor.
         allow_unversioned: Accept a web server that gives no ETag or time for a file.
@@ -54,7 +54,8 @@ def load(
 
     Raises:
         FileNotFoundError, PermissionError: A file is missing, or closed to this user.
-        ValueError: The checkpoint or an argument is bad, or the framework lacks one of the types.
+        ValueError: The checkpoint or an argument is bad, the framework lacks one of the types, or
+            a cast makes a finite value infinite.
         MemoryError: It would not fit. Nothing is left allocated.
         OSError: A file could not be read, or changed meanwhile.
         RuntimeError: The GPU is not there, or it failed.

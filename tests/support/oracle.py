@@ -161,10 +161,13 @@ def joined(rule, members):
 
 
 def whole_tensors(checkpoint, layout=REPLICATE, dtype=None):
-    """By name. It knows nothing of scales: a rule with the dtype "keep" says what stays."""
-    groups = {}
+    """By name. It knows nothing of names: a rule with the dtype "keep" says what stays."""
+    groups, f32_bytes, narrower_bytes = {}, 0, 0
     for path in files_of(checkpoint):
         for name, stored, elements in Reference(path).tensors():
+            size = math.prod(elements.shape[:-1]) * BITS[stored] // 8
+            f32_bytes += size * (stored == "F32")
+            narrower_bytes += size * (stored.startswith(("F", "BF")) and BITS[stored] < 32)
             rule = rule_of(layout, name, elements.ndim - 1)
             if not rule.get("skip"):
                 match = re.fullmatch(rule["match"], name) if "match" in rule else None
@@ -172,12 +175,13 @@ def whole_tensors(checkpoint, layout=REPLICATE, dtype=None):
                 groups.setdefault(result, (rule, stored, []))[2].append((match, elements))
     tensors = {}
     for name, (rule, stored, members) in groups.items():
+        kept = stored == "F32" and narrower_bytes > f32_bytes
         places = [
             (place["axis"], [int(members[0][0].expand(at)) for at in place["at"]], place.get("of"))
             for place in rule.get("place", [])
         ]
         tensors[name] = Whole(stored, *joined(rule, members), places)
-        tensors[name].cast(rule.get("dtype", dtype or "keep").upper())
+        tensors[name].cast(rule.get("dtype", "keep" if kept else dtype or "keep").upper())
     return tensors
 
 

@@ -28,6 +28,11 @@ def load(checkpoint: Path, devices: str, flags: list[str], overflows: bool) -> S
     command = ["weightlift", "load", str(checkpoint), "--devices", devices, "--digest", "--json"]
     result = subprocess.run([*command, *flags], capture_output=True, text=True, check=False)
     title = " ".join([devices, *flags])
+    if overflows:
+        if result.returncode != 2 or "infinite" not in result.stderr:
+            raise RuntimeError(f"{title}: the overflow was not refused:\n{result.stderr}")
+        command.append("--allow-overflow")
+        result = subprocess.run([*command, *flags], capture_output=True, text=True, check=False)
     if result.returncode != 0:
         raise RuntimeError(f"{title}: the load failed:\n{result.stderr}")
     if ("infinite" in result.stderr) != overflows:
@@ -63,6 +68,6 @@ def run(folder: Path, gpus: int) -> None:
 
     write_file(fitting, {"every_f16": tensors["every_f16"]})
     check(fitting, gpus, ["--dtype", "bf16"], overflows=False)
-    print("Finite values that overflow get a warning, and stored infinities and NaNs none.")
+    print("Finite values that overflow are refused, and stored infinities and NaNs are not.")
     if gpus == 1:
         print("With one GPU no tensor is split, so only the device suite made strided casts.")

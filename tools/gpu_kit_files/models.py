@@ -60,6 +60,8 @@ def write(
 
         def fill(at: int, end: int) -> None:
             block = os.urandom(min(BLOCK_BYTES, end - at))
+            if dtype == "F32":
+                block = block.translate(checkpoints.WITHOUT_NANS)  # And with none that overflows.
             if os.pwrite(file.fileno(), block, start + at) != len(block):
                 raise OSError(f"no room for {path}")
 

@@ -80,7 +80,7 @@ def tensor_parallel(context: Context) -> None:
 
 
 def cast(context: Context) -> None:
-    checkpoint, flags = models.llama(context), ["--dtype", "f16"]
+    checkpoint, flags = models.llama(context), ["--dtype", "f16", "--allow-overflow"]
     check(checkpoint, load(checkpoint, "cuda:0", [*flags, "--digest"]), 1, flags)
     time_runs(
         context,

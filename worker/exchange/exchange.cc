@@ -5,7 +5,6 @@
 #include <system_error>
 #include <utility>
 
-#include "absl/log/check.h"
 #include "loader/base/no_thread.h"
 #include "loader/base/status.h"
 #include "loader/device/numa.h"
@@ -23,21 +22,24 @@ constexpr Activity kPackActivity{"pack", Cost::kCpu};
 constexpr Activity kChecksumActivity{"checksum", Cost::kCpu};
 constexpr Activity kAwaitCreditActivity{"wait for credit", Cost::kSending};
 
-void Pack(const Parcel& parcel, const std::byte* block, std::byte* into, Overflows& overflows) {
+absl::Status Pack(const Plan& plan, const Parcel& parcel, const std::byte* block, std::byte* into,
+                  Overflows& overflows) {
   for (const auto& [want, target, copy] : parcel.Packing()) {
-    CHECK_OK(ForEachPlaneOf(copy, block + copy.from, copy.to, [&](const Plane& plane) {
+    WL_RETURN_IF_ERROR(ForEachPlaneOf(copy, block + copy.from, copy.to, [&](const Plane& plane) {
+      bool overflowed = false;
       for (uint64_t row = 0; row < plane.rows; ++row) {
         const std::byte* from = plane.from + row * plane.from_pitch;
         std::byte* to = into + plane.to + row * plane.to_pitch;
         if (plane.cast.none()) {
           std::memcpy(to, from, plane.row_bytes);
         } else if (CastBytes(plane.cast, from, plane.row_bytes, to)) {
-          overflows.Add(target);
+          overflowed = true;
         }
       }
-      return absl::OkStatus();
+      return overflowed ? overflows.Add(plan, target) : absl::OkStatus();
     }));
   }
+  return absl::OkStatus();
 }
 
 // A lender's memory was not reserved for the load, and its source has no latency to cover.
@@ -187,7 +189,10 @@ void Exchange::PassOn(const ReadBlock& block, Track& track, const std::stop_toke
       if (packed == nullptr) return;
       std::byte* into = packed.get() + std::exchange(packed_bytes, packed_bytes + parcel.bytes());
       const Stint stint(track, kPackActivity, parcel.bytes());
-      Pack(parcel, block.slot.get(), into, overflows_);
+      // The receiver could not tell these infinities from stored ones, so they are never sent.
+      const absl::Status status =
+          Pack(options_.plan.plan(), parcel, block.slot.get(), into, overflows_);
+      if (!status.ok()) return Fail(status);
       letter.payload = {into, parcel.bytes()};
       letter.memory = packed;
     }

@@ -62,7 +62,7 @@ class Exchange {
   // After an error, `weights` is in use until the exchange is destroyed.
   absl::Status Fill(const Weights& weights, const std::stop_token& stop);
 
-  // The first failure to read. Peers' failures are not this worker's.
+  // The first failure to read or to cast. Peers' failures are not this worker's.
   absl::Status error() const;
   internal::ExchangeState State() const;
 

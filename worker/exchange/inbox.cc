@@ -230,7 +230,8 @@ absl::Status Inbox::Drain(Putter& putter) {
     WL_ASSIGN_OR_RETURN(const CopyQueue::Ticket ticket, queue->Mark());
     WL_RETURN_IF_ERROR(queue->Wait(ticket));
     WL_ASSIGN_OR_RETURN(const std::optional<uint32_t> target, queue->Overflowed());
-    if (target.has_value()) options_.overflows.Add(*target);
+    if (!target.has_value()) continue;
+    WL_RETURN_IF_ERROR(options_.overflows.Add(options_.plan.plan(), *target));
   }
   return absl::OkStatus();
 }

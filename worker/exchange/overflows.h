@@ -12,9 +12,11 @@ namespace weightlift {
 // A few of the targets in which a cast made a finite value infinite. Thread-safe.
 class Overflows {
  public:
-  void Add(uint32_t target) {
+  // An error unless `plan` accepts it.
+  absl::Status Add(const Plan& plan, uint32_t target) {
     const std::scoped_lock lock(mutex_);
     if (targets_.size() < kMost) targets_.insert(target);
+    return plan.AcceptOverflow(target);
   }
 
   void Report(const Plan& plan, v1::HostReport& report) const {

@@ -1,0 +1,54 @@
+#include "loader/family/precision.h"
+
+#include <algorithm>
+#include <set>
+
+#include "loader/base/status.h"
+#include "loader/family/catalogue.h"
+#include "loader/family/config_file.h"
+#include "loader/family/json_tree.h"
+#include "loader/layout/casting.h"
+
+namespace weightlift {
+namespace {
+
+// A model may be made of others, each with a config of its own.
+void AddModelTypes(const JsonTree& config, std::set<std::string_view>& types) {
+  types.insert(config["model_type"].text);
+  for (const JsonTree& field : config.items) {
+    if (field.kind == JsonTree::Kind::kObject) AddModelTypes(field, types);
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<std::string>> NamesKeptInF32(Storage& storage,
+                                                        const std::string& checkpoint,
+                                                        const Manifest& manifest,
+                                                        std::string_view dtype) {
+  const std::vector<std::string> none;
+  WL_ASSIGN_OR_RETURN(const std::optional<DType> target, ParseCastType(dtype));
+  if (target.value_or(DType::kF32) == DType::kF32 ||
+      std::ranges::count(manifest.tensors(), DType::kF32, &StoredTensor::dtype) == 0 ||
+      IsMostlyNarrower(manifest)) {
+    return none;
+  }
+  const absl::StatusOr<ConfigFile> file = ReadConfigFile(storage, checkpoint);
+  if (!file.ok() && !IsRefusal(file.status())) return file.status();
+  if (!file.ok() || !file->text.has_value()) return none;
+  const absl::StatusOr<JsonTree> config = ParseJsonTree(*file->text);
+  if (!config.ok()) return none;
+
+  std::set<std::string_view> types;
+  AddModelTypes(*config, types);
+  const JsonTree table = KeepF32Table();
+  std::set<std::string> names;
+  for (const std::string_view type : types) {
+    for (const JsonTree& name : table[type]["always"].items) names.insert(name.text);
+    if (target != DType::kF16) continue;
+    for (const JsonTree& name : table[type]["f16"].items) names.insert(name.text);
+  }
+  return std::vector(names.begin(), names.end());
+}
+
+}  // namespace weightlift

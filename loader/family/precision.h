@@ -1,0 +1,22 @@
+// The tensors that transformers keeps in F32 when it loads a model in a narrower type.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "loader/checkpoint/manifest.h"
+#include "loader/storage/storage.h"
+
+namespace weightlift {
+
+// CastOptions::keep_f32, by the model types in the config.json beside the checkpoint. `dtype` is as
+// in v1::LoadSpec. The config is read only if the answer could matter. One that is absent, closed
+// to this process or no JSON object names no type, as transformers could not load from it either.
+absl::StatusOr<std::vector<std::string>> NamesKeptInF32(Storage& storage,
+                                                        const std::string& checkpoint,
+                                                        const Manifest& manifest,
+                                                        std::string_view dtype);
+
+}  // namespace weightlift

@@ -1,0 +1,49 @@
+"""What transformers keeps in F32, read from its models' source.
+
+After an upgrade of transformers, `./run exec python -m tests.support.keep_f32` rewrites our table.
+"""
+
+import ast
+import json
+from pathlib import Path
+
+import transformers
+from transformers.models.auto.configuration_auto import (
+    CONFIG_MAPPING_NAMES,
+    model_type_to_module_name,
+)
+
+from tests.support.command import ROOT
+
+TABLE = ROOT / "loader/family/precision/keep_f32.json"
+LISTS = {"_keep_in_fp32_modules_strict": "always", "_keep_in_fp32_modules": "f16"}
+
+
+def lists_in(folder):
+    found = {}
+    for path in folder.glob("modeling_*.py"):
+        if "_keep_in_fp32_modules" not in (source := path.read_text()):
+            continue
+        classes = [node for node in ast.parse(source).body if isinstance(node, ast.ClassDef)]
+        for line in (line for one in classes for line in one.body if isinstance(line, ast.Assign)):
+            if (kind := LISTS.get(ast.unparse(line.targets[0]))) and (
+                names := ast.literal_eval(line.value)
+            ):
+                found[kind] = sorted({*found.get(kind, []), *names})
+    return dict(sorted(found.items()))
+
+
+def of_transformers():
+    models = Path(transformers.__file__).parent / "models"
+    found = {
+        name: lists_in(models / model_type_to_module_name(name))
+        for name in sorted(CONFIG_MAPPING_NAMES)
+    }
+    return {name: lists for name, lists in found.items() if lists}
+
+
+if __name__ == "__main__":
+    rows = (
+        f"  {json.dumps(name)}: {json.dumps(lists)}" for name, lists in of_transformers().items()
+    )
+    TABLE.write_text("{\n" + ",\n".join(rows) + "\n}\n")
