@@ -122,7 +122,8 @@ TEST(CudaDeviceTest, EveryFailingCallIsReportedAndLeaksNothing) {
       const std::string cause = function + " failed with CUDA_ERROR_UNKNOWN";
       const bool in_clean_up = outcome.status.ok() && outcome.fallbacks.empty();
       if (in_clean_up && function == "cuMemSetAccess") {
-        EXPECT_THAT(outcome.warnings, HasSubstr("peer access refused (" + cause));
+        // It was the call for all peers, which were then asked for one by one.
+        EXPECT_EQ(outcome.log.calls.at(function), count + 3);
       } else if (in_clean_up) {
         EXPECT_THAT(outcome.warnings, HasSubstr("cuda:1: while cleaning up, " + cause));
         EXPECT_TRUE(frees.contains(function) || function.starts_with("cuCtx") ||

@@ -87,7 +87,7 @@ TEST_F(CudaProcessTest, MemoryCanGoToANetworkCardWhereTheGpuAllows) {
 }
 
 TEST_F(CudaProcessTest, APeerThatIsRefusedAccessIsNamed) {
-  WL_ASSERT_OK(Start({{"STAND_IN_CUDA_FAIL", "cuMemSetAccess:3"}}));
+  WL_ASSERT_OK(Start({{"STAND_IN_CUDA_OUT_OF_PEERS", "2"}}));
   EXPECT_THAT(fallbacks.notes(), testing::ElementsAre(testing::HasSubstr(
                                      "kernels of cuda:2 cannot use the weights on cuda:0")));
 }

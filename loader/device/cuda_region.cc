@@ -148,8 +148,9 @@ class CudaRegion final : public Region {
   absl::Status OpenTo(std::span<const CUdevice> peers, Access access, Fallbacks& fallbacks) {
     if (peers.empty()) return absl::OkStatus();
     return context_.Run([&](const CudaDriver& driver) {
+      if (SetAccess(driver, peers, access).ok()) return absl::OkStatus();
       for (const CUdevice peer : peers) {
-        const absl::Status status = SetAccess(driver, peer, access);
+        const absl::Status status = SetAccess(driver, {&peer, 1}, access);
         if (IsStickyCudaError(status)) return status;
         if (status.ok()) continue;
         fallbacks.Add(absl::StrCat("peer access refused (", status.message(), "); kernels of cuda:",
@@ -199,15 +200,20 @@ class CudaRegion final : public Region {
       buffers_.back().mapped_at = next;
       next += bytes;
     }
-    return SetAccess(driver, context_.device(), access);
+    const CUdevice own = context_.device();
+    return SetAccess(driver, {&own, 1}, access);
   }
 
-  absl::Status SetAccess(const CudaDriver& driver, CUdevice device, Access access) const {
-    const CUmemAccessDesc description = {
-        .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device},
-        .flags = access == Access::kWrite ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-                                          : CU_MEM_ACCESS_FLAGS_PROT_READ};
-    return WL_CUDA(driver, cuMemSetAccess, address_, bytes_, &description, 1);
+  absl::Status SetAccess(const CudaDriver& driver, std::span<const CUdevice> devices,
+                         Access access) const {
+    std::vector<CUmemAccessDesc> descriptions;
+    for (const CUdevice device : devices) {
+      descriptions.push_back({.location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device},
+                              .flags = access == Access::kWrite ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+                                                                : CU_MEM_ACCESS_FLAGS_PROT_READ});
+    }
+    return WL_CUDA(driver, cuMemSetAccess, address_, bytes_, descriptions.data(),
+                   descriptions.size());
   }
 
   CudaContext& context_;

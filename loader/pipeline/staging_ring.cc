@@ -15,7 +15,7 @@
 namespace weightlift {
 namespace {
 
-// A ring is kept only where this many more would fit, so that it turns no later load away.
+// A ring is kept only where this many more would fit, since admission counts it as taken.
 constexpr uint64_t kRoomToKeep = 8;
 
 // A ring between two loads, and the thread that frees it if no load comes.

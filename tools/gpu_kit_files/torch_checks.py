@@ -6,6 +6,7 @@ python_package.py calls the functions that take a Task.
 import contextlib
 import ctypes
 import hashlib
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from weightlift import _torch_group
 DTYPES = {"U8": torch.uint8, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
 STORED = digests.generate()
 SMALL_STAGING = 4 << 20
+STAGING_IDLE_SECONDS = 5
 
 
 def devices_of(task: Task) -> list[torch.device]:
@@ -89,6 +91,20 @@ def check_fsdp(checkpoint: Path, device: torch.device) -> None:
     print(f"load_into FSDP2 under {backend} on {device}: the cast weight is right")
 
 
+def check_capture_after_load(checkpoint: Path, device: torch.device) -> None:
+    """The load's staging is unpinned by a thread of ours, which must not spoil the capture."""
+    weightlift.load(checkpoint, device=str(device))
+    with torch.cuda.device(device):
+        count, graph = torch.zeros(1, device=device), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            count.add_(1)
+            time.sleep(STAGING_IDLE_SECONDS + 1)
+        graph.replay()
+    if count.item() != 1:
+        raise RuntimeError(f"a graph that adds 1 gave {count.item()}")
+    print(f"a graph that was captured on {device} while staging was unpinned runs")
+
+
 def check_calls(task: Task) -> None:
     checkpoint, devices = task.checkpoint, devices_of(task)
     for device in devices:
@@ -102,6 +118,8 @@ def check_calls(task: Task) -> None:
         check("stream to all", {name: each[index] for name, each in replicas.items()}, device)
     check("attach", weightlift.attach(), devices[0])
     check_fsdp(checkpoint, devices[0])
+    if devices[0].type == "cuda":
+        check_capture_after_load(checkpoint, devices[0])
 
 
 def receive(tensors: dict[str, torch.Tensor], device: torch.device) -> None:

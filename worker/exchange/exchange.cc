@@ -9,6 +9,7 @@
 #include "loader/base/status.h"
 #include "loader/device/numa.h"
 #include "loader/pipeline/planes.h"
+#include "loader/pipeline/staging_ring.h"
 #include "loader/plan/parcels.h"
 #include "worker/exchange/envelope.h"
 #include "worker/exchange/inbox.h"
@@ -72,6 +73,8 @@ uint64_t Exchange::StagingBytes(const ExchangePlan& plan, bool receives) {
 
 absl::Status Exchange::Start() {
   const ScopedAffinity affinity(cores_);
+  const bool gpus = options_.devices.front()->info().kind == DeviceKind::kCuda;
+  if (gpus) StagingRing::FreeIdle();  // So that the process stays within its staging budget.
   const ExchangePlan& plan = options_.plan;
   const auto [block_bytes, read_slots, pack_slots, inbound_slots] =
       StagingOf(plan, options_.host.has_value());
@@ -96,7 +99,7 @@ absl::Status Exchange::Start() {
   pack_slots_ = pool(read_slots, pack_slots);
   // A transport with no room of its own for arrivals leaves them in memory that is not pinned.
   uint32_t gather_slots = 0;
-  if (options_.devices.front()->info().kind == DeviceKind::kCuda && inbox_ != nullptr &&
+  if (gpus && inbox_ != nullptr &&
       port_->memory().size() == block_bytes * (read_slots + pack_slots)) {
     gather_slots = options_.devices.size() > 1 ? inbound_slots : (inbound_slots + 1) / 2;
     gather_slots_ = pool(read_slots - gather_slots, gather_slots);

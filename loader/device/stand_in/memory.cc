@@ -211,6 +211,10 @@ CUresult cuMemSetAccess(CUdeviceptr start, size_t bytes, const CUmemAccessDesc* 
         WL_REQUIRE_OR(state.settings.GroupOf(access.location.id) ==
                           state.settings.GroupOf(mapping.memory->device()),
                       CUDA_ERROR_INVALID_DEVICE, "that device cannot reach the memory");
+        if (std::cmp_equal(access.location.id, state.settings.out_of_peers) &&
+            access.location.id != mapping.memory->device()) {
+          return CUDA_ERROR_TOO_MANY_PEERS;
+        }
         mapping.access[access.location.id] = access.flags;
       }
     }

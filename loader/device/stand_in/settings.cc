@@ -96,6 +96,7 @@ Settings ReadSettings() {
       .devices = VisibleDevices(NumberVariable("STAND_IN_CUDA_DEVICES", 4)),
       .memory_bytes = NumberVariable("STAND_IN_CUDA_MEMORY", uint64_t{8} << 30U),
       .group_size = NumberVariable("STAND_IN_CUDA_GROUP_SIZE", 0),
+      .out_of_peers = NumberVariable("STAND_IN_CUDA_OUT_OF_PEERS", UINT64_MAX),
       .granularity = NumberVariable("STAND_IN_CUDA_GRANULARITY", uint64_t{2} << 20U),
       .max_pitch = NumberVariable("STAND_IN_CUDA_MAX_PITCH", std::numeric_limits<int>::max()),
       .can_share = NumberVariable("STAND_IN_CUDA_CAN_SHARE", 1) != 0,

@@ -24,6 +24,8 @@ struct Settings {
   // The machine's GPUs come in groups of this many, each on a NUMA node of its own. Only those of
   // one group can reach each other's memory. 0 for one group, on a machine without NUMA.
   uint64_t group_size = 0;
+  // The ordinal of a GPU that can reach its group, but is refused access to it all the same.
+  uint64_t out_of_peers = UINT64_MAX;
   uint64_t granularity = 0;
   uint64_t max_pitch = 0;
   bool can_share = true;
