@@ -63,13 +63,20 @@ def test_a_rule_overrides_that(tmp_path):
     assert (in_f32(report), report["kept_f32_tensors"]) == (set(), [])
 
 
-@pytest.mark.parametrize("config", [None, "{", '{"model_type": 3}'])
+@pytest.mark.parametrize("config", [None, "{}", '{"model_type": 3}'])
 def test_a_routers_bias_stays_whatever_the_config(tmp_path, config):
     bias = "mlp.gate.e_score_correction_bias"
     saved(tmp_path, {"mlp.gate.weight": torch.ones(8, 8), bias: torch.ones(8)})
     if config is not None:
         (tmp_path / "config.json").write_text(config)
     assert in_f32(load(tmp_path, "--dtype=bf16").report()) == {bias}
+
+
+def test_a_config_that_cannot_be_read_is_refused_where_it_matters(tmp_path):
+    saved(tmp_path, {"wo.weight": torch.ones(8, 8)})
+    (tmp_path / "config.json").write_text('{"model_type": "t5", "d_m')
+    plan(tmp_path, "--dtype=f16").refused("config.json", "stay in F32")
+    plan(tmp_path, "--dtype=f32").succeeded()
 
 
 def test_a_model_within_another_and_a_part_of_a_joined_tensor_count(tmp_path):
@@ -100,6 +107,23 @@ def test_an_f32_checkpoint_keeps_what_from_pretrained_keeps(tmp_path, model_type
     report = load(tmp_path, *flags, "--strategy=exchange", ranks=2).report()
     assert in_f32(report) == set(report["kept_f32_tensors"]) == expected
     assert set(plan(tmp_path, *flags).report()["kept_f32_tensors"]) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_model_that_is_stored_under_other_names(tmp_path, dtype):
+    small = {"num_attention_heads": 2, "head_dim": 64, "q_lora_rank": 8, "o_lora_rank": 8}
+    small |= {"o_groups": 2, "moe_intermediate_size": 8, "n_routed_experts": 6, "index_n_heads": 2}
+    config = transformers.DeepseekV4Config(**SMALL | small | {"num_hidden_layers": 5})
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype)
+    ours = weightlift.load(tmp_path, dtype=dtype)
+    assert ours.keys() != reference.state_dict().keys()
+
+    def f32_shapes(tensors):
+        return sorted(t.shape for t in tensors.values() if t.dtype == torch.float32)
+
+    assert f32_shapes(ours) == f32_shapes(reference.state_dict())
 
 
 @pytest.mark.slow

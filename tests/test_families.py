@@ -120,6 +120,13 @@ def test_a_causal_model_that_lacks_a_module(tmp_path, architectures, lost, menti
     plan_tp(tmp_path).refused(mention)
 
 
+@pytest.mark.parametrize(("lost", "mention"), [("o_proj", "'o_proj'"), ("mlp", "mlp or experts")])
+def test_a_module_that_every_layer_lacks(tmp_path, lost, mention):
+    tensors = [t for t in llama_tensors() if lost not in t.name]
+    write_model(tmp_path, LLAMA | {"architectures": ["LlamaForCausalLM"]}, tensors)
+    plan_tp(tmp_path).refused(mention)
+
+
 def test_a_model_that_has_a_class_is_more_than_its_layers(tmp_path):
     config = DEEPSEEK | {"architectures": ["DeepseekV3ForCausalLM"], "tie_word_embeddings": True}
     plan_tp(write_model(tmp_path, config, expert_tensors(2))).refused("embed_tokens")

@@ -117,6 +117,27 @@ const StoredTensor* WeightOf(const std::vector<DraftUse>& uses, const JsonTree& 
   return nullptr;
 }
 
+// Whether the layers have attention and something after it, and each group in use is whole.
+absl::Status CheckLayerModules(const std::vector<DraftUse>& uses, const JsonTree& family) {
+  size_t groups = 0;
+  for (const JsonTree& group : family["groups"].items) {
+    const auto has_weights = [&](const DraftUse& use) {
+      return use.draft->group == &group && use.draft->stage == RuleDraft::Stage::kLayer &&
+             IsWeights(*use.draft);
+    };
+    if (group.key != "attention" && std::ranges::none_of(uses, has_weights)) continue;
+    ++groups;
+    for (const JsonTree& module : group["modules"].items) {
+      if (!module["split"].present() || WeightOf(uses, module) != nullptr) continue;
+      return Refusal("describes a model whose layers have the ", group.key, " module ",
+                     Quote(module["match"].text), ", but the checkpoint lacks it");
+    }
+  }
+  if (groups > 1) return absl::OkStatus();
+  return Refusal(
+      "describes a model whose layers have an mlp or experts, but the checkpoint has neither");
+}
+
 // A base model's tensors lack the prefix, such as "model.", whatever class its config names.
 bool NeedsHead(const JsonTree& config, const StoredTensor& outside_layers, bool has_other_head) {
   if (std::ranges::count(outside_layers.name, '.') < 2) return false;
@@ -163,8 +184,8 @@ absl::Status CheckCoverage(const std::vector<DraftUse>& uses, const JsonTree& fa
   return absl::OkStatus();
 }
 
-absl::Status CheckEnds(const std::vector<DraftUse>& uses, const JsonTree& family,
-                       const JsonTree& config, bool tied) {
+absl::Status CheckWholeModel(const std::vector<DraftUse>& uses, const JsonTree& family,
+                             const JsonTree& config, bool tied) {
   // With no class, no embedding and no final norm, it is a part that does not claim to be a model.
   const auto is_an_end = [](const DraftUse& use) {
     const JsonTree* group = use.draft->group;
@@ -197,6 +218,7 @@ absl::Status CheckEnds(const std::vector<DraftUse>& uses, const JsonTree& family
     }
   }
   CHECK(last != nullptr);
+  if (!config["architectures"].items.empty()) WL_RETURN_IF_ERROR(CheckLayerModules(uses, family));
   if (tied || has_head || !NeedsHead(config, *last, has_other_head)) return absl::OkStatus();
   return refuse(*head, ", since tie_word_embeddings is not true");
 }

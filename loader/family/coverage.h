@@ -20,9 +20,10 @@ absl::Status CheckCoverage(const std::vector<DraftUse>& uses, const JsonTree& fa
                            const JsonTree& format, const ConfigReader& model,
                            const ConfigReader& quantization);
 
-// Refuses a checkpoint without its embeddings or its final norm, or, unless it is tied or a base
-// model, without its output head. `config` is the whole file. Errors are as above.
-absl::Status CheckEnds(const std::vector<DraftUse>& uses, const JsonTree& family,
-                       const JsonTree& config, bool tied);
+// Refuses a checkpoint without its embeddings, its final norm or a module of all its layers, or,
+// unless it is tied or a base model, without its output head. `config` is the whole file. Errors
+// are as above.
+absl::Status CheckWholeModel(const std::vector<DraftUse>& uses, const JsonTree& family,
+                             const JsonTree& config, bool tied);
 
 }  // namespace weightlift

@@ -144,7 +144,7 @@ absl::StatusOr<v1::Layout> LayoutFor(const JsonTree& config, const Manifest& man
   }
   WL_RETURN_IF_ERROR(CheckLayers(uses, config));
   WL_RETURN_IF_ERROR(CheckCoverage(uses, family, format, model_settings, format_settings));
-  WL_RETURN_IF_ERROR(CheckEnds(uses, family, config, tied));
+  WL_RETURN_IF_ERROR(CheckWholeModel(uses, family, config, tied));
   // Whichever of the two is stored then serves as both.
   const bool one_for_both = tied && roles.contains("embedding") != roles.contains("head");
 

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "loader/base/status.h"
+#include "loader/checkpoint/messages.h"
 #include "loader/family/catalogue.h"
 #include "loader/family/config_file.h"
 #include "loader/family/json_tree.h"
@@ -33,11 +34,19 @@ absl::StatusOr<std::vector<std::string>> NamesKeptInF32(Storage& storage,
       IsMostlyNarrower(manifest)) {
     return none;
   }
+  constexpr std::string_view kWhy = "cannot tell which tensors must stay in F32";
   const absl::StatusOr<ConfigFile> file = ReadConfigFile(storage, checkpoint);
-  if (!file.ok() && !IsRefusal(file.status())) return file.status();
-  if (!file.ok() || !file->text.has_value()) return none;
+  // A store may deny what is absent, and a signed address opens nothing beside its file.
+  if (absl::IsPermissionDenied(file.status()) || absl::IsUnauthenticated(file.status())) {
+    if (std::ranges::any_of(manifest.files(), &StoredFile::remote)) return none;
+  }
+  WL_RETURN_IF_ERROR(Annotate(file.status(), kWhy));
+  if (!file->text.has_value()) return none;
   const absl::StatusOr<JsonTree> config = ParseJsonTree(*file->text);
-  if (!config.ok()) return none;
+  if (!config.ok()) {
+    return Refusal(kWhy, ": ", Printable(file->path),
+                   " cannot be read: ", config.status().message(), "; mend it, or move it away");
+  }
 
   std::set<std::string_view> types;
   AddModelTypes(*config, types);

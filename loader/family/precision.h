@@ -12,8 +12,8 @@
 namespace weightlift {
 
 // CastOptions::keep_f32, by the model types in the config.json beside the checkpoint. `dtype` is as
-// in v1::LoadSpec. The config is read only if the answer could matter. One that is absent, closed
-// to this process or no JSON object names no type, as transformers could not load from it either.
+// in v1::LoadSpec. The config is read only if the answer could matter. One that is absent names
+// no type, and one that cannot be read is an error.
 absl::StatusOr<std::vector<std::string>> NamesKeptInF32(Storage& storage,
                                                         const std::string& checkpoint,
                                                         const Manifest& manifest,

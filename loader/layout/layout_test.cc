@@ -79,6 +79,10 @@ TEST(Rules, AnIdleRuleIsRefusedUnlessItMayBe) {
                       "rule 2 ('b.w') matches no tensor that an earlier"));
   EXPECT_THAT(after_one(R"({"match": "b"})"),
               IsError(absl::StatusCode::kInvalidArgument, "rule 2 ('b') matches no tensor;"));
+  EXPECT_THAT(after_one(R"({"match": "c", "warn_over_bytes": 1})"),
+              IsError(absl::StatusCode::kInvalidArgument, "rule 2"));
+  EXPECT_THAT(after_one(R"({"match": ".*"}, {"match": ".*", "min_dims": 1})"),
+              IsError(absl::StatusCode::kInvalidArgument, "rule 3"));
   for (const std::string_view rule : {R"({"match": "b", "optional": true})", R"({"match": ".*"})",
                                       R"({"match": "c.*", "warn_over_bytes": 1})"}) {
     WL_ASSERT_OK_AND_ASSIGN(const Sharding sharding, after_one(rule));

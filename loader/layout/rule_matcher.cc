@@ -22,6 +22,17 @@ absl::Status TooLarge() {
   return Refusal("the layout's patterns are too large to match; use fewer or simpler ones");
 }
 
+// Whether the rule is for whatever others leave, and so is as good when they leave nothing.
+bool CatchesTheRest(const v1::Layout& layout, int index) {
+  const v1::Rule& rule = layout.rules(index);
+  if (rule.match() != ".*") return rule.has_warn_over_bytes() && rule.match().ends_with(".*");
+  // Behind one of these, it could never apply to anything.
+  return std::none_of(layout.rules().begin(), layout.rules().begin() + index,
+                      [&](const v1::Rule& earlier) {
+                        return earlier.match() == ".*" && earlier.min_dims() <= rule.min_dims();
+                      });
+}
+
 }  // namespace
 
 RuleMatcher::RuleMatcher(const v1::Layout& layout)
@@ -73,8 +84,8 @@ std::string RuleMatcher::Expand(const std::string& text) {
 absl::Status RuleMatcher::CheckAllUsed() const {
   for (int index = 0; index < layout_.rules_size(); ++index) {
     const v1::Rule& rule = layout_.rules(index);
-    const bool catches_the_rest = rule.match() == ".*" || rule.has_warn_over_bytes();
-    if (uses_[index] == Use::kApplied || rule.optional() || catches_the_rest) continue;
+    if (uses_[index] == Use::kApplied || rule.optional() || CatchesTheRest(layout_, index))
+      continue;
     return Refusal(
         NameRule(layout_, index), " matches no tensor",
         uses_[index] == Use::kShadowed

@@ -4,10 +4,13 @@ After an upgrade of transformers, `./run exec python -m tests.support.keep_f32` 
 """
 
 import ast
+import itertools
 import json
+import re
 from pathlib import Path
 
 import transformers
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.models.auto.configuration_auto import (
     CONFIG_MAPPING_NAMES,
     model_type_to_module_name,
@@ -33,13 +36,37 @@ def lists_in(folder):
     return dict(sorted(found.items()))
 
 
+def literal(pattern):
+    """The longest stretch of a pattern, or of a replacement, that stands for itself."""
+    pieces = re.split(r"\(.*?\)[?*+]?|\\[\dd][*+]?|\.?[*+]|[$^]", pattern)
+    return max(pieces, key=len).replace("\\", "")
+
+
+def with_stored_names(model_type, names):
+    """transformers looks for the names after it has renamed what is stored. This undoes that."""
+    names = set(names)
+    for conversion in reversed(get_checkpoint_conversion_mapping(model_type) or []):
+        for source, target in itertools.product(
+            conversion.source_patterns, conversion.target_patterns
+        ):
+            old, new = literal(source), literal(target).strip(".")
+            if any(name in target for name in names):
+                names.add(old)
+            names |= {n.replace(new, old.strip(".")) for n in names if f".{new}." in f".{n}."}
+    return sorted(name for name in names if not any(o in name for o in names - {name}))
+
+
 def of_transformers():
     models = Path(transformers.__file__).parent / "models"
     found = {
         name: lists_in(models / model_type_to_module_name(name))
         for name in sorted(CONFIG_MAPPING_NAMES)
     }
-    return {name: lists for name, lists in found.items() if lists}
+    return {
+        model_type: {kind: with_stored_names(model_type, names) for kind, names in lists.items()}
+        for model_type, lists in found.items()
+        if lists
+    }
 
 
 if __name__ == "__main__":
