@@ -76,6 +76,7 @@ absl::Status LoadAndReport(const Flags& flags) {
   WL_ASSIGN_OR_RETURN(const CoordinatorClient client, ClientFrom(flags));
   WL_ASSIGN_OR_RETURN(auto request, RequestFrom<v1::LoadRequest>(flags));
   WL_ASSIGN_OR_RETURN(*request.mutable_name(), NameFrom(flags));
+  request.set_name_is_default(flags.name.empty());
   request.set_replace(flags.replace);
   std::random_device random;
   request.set_request_id(absl::StrFormat("%08x%08x%08x", random(), random(), random()));

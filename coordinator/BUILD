@@ -65,9 +65,11 @@ cc_library(
     deps = [
         "//loader/checkpoint:manifest_wire",
         "//loader/diagnosis:verdict",
+        "//loader/plan:name_history",
         "//loader/plan:record",
         "//loader/plan:spec",
         "//loader/plan:strategy",
+        "//loader/storage:address",
         "//proto:control",
         "//proto:coordinator",
     ],

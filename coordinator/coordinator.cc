@@ -56,6 +56,7 @@ absl::StatusOr<Coordinator::Ticket> Coordinator::Submit(const v1::LoadRequest& r
   }
   LoadEntry& entry = **earlier;
   if (!IsSameLoad(entry.load.request(), request)) {
+    if (!by_id) WL_RETURN_IF_ERROR(CheckMayTakeName(request, "", entry.load.record()));
     return absl::AlreadyExistsError(
         by_id ? absl::StrCat("the request id ", Quote(id), " belongs to a different load")
               : absl::StrCat("a different load of ", Quote(request.name()),
@@ -172,6 +173,10 @@ void Coordinator::Receive(const std::string& worker, internal::WorkerMessage mes
                           absl::Time now) {
   if (message.has_state()) {
     if (message.state().id() == worker && !message.state().devices().empty()) {
+      for (const internal::NameHistory& history : message.state().histories()) {
+        histories_.Merge(history);
+      }
+      message.mutable_state()->clear_histories();
       fleet_.Update(std::move(*message.mutable_state()), now);
     }
   } else if (message.has_record()) {
@@ -191,6 +196,7 @@ void Coordinator::Adopt(const std::string& worker, internal::LoadRecord record, 
   } else if (doubtful || !entry->doubtful || entry->load.phase() != Phase::kRecovering) {
     return;
   }
+  histories_.Merge(HistoryAtStart(record));
   entry->recovered = true;
   entry->doubtful = doubtful;
   entry->load.Adopt(std::move(record), now);

@@ -12,6 +12,7 @@
 #include "coordinator/registry.h"
 #include "coordinator/scheduler.h"
 #include "coordinator/strays.h"
+#include "loader/plan/name_history.h"
 #include "weightlift/v1/coordinator.pb.h"
 
 namespace weightlift {
@@ -67,7 +68,8 @@ class Coordinator {
   bool draining_ = false;
   Fleet fleet_;
   Registry registry_;
-  Scheduler scheduler_{registry_, fleet_, timeouts_};
+  NameHistories histories_;
+  Scheduler scheduler_{registry_, fleet_, timeouts_, histories_};
   Strays strays_{registry_, fleet_, timeouts_};
   absl::Time advanced_ = absl::InfiniteFuture();
 };

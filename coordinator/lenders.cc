@@ -11,7 +11,7 @@ namespace {
 bool Lends(const Fleet& fleet, const std::string& worker, uint64_t load) {
   const internal::Part* part = fleet.PartOn(worker, load);
   return part != nullptr && !fleet.Find(worker)->state.draining() &&
-         part->phase() == internal::Part::COMMITTED && !part->dirty() && !part->emptied();
+         part->phase() == internal::Part::COMMITTED && !part->dirty();
 }
 
 }  // namespace

@@ -105,11 +105,12 @@ void Load::Fail(uint32_t host, const absl::Status& error, absl::Time now) {
   if (!error.ok()) Release(Annotate(error, seats_.LabelOf(host)), now);
 }
 
-void Load::Start(const std::vector<std::string>& workers, uint64_t version, uint64_t order,
-                 absl::Time now) {
+void Load::Start(const std::vector<std::string>& workers, const internal::NameHistory& history,
+                 uint64_t order, absl::Time now) {
   CHECK(phase_ == Phase::kWaiting);
   started_ = now;
-  record_.set_version(version);
+  record_.set_version(history.last_version() + 1);
+  record_.set_first_weights(history.first_weights());
   record_.set_order(order);
   for (const std::string& worker : workers) {
     seats_.Give(seats_.size(), worker, now);

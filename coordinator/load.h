@@ -74,9 +74,9 @@ class Load {
   // For a dry run: plans for these hosts, not for the one that reads the headers.
   void Imagine(std::vector<HostShape> hosts) { imagined_ = std::move(hosts); }
 
-  // The workers are connected.
-  void Start(const std::vector<std::string>& workers, uint64_t version, uint64_t order,
-             absl::Time now);
+  // The workers are connected. It takes the version that follows `history`.
+  void Start(const std::vector<std::string>& workers, const internal::NameHistory& history,
+             uint64_t order, absl::Time now);
   // Instead of Start, for a record that comes from a worker. Again, for one with other workers.
   void Adopt(internal::LoadRecord record, absl::Time now);
   void Admit(const std::vector<uint64_t>& replaces, absl::Time now);

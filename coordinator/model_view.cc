@@ -11,12 +11,14 @@ namespace weightlift {
 namespace {
 
 // Why the worker's part cannot be used, or nothing.
-std::string_view Defect(const Load& load, const Fleet& fleet, const std::string& worker) {
+std::string Defect(const Load& load, const Fleet& fleet, const std::string& worker) {
   const Member* member = fleet.FindConnected(worker);
   if (member == nullptr) return "is not connected";
   const internal::Part* part = member->PartOf(load.record().id());
   if (part == nullptr || part->phase() > internal::Part::COMMITTED) return "has lost its part";
-  if (part->emptied()) return "could not load its part afresh";
+  if (!part->reload_error().empty()) {
+    return "could not load its part afresh: " + Printable(part->reload_error());
+  }
   return part->phase() == internal::Part::COMMITTED ? "" : "has stalled before its commit";
 }
 
@@ -61,7 +63,7 @@ bool IsWhole(const Load& load, const Fleet& fleet) {
 std::string DescribeDefects(const Load& load, const Fleet& fleet) {
   std::vector<std::string> defects;
   for (const std::string& worker : load.record().workers()) {
-    const std::string_view defect = Defect(load, fleet, worker);
+    const std::string defect = Defect(load, fleet, worker);
     if (!defect.empty()) defects.push_back(absl::StrCat(fleet.LabelOf(worker), " ", defect));
   }
   return ListSome(defects);

@@ -5,16 +5,38 @@
 #include <algorithm>
 #include <filesystem>
 #include <set>
+#include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "loader/base/limits.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/plan/spec.h"
+#include "loader/storage/address.h"
 
 namespace weightlift {
+namespace {
+
+// Equal for two spellings of a path, and for two revisions of a Hub repository. It keeps "..",
+// which may follow a link.
+std::vector<std::string_view> PathComponents(std::string_view checkpoint) {
+  std::vector<std::string_view> parts = absl::StrSplit(checkpoint, '/', absl::SkipEmpty());
+  if (!IsAddress(checkpoint)) std::erase(parts, std::string_view("."));
+  if (SchemeOf(checkpoint) != "hf") return parts;
+  // After the scheme comes MODEL@REVISION, or ORG and then that.
+  for (size_t i = 1; i < std::min<size_t>(parts.size(), 3); ++i) {
+    if (const size_t at = parts[i].find('@'); at != std::string_view::npos) {
+      parts[i] = parts[i].substr(0, at);
+      break;
+    }
+  }
+  return parts;
+}
+
+}  // namespace
 
 absl::Status CheckName(std::string_view what, std::string_view name) {
   constexpr size_t kLongest = 128;
@@ -38,6 +60,21 @@ std::string DefaultName(const std::string& checkpoint) {
     if (!CheckName("name", {&c, 1}).ok()) c = '_';
   }
   return name.empty() ? "model" : name;
+}
+
+absl::Status CheckMayTakeName(const v1::LoadRequest& request, std::string_view fingerprint,
+                              const internal::LoadRecord& holder) {
+  const std::string& wanted = request.spec().checkpoint();
+  const std::string& held = holder.request().spec().checkpoint();
+  if (!request.name_is_default() || PathComponents(wanted) == PathComponents(held)) {
+    return absl::OkStatus();
+  }
+  // Another way to the same files, such as a link.
+  if (!fingerprint.empty() && fingerprint == holder.fingerprint()) return absl::OkStatus();
+  return absl::AlreadyExistsError(
+      absl::StrCat(Printable(wanted), " would be named ", Quote(request.name()),
+                   " like the model from ", Printable(held), "; give it another --name, or --name ",
+                   request.name(), " to make it that model's next version"));
 }
 
 absl::Status CheckRequest(const v1::LoadRequest& request) {
@@ -75,6 +112,7 @@ bool IsSameLoad(v1::LoadRequest a, v1::LoadRequest b) {
   for (v1::LoadRequest* request : {&a, &b}) {
     request->clear_request_id();
     request->clear_wait_seconds();
+    request->clear_name_is_default();
     v1::LoadSpec& spec = *request->mutable_spec();
     if (spec.preset() == "replicate") spec.clear_layout();
     if (spec.strategy() == "auto") spec.clear_strategy();

@@ -7,6 +7,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "weightlift/internal/control.pb.h"
 #include "weightlift/v1/load.pb.h"
 
 namespace weightlift {
@@ -16,6 +17,11 @@ absl::Status CheckName(std::string_view what, std::string_view name);
 
 // The last part of the path, made fit to be a model's name.
 std::string DefaultName(const std::string& checkpoint);
+
+// ALREADY_EXISTS if the request's name is a default, and `holder` has it for another checkpoint.
+// `fingerprint` is from the request's scan, or empty before that.
+absl::Status CheckMayTakeName(const v1::LoadRequest& request, std::string_view fingerprint,
+                              const internal::LoadRecord& holder);
 
 // All but the name, which a dry run lacks.
 absl::Status CheckRequest(const v1::LoadRequest& request);

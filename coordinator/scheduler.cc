@@ -9,6 +9,7 @@
 #include "coordinator/model_view.h"
 #include "coordinator/recovery.h"
 #include "coordinator/requests.h"
+#include "loader/base/status.h"
 #include "loader/base/text.h"
 
 namespace weightlift {
@@ -19,6 +20,11 @@ using Phase = Load::Phase;
 bool ShareRequest(const LoadEntry& a, const LoadEntry& b) {
   return std::ranges::any_of(a.request_ids,
                              [&](const std::string& id) { return b.request_ids.contains(id); });
+}
+
+absl::Status CheckMayDisplace(const LoadEntry& entry, const LoadEntry& holder) {
+  return CheckMayTakeName(entry.load.request(), entry.load.record().fingerprint(),
+                          holder.load.record());
 }
 
 }  // namespace
@@ -40,6 +46,9 @@ void Scheduler::Decide(LoadEntry& entry, absl::Time now) const {
       return Stage(entry, now);
     case Phase::kRecovering:
       return Recover(entry, fleet_, timeouts_, now);
+    case Phase::kCommitting:
+      histories_.Merge(HistoryAtCommit(entry.load.record()));
+      return;
     case Phase::kResident:
       return Supersede(entry, now);
     default:
@@ -61,14 +70,19 @@ void Scheduler::Start(LoadEntry& entry, absl::Time now) const {
         now);
   }
 
-  // After a restart, what the hosts already hold must be known and settled first: it decides the
-  // version, and may be this very request.
-  for (const std::string& worker : choice.workers) {
-    for (const internal::Part& part : fleet_.Find(worker)->state.parts()) {
-      if (registry_.Find(part.load()) == nullptr) return;
-    }
+  // After a restart, what the hosts already hold must be known and settled first: it may be this
+  // very request. A default name may be taken on any worker.
+  const auto has_unknown_part = [&](const std::string& worker) {
+    const Member* member = fleet_.FindConnected(worker);
+    return member != nullptr && std::ranges::any_of(member->state.parts(), [&](const auto& part) {
+             return registry_.Find(part.load()) == nullptr;
+           });
+  };
+  if (request.name_is_default()
+          ? std::ranges::any_of(std::views::keys(fleet_.members()), has_unknown_part)
+          : std::ranges::any_of(choice.workers, has_unknown_part)) {
+    return;
   }
-  uint64_t version = 1;
   uint64_t order = absl::ToUnixMicros(now);
   for (const std::shared_ptr<LoadEntry>& other : registry_.Named(entry.name())) {
     if (other.get() == &entry) continue;
@@ -78,7 +92,6 @@ void Scheduler::Start(LoadEntry& entry, absl::Time now) const {
       return load.Release(absl::AlreadyExistsError("the request id belongs to a different load"),
                           now);
     }
-    version = std::max(version, other->load.record().version() + 1);
     order = std::max(order, other->load.record().order() + 1);
   }
   // Processes that bring their own memory may share a GPU.
@@ -86,12 +99,17 @@ void Scheduler::Start(LoadEntry& entry, absl::Time now) const {
       !gpus.ok() && !load.record().has_boxes()) {
     return load.Release(std::move(gpus), now);
   }
-  load.Start(choice.workers, version, order, now);
+  load.Start(choice.workers, histories_.Of(entry.name()), order, now);
+  histories_.Merge(HistoryAtStart(load.record()));
 }
 
 void Scheduler::Admit(LoadEntry& entry, absl::Time now) const {
   Load& load = entry.load;
   if (entry.name().empty()) return load.Release(absl::OkStatus(), now);
+  // Not before the scan, which tells whether two paths lead to the same files.
+  if (absl::Status taken = CheckNameIsFree(entry); !taken.ok()) {
+    return load.Release(std::move(taken), now);
+  }
   const LoadEntries replaced = Replaced(entry);
   absl::Status verdict = CheckUnattached(replaced);
   verdict.Update(CheckFit(load.report(), fleet_, LedgerFor(entry)));
@@ -176,16 +194,20 @@ void Scheduler::Supersede(LoadEntry& entry, absl::Time now) const {
   }
   for (const std::shared_ptr<LoadEntry>& later : registry_.Named(entry.name())) {
     if (later->load.record().order() <= entry.load.record().order()) continue;
-    // One that was unloaded counts too: this one was away when the name was dropped.
-    if (later->was_whole || later->unloaded) return entry.load.Release(absl::OkStatus(), now);
+    // One that was unloaded counts too: this one was away when the name was dropped. One that
+    // took the name by default, while this one was away, does not.
+    if (later->unloaded || (later->was_whole && CheckMayDisplace(*later, entry).ok())) {
+      return entry.load.Release(absl::OkStatus(), now);
+    }
   }
 }
 
 LoadEntries Scheduler::Replaced(const LoadEntry& entry) const {
   if (!entry.load.request().replace()) return {};
   LoadEntries replaced = registry_.Named(entry.name());
-  std::erase_if(replaced,
-                [&](const auto& other) { return other.get() == &entry || !other->live(); });
+  std::erase_if(replaced, [&](const auto& other) {
+    return other.get() == &entry || !other->live() || !CheckMayDisplace(entry, *other).ok();
+  });
   return replaced;
 }
 
@@ -199,6 +221,13 @@ absl::Status Scheduler::CheckUnattached(const LoadEntries& replaced) const {
           ": it is attached by ", Count(part->clients(), "program"), " on ", fleet_.LabelOf(worker),
           "; end them, or load without --replace"));
     }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Scheduler::CheckNameIsFree(const LoadEntry& entry) const {
+  for (const std::shared_ptr<LoadEntry>& other : registry_.Named(entry.name())) {
+    if (other.get() != &entry && other->live()) WL_RETURN_IF_ERROR(CheckMayDisplace(entry, *other));
   }
   return absl::OkStatus();
 }

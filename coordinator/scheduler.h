@@ -8,14 +8,16 @@
 #include "coordinator/admission.h"
 #include "coordinator/fleet.h"
 #include "coordinator/registry.h"
+#include "loader/plan/name_history.h"
 
 namespace weightlift {
 
 class Scheduler {
  public:
   // All outlive the scheduler.
-  Scheduler(const Registry& registry, const Fleet& fleet, const Timeouts& timeouts)
-      : registry_(registry), fleet_(fleet), timeouts_(timeouts) {}
+  Scheduler(const Registry& registry, const Fleet& fleet, const Timeouts& timeouts,
+            NameHistories& histories)
+      : registry_(registry), fleet_(fleet), timeouts_(timeouts), histories_(histories) {}
 
   // Makes the decision that the load's phase waits for, if it can be made yet.
   void Decide(LoadEntry& entry, absl::Time now) const;
@@ -38,10 +40,13 @@ class Scheduler {
   // The versions that the load frees before it allocates.
   LoadEntries Replaced(const LoadEntry& entry) const;
   absl::Status CheckUnattached(const LoadEntries& replaced) const;
+  // Refuses a default name that another model has.
+  absl::Status CheckNameIsFree(const LoadEntry& entry) const;
 
   const Registry& registry_;
   const Fleet& fleet_;
   const Timeouts& timeouts_;
+  NameHistories& histories_;
 };
 
 }  // namespace weightlift

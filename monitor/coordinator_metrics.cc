@@ -27,7 +27,8 @@ void AddCensus(const Census& census, Exposition& out) {
                         "Device memory admitted or taken for loads that have yet to commit."));
   out.Gauge("coordinator_models", "Versions of models that are loading or hold memory.");
   for (const auto& [state, count] : census.versions_by_state) out.Add(count, {{"state", state}});
-  out.Gauge("coordinator_model_ready", "1 if some version of the model is on all of its hosts.");
+  out.Gauge("coordinator_model_ready",
+            "1 if some version of the model is ready on all of its hosts.");
   for (const auto& [name, model] : census.models) out.Add(model.ready, {{"model", name}});
   out.Gauge("coordinator_model_bytes", "Device memory that the model's versions hold.");
   for (const auto& [name, model] : census.models) out.Add(model.bytes, {{"model", name}});

@@ -20,7 +20,7 @@ def workers(cluster, model, gate):
 
 
 def assert_serving(workers, version, checkpoint):
-    seen = [attach(worker, "m") for worker in workers]
+    seen = [attach(worker, "m", "--version", 0) for worker in workers]
     assert [attachment["version"] for attachment in seen] == [version] * len(workers)
     assert_exact(seen, checkpoint)
 

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from tests.support.api import fails, ready
-from tests.support.attach import Client
+from tests.support.attach import Client, attach, refused
 from tests.support.checkpoints import MIB
 from tests.support.cluster import IN_LARGE_FILE
 from tests.support.command import ROOT, weightlift
@@ -282,3 +282,20 @@ def test_promtool_accepts_both_roles(watched, model):
         result = check(text)
         assert result.returncode == 0, result.stderr
     assert "_total" in check(text.replace("_total", "")).stderr
+
+
+def test_a_dirty_model_whose_files_are_gone_is_not_ready(watched, model, tmp_path):
+    [worker] = watched.add_workers(1)
+    watched.api.load("m", model, hosts=1)
+    attach(worker, "m", "--mode", "own")
+    moved = model.rename(tmp_path / "moved")
+    refused("FAILED_PRECONDITION", worker, "m")
+    watched.metrics.wait_for('model_ready{model="m"}', 0)
+    assert watched.metrics.by("models")["incomplete"] == 1
+    [row] = [line for line in watched.cli("status").stdout.splitlines() if line.startswith("m ")]
+    assert all(word in row for word in ("incomplete", str(model), "load it again"))
+    watched.coordinator.wait_for("m version 1: incomplete: worker node0")
+
+    moved.rename(model)
+    attach(worker, "m")
+    watched.metrics.wait_for('model_ready{model="m"}', 1)

@@ -29,11 +29,11 @@ def test_a_restarted_coordinator_loses_no_resident(cluster, workers, model, tune
     cluster.api.load("a", tuned, hosts=2)
     cluster.api.load("a", model, {"preset": FSDP}, workers=["node1", "node0"], request_id="id")
     cluster.api.load("b", tuned, hosts=1)
-    with Client(workers[0], "a"):
+    with Client(workers[0], "a", "--version", 2):
         cluster.api.wait_for_clients("a", 1)
         before = eventually(cluster.api.list, lambda listed: len(listed.models) == 2)
         cluster.coordinator.kill()
-        assert_exact(attach(workers[1], "a"), model, FSDP, {"fsdp": 2}, devices=[0])
+        assert_exact(attach(workers[1], "a", "--version", 2), model, FSDP, {"fsdp": 2}, devices=[0])
 
         cluster.start_coordinator()
         after = eventually(cluster.api.list, lambda listed: listed.models == before.models)
@@ -109,7 +109,7 @@ def test_a_restarted_coordinator_finishes_a_commit(cluster, model, large_file, g
     assert attach(second, "m")["version"] == 1
     cluster.start_coordinator()
     eventually(cluster.api.states, lambda states: states == {("m", 2): "READY"})
-    assert_exact([attach(worker, "m") for worker in (first, second)], large_file)
+    assert_exact([attach(worker, "m", "--version", 2) for worker in (first, second)], large_file)
 
 
 def test_a_restarted_worker_leaves_its_models_incomplete(cluster, workers, model):

@@ -15,6 +15,7 @@ cc_library(
         "description.cc",
         "description.h",
         "destinations.cc",
+        "history_log.cc",
         "holding.cc",
         "host_files.cc",
         "loan.cc",
@@ -33,6 +34,7 @@ cc_library(
     hdrs = [
         "catalog.h",
         "destinations.h",
+        "history_log.h",
         "holding.h",
         "host_files.h",
         "residence.h",
@@ -43,12 +45,14 @@ cc_library(
         "//loader/checkpoint:scan",
         "//loader/device:host_memory",
         "//loader/pipeline",
+        "//loader/plan:name_history",
         "//loader/plan:record",
         "//loader/plan:spec",
         "//loader/request",
         "//proto:attach",
         "//proto:control",
         "//worker/exchange",
+        "@env//:xxhash",
     ],
 )
 
@@ -110,6 +114,7 @@ stand_in_cc_test(
     name = "worker_test",
     srcs = [
         "allowed_storage_test.cc",
+        "history_log_test.cc",
         "residence_test.cc",
         "share_server_test.cc",
         "worker_test.cc",

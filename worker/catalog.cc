@@ -14,13 +14,17 @@ namespace {
 
 using Stage = Residence::Stage;
 
-// How well a residence answers a request for `version`. 0 for not at all.
-int Merit(const Residence& residence, uint64_t version) {
+bool Answers(const Residence& residence, uint64_t version) {
   const Stage stage = residence.stage();
-  if (version == 0) return stage == Stage::kCommitted ? 1 : 0;
-  if (residence.version() != version || stage == Stage::kLoading) return 0;
-  // Numbers can start again after an unload, while programs still hold the old version.
-  return stage == Stage::kDropped ? 1 : 2;
+  if (version == 0) return stage == Stage::kCommitted;
+  return residence.version() == version && stage != Stage::kLoading;
+}
+
+absl::Status VersionsCouldMix(const Residence& newest) {
+  return absl::FailedPreconditionError(absl::StrCat(
+      "no version is given, and this name had other weights before version ", newest.version(),
+      ", which other ranks may hold; have all ranks attach with group=, or with one version. "
+      "A program that is on its own can ask for version 0, the newest"));
 }
 
 }  // namespace
@@ -64,14 +68,15 @@ absl::StatusOr<Grant> Catalog::Attach(const v1::AttachRequest& request, const Pe
   while (true) {
     // Oldest first, so that a commit and the drop that follows it cannot hide both versions.
     std::shared_ptr<Residence> best;
-    int best_merit = 1;
     for (std::shared_ptr<Residence>& residence : Named(request.name())) {
-      const int merit = Merit(*residence, request.version());
-      if (merit < best_merit || std::ranges::count(dropped, residence) > 0) continue;
-      best = std::move(residence);
-      best_merit = merit;
+      if (Answers(*residence, request.version()) && std::ranges::count(dropped, residence) == 0) {
+        best = std::move(residence);
+      }
     }
     if (best == nullptr) return NotHere(request);
+    if (request.version() == 0 && request.unpinned() && best->could_mix()) {
+      return VersionsCouldMix(*best);
+    }
     absl::StatusOr<Grant> grant = best->Attach(device, access, peer, stop);
     if (!absl::IsAborted(grant.status())) return grant;
     dropped.push_back(std::move(best));

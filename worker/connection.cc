@@ -54,6 +54,7 @@ v1::AttachResponse ResponseOf(const Catalog& catalog) {
 absl::Status SendGrant(int socket, const Catalog& catalog, const Grant& grant) {
   v1::AttachResponse response = ResponseOf(catalog);
   response.set_version(grant.version);
+  response.set_weights_id(grant.weights_id);
   for (const SharedBuffer& buffer : grant.buffers) response.add_buffers(buffer.bytes);
   // Serialized messages that are put end to end read as one.
   WL_RETURN_IF_ERROR(SendMessage(socket, response.SerializeAsString() + *grant.description));

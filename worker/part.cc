@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "loader/base/no_thread.h"
+#include "loader/base/text.h"
 #include "loader/plan/spec.h"
 #include "worker/catalog.h"
 #include "worker/exchange/exchange.h"
@@ -88,7 +89,7 @@ void Part::Handle(std::shared_ptr<const Command> command) {
           *record_.mutable_workers() = workers;
         }
         record_.set_overflowed(command->commit().overflowed());
-        residence_->Commit();
+        residence_->Commit(record_);
         break;
       case Command::kDrop:
         phase_ = internal::Part::DROPPING;
@@ -122,7 +123,7 @@ std::optional<internal::Part> Part::State() const {
   state.mutable_device_bytes()->Assign(usage.device_bytes.begin(), usage.device_bytes.end());
   state.set_clients(usage.clients);
   state.set_dirty(usage.dirty);
-  state.set_emptied(usage.emptied);
+  state.set_reload_error(Printable(usage.reload_error));
   return state;
 }
 

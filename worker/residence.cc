@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "loader/base/text.h"
+#include "loader/plan/name_history.h"
 
 namespace weightlift {
 
@@ -23,6 +24,11 @@ Residence::Stage Residence::stage() const {
   return stage_;
 }
 
+bool Residence::could_mix() const {
+  const std::scoped_lock lock(mutex_);
+  return could_mix_;
+}
+
 std::optional<Residence::Usage> Residence::usage() const {
   const std::scoped_lock lock(mutex_);
   if (slots_.empty()) return std::nullopt;
@@ -33,7 +39,7 @@ std::optional<Residence::Usage> Residence::usage() const {
     usage.promised.staging_bytes += slot.staging_bytes;
     usage.clients += slot.holders.size();
     usage.dirty = usage.dirty || slot.dirty;
-    usage.emptied = usage.emptied || (slot.region == nullptr && slot.bytes > 0 && !slot.busy);
+    if (usage.reload_error.empty()) usage.reload_error = slot.reload_error;
   }
   return usage;
 }
@@ -49,8 +55,10 @@ void Residence::Adopt(std::unique_ptr<Holding> holding) {
   stage_ = std::max(stage_, Stage::kStaged);
 }
 
-void Residence::Commit() {
+void Residence::Commit(const internal::LoadRecord& record) {
   const std::scoped_lock lock(mutex_);
+  weights_id_ = WeightsId(record);
+  could_mix_ = CouldMix(record);
   if (stage_ == Stage::kStaged) stage_ = Stage::kCommitted;
   changed_.notify_all();
 }

@@ -58,6 +58,7 @@ class Claim {
 struct Grant {
   Claim lease;
   uint64_t version = 0;
+  uint64_t weights_id = 0;
   std::vector<SharedBuffer> buffers;
   // From Holding::Describe.
   std::shared_ptr<const std::string> description;
@@ -75,8 +76,8 @@ class Residence : public std::enable_shared_from_this<Residence> {
     Footprint promised;
     uint32_t clients = 0;
     bool dirty = false;
-    // Loading a device afresh has failed, and left it empty.
-    bool emptied = false;
+    // Why a dirty device could not be loaded afresh, if the last try failed.
+    std::string reload_error;
     // Dropped, with nothing left but what programs hold.
     bool retired = false;
   };
@@ -90,12 +91,15 @@ class Residence : public std::enable_shared_from_this<Residence> {
   uint64_t version() const { return version_; }
   uint64_t order() const { return order_; }
   Stage stage() const;
+  // From the commit on: see CouldMix.
+  bool could_mix() const;
   // Nothing before Adopt.
   std::optional<Usage> usage() const;
 
   // Takes over a holding that has been filled.
   void Adopt(std::unique_ptr<Holding> holding);
-  void Commit();
+  // `record` is the one that it was prepared with.
+  void Commit(const internal::LoadRecord& record);
   // Cancels loading afresh. Only a device that is still leased can be attached to from now on.
   void Drop();
   // Drops, and forgets all leases. Programs keep their mappings.
@@ -137,6 +141,7 @@ class Residence : public std::enable_shared_from_this<Residence> {
     std::list<Holder> holders;
     bool dirty = false;
     bool sealed = false;
+    std::string reload_error;
     // A thread is loading it afresh, without the lock.
     bool busy = false;
   };
@@ -173,6 +178,8 @@ class Residence : public std::enable_shared_from_this<Residence> {
   mutable std::mutex mutex_;
   std::condition_variable_any changed_;
   Stage stage_ = Stage::kLoading;
+  uint64_t weights_id_ = 0;
+  bool could_mix_ = false;
   std::shared_ptr<const Holding> holding_;
   std::vector<Slot> slots_;
   uint64_t last_holder_ = 0;

@@ -36,6 +36,8 @@ absl::Status Residence::LoadAfresh(Lock& lock, uint32_t device, const std::stop_
   lock.lock();
   slot.busy = false;
   slot.staging_bytes = 0;
+  // A device that is only sealed still serves readers.
+  slot.reload_error = slot.dirty ? status.message() : "";
   // After a failure the room stays reserved, so that another try can succeed.
   slot.promised_bytes = slot.region == nullptr ? slot.bytes : 0;
   Changed();

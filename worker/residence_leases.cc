@@ -32,6 +32,7 @@ absl::StatusOr<Grant> Residence::Attach(uint32_t device, Access access, const Pe
     WL_ASSIGN_OR_RETURN(grant.buffers, slot.region->Export(access));
     slot.dirty = access == Access::kWrite;
   }
+  grant.weights_id = weights_id_;
   grant.lease = AddHolder(device, access, peer);
   const std::shared_ptr<const Holding> holding = holding_;
   lock.unlock();

@@ -232,6 +232,8 @@ TEST_F(ResidenceTest, FreesNothingIfTheFilesAreNoLongerTheSame) {
   std::filesystem::remove(path);
   EXPECT_THAT(Attach(kOwn), IsError(Code::kFailedPrecondition, "does not exist; load it again"));
   EXPECT_EQ(Attach(kRead).value().Bytes(0), Row(1, 0));
+  Refresh();
+  EXPECT_EQ(PartOf(1).reload_error(), "") << "readers can still attach";
 }
 
 TEST_F(ResidenceTest, AFailureToLoadAfreshKeepsTheRoomAndCanBeTriedAgain) {
@@ -244,10 +246,10 @@ TEST_F(ResidenceTest, AFailureToLoadAfreshKeepsTheRoomAndCanBeTriedAgain) {
   Refresh();
   EXPECT_EQ(PartOf(1).device_bytes(0), bytes);
   EXPECT_EQ(state_.pools(0).promised_bytes(), bytes);
-  EXPECT_TRUE(PartOf(1).emptied());
+  EXPECT_THAT(PartOf(1).reload_error(), testing::HasSubstr("bad sector"));
   storage_.fail = false;
   EXPECT_EQ(Attach(kRead).value().Bytes(0), Row(1, 0));
-  Until([&] { return state_.pools(0).promised_bytes() == 0 && !PartOf(1).emptied(); });
+  Until([&] { return state_.pools(0).promised_bytes() == 0 && PartOf(1).reload_error().empty(); });
 }
 
 TEST_F(ResidenceTest, DevicesLoadAfreshTogetherWithinTheBudgetUntilDropped) {

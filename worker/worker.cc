@@ -60,6 +60,8 @@ void Worker::Handle(std::shared_ptr<const internal::Command> command) {
   } else if (command->has_trace()) {
     outbox_.push_back(AnswerToTrace(*command, part->second->recorder()));
   } else {
+    // A commit cannot be refused. The next load writes the log again, or fails.
+    if (command->has_commit()) history_.Add(HistoryAtCommit(part->second->record())).IgnoreError();
     part->second->Handle(std::move(command));
   }
 }
@@ -73,6 +75,7 @@ std::unique_ptr<Part> Worker::NewPart(const internal::Command& command) {
     refusal = absl::InvalidArgumentError("the command has the record of another load");
     record.set_id(command.load());
   }
+  if (refusal.ok()) refusal = history_.Add(HistoryAtStart(record));
   return std::make_unique<Part>(
       Part::Context{options_.host, *catalog_, options_.patience, OnChange()}, command.load(),
       std::move(record), std::move(refusal));
@@ -122,7 +125,7 @@ bool Worker::IsBusy() const {
   });
 }
 
-void Worker::Reconnected() { changed_ = true; }
+void Worker::Reconnected() { changed_ = history_due_ = true; }
 
 internal::WorkerState Worker::State() {
   internal::WorkerState state;
@@ -132,6 +135,9 @@ internal::WorkerState Worker::State() {
   state.set_label(options_.label);
   state.set_draining(draining_);
   if (options_.host_index.has_value()) state.set_host_index(*options_.host_index);
+  if (std::exchange(history_due_, false)) {
+    for (const auto& [name, history] : history_.histories().all()) *state.add_histories() = history;
+  }
   std::erase_if(parts_, [&](const auto& entry) {
     std::optional<internal::Part> part = entry.second->State();
     if (part.has_value()) *state.add_parts() = *part;

@@ -12,6 +12,7 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "weightlift/internal/control.pb.h"
+#include "worker/history_log.h"
 #include "worker/holding.h"
 #include "worker/residence.h"
 
@@ -56,8 +57,11 @@ class Worker {
   // Whether a part is on its way to being committed, or it is lending.
   bool IsBusy() const;
 
-  // Makes a state due. Whatever Collect returns starts with one.
+  // Makes a state due, with the names' histories. Whatever Collect returns starts with a state.
   void Reconnected();
+
+  // As HistoryLog::KeepIn. Before the first connection to a coordinator.
+  absl::Status KeepHistoryIn(const std::string& path) { return history_.KeepIn(path); }
 
   // What a ShareServer hands out.
   std::shared_ptr<const Catalog> catalog() const { return catalog_; }
@@ -72,6 +76,8 @@ class Worker {
   const Options options_;
   const uint64_t incarnation_;
   const std::shared_ptr<Catalog> catalog_;
+  HistoryLog history_;
+  bool history_due_ = true;
   bool draining_ = false;
   uint64_t sequence_ = 0;
   absl::Time next_state_ = absl::InfinitePast();

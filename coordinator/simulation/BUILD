@@ -22,6 +22,7 @@ cc_library(
     ],
     deps = [
         "//coordinator",
+        "//loader/plan:name_history",
         "//loader/plan:record",
     ],
 )
@@ -33,6 +34,7 @@ cc_test(
         "coordinator_test.cc",
         "exchange_test.cc",
         "fixture.h",
+        "naming_test.cc",
         "vacancy_test.cc",
     ],
     deps = [

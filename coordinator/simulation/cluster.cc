@@ -78,7 +78,7 @@ void SimulatedCluster::Run(absl::Duration duration) {
 
 void SimulatedCluster::Connect(int host) {
   if (std::exchange(hosts_[host].connected, true)) return;
-  coordinator_->Receive(hosts_[host].worker.id(), hosts_[host].worker.State(), now_);
+  coordinator_->Receive(hosts_[host].worker.id(), hosts_[host].worker.FirstState(), now_);
 }
 
 void SimulatedCluster::Disconnect(int host) {

@@ -29,6 +29,8 @@ void ModelWorker::Handle(const Command& command) {
   const auto found = parts_.find(command.load());
   if (found == parts_.end()) return;
   Part& part = found->second;
+  if (command.has_scan() || command.has_prepare())
+    machine.histories.Merge(HistoryAtStart(part.record));
   if (command.has_describe()) *answers_.emplace_back().mutable_record() = part.record;
   if ((command.has_scan() && part.phase == Wire::SCANNED) ||
       (command.has_prepare() && part.phase == Wire::PREPARED) ||
@@ -44,6 +46,7 @@ void ModelWorker::Handle(const Command& command) {
   }
   if (command.has_commit() && part.phase == Wire::STAGED) {
     part.phase = Wire::COMMITTED;
+    machine.histories.Merge(HistoryAtCommit(part.record));
     const auto& workers = command.commit().workers();
     if (!workers.empty()) *part.record.mutable_workers() = workers;
   }
@@ -199,6 +202,14 @@ internal::WorkerMessage ModelWorker::State() {
     wire.set_load(id);
     loan.sender.Report(*wire.mutable_exchange());
     if (loan.failed) *wire.mutable_error() = ToError(absl::AbortedError("the weights are gone"));
+  }
+  return message;
+}
+
+internal::WorkerMessage ModelWorker::FirstState() {
+  internal::WorkerMessage message = State();
+  for (const auto& [name, history] : machine.histories.all()) {
+    *message.mutable_state()->add_histories() = history;
   }
   return message;
 }

@@ -12,6 +12,7 @@
 #include "coordinator/simulation/model_sender.h"
 #include "coordinator/simulation/model_world.h"
 #include "loader/base/units.h"
+#include "loader/plan/name_history.h"
 #include "weightlift/internal/control.pb.h"
 
 namespace weightlift {
@@ -29,6 +30,7 @@ class ModelWorker {
     bool shared_storage = false;
     bool has_peer_address = true;
     ModelSender::Pace pace;
+    NameHistories histories;
   };
 
   struct Part {
@@ -65,7 +67,10 @@ class ModelWorker {
 
   // The world outlives the worker.
   ModelWorker(ModelWorld& world, std::string id, uint64_t incarnation, Machine its_machine)
-      : machine(its_machine), world_(&world), id_(std::move(id)), incarnation_(incarnation) {}
+      : machine(std::move(its_machine)),
+        world_(&world),
+        id_(std::move(id)),
+        incarnation_(incarnation) {}
 
   void Handle(const internal::Command& command);
   // Takes each part that is at work one phase on, or an exchange one turn.
@@ -79,6 +84,8 @@ class ModelWorker {
   void DetachAll();
 
   internal::WorkerMessage State();
+  // The state that opens a connection.
+  internal::WorkerMessage FirstState();
   std::vector<internal::WorkerMessage> TakeAnswers() { return std::exchange(answers_, {}); }
 
   const std::string& id() const { return id_; }

@@ -78,6 +78,16 @@ cc_test(
 )
 
 cc_library(
+    name = "name_history",
+    srcs = ["name_history.cc"],
+    hdrs = ["name_history.h"],
+    deps = [
+        "//proto:control",
+        "@env//:xxhash",
+    ],
+)
+
+cc_library(
     name = "record",
     srcs = ["record.cc"],
     hdrs = ["record.h"],

@@ -2,6 +2,7 @@
 
 #include <sys/socket.h>
 
+#include <filesystem>
 #include <utility>
 #include <vector>
 
@@ -42,14 +43,13 @@ absl::StatusOr<std::string> Setting(const std::string& given, const char* variab
       absl::StrCat("cannot attach: no ", what, " is given, and ", variable, " is not set"));
 }
 
-absl::StatusOr<uint64_t> WantedVersion(const AttachOptions& options, const std::string& name) {
-  if (options.version) return *options.version;
-  const std::string text = EnvironmentVariable("WEIGHTLIFT_VERSION");
-  if (text.empty() || name != EnvironmentVariable("WEIGHTLIFT_NAME")) return 0;
-  uint64_t version = 0;
-  if (absl::SimpleAtoi(text, &version)) return version;
-  return absl::InvalidArgumentError(
-      absl::StrCat("cannot attach: WEIGHTLIFT_VERSION is ", Quote(text), ", which is no version"));
+// Another service or job numbers its versions by itself.
+bool IsEnvironmentsModel(const AttachOptions& options) {
+  if (!options.name.empty() && options.name != EnvironmentVariable("WEIGHTLIFT_NAME")) return false;
+  const std::string socket = EnvironmentVariable("WEIGHTLIFT_SOCKET");
+  std::error_code missing;
+  return options.socket.empty() || socket.empty() || options.socket == socket ||
+         std::filesystem::equivalent(options.socket, socket, missing);
 }
 
 }  // namespace
@@ -189,15 +189,25 @@ const AttachedShard* Attachment::Find(std::string_view name) const {
 }
 std::string_view Attachment::name() const { return state_->request.name(); }
 uint64_t Attachment::version() const { return state_->response.version(); }
+uint64_t Attachment::weights_id() const { return state_->response.weights_id(); }
 std::string_view Attachment::device() const { return state_->device->info().name; }
 std::string_view Attachment::uuid() const { return state_->device->info().uuid; }
 uint32_t Attachment::global_device() const { return state_->response.global_device(); }
 std::string_view Attachment::mesh() const { return state_->response.mesh(); }
 
+absl::StatusOr<std::optional<uint64_t>> PinnedVersion(const AttachOptions& options) {
+  const std::string text = EnvironmentVariable("WEIGHTLIFT_VERSION");
+  if (options.version || text.empty() || !IsEnvironmentsModel(options)) return options.version;
+  uint64_t version = 0;
+  if (absl::SimpleAtoi(text, &version)) return version;
+  return absl::InvalidArgumentError(
+      absl::StrCat("cannot attach: WEIGHTLIFT_VERSION is ", Quote(text), ", which is no version"));
+}
+
 absl::StatusOr<Attachment> Attach(const AttachOptions& options) {
   WL_ASSIGN_OR_RETURN(std::string socket, Setting(options.socket, "WEIGHTLIFT_SOCKET", "socket"));
   WL_ASSIGN_OR_RETURN(const std::string name, Setting(options.name, "WEIGHTLIFT_NAME", "name"));
-  WL_ASSIGN_OR_RETURN(const uint64_t version, WantedVersion(options, name));
+  WL_ASSIGN_OR_RETURN(const std::optional<uint64_t> version, PinnedVersion(options));
   WL_ASSIGN_OR_RETURN(const DeviceChoice choice, ParseDeviceChoice(options.device));
   if (options.timeout <= absl::ZeroDuration()) {
     return absl::InvalidArgumentError("cannot attach: the time limit must be positive");
@@ -205,7 +215,8 @@ absl::StatusOr<Attachment> Attach(const AttachOptions& options) {
 
   auto state = std::make_unique<Attachment::State>(std::move(socket), options);
   state->request.set_name(Printable(name));
-  state->request.set_version(version);
+  state->request.set_version(version.value_or(0));
+  state->request.set_unpinned(!version.has_value());
   state->request.set_mode(options.mode == AttachMode::kOwn ? v1::AttachRequest::OWN
                                                            : v1::AttachRequest::READ);
   WL_RETURN_IF_ERROR(Annotate(state->Take(choice), "cannot attach to " + Quote(name)));

@@ -30,7 +30,8 @@ struct AttachOptions {
   std::string socket;
   // The model. Empty: WEIGHTLIFT_NAME.
   std::string name;
-  // 0 is the newest. Unset: WEIGHTLIFT_VERSION if the model is WEIGHTLIFT_NAME, else the newest.
+  // 0 is the newest. Unset: as PinnedVersion says, or else the newest, unless other ranks could
+  // have been given other weights. So let one rank ask for 0, and the others for its version().
   std::optional<uint64_t> version;
   AttachMode mode = AttachMode::kRead;
   // "cuda:N" as this process numbers its GPUs, "GPU-…" as nvidia-smi prints it, or "cpu:N" among
@@ -85,6 +86,9 @@ class Attachment {
 
   std::string_view name() const;
   uint64_t version() const;
+  // Equal for loads of the same unchanged files in the same way. Unlike versions, it compares
+  // between services and jobs.
+  uint64_t weights_id() const;
   // "cpu:N", or "cuda:N" as this process numbers its GPUs.
   std::string_view device() const;
   // "GPU-…". Empty for host memory.
@@ -108,12 +112,16 @@ class Attachment {
 // INVALID_ARGUMENT     bad options
 // NOT_FOUND            no such socket, model, version or device
 // PERMISSION_DENIED    the socket is not open to this user
-// FAILED_PRECONDITION  the mode conflicts with another program's, or the weights cannot be loaded
-//                      afresh
+// FAILED_PRECONDITION  the mode conflicts with another program's, the weights cannot be loaded
+//                      afresh, or no version is given and ranks could get different ones
 // UNAVAILABLE          no worker listens, or it went away
 // DEADLINE_EXCEEDED    the time limit passed
 // CANCELLED            a stop was requested during the wait
 // Any other code is a failure of the worker, the driver or the system.
 absl::StatusOr<Attachment> Attach(const AttachOptions& options = {});
+
+// The version that `options` give. Or else WEIGHTLIFT_VERSION, if the model is WEIGHTLIFT_NAME and
+// the socket is no other than WEIGHTLIFT_SOCKET. INVALID_ARGUMENT if that is no number.
+absl::StatusOr<std::optional<uint64_t>> PinnedVersion(const AttachOptions& options);
 
 }  // namespace weightlift

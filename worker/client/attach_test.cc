@@ -93,8 +93,11 @@ TEST_F(AttachTest, TheEnvironmentsVersionBelongsToItsName) {
   EXPECT_EQ(worker.request.name(), "job");
   EXPECT_EQ(version_with("job", {}), 3U);
   EXPECT_EQ(version_with("other", {}), 9U);
+  EXPECT_TRUE(worker.request.unpinned());
   EXPECT_EQ(version_with("", 0), 9U);
+  EXPECT_FALSE(worker.request.unpinned());
   EXPECT_EQ(version_with("", 2), 2U);
+  EXPECT_EQ(PinnedVersion({.socket = "of another service"}).value(), std::nullopt);
   const StandIn malformed(StandIn::Variables{{"WEIGHTLIFT_VERSION", "-1"}});
   EXPECT_THAT(Attach(), IsError(StatusCode::kInvalidArgument, "WEIGHTLIFT_VERSION is '-1'"));
 }
