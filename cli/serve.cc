@@ -22,6 +22,7 @@
 #include "loader/base/text.h"
 #include "monitor/start_monitor.h"
 #include "worker/allowed_storage.h"
+#include "worker/history_log.h"
 #include "worker/link/link.h"
 
 namespace weightlift {
@@ -38,6 +39,16 @@ std::string DefaultWorkerId(const std::string& socket) {
   std::error_code ignored;
   const std::string path = std::filesystem::absolute(socket, ignored).lexically_normal();
   return absl::StrFormat("%s-%06x", HostName(), XXH3_64bits(path.data(), path.size()) & 0xffffff);
+}
+
+// Once the socket is this worker's.
+absl::Status KeepVersionNumbers(Worker& worker, const std::string& socket) {
+  if (const std::string lasting = LastingHistoryPath(socket); !lasting.empty()) {
+    if (const absl::Status kept = worker.KeepHistoryIn(lasting); !kept.ok()) {
+      Warn(absl::StrCat(kept.message(), "; set XDG_STATE_HOME so that they outlast a reboot"));
+    }
+  }
+  return worker.KeepHistoryIn(HistoryPathBeside(socket));
 }
 
 }  // namespace
@@ -83,6 +94,7 @@ absl::Status RunWorker(const Flags& flags) {
   WL_ASSIGN_OR_RETURN(
       station.share_server,
       ShareServer::Start(*station.worker, {.path = flags.socket, .group = flags.socket_group}));
+  WL_RETURN_IF_ERROR(KeepVersionNumbers(*station.worker, flags.socket));
   ServeCoordinator(*station.worker, waker,
                    {.coordinator = std::move(coordinator),
                     .worker_id = id,

@@ -26,6 +26,7 @@ class Daemon:
         self._log = log
         self._may_end = False
         inherited = {k: v for k, v in os.environ.items() if k not in HOST_INDEX_VARIABLES}
+        inherited["XDG_STATE_HOME"] = str(log.parent / "state")
         with log.open("wb") as file:
             self.popen = subprocess.Popen(
                 [str(word) for word in command],
