@@ -103,7 +103,8 @@ def attach_when_resident(seconds: float) -> weightlift.Attachment:
     deadline, said = time.monotonic() + seconds, ""
     while True:
         try:
-            return weightlift.attach()
+            # This process checks its own devices, so it need not agree with other ranks.
+            return weightlift.attach(version=0)
         except (FileNotFoundError, ConnectionError) as error:
             if time.monotonic() >= deadline:
                 raise

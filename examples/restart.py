@@ -6,6 +6,7 @@ The first run has the worker load the checkpoint. Later runs find it resident.
 """
 
 import argparse
+import functools
 import time
 import zlib
 
@@ -22,12 +23,14 @@ def main() -> None:
         parser.add_argument(argument)
     args = parser.parse_args()
 
+    # Version 0 is the newest. The ranks of a job would pass group= instead, to agree on one.
+    attach = functools.partial(weightlift.attach, NAME, socket=args.socket, version=0)
     start = time.perf_counter()
     try:
-        weights, source = weightlift.attach(NAME, socket=args.socket), "resident weights"
+        weights, source = attach(), "resident weights"
     except FileNotFoundError:
         weightlift.Client(args.coordinator).load(args.checkpoint, NAME, workers=[args.worker])
-        weights, source = weightlift.attach(NAME, socket=args.socket), "storage"
+        weights, source = attach(), "storage"
     # A model would take these with model.load_state_dict(state, assign=True), and only read them.
     state = dict(weights)
     print(f"started from {source} in {time.perf_counter() - start:.3f} s")

@@ -1,6 +1,7 @@
 """weightlift.jax.to_global, on two processes of two CPU devices each."""
 
 import contextlib
+import functools
 
 import jax
 import numpy as np
@@ -31,16 +32,16 @@ def processes():
         yield pair
 
 
-def attach_own(sockets, name):
+def attach_own(sockets, name, group=None):
     socket = sockets[jax.process_index()]
-    return [
-        weightlift.attach(name, socket=socket, device=f"cpu:{n}", framework="jax") for n in (1, 0)
-    ]
+    attach = functools.partial(weightlift.attach, name, socket=socket, framework="jax")
+    first = attach(device="cpu:1", group=group)
+    return [first, attach(device="cpu:0", version=first.version)]
 
 
 def becomes_global(folder, sockets):
     stored, mesh = reference(folder), mesh_of([[1, 0], [2, 3]], "x", "y")
-    attachments = attach_own(sockets, "even")
+    attachments = attach_own(sockets, "even", mesh)
     arrays = weightlift.jax.to_global(attachments, mesh)
     specs = {"embed": [("y", "x")], "up": ["y", "x"], "experts": [None, None, "y"], "norm": []}
     assert arrays.keys() == specs.keys()
@@ -55,6 +56,8 @@ def becomes_global(folder, sockets):
         weightlift.jax.to_global(attachments[: 2 - jax.process_index()], mesh)
     with raises(ValueError, "of even", "of odd"):
         weightlift.jax.to_global(attach_own(sockets, ["even", "odd"][jax.process_index()]), mesh)
+    with raises(ValueError, "of even", "of odd"):
+        attach_own(sockets, ["even", "odd"][jax.process_index()], mesh)
     with raises(ValueError, "'norm'", "equal", "'up'", "segments"):
         weightlift.jax.to_global(attach_own(sockets, "odd"), mesh)
 

@@ -79,14 +79,25 @@ PyObject* AttachFunction(PyObject* /*module*/, PyObject* arguments) {
   PyObject* shards = ListOf(lease->shards(),
                             [&](const AttachedShard& shard) { return ShardToPython(shard, held); });
   if (shards == nullptr) return nullptr;
-  return TupleOf(lease->name(), lease->version(), lease->device(), lease->global_device(),
-                 lease->mesh(), shards);
+  return TupleOf(lease->name(), lease->version(), lease->weights_id(), lease->device(),
+                 lease->global_device(), lease->mesh(), shards);
+}
+
+PyObject* PinnedVersionFunction(PyObject* /*module*/, PyObject* arguments) {
+  AttachOptions options;
+  if (PyArg_ParseTuple(arguments, "O&O&O&", PathArgument, &options.socket, TextArgument,
+                       &options.name, OptionalNumberArgument, &options.version) == 0) {
+    return nullptr;
+  }
+  const absl::StatusOr<std::optional<uint64_t>> version = PinnedVersion(options);
+  return version.ok() ? ToPython(version->value_or(0)) : RaiseStatus(version.status());
 }
 
 }  // namespace
 
 bool AddAttach(PyObject* module) {
-  static PyMethodDef functions[] = {MethodOf<AttachFunction>("attach"), {}};
+  static PyMethodDef functions[] = {
+      MethodOf<AttachFunction>("attach"), MethodOf<PinnedVersionFunction>("pinned_version"), {}};
   return PyModule_AddFunctions(module, functions) == 0;
 }
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-from weightlift import _arguments, _engine, _frameworks, _jax_donation
+from weightlift import _arguments, _attach_group, _engine, _frameworks, _jax_donation
 from weightlift._arguments import Device, Path
 from weightlift._frameworks import Framework
 
@@ -61,6 +61,7 @@ class Attachment(Mapping[str, Any]):
         mesh: dict[str, int],
         shards: dict[str, ShardInfo],
         framework: Framework,
+        weights_id: int,
     ) -> None:
         self.name = name
         self.version = version
@@ -69,6 +70,7 @@ class Attachment(Mapping[str, Any]):
         self.mesh = mesh
         self.shards = shards
         self._framework = framework
+        self._weights_id = weights_id
         self._tensors: dict[str, Any] = {}
         self._guard: _jax_donation.Guard | None = None
 
@@ -111,6 +113,7 @@ class Attachment(Mapping[str, Any]):
 def attach(
     name: str | None = None,
     *,
+    group: Any = None,
     socket: Path | None = None,
     device: Device | None = None,
     mode: Literal["read", "own"] = "read",
@@ -128,13 +131,17 @@ def attach(
 
     Args:
         name: The model. By default $WEIGHTLIFT_NAME.
+        group: A torch ProcessGroup or DeviceMesh, or a JAX Mesh. All its processes make this call
+            and get the same version, even while a new one is being committed. An error on one is
+            raised on all.
         socket: The worker's. By default $WEIGHTLIFT_SOCKET.
         device: "cuda:N" as this process numbers its GPUs, a GPU's UUID, or "cpu:N" among the
             worker's devices. By default the GPU of this thread's CUDA context, else the first.
         mode: "read" shares the weights with other readers. "own" is sole and writable; whoever
             attaches next waits for them to be loaded afresh.
         version: 0 is the newest. By default $WEIGHTLIFT_VERSION for the model $WEIGHTLIFT_NAME,
-            else the newest.
+            else the newest. With no group, that default is refused where ranks could get different
+            weights: the model is on several devices, and its name has had other weights.
         framework: "torch", "numpy" or "jax". JAX copies host memory unless the model was loaded
             with an alignment of 64.
         timeout: The most seconds to wait for the worker.
@@ -143,24 +150,40 @@ def attach(
         FileNotFoundError: There is no such socket, model, version or device.
         PermissionError: The socket is not open to this user.
         ConnectionError, TimeoutError: The worker is gone, or took too long.
-        RuntimeError: The mode conflicts with another program's.
+        RuntimeError: The mode conflicts with another program's, or a group or version is needed.
         ValueError: An argument is bad.
     """
-    if mode not in ("read", "own"):
-        raise ValueError(f"there is no mode {mode!r}; use 'read' or 'own'")
-    _frameworks.converter(framework)
-    name, version, place, global_device, mesh, rows = _engine.attach(
-        os.fspath(socket or ""),
-        name or "",
-        version,
-        mode == "own",
-        "" if device is None else _arguments.device_text(device),
-        math.inf if timeout is None else timeout,
-    )
-    axes = (axis.split("=") for axis in mesh.split(",") if axis)
-    shards = {
-        key: ShardInfo(dtype, shape, whole, offsets, tuple(map(Box._make, boxes)), buffer)
-        for key, dtype, shape, whole, offsets, boxes, buffer in rows
-    }
-    sizes = {axis: int(size) for axis, size in axes}
-    return Attachment(name, version, place, global_device, sizes, shards, framework)
+
+    def check() -> None:
+        if mode not in ("read", "own"):
+            raise ValueError(f"there is no mode {mode!r}; use 'read' or 'own'")
+        _frameworks.converter(framework)
+
+    def pinned() -> int:
+        check()
+        return _engine.pinned_version(os.fspath(socket or ""), name or "", version)
+
+    def attach_to(wanted: int | None) -> Attachment:
+        model, granted, weights_id, place, global_device, mesh, rows = _engine.attach(
+            os.fspath(socket or ""),
+            name or "",
+            wanted,
+            mode == "own",
+            "" if device is None else _arguments.device_text(device),
+            math.inf if timeout is None else timeout,
+        )
+        axes = (axis.split("=") for axis in mesh.split(",") if axis)
+        shards = {
+            key: ShardInfo(dtype, shape, whole, offsets, tuple(map(Box._make, boxes)), buffer)
+            for key, dtype, shape, whole, offsets, boxes, buffer in rows
+        }
+        sizes = {axis: int(size) for axis, size in axes}
+        return Attachment(
+            model, granted, place, global_device, sizes, shards, framework, weights_id
+        )
+
+    if group is not None:
+        ranks = _attach_group.ranks_of(group, timeout)
+        return _attach_group.attach_together(ranks, pinned, attach_to)
+    check()
+    return attach_to(version)

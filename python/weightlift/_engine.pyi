@@ -112,8 +112,11 @@ def allocate(device: str, sizes: Sequence[int], alignment: int, /) -> list[Buffe
 
 def attach(
     socket: str, name: str, version: int | None, own: bool, device: str, seconds: float, /
-) -> tuple[str, int, str, int, str, list[_Shard]]:
-    """Name, version, device, global device, mesh and shards. The buffers hold the lease."""
+) -> tuple[str, int, int, str, int, str, list[_Shard]]:
+    """Name, version, weights id, device, global device, mesh and shards, which hold the lease."""
+
+def pinned_version(socket: str, name: str, version: int | None, /) -> int:
+    """The version that the argument or the environment pins, or 0."""
 
 def parse_bytes(text: str, /) -> int: ...
 def shown(checkpoint: str, /) -> str:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from weightlift import _fill, _frameworks
+from weightlift import _attach_group, _fill, _frameworks
 from weightlift._jax_leaves import Box, boxes_of, engine_device, refuse
 
 if TYPE_CHECKING:
@@ -32,8 +32,7 @@ def describe(attachments: Sequence["Attachment"], mesh: jax.sharding.Mesh) -> li
             )
     return [
         {
-            "device": one.global_device,
-            "model": f"version {one.version} of {one.name}",
+            **_attach_group.identify(one),
             "shards": {
                 name: [s.dtype, s.global_shape, s.global_offsets, s.shape, len(s.boxes)]
                 for name, s in one.shards.items()
@@ -48,8 +47,7 @@ def shardings(
 ) -> dict[str, tuple[_fill.Stored, jax.sharding.NamedSharding]]:
     """From what all processes describe: local boxes alone do not tell which axis cuts what."""
     devices = sorted(descriptions, key=lambda description: description["device"])
-    if len(models := sorted({device["model"] for device in devices})) > 1:
-        raise ValueError(f"the attachments are to {' and '.join(models)}; pin one version")
+    _attach_group.check_one_model(devices)
     infer = functools.cache(functools.partial(_infer, mesh))
     found = {}
     problems: list[Exception] = []

@@ -161,7 +161,8 @@ class Client:
 
         Args:
             path: As the workers see it. A relative one starts from this process's folder.
-            name: What programs attach to. By default the last part of `path`.
+            name: What programs attach to. By default the last part of `path`, which is refused
+                while a model from another path has that name.
             hosts: Load onto this many workers, the first in order.
             workers: Or onto those with these ids, in this order.
             digest: Read each shard back, and list its SHA-256 under "shards".
@@ -172,7 +173,7 @@ class Client:
             The others are those of `weightlift.plan`.
 
         Raises:
-            FileExistsError: A different load of this name is running.
+            FileExistsError: A different load of this name is running, or the default is taken.
             TimeoutError: Workers stayed missing, or one stalled.
             RuntimeError: The load was cancelled, or lost a worker.
         """
@@ -181,7 +182,11 @@ class Client:
         spec |= _sizes(staging_bytes, max_buffer_bytes, alignment)
         request = _request(path, spec | {"digest": digest}, hosts, workers, wait)
         request["name"] = _engine.default_name(os.fspath(path)) if name is None else name
-        request |= {"replace": replace, "request_id": uuid.uuid4().hex}
+        request |= {
+            "name_is_default": name is None,
+            "replace": replace,
+            "request_id": uuid.uuid4().hex,
+        }
         model: Message = {}
         shards: list[Message] = []
 

@@ -7,7 +7,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from weightlift import _frameworks, _group, _torch_group
+from weightlift import _attach_group, _frameworks, _group, _torch_group
 from weightlift._torch_placements import placements_for
 
 if TYPE_CHECKING:
@@ -17,8 +17,7 @@ if TYPE_CHECKING:
 def to_dtensors(attachment: "Attachment", mesh: DeviceMesh) -> dict[str, DTensor]:
     # One rank's box does not tell which axis cuts what, and all must choose the same placements.
     ranks = _group.share(_torch_group.OfMesh(mesh), lambda: _describe(attachment, mesh))
-    if len(models := sorted({rank["model"] for rank in ranks})) > 1:
-        raise ValueError(f"the ranks are attached to {' and '.join(models)}; pin one version")
+    _attach_group.check_one_model(ranks)
     find = functools.cache(placements_for)
     tensors = {}
     for name in dict.fromkeys(name for rank in ranks for name in rank["shards"]):
@@ -62,4 +61,4 @@ def _describe(attachment: "Attachment", mesh: DeviceMesh) -> dict[str, Any]:
             shards[name] = [_frameworks.torch_shape(shard.dtype, one) for one in dims]
         except ValueError as error:
             raise ValueError(f"{name!r} cannot be a DTensor: {error}") from None
-    return {"model": f"version {attachment.version} of {attachment.name}", "shards": shards}
+    return {**_attach_group.identify(attachment), "shards": shards}
