@@ -66,13 +66,21 @@ absl::Status FileProofs::CheckReadsAll(uint32_t host) const {
                      ", and under the strategy local no other host sends it; repeat the load"));
   }
   for (const uint32_t file : view.unproven_files()) {
-    if (MayRead(host, file)) continue;
-    return absl::FailedPreconditionError(
-        absl::StrCat("its ", Printable(manifest_.files()[file].name),
-                     " can no longer be compared with the file that the load was planned for; "
-                     "repeat the load"));
+    if (!MayRead(host, file)) return Uncompared(file);
   }
   return absl::OkStatus();
+}
+
+absl::Status FileProofs::CheckCompared(uint32_t host) const {
+  const std::optional<uint32_t>& file = copies_[host].uncompared;
+  return file.has_value() ? Uncompared(*file) : absl::OkStatus();
+}
+
+absl::Status FileProofs::Uncompared(uint32_t file) const {
+  return absl::FailedPreconditionError(
+      absl::StrCat("its ", Printable(manifest_.files()[file].name),
+                   " can no longer be compared with the file that the load was planned for; "
+                   "repeat the load"));
 }
 
 void FileProofs::Require(uint32_t host, uint32_t file) {
@@ -113,7 +121,7 @@ void FileProofs::GiveUp(uint32_t file) {
   needed_.erase(file);
   for (Copy& copy : copies_) {
     copy.unsampled.erase(file);
-    copy.unsettled.erase(file);
+    if (copy.unsettled.erase(file) > 0) copy.uncompared = file;
   }
 }
 

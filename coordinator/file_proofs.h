@@ -16,7 +16,8 @@
 namespace weightlift {
 
 // A host may read a file if it scanned the checkpoint, if its file is the very one that was
-// scanned, or if its sample equals that of a witness: a host of the first two kinds.
+// scanned, or if its sample equals that of a witness: a host of the first two kinds. A sample is
+// the hash of a whole file.
 class FileProofs {
  public:
   // `manifest` outlives this.
@@ -34,6 +35,9 @@ class FileProofs {
   // FAILED_PRECONDITION or NOT_FOUND unless a host with a view may read all the files that it
   // wants.
   absl::Status CheckReadsAll(uint32_t host) const;
+  // FAILED_PRECONDITION if it was told to sample a file that then had no witness. It would take
+  // that file for proven, and might later load from it afresh.
+  absl::Status CheckCompared(uint32_t host) const;
 
   // Has the host's file compared, if it is unproven and there may be a hash to compare it with.
   void Require(uint32_t host, uint32_t file);
@@ -66,10 +70,13 @@ class FileProofs {
     std::set<uint32_t> unsampled;
     // The files to compare, and its hashes of them.
     std::map<uint32_t, std::optional<uint64_t>> unsettled;
+    // One of those that was given up.
+    std::optional<uint32_t> uncompared;
   };
 
   // For messages.
   std::string PathOn(const internal::StorageView& view, uint32_t file) const;
+  absl::Status Uncompared(uint32_t file) const;
   std::optional<Mismatch> Compare(uint32_t host);
   void GiveUp(uint32_t file);
 

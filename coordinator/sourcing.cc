@@ -90,9 +90,9 @@ absl::StatusOr<bool> Sourcing::Choose(const internal::LoadRecord& record,
   }
   if (choice->exchange && lenders.lent_bytes > 0) return true;
   // Any host may come to read for itself or for another, and none can sample once it stages. One
-  // that comes later will need the hashes too.
+  // that comes later will need the hashes too, unless it finds the same files on shared storage.
   for (uint32_t host = 0; host < seats_.size(); ++host) RequireAllSamples(host);
-  if (!all_known || any_unproven) proofs_.Foresee();
+  if (any_unproven || (!all_known && !scanner_view_.shared())) proofs_.Foresee();
   return true;
 }
 
@@ -118,7 +118,7 @@ void Sourcing::PlanExchange(const std::optional<Resident>& resident) {
 }
 
 absl::Status Sourcing::CheckHost(uint32_t host) const {
-  return exchange_ != nullptr ? absl::OkStatus() : proofs_.CheckReadsAll(host);
+  return exchange_ != nullptr ? proofs_.CheckCompared(host) : proofs_.CheckReadsAll(host);
 }
 
 const std::shared_ptr<const Command>& Sourcing::StageCommand(uint32_t host) const {

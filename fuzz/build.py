@@ -22,7 +22,7 @@ PROGRAM = "//fuzz:seeds_test"
 # The sources that guide the fuzzer and that the sanitizers watch.
 UNDER_TEST = re.compile(
     r"""(loader/base/text
-        |loader/checkpoint/(?!verify|sample|no_weights|manifest_wire)\w+
+        |loader/checkpoint/(?!verify|content_hash|hash_cache|no_weights|manifest_wire)\w+
         |loader/(family|layout)/(?!boxes)\w+
         |loader/plan/(plan|host_plan|fills|read_volume|strided_copy|parcels|wants)
         |worker/exchange/(envelope|inbox|payload)

@@ -42,7 +42,7 @@ absl::Status TakeHeader(std::string_view input) {
     storage.Put(absl::StrFormat("shard-%05d-model-00001-of-00001.safetensors", ++rank),
                 FrameSafetensors(json, ""), kAmpleBytes);
   }
-  return ScanAndCheck(storage, {.allow_trailing_bytes = true});
+  return ScanAndCheck(storage, {.allow_trailing_bytes = true, .accept_doubt = true});
 }
 
 std::string PieceHeader(std::string_view dtype, std::string_view origin, int bytes) {
@@ -82,7 +82,7 @@ absl::Status TakeIndex(std::string_view input) {
         FrameSafetensors(PieceHeader("U8", rank == 1 ? "0,0" : "4,0", 16), std::string(16, 'w')));
   }
   storage.Put("model.safetensors.index.json", std::string(input));
-  return ScanAndCheck(storage, {});
+  return ScanAndCheck(storage, {.accept_doubt = true});
 }
 
 // NOLINTBEGIN(bugprone-suspicious-missing-comma)

@@ -47,7 +47,6 @@ def test_replicas_come_from_one_read(large_file):
         assert contents((name, replicas[i]) for name, replicas in pairs) == expected
 
 
-@pytest.mark.filterwarnings("ignore:.*sharded torch save")
 def test_a_tensor_in_pieces_is_put_together(tmp_path):
     whole = np.arange(300 * 100, dtype=np.int32).reshape(300, 100)
     for rank, (begin, end) in enumerate([(0, 37), (37, 100)]):
@@ -57,7 +56,7 @@ def test_a_tensor_in_pieces_is_put_together(tmp_path):
         text = json.dumps({"__metadata__": {"DCP_SHARDING_INFO": info}, "w": entry}).encode()
         path = tmp_path / f"shard-{rank + 1:05}-model-00001-of-00001.safetensors"
         path.write_bytes(struct.pack("<Q", len(text)) + text + data)
-    [(_, streamed)] = stream(tmp_path, staging_bytes=4096)
+    [(_, streamed)] = stream(tmp_path, staging_bytes=4096, files=2)
     assert np.array_equal(streamed, whole)
 
 

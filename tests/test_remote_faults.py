@@ -200,7 +200,8 @@ def test_a_file_that_is_replaced_in_mid_load_fails_it(validator, behind, file, t
         return validator
 
     proxy, address = behind(choose)
-    load(address).failed("w.safetensors", "was replaced")
+    flags = ["--allow-unversioned"] if validator is weak_tag_alone else []
+    load(address, *flags).failed("w.safetensors", "was replaced")
 
 
 def test_a_signal_ends_a_load_whose_reads_all_hang(behind):

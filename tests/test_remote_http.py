@@ -12,13 +12,14 @@ import pytest
 import weightlift
 from tests.support import checkpoints, conformance, oracle
 from tests.support.certificates import Authority
-from tests.support.command import load, plan, run
+from tests.support.command import load, load_command, mpirun, plan, run
 from tests.support.faulty_proxy import FaultyProxy, answer, for_data, ignore_range, rewrite, stall
 from tests.support.loopback_service import Service
 from tests.support.waiting import eventually
 
 INDEX = "model.safetensors.index.json"
 NO_VERSION = rewrite({"etag": None, "last-modified": None})
+NOW = "Tue, 04 Mar 2025 12:00:00 GMT"
 CA_VARIABLES = ["CURL_CA_BUNDLE", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "SSL_CERT_DIR"]
 
 
@@ -91,9 +92,41 @@ def test_a_load_fetches_each_byte_once_over_connections_that_it_reuses(nginx, tm
     assert 1 < len({entry["connection"] for entry in requests}) <= 64 < len(requests) < 320
 
 
-def test_a_file_with_no_version_loads_and_says_so(nginx, large_file):
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"etag": None, "last-modified": None},
+        {"etag": 'W/"weak"', "last-modified": None},
+        {"etag": '""', "last-modified": None},
+        {"etag": None, "last-modified": "Thu, 01 Jan 1970 00:00:01 GMT"},
+        pytest.param({"etag": None, "last-modified": NOW, "date": NOW}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_file_with_no_version_is_refused(headers, nginx, model):
+    with FaultyProxy(nginx.port, lambda _: rewrite(headers)) as proxy:
+        address = proxy.address(nginx.serve(model))
+        load(address).refused("model-00001", "ETag", "--allow-unversioned")
+        with pytest.raises(ValueError, match="allow_unversioned"):
+            weightlift.load(address, framework="numpy")
+
+
+@pytest.mark.slow
+def test_a_time_pins_even_a_file_that_was_just_written(nginx, model):
+    with FaultyProxy(nginx.port, lambda _: rewrite({"etag": None})) as proxy:
+        report = load(proxy.address(nginx.serve(model))).report()
+    oracle.assert_shards(report, model)
+    assert not any("ETag" in note for note in report["hosts"][0]["fallbacks"])
+
+
+def test_a_host_whose_own_address_has_no_version_is_refused(nginx, model):
     with FaultyProxy(nginx.port, lambda _: NO_VERSION) as proxy:
-        report = load(proxy.address(nginx.serve(large_file))).report()
+        job = mpirun(load_command(model), load_command(proxy.address(nginx.serve(model))))
+        run(job).refused("rank 1", "--allow-unversioned")
+
+
+def test_a_file_with_no_version_loads_if_allowed_and_says_so(nginx, large_file):
+    with FaultyProxy(nginx.port, lambda _: NO_VERSION) as proxy:
+        report = load(proxy.address(nginx.serve(large_file)), "--allow-unversioned").report()
     oracle.assert_shards(report, large_file)
     assert any("no ETag" in note for note in report["hosts"][0]["fallbacks"])
 
@@ -101,8 +134,8 @@ def test_a_file_with_no_version_loads_and_says_so(nginx, large_file):
 def test_a_file_with_no_version_loads_under_mpirun_and_from_python(nginx, model):
     with FaultyProxy(nginx.port, lambda _: NO_VERSION) as proxy:
         address = proxy.address(nginx.serve(model))
-        report = load(address, "--layout=fsdp", ranks=2).report()
-        loaded = weightlift.load(address, framework="numpy")
+        report = load(address, "--layout=fsdp", "--allow-unversioned", ranks=2).report()
+        loaded = weightlift.load(address, framework="numpy", allow_unversioned=True)
     oracle.assert_shards(report, model, oracle.FSDP, {"fsdp": 2})
     local = weightlift.load(model, framework="numpy")
     assert {k: v.tobytes() for k, v in loaded.items()} == {k: v.tobytes() for k, v in local.items()}
@@ -129,7 +162,9 @@ def test_workers_compare_files_that_have_no_version(cluster, nginx, tmp_path):
             env = by_proxy(http_proxy=proxy.url)
             cluster.spawn_worker(f"node{i}", allow=[address], env=env).registered()
         eventually(cluster.api.connected, lambda ids: len(ids) == 2)
-        cluster.cli("load", address, "--hosts=2", "--strategy=local").refused("differs")
+        command = ["load", address, "--hosts=2", "--strategy=local"]
+        cluster.cli(*command).refused("--allow-unversioned")
+        cluster.cli(*command, "--allow-unversioned").refused("differs")
 
 
 @pytest.mark.parametrize("whole", [True, False])

@@ -45,28 +45,33 @@ def test_the_oracle_and_weightlift_split_as_dtensor_does(saved, tmp_path, rules,
     assert from_oracle == {key: from_torch[key] for key in from_oracle}
 
     flags = [mesh_flag(mesh), "--layout", write_layout(tmp_path, rules)]
-    assert reported_shards(load(saved / "save", *flags, devices="4xcpu").report()) == from_oracle
+    assert (
+        reported_shards(load(saved / "save", "--files=4", *flags, devices="4xcpu").report())
+        == from_oracle
+    )
 
 
 def test_pieces_are_assembled_into_whole_tensors(saved):
-    assert_shards(load(saved / "save").report(), saved / "whole.safetensors")
+    assert_shards(load(saved / "save", "--files=4").report(), saved / "whole.safetensors")
 
 
 def test_resharding_onto_three_ranks(saved):
-    report = load(saved / "save", "--layout", "fsdp", ranks=3).report()
+    report = load(saved / "save", "--files=4", "--layout", "fsdp", ranks=3).report()
     assert_shards(report, saved / "whole.safetensors", FSDP, {"fsdp": 3})
 
 
 def test_resharding_across_the_saved_cuts_onto_gpus(saved, stand_in, tmp_path):
     rules = [split(".*", -1, "tp")]
     layout = write_layout(tmp_path, rules)
-    report = load(saved / "save", "--layout", layout, devices="3xcuda", env=stand_in.env()).report()
+    report = load(
+        saved / "save", "--files=4", "--layout", layout, devices="3xcuda", env=stand_in.env()
+    ).report()
     assert_shards(report, saved / "whole.safetensors", rules, {"tp": 3})
     stand_in.assert_used_correctly()
 
 
 def test_inspect_shows_whole_shapes_and_the_file_of_each_piece(saved):
-    tensors = weightlift("inspect", saved / "save", "--json").report()["tensors"]
+    tensors = weightlift("inspect", saved / "save", "--files=4", "--json").report()["tensors"]
     tiles = next(tensor for tensor in tensors if tensor["name"] == "tiles")
     assert tiles["shape"] == ["37", "51"]
     assert sorted(tiles["files"]) == [path.name for path in files_of(saved / "save")]

@@ -177,7 +177,7 @@ def test_tensors_that_torch_saved_in_pieces(tmp_path, ranks, strategy):
         path = tmp_path / f"save/shard-{rank + 1:05}-model-00001-of-00001.safetensors"
         save_file(pieces, path, {"DCP_SHARDING_INFO": json.dumps(info)})
     layout = write_layout(tmp_path, [GATE_UP | cut(1, "tp")])
-    flags = ["--layout", layout, "--dtype=bf16", "--strategy", strategy]
+    flags = ["--layout", layout, "--dtype=bf16", "--strategy", strategy, "--files=2"]
     report = load(
         tmp_path / "save", *flags, devices="cpu" if ranks else "2xcpu", ranks=ranks
     ).report()

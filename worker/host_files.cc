@@ -7,6 +7,7 @@
 #include "loader/base/machine.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
+#include "loader/checkpoint/content_hash.h"
 #include "loader/checkpoint/verify.h"
 #include "loader/storage/cache_tally.h"
 
@@ -68,7 +69,7 @@ absl::Status HostFiles::Open(std::span<const uint32_t> wanted, bool may_lack) {
 
 bool HostFiles::IsProven(uint32_t file) const {
   return files_[file] != nullptr &&
-         (samples_.contains(file) || HasScannedIdentity(*files_[file], manifest_->files()[file]));
+         (hashes_.contains(file) || HasScannedIdentity(*files_[file], manifest_->files()[file]));
 }
 
 absl::Status HostFiles::OpenScanned(std::span<const uint32_t> wanted) {
@@ -80,26 +81,29 @@ absl::Status HostFiles::OpenScanned(std::span<const uint32_t> wanted) {
   }
   if (closed.empty()) return absl::OkStatus();
   lock.unlock();
-  WL_ASSIGN_OR_RETURN(auto opened, OpenVerified(storage_, checkpoint_, *manifest_, closed));
+  WL_ASSIGN_OR_RETURN(
+      auto opened, OpenVerified(storage_, checkpoint_, *manifest_, closed, {.scanned_here = true}));
   lock.lock();
   for (const uint32_t i : closed) {
-    if (files_[i] != nullptr) continue;
-    WL_RETURN_IF_ERROR(CheckStillScanned(*opened[i], manifest_->files()[i]));
-    files_[i] = std::move(opened[i]);
+    if (files_[i] == nullptr) files_[i] = std::move(opened[i]);
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<uint64_t>> HostFiles::Sample(std::span<const uint32_t> wanted) {
+absl::StatusOr<std::vector<uint64_t>> HostFiles::Hash(std::span<const uint32_t> wanted,
+                                                      const std::stop_token& stop) {
   WL_RETURN_IF_ERROR(OpenScanned(wanted));
   const std::scoped_lock lock(mutex_);
   std::vector<uint32_t> fresh(wanted.begin(), wanted.end());
-  std::erase_if(fresh, [&](uint32_t i) { return samples_.contains(i); });
+  std::erase_if(fresh, [&](uint32_t i) { return hashes_.contains(i); });
+  std::vector<const File*> files;
+  files.reserve(fresh.size());
+  for (const uint32_t i : fresh) files.push_back(files_[i].get());
   WL_ASSIGN_OR_RETURN(std::vector<uint64_t> hashes,
-                      HashSamples(*manifest_, files_, fresh, [&] { ++progress_.steps; }));
-  for (size_t n = 0; n < fresh.size(); ++n) samples_[fresh[n]] = hashes[n];
+                      HashContents(files, stop, [&] { ++progress_.steps; }));
+  for (size_t n = 0; n < fresh.size(); ++n) hashes_[fresh[n]] = hashes[n];
   hashes.clear();
-  for (const uint32_t i : wanted) hashes.push_back(samples_[i]);
+  for (const uint32_t i : wanted) hashes.push_back(hashes_[i]);
   return hashes;
 }
 

@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <span>
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -50,7 +51,8 @@ class HostFiles {
   const internal::StorageView& view() const { return view_; }
 
   // The coordinator ends the load if these differ from the scanner's, so the files count as proven.
-  absl::StatusOr<std::vector<uint64_t>> Sample(std::span<const uint32_t> wanted);
+  absl::StatusOr<std::vector<uint64_t>> Hash(std::span<const uint32_t> wanted,
+                                             const std::stop_token& stop);
 
   // A file to read. One that is not open yet must have the scanned identity.
   absl::StatusOr<const File*> Get(uint32_t file);
@@ -74,7 +76,7 @@ class HostFiles {
 
   mutable std::mutex mutex_;
   std::vector<std::unique_ptr<File>> files_;
-  std::map<uint32_t, uint64_t> samples_;
+  std::map<uint32_t, uint64_t> hashes_;
 };
 
 }  // namespace weightlift

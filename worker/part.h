@@ -67,7 +67,7 @@ class Part {
   absl::Status Load(const std::stop_token& stop);
   absl::Status Scan(const internal::LoadRecord& record);
   absl::Status Prepare(const internal::Command::Prepare& prepare, const std::stop_token& stop);
-  absl::Status Sample(const internal::Command::Sample& sample);
+  absl::Status Sample(const internal::Command::Sample& sample, const std::stop_token& stop);
   absl::Status Stage(const internal::Command::Stage& stage, const std::stop_token& stop);
   void SetExchange(std::unique_ptr<Exchange> exchange);
   absl::Status Await(const std::stop_token& stop, const std::function<bool()>& condition);

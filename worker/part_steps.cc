@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <new>
+#include <numeric>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -10,6 +11,7 @@
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/checkpoint/scan.h"
+#include "loader/checkpoint/verify.h"
 #include "loader/family/precision.h"
 #include "loader/pipeline/digest.h"
 #include "loader/plan/spec.h"
@@ -39,6 +41,17 @@ absl::StatusOr<std::shared_ptr<const Scan>> ScanOn(const Host& host,
   options.on_progress = [&] { ++progress.steps; };
   WL_ASSIGN_OR_RETURN(Scan scan, ScanCheckpoint(*host.storage, host.CheckpointOf(record), options));
   return std::make_shared<const Scan>(std::move(scan));
+}
+
+// DATA_LOSS if a file that this host has scanned is another by now.
+absl::Status CheckStillScanned(const Host& host, const internal::LoadRecord& record,
+                               const Manifest& manifest) {
+  std::vector<uint32_t> all(manifest.files().size());
+  std::iota(all.begin(), all.end(), 0);
+  const absl::Status status =
+      OpenVerified(*host.storage, host.CheckpointOf(record), manifest, all, {.scanned_here = true})
+          .status();
+  return absl::IsDataLoss(status) ? status : absl::OkStatus();
 }
 
 }  // namespace
@@ -90,7 +103,7 @@ absl::Status Part::Load(const std::stop_token& stop) {
       return (command = stage_ ? stage_ : std::exchange(sample_, nullptr)) != nullptr;
     }));
     if (command->has_stage()) return Stage(command->stage(), stop);
-    WL_RETURN_IF_ERROR(Sample(command->sample()));
+    WL_RETURN_IF_ERROR(Sample(command->sample(), stop));
   }
 }
 
@@ -107,7 +120,7 @@ absl::Status Part::Scan(const internal::LoadRecord& record) {
     WL_RETURN_IF_ERROR(outcome.status());
     const weightlift::Scan* found = outcome->get();
     WL_ASSIGN_OR_RETURN(*scanned.mutable_family_rules(),
-                        FamilyRulesFor(*host_.storage, found->checkpoint, spec, found->manifest));
+                        FamilyRulesFor(*host_.storage, *found, spec));
     WL_ASSIGN_OR_RETURN(
         const std::vector<std::string> keep_f32,
         NamesKeptInF32(*host_.storage, found->checkpoint, found->manifest, spec.dtype()));
@@ -130,8 +143,18 @@ absl::Status Part::Scan(const internal::LoadRecord& record) {
 absl::Status Part::Prepare(const Command::Prepare& prepare, const std::stop_token& stop) {
   const auto step = TraceStep(progress_, "prepare");
   WL_ASSIGN_OR_RETURN(const auto manifest, SharedManifest(prepare.manifest()));
+  const bool scanned_here = scanned_.has_value();
   scanned_.reset();
-  WL_ASSIGN_OR_RETURN(holding_, Holding::Prepare(host_, prepare.record(), manifest, progress_));
+  auto holding = Holding::Prepare(host_, prepare.record(), manifest, progress_);
+  if (scanned_here && absl::IsFailedPrecondition(holding.status())) {
+    WL_RETURN_IF_ERROR(CheckStillScanned(host_, prepare.record(), *manifest));
+  }
+  WL_ASSIGN_OR_RETURN(holding_, std::move(holding));
+  // This host's address for the checkpoint may be another than the one that was scanned.
+  for (const std::unique_ptr<File>& file : holding_->files().all()) {
+    if (file == nullptr || prepare.record().request().spec().allow_unversioned()) continue;
+    WL_RETURN_IF_ERROR(CheckVersioned(*file));
+  }
   const std::vector<uint64_t> replaces(prepare.replaces().begin(), prepare.replaces().end());
   if (std::ranges::count(replaces, load_) > 0) {
     return absl::InvalidArgumentError("a load cannot replace itself");
@@ -145,9 +168,10 @@ absl::Status Part::Prepare(const Command::Prepare& prepare, const std::stop_toke
   return absl::OkStatus();
 }
 
-absl::Status Part::Sample(const Command::Sample& sample) {
+absl::Status Part::Sample(const Command::Sample& sample, const std::stop_token& stop) {
   const auto step = TraceStep(progress_, "sample");
-  WL_ASSIGN_OR_RETURN(const std::vector<uint64_t> hashes, holding_->files().Sample(sample.files()));
+  WL_ASSIGN_OR_RETURN(const std::vector<uint64_t> hashes,
+                      holding_->files().Hash(sample.files(), stop));
   internal::WorkerMessage answer;
   internal::WorkerMessage::Sampled& sampled = *answer.mutable_sampled();
   sampled.set_load(load_);

@@ -119,7 +119,7 @@ TEST_F(WorkerTest, AWrongCommandIsAnError) {
       {[](auto& p) { p.clear_record(); }, "another load"},
       {[](auto& p) { p.mutable_record()->clear_request(); }, "no checkpoint"},
       {[](auto& p) { p.add_replaces(1); }, "itself"},
-      {resize, "its size is"},
+      {resize, "was truncated"},
   };
   const Command good = Scan(Record(1));
   for (const auto& [spoil, message] : cases) {

@@ -31,8 +31,7 @@ void ScanInto(const v1::LoadSpec& spec, internal::WorkerMessage::Scanned& scanne
   const std::unique_ptr<Storage> storage = NewAnyStorage();
   const Scan scan = ScanCheckpoint(*storage, spec.checkpoint(), {}).value();
   scanned.set_manifest(EncodeManifest(scan.manifest));
-  *scanned.mutable_family_rules() =
-      FamilyRulesFor(*storage, spec.checkpoint(), spec, scan.manifest).value();
+  *scanned.mutable_family_rules() = FamilyRulesFor(*storage, scan, spec).value();
   SharedView().set_shared(true);
   for (uint32_t file = 0; file < scan.manifest.files().size(); ++file) {
     SharedView().add_proven_files(file);

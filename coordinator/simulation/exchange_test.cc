@@ -159,6 +159,19 @@ TEST_F(ExchangeTest, RefusesAnotherFineTuneBeforeTakingMemory) {
   }
 }
 
+TEST_F(ExchangeTest, RefusesCopiesWhoseOnlyWitnessIsLost) {
+  for (const int host : {1, 2, 3}) GiveOwnCopy(host);
+  cluster_.on_command = [](const ModelWorker& worker, const internal::Command& command) {
+    return worker.id() != "w0" || !command.has_sample();
+  };
+  const Ticket ticket = Submit(OnFour());
+  RunUntil([&] { return Counted("sampled") == 6; });
+  Machine(0).files.fill({.present = false});
+  cluster_.RestartWorker(0);
+  cluster_.Connect(0);
+  EXPECT_THAT(Finish(ticket), IsError(StatusCode::kFailedPrecondition, "no longer be compared"));
+}
+
 TEST_F(ExchangeTest, WaitsBrieflyForAPeerAddress) {
   Machine(1).has_peer_address = false;
   const Ticket without = Submit(OnFour("without"));

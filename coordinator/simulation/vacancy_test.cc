@@ -48,10 +48,17 @@ TEST_F(VacancyTest, OthersSendToAReplacementThatLacksTheFiles) {
   EXPECT_EQ(BlocksRead(ticket, 1), 0U);
 }
 
+TEST_F(VacancyTest, NothingIsHashedAheadWhereAllShareTheFiles) {
+  const Ticket ticket = Lose(1, OnFour(), Load::Phase::kPreparing);
+  cluster_.Connect(1);
+  WL_EXPECT_OK(Finish(ticket));
+  EXPECT_EQ(Counted("sampled"), 0);
+}
+
 TEST_F(VacancyTest, AReplacementIsComparedWithHashesTakenAhead) {
   v1::LoadRequest request = OnFour();
   request.mutable_spec()->set_strategy("local");
-  GiveOwnCopy(1);
+  for (const int host : {1, 2}) GiveOwnCopy(host);
   const Ticket same = Lose(1, request, Load::Phase::kPreparing);
   cluster_.Connect(1);
   WL_EXPECT_OK(Finish(same));

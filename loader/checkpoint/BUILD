@@ -44,6 +44,7 @@ cc_library(
     name = "scan_steps",
     srcs = [
         "assembly.cc",
+        "config.cc",
         "formats.cc",
         "header.cc",
         "index.cc",
@@ -51,11 +52,11 @@ cc_library(
         "names.cc",
         "no_weights.cc",
         "place.cc",
-        "sample.cc",
         "selection.cc",
     ],
     hdrs = [
         "assembly.h",
+        "config.h",
         "formats.h",
         "header.h",
         "index.h",
@@ -63,7 +64,6 @@ cc_library(
         "names.h",
         "no_weights.h",
         "place.h",
-        "sample.h",
         "selection.h",
     ],
     visibility = [
@@ -83,10 +83,14 @@ cc_library(
 cc_library(
     name = "scan",
     srcs = [
+        "content_hash.cc",
+        "hash_cache.cc",
+        "hash_cache.h",
         "scan.cc",
         "verify.cc",
     ],
     hdrs = [
+        "content_hash.h",
         "scan.h",
         "verify.h",
     ],

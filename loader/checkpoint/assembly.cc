@@ -40,7 +40,7 @@ class Assembler {
     }
   }
 
-  absl::StatusOr<std::vector<StoredTensor>> Run(std::vector<Header> headers) && {
+  absl::StatusOr<Assembly> Run(std::vector<Header> headers) && {
     size_t entries = 0;
     for (size_t file = 0; file < headers.size(); ++file) {
       if (ranks_[file] <= 1) entries += headers[file].entries.size();  // Later ranks repeat names.
@@ -60,7 +60,7 @@ class Assembler {
       if (sources_[i].pieced) WL_RETURN_IF_ERROR(CheckWhole(tensors_[i]));
     }
     WL_RETURN_IF_ERROR(CheckRanks());
-    return std::move(tensors_);
+    return Assembly{.tensors = std::move(tensors_), .doubt = Doubt()};
   }
 
  private:
@@ -106,6 +106,13 @@ class Assembler {
                      "save_distributed=True, or correct total_size if you edited the index");
     }
     if (found < index.file_of.size()) return RefuseAbsent(index, headers);
+    // An index names one file a tensor, so by itself it may pass over the last ranks.
+    const auto names_last_rank = [&](const std::string& name) {
+      const auto listed = index.file_of.find(name);
+      return listed != index.file_of.end() && ranks_[listed->second] == LastRank();
+    };
+    proven_by_index_ =
+        LastRank() == 0 || index.total_size == bytes || std::ranges::any_of(split, names_last_rank);
     if (!unlisted.empty()) {
       std::ranges::sort(unlisted);
       unlisted.erase(std::ranges::unique(unlisted).begin(), unlisted.end());
@@ -212,17 +219,12 @@ class Assembler {
     return std::nullopt;
   }
 
+  // 0 if no file's name gives a rank.
+  uint32_t LastRank() const { return parts_by_rank_.empty() ? 0 : parts_by_rank_.rbegin()->first; }
+
   // Looks for losses that leave no gap.
   absl::Status CheckRanks() {
-    if (parts_by_rank_.empty()) {
-      if (!has_pieces_) return absl::OkStatus();
-      warnings_.push_back(absl::StrCat(
-          Folder(), " holds pieces of a sharded torch save, in ", Count(files_.size(), "file"),
-          " whose names give no rank; torch records no full shapes, so check that every rank's "
-          "files are included"));
-      return absl::OkStatus();
-    }
-    const uint32_t ranks = parts_by_rank_.rbegin()->first;
+    const uint32_t ranks = LastRank();
     const bool spans_all =
         std::ranges::any_of(sources_, [&](const Source& source) { return source.files == ranks; });
     for (size_t i = 0; spans_all && i < sources_.size(); ++i) {
@@ -237,19 +239,24 @@ class Assembler {
                      source.files, " of ", ranks, " ranks, and part ", part, " of ",
                      RankFiles(next), " is missing; copy every rank's files into the folder");
     }
-    const std::optional<uint32_t> absent = FirstAbsentRank();
-    warnings_.push_back(absl::StrCat(
-        Folder(), " is a sharded torch save with files from ", Count(parts_by_rank_.size(), "rank"),
-        absent ? " and no " + RankFiles(*absent) : "",
-        "; torch records neither full shapes nor the number of ranks, so check that no rank's "
-        "files are missing"));
     return absl::OkStatus();
+  }
+
+  std::string Doubt() const {
+    if (proven_by_index_ || (!has_pieces_ && parts_by_rank_.empty())) return "";
+    const std::optional<uint32_t> absent = FirstAbsentRank();
+    return absl::StrCat(
+        "it is a sharded torch save",
+        parts_by_rank_.empty() ? "" : " with files from " + Count(parts_by_rank_.size(), "rank"),
+        absent ? " and no " + RankFiles(*absent) : "",
+        ", and torch records neither full shapes nor the number of ranks");
   }
 
   const Selection& selection_;
   const std::span<const StoredFile> files_;
   std::vector<std::string>& warnings_;
   bool has_pieces_ = false;
+  bool proven_by_index_ = false;
   // By file, from its name; 0 for none.
   std::vector<uint32_t> ranks_;
   std::vector<uint32_t> parts_;
@@ -260,10 +267,10 @@ class Assembler {
 
 }  // namespace
 
-absl::StatusOr<std::vector<StoredTensor>> AssembleTensors(const Selection& selection,
-                                                          std::span<const StoredFile> files,
-                                                          std::vector<Header> headers,
-                                                          std::vector<std::string>& warnings) {
+absl::StatusOr<Assembly> AssembleTensors(const Selection& selection,
+                                         std::span<const StoredFile> files,
+                                         std::vector<Header> headers,
+                                         std::vector<std::string>& warnings) {
   return Assembler(selection, files, warnings).Run(std::move(headers));
 }
 

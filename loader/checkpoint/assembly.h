@@ -12,11 +12,17 @@
 
 namespace weightlift {
 
+struct Assembly {
+  std::vector<StoredTensor> tensors;
+  // Why a sharded torch save may lack files though no gap shows. Empty if it cannot.
+  std::string doubt;
+};
+
 // Applies the index and joins the pieces of torch's sharded saves. `files` and `headers` follow
 // `selection.files`. Adds to `warnings`.
-absl::StatusOr<std::vector<StoredTensor>> AssembleTensors(const Selection& selection,
-                                                          std::span<const StoredFile> files,
-                                                          std::vector<Header> headers,
-                                                          std::vector<std::string>& warnings);
+absl::StatusOr<Assembly> AssembleTensors(const Selection& selection,
+                                         std::span<const StoredFile> files,
+                                         std::vector<Header> headers,
+                                         std::vector<std::string>& warnings);
 
 }  // namespace weightlift

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <filesystem>
 #include <random>
 
 #include "absl/strings/str_format.h"
@@ -40,7 +41,9 @@ TEST_F(TorchSave, JoinsPiecesWithEmptyOnesScalarsAndWholeTensors) {
   Save(FileName(1), {{"w", {0, 0}, {2, 3}}, {"scalar", {}, {}}, {"none", {0, 0}, {0, 4}}});
   Save(FileName(2), {{"w", {2, 0}, {1, 3}}, {"whole", {0}, {5}}});
   Save(FileName(3), {{"w", {3, 0}, {0, 3}}});
-  ExpectLoads({"w", "scalar", "none", "whole"}, "3 ranks");
+  ExpectRefused({"3 ranks", "--files N"});
+  options_.files = 3;
+  ExpectLoads({"w", "scalar", "none", "whole"});
   WL_ASSERT_OK_AND_ASSIGN(const Scan scan, ScanAt());
   WL_ASSERT_OK_AND_ASSIGN(const Manifest copy, DecodeManifest(EncodeManifest(scan.manifest)));
   const StoredTensor& w = copy.tensors()[0];
@@ -51,14 +54,17 @@ TEST_F(TorchSave, JoinsPiecesWithEmptyOnesScalarsAndWholeTensors) {
   EXPECT_EQ(w.pieces[1].file, 1);
 }
 
-TEST_F(TorchSave, RenamedFilesStillGetTheWarning) {
+TEST_F(TorchSave, RenamedFilesAreStillInDoubt) {
   Save("rank0.safetensors", {{"w", {0, 0}, {2, 4}}});
-  ExpectLoads({"w"}, "check that every rank's files are included");
+  ExpectRefused({"sharded torch save"}, "rank0.safetensors");
+  options_.accept_doubt = true;
+  EXPECT_THAT(ScanAt()->doubt, IsError(absl::StatusCode::kInvalidArgument, "--files N"));
 }
 
 TEST_F(TorchSave, OffsetsOfF4CountPairs) {
   Save(FileName(1), {{"w", {0}, {4}, DType::kF4}});
   Save(FileName(2), {{"w", {2}, {4}, DType::kF4}});
+  options_.files = 2;
   WL_ASSERT_OK_AND_ASSIGN(const Scan scan, ScanAt());
   EXPECT_EQ(scan.manifest.tensors()[0].shape, Dims({8}));
 }
@@ -67,8 +73,23 @@ TEST_F(TorchSave, AnIndexDoesNotHideOtherRanks) {
   Save(FileName(1), {{"w", {0}, {2}}});
   Save(FileName(2), {{"w", {2}, {2}}});
   PutIndex(R"("w": ")" + FileName(1) + "\"");
+  options_.files = 2;
   WL_ASSERT_OK_AND_ASSIGN(const Scan scan, ScanAt());
   EXPECT_EQ(scan.manifest.tensors()[0].shape, Dims({4}));
+}
+
+TEST_F(TorchSave, AnIndexProvesItWholeByItsSizeOrByNamingTheLastRank) {
+  Save(FileName(1), {{"w", {0}, {2}}});
+  Save(FileName(2), {{"w", {2}, {2}}});
+  PutIndex(R"("w": ")" + FileName(1) + "\"");
+  ExpectRefused({"may be missing files"});
+  PutIndex(R"("w": ")" + FileName(2) + "\"");
+  ExpectLoads({"w"});
+  folder_.Write("model.safetensors.index.json",
+                R"({"metadata": {"total_size": 4}, "weight_map": {"w": ")" + FileName(1) + "\"}}");
+  ExpectLoads({"w"});
+  std::filesystem::remove(Path(FileName(2)));
+  ExpectRefused({"counts 4 bytes"});
 }
 
 TEST_F(TorchSave, GapNamesTheMissingRank) {
@@ -96,7 +117,8 @@ TEST_F(TorchSave, OnePartOfTheLastRankMissing) {
   }
   ExpectRefused({"'w'", "part 2 of shard-00004"});
   Save(FileName(3, 2, 2), {{"w", {2}, {0}}});
-  ExpectLoads({"v", "w"}, "4 ranks");
+  options_.files = 7;
+  ExpectLoads({"v", "w"});
 }
 
 TEST_F(TorchSave, Overlap) {

@@ -11,6 +11,9 @@
 
 namespace weightlift {
 
+// The reads that a scan or a verification keeps in flight. They wait on storage, not on a core.
+inline constexpr int kConcurrentReads = 16;
+
 struct Header {
   // With unique names, in the order of their bytes, which fill the data without hole or overlap.
   std::vector<Entry> entries;

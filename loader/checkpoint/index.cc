@@ -54,19 +54,6 @@ std::string ToUtf8(std::string text) {
   return text;
 }
 
-// Without "." and doubled slashes. Unset unless it names something below the folder.
-std::optional<std::string> Confine(std::string_view name) {
-  if (name.starts_with('/') || name.find('\0') != std::string_view::npos ||
-      name.find("://") != std::string_view::npos) {
-    return std::nullopt;
-  }
-  std::vector<std::string_view> parts =
-      absl::StrSplit(name, absl::ByAnyChar("/\\"), absl::SkipEmpty());
-  std::erase(parts, ".");
-  if (parts.empty() || std::ranges::find(parts, "..") != parts.end()) return std::nullopt;
-  return absl::StrJoin(parts, "/");
-}
-
 absl::Status Fill(Index& index, std::vector<std::pair<std::string, std::string>> weight_map) {
   const std::string path = Printable(index.path);
   if (weight_map.empty()) {
@@ -78,7 +65,7 @@ absl::Status Fill(Index& index, std::vector<std::pair<std::string, std::string>>
   absl::btree_map<std::string, uint32_t> positions;
   for (const auto& [tensor, file] : weight_map) {
     if (confined.contains(file)) continue;
-    std::optional<std::string> name = Confine(file);
+    std::optional<std::string> name = ConfineToFolder(file);
     if (!name) {
       return Refusal(path, " puts tensor ", Quote(tensor), " in ", Quote(file),
                      ", which is not a relative path within the index's folder; move or link the "
@@ -107,12 +94,25 @@ absl::Status Fill(Index& index, std::vector<std::pair<std::string, std::string>>
 
 }  // namespace
 
+std::optional<std::string> ConfineToFolder(std::string_view name) {
+  if (name.starts_with('/') || name.find('\0') != std::string_view::npos ||
+      name.find("://") != std::string_view::npos) {
+    return std::nullopt;
+  }
+  std::vector<std::string_view> parts =
+      absl::StrSplit(name, absl::ByAnyChar("/\\"), absl::SkipEmpty());
+  std::erase(parts, ".");
+  if (parts.empty() || std::ranges::find(parts, "..") != parts.end()) return std::nullopt;
+  return absl::StrJoin(parts, "/");
+}
+
 absl::StatusOr<Index> ReadIndex(Storage& storage, const std::string& path) {
   WL_ASSIGN_OR_RETURN(const std::unique_ptr<File> file, OpenWithCure(storage, path));
   WL_RETURN_IF_ERROR(
       CheckLimit("the index " + Printable(path), file->size(), kMaxIndexBytes, "bytes"));
   WL_ASSIGN_OR_RETURN(std::string text, ReadText(*file, 0, file->size()));
   absl::StatusOr<IndexJson> json = ParseIndexJson(ToUtf8(std::move(text)));
+  WL_RETURN_IF_ERROR(file->CheckUnchanged());
   if (IsOverLimit(json.status())) return Annotate(json.status(), Printable(path));
   if (json.ok() && json->weight_map) {
     Index index = {.path = path, .total_size = json->total_size};

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -21,6 +22,9 @@ struct Index {
   // What it claims. Writers disagree on what this counts.
   std::optional<uint64_t> total_size;
 };
+
+// `name` without "." and doubled slashes. Unset unless it names something below a folder.
+std::optional<std::string> ConfineToFolder(std::string_view name);
 
 // Takes UTF-8, UTF-16 and UTF-32. `files` comes sorted. A bad index is a refusal with its path, the
 // cause and the cure.

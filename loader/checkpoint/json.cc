@@ -229,4 +229,16 @@ absl::StatusOr<IndexJson> ParseIndexJson(std::string text) {
   return index;
 }
 
+absl::StatusOr<std::optional<std::string>> ParseConfigJson(std::string text) {
+  std::optional<std::string> weights;
+  WL_RETURN_IF_ERROR(ForEachRootField(text, [&](std::string_view key, od::value value) {
+    if (key != kWeightsKey || IsNull(value)) return Ignore(value, 1);
+    std::string_view name;
+    if (value.get_string().get(name) != simdjson::SUCCESS) return Refusal(key, " is not a string");
+    weights = name;
+    return absl::OkStatus();
+  }));
+  return weights;
+}
+
 }  // namespace weightlift

@@ -43,4 +43,9 @@ struct IndexJson {
 
 absl::StatusOr<IndexJson> ParseIndexJson(std::string text);
 
+inline constexpr std::string_view kWeightsKey = "transformers_weights";
+
+// The value of that key in a model's config, unless it is absent or null.
+absl::StatusOr<std::optional<std::string>> ParseConfigJson(std::string text);
+
 }  // namespace weightlift

@@ -77,6 +77,17 @@ Standing StandingOf(std::string_view stem) {
   return Standing::kUnknown;
 }
 
+bool IsNumberedLikeAShard(const WeightsName& name) {
+  if (absl::EndsWithIgnoreCase(name.stem, "part") || absl::EndsWithIgnoreCase(name.stem, "shard")) {
+    return true;
+  }
+  std::string digits;
+  RE2::FullMatch(name.name, *kPartNumber, nullptr, &digits, nullptr);
+  const bool padded = digits.size() > 1 && digits.starts_with('0');
+  const bool conventional = StandingOf(name.stem) <= Standing::kConsolidated;
+  return name.part <= 1U ? padded || conventional : padded && conventional;
+}
+
 std::string NameOfPart(const WeightsName& name, uint32_t part) {
   std::string before;
   std::string digits;

@@ -33,6 +33,10 @@ std::optional<WeightsName> ParseWeightsName(std::string_view name, std::string_v
 enum class Standing : uint8_t { kMain, kConsolidated, kUnknown, kAccessory };
 Standing StandingOf(std::string_view stem);
 
+// Whether the number of a file that is alone, and gives no count, is more likely a shard's than a
+// version or a training step. `name` has a part.
+bool IsNumberedLikeAShard(const WeightsName& name);
+
 // The name of another part of the same series. `name` has a part.
 std::string NameOfPart(const WeightsName& name, uint32_t part);
 

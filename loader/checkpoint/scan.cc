@@ -15,8 +15,8 @@
 #include "loader/checkpoint/messages.h"
 #include "loader/checkpoint/names.h"
 #include "loader/checkpoint/place.h"
-#include "loader/checkpoint/sample.h"
 #include "loader/checkpoint/selection.h"
+#include "loader/checkpoint/verify.h"
 #include "loader/storage/cache_tally.h"
 
 namespace weightlift {
@@ -50,7 +50,11 @@ class HeaderTally {
 absl::Status ScanFile(Storage& storage, const std::string& folder, const ScanOptions& options,
                       StoredFile& stored, Header& header, Sighting& sighting) {
   WL_ASSIGN_OR_RETURN(const auto file, OpenWithCure(storage, JoinPath(folder, stored.name)));
-  WL_ASSIGN_OR_RETURN(header, ReadHeader(*file));
+  absl::StatusOr<Header> read = ReadHeader(*file);
+  // A file that is being rewritten can look bad in any way.
+  if (!read.ok()) WL_RETURN_IF_ERROR(file->CheckUnchanged());
+  WL_ASSIGN_OR_RETURN(header, std::move(read));
+  if (!options.allow_unversioned) WL_RETURN_IF_ERROR(CheckVersioned(*file));
   if (options.on_progress) options.on_progress();
   if (header.trailing_bytes > 0 && !options.allow_trailing_bytes) {
     return Refusal(Printable(file->path()), " has ", Count(header.trailing_bytes, "byte"),
@@ -84,6 +88,21 @@ void WarnOfHeaders(const Selection& selection, std::span<const Header> headers,
                    " has duplicate keys, of which the last counts: ", QuoteSome(names)));
 }
 
+absl::Status CheckFileCount(const std::string& checkpoint, size_t found, uint32_t given) {
+  if (found == given) return absl::OkStatus();
+  return Refusal(Printable(checkpoint), " has ", Count(found, "weight file"), ", but --files says ",
+                 given,
+                 found < given ? "; finish the download or copy, or correct the number"
+                               : "; correct the number, or remove the files of other saves");
+}
+
+absl::Status RefuseAsDoubtful(const std::string& checkpoint, size_t files, std::string_view doubt) {
+  return Refusal(Printable(checkpoint), " may be missing files: ", doubt,
+                 "; to show that it is whole, pass --files N (files=N in Python) with the number "
+                 "of weight files that were saved. It has ",
+                 files);
+}
+
 std::string FingerprintOf(const Manifest& manifest, std::span<const Sighting> sightings) {
   std::string facts;
   for (size_t i = 0; i < sightings.size(); ++i) {
@@ -111,6 +130,9 @@ absl::StatusOr<Scan> ScanCheckpoint(Storage& storage, const std::string& named,
   WL_ASSIGN_OR_RETURN(Selection selection, SelectFiles(storage, checkpoint, options.variant));
   WL_RETURN_IF_ERROR(
       CheckLimit(Printable(checkpoint), selection.files.size(), kMaxWeightFiles, "files"));
+  if (options.files) {
+    WL_RETURN_IF_ERROR(CheckFileCount(checkpoint, selection.files.size(), *options.files));
+  }
   std::vector<std::string> warnings = std::move(selection.warnings);
   std::vector<StoredFile> files(selection.files.size());
   std::vector<Header> headers(files.size());
@@ -123,16 +145,23 @@ absl::StatusOr<Scan> ScanCheckpoint(Storage& storage, const std::string& named,
     return Annotate(tally.Add(headers[i]), Printable(checkpoint));
   }));
   WarnOfHeaders(selection, headers, warnings);
-  WL_ASSIGN_OR_RETURN(std::vector<StoredTensor> tensors,
+  WL_ASSIGN_OR_RETURN(Assembly assembly,
                       AssembleTensors(selection, files, std::move(headers), warnings));
-  if (tensors.empty()) warnings.push_back(Printable(checkpoint) + " holds no tensors");
-  absl::StatusOr<Manifest> manifest = Manifest::Create(std::move(files), std::move(tensors));
+  if (assembly.tensors.empty()) warnings.push_back(Printable(checkpoint) + " holds no tensors");
+  absl::StatusOr<Manifest> manifest =
+      Manifest::Create(std::move(files), std::move(assembly.tensors));
   if (!manifest.ok()) return Annotate(manifest.status(), Printable(checkpoint));
+  absl::Status doubt;
+  if (const std::string& why = assembly.doubt.empty() ? selection.doubt : assembly.doubt;
+      !why.empty() && !options.files) {
+    doubt = RefuseAsDoubtful(checkpoint, selection.files.size(), why);
+  }
+  if (!options.accept_doubt) WL_RETURN_IF_ERROR(doubt);
   CacheTally cache;
   for (const Sighting& sighting : sightings) cache.Add(sighting.cache);
   std::string fingerprint = FingerprintOf(*manifest, sightings);
-  return Scan{*std::move(manifest), std::move(warnings),    cache.shared(),
-              cache.cached(),       std::move(fingerprint), std::move(checkpoint)};
+  return Scan{*std::move(manifest),   std::move(warnings),   cache.shared(),  cache.cached(),
+              std::move(fingerprint), std::move(checkpoint), std::move(doubt)};
 }
 
 }  // namespace weightlift

@@ -20,6 +20,8 @@ struct ScanOptions {
   bool allow_trailing_bytes = false;
   bool allow_unversioned = false;
   std::optional<uint32_t> files;
+  // The caller can tell by itself whether tensors are missing or short, and takes on Scan::doubt.
+  bool accept_doubt = false;
   // If set, called from any thread whenever a read has finished, as a sign of life.
   std::function<void()> on_progress;
 };
@@ -35,6 +37,8 @@ struct Scan {
   std::string fingerprint;
   // What was scanned, after Storage::Pin. All that follows must use this.
   std::string checkpoint;
+  // The refusal that is due unless the caller proves the checkpoint whole, or OK.
+  absl::Status doubt;
 };
 
 // `named` is a safetensors file, an index, or a folder that holds either. Nothing but headers is

@@ -6,11 +6,16 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "loader/base/status.h"
+#include "loader/checkpoint/config.h"
+#include "loader/checkpoint/json.h"
 #include "loader/checkpoint/messages.h"
 #include "loader/checkpoint/names.h"
 #include "loader/checkpoint/no_weights.h"
 #include "loader/checkpoint/place.h"
+#include "loader/storage/address.h"
 
 namespace weightlift {
 namespace {
@@ -50,7 +55,7 @@ class Selector {
   }
 
   absl::StatusOr<Selection> Select() && {
-    WL_RETURN_IF_ERROR(place_.file.empty() ? TakeFolder() : TakeNamedFile());
+    WL_RETURN_IF_ERROR(place_.file.empty() ? TakeFolder() : TakeNamedFile(place_.file));
     WL_RETURN_IF_ERROR(CheckDownloadsFinished());
     return std::move(selection_);
   }
@@ -65,15 +70,23 @@ class Selector {
     selection_.warnings.push_back(absl::StrCat(parts...));
   }
 
-  absl::Status TakeNamedFile() {
-    const std::string path = Printable(JoinPath(place_.folder, place_.file));
-    const std::optional<WeightsName> name = ParseWeightsName(place_.file, variant_);
+  bool Exists(const std::string& name) const {
+    return IsListed(name) ||
+           !absl::IsNotFound(storage_.Stat(JoinPath(place_.folder, name)).status());
+  }
+
+  absl::Status TakeNamedFile(const std::string& file) {
+    const std::string path = Printable(JoinPath(place_.folder, file));
+    const std::optional<WeightsName> name = ParseWeightsName(file, variant_);
     if (!variant_.empty() && (!name || name->variant != variant_)) {
       return Refusal(path, " is not of the variant ", Quote(variant_),
                      "; give its folder to choose by variant, or leave out --variant");
     }
-    if (place_.is_index()) return TakeIndex(place_.file);
-    selection_.files = {place_.file};
+    if (file.ends_with(".json")) {
+      WL_ASSIGN_OR_RETURN(Index index, ReadIndex(storage_, JoinPath(place_.folder, file)));
+      return TakeIndex(std::move(index));
+    }
+    selection_.files = {file};
     if (!name) return absl::OkStatus();
     const auto other_rank = [&](const WeightsName& other) {
       return other.rank != name->rank && other.SetKey() == name->SetKey();
@@ -89,6 +102,42 @@ class Selector {
   }
 
   absl::Status TakeFolder() {
+    absl::Status by_names = TakeByNames();
+    if (!IsListed("config.json") || (!by_names.ok() && !IsRefusal(by_names))) return by_names;
+    // At an address the config costs round trips, so there it is read only if there is a choice.
+    if (by_names.ok() && IsAddress(place_.folder) && !MayHoldOtherWeights()) return by_names;
+    WL_ASSIGN_OR_RETURN(const std::optional<std::string> configured,
+                        ConfiguredWeights(storage_, place_.folder));
+    if (!configured) return by_names;
+    if (!variant_.empty()) {
+      const std::optional<WeightsName> name = ParseWeightsName(*configured, variant_);
+      if (!name || name->variant != variant_) return by_names;
+    }
+    if (!Exists(*configured)) {
+      return absl::NotFoundError(absl::StrCat(
+          Printable(JoinPath(place_.folder, "config.json")), " gives ", kWeightsKey, " as ",
+          Quote(*configured),
+          ", which is missing; finish the download or copy, or give the path of a file or index"));
+    }
+    selection_ = {.folder = place_.folder};
+    return TakeNamedFile(*configured);
+  }
+
+  // Besides those that were taken.
+  bool MayHoldOtherWeights() const {
+    const absl::flat_hash_set<std::string> taken(selection_.files.begin(), selection_.files.end());
+    const auto is_other = [&](const WeightsName& name) {
+      return !taken.contains(name.name) &&
+             !(selection_.index && selection_.index->path == JoinPath(place_.folder, name.name));
+    };
+    // Listings do not tell folders from files. LICENSE is no folder.
+    const auto is_folder = [](const std::string& name) {
+      return !absl::StrContains(name, '.') && std::ranges::any_of(name, absl::ascii_islower);
+    };
+    return std::ranges::any_of(names_, is_other) || std::ranges::any_of(place_.listing, is_folder);
+  }
+
+  absl::Status TakeByNames() {
     if (names_.empty()) return RefuseFolderWithoutWeights(storage_, place_);
     std::vector<WeightsName> candidates = names_;
     std::erase_if(candidates, [&](const WeightsName& name) { return name.variant != variant_; });
@@ -109,14 +158,43 @@ class Selector {
     const auto standing = [](const Set& set) { return StandingOf(set[0].stem); };
     const Standing best = standing(*std::ranges::min_element(sets, {}, standing));
     std::erase_if(sets, [&](const Set& set) { return standing(set) != best; });
+    if (sets.size() == 1 && sets[0][0].is_index) return TakeIndexOrSingleFile(sets[0][0]);
     WL_RETURN_IF_ERROR(TakeSets(sets, best));
     WarnOfLeftOut();
     return absl::OkStatus();
   }
 
+  // A save in one file and a save in shards do not overwrite each other, so either may be the
+  // newer.
+  absl::Status TakeIndexOrSingleFile(const WeightsName& name) {
+    WL_ASSIGN_OR_RETURN(Index index, ReadIndex(storage_, JoinPath(place_.folder, name.name)));
+    const auto indexed = [&](const WeightsName& other) {
+      return std::ranges::binary_search(index.files, other.name);
+    };
+    // transformers takes model.safetensors whatever lies beside it.
+    const auto single = std::ranges::find_if(names_, [&](const WeightsName& other) {
+      return !other.is_index && !other.part && other.variant == variant_ &&
+             (other.stem == name.stem || other.stem == "model") && !indexed(other);
+    });
+    if (single == names_.end()) {
+      WL_RETURN_IF_ERROR(TakeIndex(std::move(index)));
+      WarnOfLeftOut();
+      return absl::OkStatus();
+    }
+    if (std::ranges::any_of(names_, indexed) ||
+        std::ranges::any_of(index.files, [&](const std::string& file) { return Exists(file); })) {
+      return Refusal(Folder(), " holds both ", Quote(single->name), " and shards of ",
+                     Quote(name.name),
+                     ", and one may be left from an earlier save; give the path of the one to "
+                     "load, or remove the other");
+    }
+    Warn(Printable(index.path), " is ignored, as all of its files are gone; remove it");
+    std::erase_if(names_, [&](const WeightsName& other) { return other.name == name.name; });
+    return TakeByNames();
+  }
+
   absl::Status TakeSets(const std::vector<Set>& sets, Standing standing) {
     if (sets[0][0].is_index) {
-      if (sets.size() == 1) return TakeIndex(sets[0][0].name);
       return Refusal(Folder(), " holds several indexes: ", QuoteSome(FirstNames(sets)),
                      "; give the path of one");
     }
@@ -160,8 +238,9 @@ class Selector {
     const WeightsName& first = set[0];
     if (!first.part) return absl::OkStatus();
     if (!first.parts && set.size() == 1) {
-      // Its number may as well be a training step or a version.
-      if (first.part > 1U && StandingOf(first.stem) == Standing::kMain) {
+      if (IsNumberedLikeAShard(first)) {
+        selection_.doubt = absl::StrCat(Quote(first.name), " is named as a shard, with no count");
+      } else if (first.part > 1U && StandingOf(first.stem) == Standing::kMain) {
         Warn(Folder(), " holds only ", Quote(first.name),
              "; if that is a shard, others are missing");
       }
@@ -175,7 +254,20 @@ class Selector {
     const uint32_t last =
         std::max(*present.rbegin(), from_zero && declared > 0 ? declared - 1 : declared);
     const uint32_t absent = last + (from_zero ? 1 : 0) - present.size();
-    if (absent == 0) return absl::OkStatus();
+    if (absent == 0) {
+      if (!first.parts) {
+        selection_.doubt = absl::StrCat("the series of ", Quote(first.name), " gives no count");
+      } else if (last < declared) {
+        selection_.doubt = absl::StrCat("a series that starts with ", Quote(first.name),
+                                        " may go on to ", Quote(NameOfPart(first, declared)));
+      }
+      return absl::OkStatus();
+    }
+    // Torch omits a part with no tensors.
+    if (first.rank) {
+      selection_.doubt = "a part is absent on every rank";
+      return absl::OkStatus();
+    }
     if (!first.parts && absent > present.size()) {
       return RefuseSeveral({{first}, {set[1]}});  // Steps or versions rather than shards.
     }
@@ -184,22 +276,14 @@ class Selector {
     const std::string lacks =
         absl::StrCat(Folder(), " is missing the shard ", Quote(NameOfPart(first, part)),
                      absent > 1 ? absl::StrCat(" and ", absent - 1, " more") : "");
-    if (first.rank) {
-      Warn(lacks, " on every rank; torch omits a part with no tensors, so check that none is lost");
-      return absl::OkStatus();
-    }
     return absl::NotFoundError(absl::StrCat(
         lacks, "; finish the download or copy, or give the path of one file to load only that"));
   }
 
-  absl::Status TakeIndex(const std::string& name) {
-    WL_ASSIGN_OR_RETURN(Index index, ReadIndex(storage_, JoinPath(place_.folder, name)));
+  absl::Status TakeIndex(Index index) {
     std::vector<std::string> missing;
     for (const std::string& file : index.files) {
-      if (!IsListed(file) &&
-          absl::IsNotFound(storage_.Stat(JoinPath(place_.folder, file)).status())) {
-        missing.push_back(file);
-      }
+      if (!Exists(file)) missing.push_back(file);
     }
     if (!missing.empty()) {
       return absl::NotFoundError(

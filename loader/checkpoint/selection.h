@@ -18,6 +18,8 @@ struct Selection {
   std::vector<std::string> files;
   std::optional<Index> index;
   std::vector<std::string> warnings;
+  // Why files may be missing though none is seen to be. Empty if the names rule that out.
+  std::string doubt;
 };
 
 // Opens no weights. The rules are in docs/checkpoints.md.

@@ -16,17 +16,44 @@ using HubCache = ScanFixture;
 TEST_F(Folder, SeriesOfEverySpellingLoadWithoutAnIndex) {
   const std::vector<Names> spellings = {
       {"model-00001-of-00002", "model-00002-of-00002"},
-      {"model-00000-of-00002", "model-00001-of-00002"},
       {"model-00000-of-00001", "model-00001-of-00001"},
       {"model.safetensors-00001-of-00002", "model.safetensors-00002-of-00002"},
-      {"Net2.5-7B_1_of_2", "Net2.5-7B_2_of_2"},
-      {"weights.00", "weights.01"},
-      {"part1", "part2"}};
+      {"Net2.5-7B_1_of_2", "Net2.5-7B_2_of_2"}};
   for (const Names& pair : spellings) {
     SCOPED_TRACE(pair[0]);
     Put(pair[0] + "/" + pair[0] + ".safetensors", {"a"});
     Put(pair[0] + "/" + pair[1] + ".safetensors", {"b"});
     ExpectLoads({"a", "b"}, "", pair[0]);
+  }
+}
+
+TEST_F(Folder, ASeriesThatCouldHaveLostItsEndNeedsACount) {
+  const std::vector<Names> spellings = {{"model-00000-of-00002", "model-00001-of-00002"},
+                                        {"weights.00", "weights.01"},
+                                        {"part1", "part2"},
+                                        {"model-1", "model-2"}};
+  for (const Names& pair : spellings) {
+    SCOPED_TRACE(pair[0]);
+    const std::string first = pair[0] + "/" + pair[0] + ".safetensors";
+    Put(first, {"a"});
+    options_.files.reset();
+    ExpectRefused({}, pair[0]);
+    Put(pair[0] + "/" + pair[1] + ".safetensors", {"b"});
+    ExpectRefused({"may be missing files", "--files N"}, pair[0]);
+    WL_EXPECT_OK(ScanAt(first));
+    for (const uint32_t wrong : {0, 1, 3}) {
+      options_.files = wrong;
+      ExpectRefused({"2 weight files", absl::StrCat("--files says ", wrong)}, pair[0]);
+    }
+    options_.files = 2;
+    ExpectLoads({"a", "b"}, "", pair[0]);
+  }
+}
+
+TEST_F(Folder, AVersionInANameIsNoShardNumber) {
+  for (const std::string name : {"gpt2", "flux1", "model_v1", "lora-000008"}) {
+    Put(absl::StrCat(name, "/", name, ".safetensors"), {"a"});
+    ExpectLoads({"a"}, "", name);
   }
 }
 
@@ -149,12 +176,79 @@ TEST_F(Indexed, DecidesWhatLoads) {
   PutIndex(R"("a": "./x.safetensors", "b": "sub/y.safetensors", "a": "x.safetensors")");
   Put("x.safetensors", {"a", "extra1", "extra2"});
   Put("sub/y.safetensors", {"a", "b"});
-  Put("model.safetensors", {"c"});
+  Put("consolidated.safetensors", {"c"});
   ExpectLoads({"a", "b"}, "2 tensors");
-  ExpectLoads({"a", "b"}, "also holds 'model.safetensors'");
+  ExpectLoads({"a", "b"}, "also holds 'consolidated.safetensors'");
   WL_ASSERT_OK_AND_ASSIGN(const Scan scan, ScanAt("model.safetensors.index.json"));
   EXPECT_EQ(scan.manifest.tensors()[1].name, "a");
   EXPECT_EQ(scan.manifest.files()[scan.manifest.tensors()[1].pieces[0].file].name, "x.safetensors");
+}
+
+TEST_F(Indexed, BesideASingleFile) {
+  const std::vector<Names> spellings = {
+      {"", "model.safetensors.index.json", "model.safetensors"},
+      {"", "net.safetensors.index.json", "net.safetensors"},
+      {"", "pytorch_model.safetensors.index.json", "model.safetensors"},
+      {"fp16", "model.safetensors.index.fp16.json", "model.fp16.safetensors"}};
+  for (size_t i = 0; i < spellings.size(); ++i) {
+    SCOPED_TRACE(i);
+    const std::string at = absl::StrCat(i, "/");
+    const std::string& index = spellings[i][1];
+    const std::string& single = spellings[i][2];
+    options_.variant = spellings[i][0];
+    PutIndex(R"("a": "x", "b": "sub/y")", at + index);
+    Put(at + "x", {"a"});
+    Put(at + "sub/y", {"b"});
+    Put(at + single, {"new"});
+    ExpectRefused({index, single, "earlier save"}, at);
+    ExpectLoads({"a", "b"}, "", at + index);
+    std::filesystem::remove(Path(at + "x"));
+    ExpectRefused({index, single}, at);
+    std::filesystem::remove(Path(at + "sub/y"));
+    ExpectLoads({"new"}, "all of its files are gone", at);
+  }
+}
+
+TEST_F(Indexed, ShardsThatAreArrivingAreNotGone) {
+  PutIndex(R"("a": "model-00001-of-00001.safetensors")");
+  folder_.Write("model-00001-of-00001.safetensors.incomplete", "");
+  Put("model.safetensors", {"old"});
+  ExpectRefused({"holds both"});
+}
+
+TEST_F(Indexed, OfTheSingleFile) {
+  PutIndex(R"("a": "model.safetensors")");
+  Put("model.safetensors", {"a"});
+  ExpectLoads({"a"});
+}
+
+TEST_F(Folder, TheConfigDecides) {
+  const auto configure = [&](std::string_view value) {
+    folder_.Write("config.json",
+                  absl::StrCat(R"({"limit": Infinity, "transformers_weights": )", value, "}"));
+  };
+  Put("sub/other.safetensors", {"other"});
+  configure(R"("./sub/other.safetensors")");
+  ExpectLoads({"other"});
+  Put("model.safetensors", {"single"});
+  ExpectLoads({"other"});
+  ExpectLoads({"single"}, "", "model.safetensors");
+  Put("model.fp16.safetensors", {"half"});
+  PutIndex(R"("sharded": "x.safetensors")");
+  Put("x.safetensors", {"sharded"});
+  configure(R"("model.safetensors.index.json")");
+  ExpectLoads({"sharded"});
+  configure(R"("model.safetensors")");
+  ExpectLoads({"single"});
+  configure("null");
+  ExpectRefused({"holds both"});
+  for (const char* bad : {R"("gone.safetensors")", R"("../x.safetensors")", R"("x.bin")", "3"}) {
+    configure(bad);
+    ExpectRefused({"config.json", "transformers_weights"});
+  }
+  configure(R"("model.safetensors")");
+  options_.variant = "fp16";
+  ExpectLoads({"half"});
 }
 
 TEST_F(Indexed, WindowsEncodings) {

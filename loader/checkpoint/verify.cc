@@ -12,7 +12,6 @@
 #include "loader/checkpoint/messages.h"
 #include "loader/checkpoint/names.h"
 #include "loader/checkpoint/place.h"
-#include "loader/checkpoint/sample.h"
 
 namespace weightlift {
 namespace {
@@ -26,27 +25,36 @@ void MakeRoomForFiles(size_t files) {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-absl::Status Differs(const File& file, std::string_view how) {
-  return absl::FailedPreconditionError(absl::StrCat(
-      Printable(file.path()), " differs from the file that the load was planned for: ", how,
-      "; give every host the same version of the checkpoint"));
+absl::Status Changed(const File& file, const StoredFile& stored) {
+  const std::string_view how = file.size() < stored.size ? " was truncated" : " changed";
+  return absl::DataLossError(
+      absl::StrCat(Printable(file.path()), file.remote() ? " was replaced" : how,
+                   " after its header was read; load it when nothing is writing to it"));
 }
 
-absl::Status Verify(const File& file, const StoredFile& stored) {
-  // Samples can tell copies apart, but not two versions of one object that differ elsewhere.
-  if (file.remote() && !HasScannedIdentity(file, stored) &&
-      stored.identity.starts_with(file.path() + '\n')) {
-    return absl::DataLossError(absl::StrCat(
-        Printable(file.path()),
-        " was replaced after its header was read; load it when nothing is writing to it"));
-  }
+// What comes before an identity's last newline names the file, whatever its version.
+bool IsVersionOf(const File& file, const StoredFile& stored) {
+  const size_t end = file.identity().rfind('\n');
+  return end != std::string::npos &&
+         stored.identity.starts_with(file.identity().substr(0, end + 1));
+}
+
+absl::Status Verify(const File& file, const StoredFile& stored, bool scanned_here) {
+  if (HasScannedIdentity(file, stored) && file.size() == stored.size) return absl::OkStatus();
+  const bool same_file = IsVersionOf(file, stored);
+  // A local one may only have been touched, and is then compared as a copy is.
+  if (scanned_here || (same_file && file.remote())) return Changed(file, stored);
+  const auto differs = [&](const auto&... how) {
+    if (same_file) return Changed(file, stored);
+    return absl::FailedPreconditionError(absl::StrCat(
+        Printable(file.path()), " differs from the file that the load was planned for: ", how...,
+        "; give every host the same version of the checkpoint"));
+  };
   if (file.size() != stored.size) {
-    return Differs(file, absl::StrCat("its size is ", file.size(), " bytes, not ", stored.size));
+    return differs("its size is ", file.size(), " bytes, not ", stored.size);
   }
-  if (HasScannedIdentity(file, stored)) return absl::OkStatus();
   WL_ASSIGN_OR_RETURN(const uint64_t header_hash, HashHeader(file, stored.header_bytes));
-  return header_hash == stored.header_hash ? absl::OkStatus()
-                                           : Differs(file, "it has another header");
+  return header_hash == stored.header_hash ? absl::OkStatus() : differs("it has another header");
 }
 
 }  // namespace
@@ -83,32 +91,20 @@ absl::StatusOr<std::vector<std::unique_ptr<File>>> OpenVerified(Storage& storage
     absl::StatusOr<std::unique_ptr<File>> file = OpenWithCure(storage, path);
     if (lacked(file.status())) return absl::OkStatus();
     WL_ASSIGN_OR_RETURN(files[i], std::move(file));
-    WL_RETURN_IF_ERROR(Verify(*files[i], stored[i]));
+    WL_RETURN_IF_ERROR(Verify(*files[i], stored[i], options.scanned_here));
     if (options.on_progress) options.on_progress();
     return absl::OkStatus();
   }));
   return files;
 }
 
-absl::Status CheckStillScanned(const File& file, const StoredFile& stored) {
-  if (HasScannedIdentity(file, stored)) return absl::OkStatus();
-  return absl::DataLossError(
-      absl::StrCat(Printable(file.path()),
-                   " changed after its header was read; load it when nothing is writing to it"));
-}
-
-absl::StatusOr<std::vector<uint64_t>> HashSamples(const Manifest& manifest,
-                                                  std::span<const std::unique_ptr<File>> files,
-                                                  std::span<const uint32_t> wanted,
-                                                  const std::function<void()>& on_progress) {
-  const auto pieces = PiecesByFile(manifest.tensors(), files.size());
-  std::vector<uint64_t> hashes(wanted.size());
-  WL_RETURN_IF_ERROR(ParallelFor(wanted.size(), kConcurrentReads, [&](size_t n) -> absl::Status {
-    const uint32_t i = wanted[n];
-    WL_ASSIGN_OR_RETURN(hashes[n], HashSample(*files[i], pieces[i], wanted.size(), on_progress));
-    return absl::OkStatus();
-  }));
-  return hashes;
+absl::Status CheckVersioned(const File& file) {
+  if (!file.remote() || !file.stamp().empty()) return absl::OkStatus();
+  return Refusal(Printable(file.path()),
+                 " could be replaced in mid-load unnoticed, as its server gives neither a strong "
+                 "ETag nor a true Last-Modified; have it send one, download the checkpoint, or "
+                 "pass --allow-unversioned (allow_unversioned=True in Python) if the file never "
+                 "changes");
 }
 
 }  // namespace weightlift

@@ -17,6 +17,8 @@ namespace weightlift {
 struct VerifyOptions {
   // Files that are not there stay null, in place of NOT_FOUND.
   bool may_lack = false;
+  // This process has itself scanned them: DATA_LOSS unless they still are those very files.
+  bool scanned_here = false;
   // As in ScanOptions.
   std::function<void()> on_progress;
 };
@@ -25,7 +27,8 @@ struct VerifyOptions {
 // own path to it. The result has one entry per file of the manifest, null where not wanted.
 //
 // A file with the scanned identity is not read. Any other must have the same size and header hash,
-// else FAILED_PRECONDITION, and is yet to be compared by its sample.
+// and is yet to be compared by its contents. Else it is FAILED_PRECONDITION, or DATA_LOSS for the
+// scanned file in another version.
 absl::StatusOr<std::vector<std::unique_ptr<File>>> OpenVerified(Storage& storage,
                                                                 const std::string& checkpoint,
                                                                 const Manifest& manifest,
@@ -36,14 +39,7 @@ inline bool HasScannedIdentity(const File& file, const StoredFile& stored) {
   return !stored.identity.empty() && file.identity() == stored.identity;
 }
 
-// For a process that has itself scanned the file: DATA_LOSS unless it still is that one.
-absl::Status CheckStillScanned(const File& file, const StoredFile& stored);
-
-// The hash of a sample of each of the `wanted` files, in that order: see sample.h. `files` is by
-// index in the manifest, and has those.
-absl::StatusOr<std::vector<uint64_t>> HashSamples(const Manifest& manifest,
-                                                  std::span<const std::unique_ptr<File>> files,
-                                                  std::span<const uint32_t> wanted,
-                                                  const std::function<void()>& on_progress);
+// Refuses a file at an address whose server would not show it if the file were replaced.
+absl::Status CheckVersioned(const File& file);
 
 }  // namespace weightlift

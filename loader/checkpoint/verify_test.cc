@@ -2,10 +2,9 @@
 
 #include <array>
 #include <filesystem>
-#include <set>
 
 #include "loader/base/units.h"
-#include "loader/checkpoint/sample.h"
+#include "loader/checkpoint/content_hash.h"
 #include "loader/checkpoint/scan_fixture.h"
 
 namespace weightlift {
@@ -29,9 +28,10 @@ class Verify : public ScanFixture {
     return OpenVerified(*storage_, Path(at), scan.manifest, std::array{0U});
   }
 
-  uint64_t SampleOf(const std::vector<TestTensor>& tensors) {
-    WriteSafetensors(folder_, "copy/model.safetensors", tensors);
-    return HashSamples(ScanAt("scanned")->manifest, *Open("copy"), std::array{0U}, nullptr)->at(0);
+  // Of a new file.
+  uint64_t HashOf(std::string_view contents) {
+    const auto file = storage_->Open(folder_.Write(absl::StrCat(++files_), contents));
+    return HashContents(std::array<const File*, 1>{file->get()}, {}, nullptr)->at(0);
   }
 
   absl::Status OpenCopy(const std::vector<TestTensor>& tensors) {
@@ -40,6 +40,7 @@ class Verify : public ScanFixture {
   }
 
   std::vector<TestTensor> tensors_;
+  int files_ = 0;
 };
 
 TEST_F(Verify, ACopyDoesNotHaveTheScannedIdentity) {
@@ -73,6 +74,7 @@ TEST_F(Verify, OpensOnlyWhatIsWanted) {
   Put("two/part1.safetensors", {"a"});
   Put("two/part2.safetensors", {"b"});
   Put("half/part2.safetensors", {"b"});
+  options_.files = 2;
   WL_ASSERT_OK_AND_ASSIGN(const Scan scan, ScanAt("two"));
   const auto open = [&](std::string_view at, uint32_t file) {
     return OpenVerified(*storage_, Path(at), scan.manifest, std::array{file});
@@ -101,14 +103,40 @@ TEST_F(Verify, AnotherHeader) {
   EXPECT_THAT(OpenCopy(tensors_), IsError(kDiffers, "another header"));
 }
 
-TEST_F(Verify, AFineTuneOfAnyOneTensor) {
-  const uint64_t original = SampleOf(tensors_);
-  EXPECT_EQ(SampleOf(tensors_), original);
-  for (size_t i = 0; i < tensors_.size(); ++i) {
-    std::vector<TestTensor> tuned = tensors_;
-    tuned[i].bytes.assign(tuned[i].bytes.size(), 'y');
-    EXPECT_NE(SampleOf(tuned), original) << i;
+TEST_F(Verify, TheScannedFileCutShortIsDataLoss) {
+  WL_ASSERT_OK_AND_ASSIGN(const Scan scan, ScanAt("scanned"));
+  const auto open = [&](const VerifyOptions& options) {
+    return OpenVerified(*storage_, Path("scanned"), scan.manifest, std::array{0U}, options);
+  };
+  const std::string path = Path("scanned/model.safetensors");
+  std::filesystem::resize_file(path, 100);
+  EXPECT_THAT(open({}), IsError(absl::StatusCode::kDataLoss, "truncated"));
+  std::filesystem::rename(folder_.Write("next", "short"), path);
+  EXPECT_THAT(open({.scanned_here = true}), IsError(absl::StatusCode::kDataLoss, "truncated"));
+}
+
+TEST_F(Verify, EveryByteCountsTowardsTheHash) {
+  const std::string contents = RandomBytes(2 * kMiB + 3, 1);
+  const uint64_t original = HashOf(contents);
+  EXPECT_EQ(HashOf(contents), original);
+  for (const uint64_t at : {uint64_t{0}, kMiB - 1, kMiB, 2 * kMiB + 2}) {
+    std::string other = contents;
+    ++other[at];
+    EXPECT_NE(HashOf(other), original) << at;
   }
+}
+
+TEST_F(Verify, AFileIsReadForItsHashOnlyOnceAndCanBeCancelled) {
+  WL_ASSERT_OK_AND_ASSIGN(const auto opened, Open("scanned"));
+  const std::array<const File*, 1> files = {opened.front().get()};
+  const std::stop_source stopped;
+  stopped.request_stop();
+  EXPECT_THAT(HashContents(files, stopped.get_token(), nullptr),
+              IsError(absl::StatusCode::kCancelled, ""));
+  int reads = 0;
+  WL_ASSERT_OK_AND_ASSIGN(const auto first, HashContents(files, {}, [&] { ++reads; }));
+  EXPECT_EQ(*HashContents(files, {}, [&] { ++reads; }), first);
+  EXPECT_EQ(reads, 1);
 }
 
 TEST_F(Verify, AHeaderOfSeveralBlocks) {
@@ -119,33 +147,6 @@ TEST_F(Verify, AHeaderOfSeveralBlocks) {
   WL_EXPECT_OK(OpenCopy(tensors_));
   tensors_.back().name.back() = 'm';
   EXPECT_THAT(OpenCopy(tensors_), IsError(kDiffers, "another header"));
-}
-
-TEST(SampleWindows, LieWithinThePieceAndOnePage) {
-  for (const uint64_t bytes : {uint64_t{1}, uint64_t{700}, 2 * kPageBytes, 5 * kGiB + 1}) {
-    for (const uint64_t offset : {8, 4095, 4096}) {
-      const auto windows = SampleWindows(std::array{ByteRange{offset, bytes}});
-      EXPECT_GE(windows.size(), bytes < kPageBytes ? 1 : 16);
-      for (const ByteRange& window : windows) {
-        EXPECT_GT(window.bytes, 0);
-        EXPECT_GE(window.offset, offset);
-        EXPECT_LE(window.offset + window.bytes, offset + bytes);
-        EXPECT_EQ(window.offset / kPageBytes, (window.offset + window.bytes - 1) / kPageBytes);
-      }
-    }
-  }
-}
-
-TEST(SampleWindows, MeetEveryKindOfTensorInRepeatingLayers) {
-  for (const uint64_t period : {2, 3, 8, 9, 16}) {
-    std::vector<ByteRange> pieces(512 * period);
-    for (size_t i = 0; i < pieces.size(); ++i) pieces[i] = {i * 100, 100};
-    const auto windows = SampleWindows(pieces);
-    std::set<uint64_t> kinds;
-    for (const ByteRange& window : windows) kinds.insert(window.offset / 100 % period);
-    EXPECT_EQ(windows.size(), 512);
-    EXPECT_EQ(kinds.size(), period);
-  }
 }
 
 }  // namespace

@@ -166,7 +166,7 @@ class RemoteFile final : public File {
   Route RouteFor(uint64_t, uint64_t, Fallbacks& fallbacks) const override {
     if (open_.object().facts().version.empty()) {
       fallbacks.Add(
-          "pinning a version refused (the server sends no ETag and no Last-Modified); "
+          "pinning a version refused (the server sends no ETag or Last-Modified that tells one); "
           "a file that is replaced while it is read is noticed only by its size");
     }
     return Route::kBuffered;
@@ -198,7 +198,7 @@ class RemoteFile final : public File {
   OpenObject& open() const { return open_; }
 
   // For a file with no version. No other process gets this identity, so workers compare headers
-  // and samples. In this one it lasts for as long as the size and three small parts do.
+  // and contents. In this one it lasts for as long as the size and three small parts do.
   absl::Status IdentifyBySample() {
     static const uint64_t process = absl::HashOf(std::random_device()(), JitterSeed());
     std::string sample(std::min(kSampleBytes, size()), '\0');

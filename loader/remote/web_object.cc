@@ -1,10 +1,12 @@
 #include "loader/remote/web_object.h"
 
+#include <optional>
 #include <utility>
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/remote/range_check.h"
@@ -45,7 +47,35 @@ absl::StatusOr<uint64_t> SizeOf(const HttpResponse& response) {
   return RangeIgnoredError();
 }
 
+// A weak tag may outlast a change of the bytes.
+bool HasStrongTag(const HttpResponse& response) {
+  const std::string etag = response.Header("etag");
+  return !etag.empty() && etag != R"("")" && !etag.starts_with("W/");
+}
+
+std::optional<absl::Time> TimeIn(const HttpResponse& response, const char* header) {
+  absl::Time time;
+  if (!absl::ParseTime("%a, %d %b %Y %H:%M:%S GMT", response.Header(header), &time, nullptr)) {
+    return std::nullopt;
+  }
+  return time;
+}
+
+// Some servers give every file the epoch, and others the time of the request.
+bool HasTrueTime(const HttpResponse& response) {
+  if (response.Header("last-modified").empty() || IsTooNewToPin(response)) return false;
+  const std::optional<absl::Time> time = TimeIn(response, "last-modified");
+  return !time || *time > absl::UnixEpoch() + absl::Seconds(1);
+}
+
 }  // namespace
+
+bool IsTooNewToPin(const HttpResponse& response) {
+  const std::optional<absl::Time> time = TimeIn(response, "last-modified");
+  if (HasStrongTag(response) || !time) return false;
+  return absl::AbsDuration(TimeIn(response, "date").value_or(absl::Now()) - *time) <
+         absl::Seconds(1);
+}
 
 absl::StatusOr<std::shared_ptr<const RemoteObject>> NewWebObject(const std::string& address,
                                                                  HttpRequest get,
@@ -53,15 +83,14 @@ absl::StatusOr<std::shared_ptr<const RemoteObject>> NewWebObject(const std::stri
   const absl::StatusOr<uint64_t> size = SizeOf(response);
   if (!size.ok()) return Annotate(size.status(), absl::StrCat("cannot read ", Printable(address)));
   const std::string etag = response.Header("etag");
-  RemoteObject::Facts facts = {
-      .size = *size, .version = etag, .etag = etag, .redirects = response.url != get.url};
-  if (!etag.empty() && !etag.starts_with("W/")) {
+  RemoteObject::Facts facts = {.size = *size, .etag = etag, .redirects = response.url != get.url};
+  if (HasStrongTag(response)) {
+    facts.version = etag;
     // One that redirects does not know the tag. Responses are checked in any case.
     if (!facts.redirects && etag.starts_with('"')) get.headers.emplace_back("If-Match", etag);
-  } else if (const std::string time = response.Header("last-modified"); !time.empty()) {
-    // A weak tag never passes If-Match, and may outlast a change of the bytes.
-    facts.last_modified = time;
-    absl::StrAppend(&facts.version, etag.empty() ? "" : " ", time, " ", *size);
+  } else if (HasTrueTime(response)) {
+    facts.last_modified = response.Header("last-modified");
+    facts.version = absl::StrCat(etag, etag.empty() ? "" : " ", facts.last_modified, " ", *size);
   }
   return std::make_shared<const WebObject>(std::move(facts), address, std::move(get));
 }

@@ -8,6 +8,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "absl/time/clock.h"
 #include "loader/base/parallel.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
@@ -17,12 +18,16 @@
 #include "loader/remote/url.h"
 #include "loader/remote/web_object.h"
 #include "loader/storage/address.h"
+#include "re2/re2.h"
 
 namespace weightlift {
 namespace {
 
 constexpr uint64_t kMaxPageBytes = 16 * kMiB;
 constexpr int kProbeThreads = 8;
+// Enough for most pages, which would else cost their connection, and for most configs.
+constexpr uint64_t kPeekBytes = 64 * kKiB;
+constexpr LazyRE2 kConfiguredName = {R"re("transformers_weights"\s*:\s*"([^"/\\]+))re"};
 
 // What a folder with no index page is asked for, the likeliest first.
 std::vector<std::string> UsualNames() {
@@ -126,7 +131,11 @@ class WebStore final : public ObjectStore {
   }
 
   absl::StatusOr<std::shared_ptr<const RemoteObject>> Find(const std::string& address) override {
-    WL_ASSIGN_OR_RETURN(const HttpResponse response, Peek(address));
+    WL_ASSIGN_OR_RETURN(HttpResponse response, Peek(address));
+    if (Exists(response) && IsTooNewToPin(response)) {
+      absl::SleepFor(absl::Seconds(1));
+      WL_ASSIGN_OR_RETURN(response, Peek(address));
+    }
     if (!Exists(response)) return ExplainWebResponse(address, response);
     if (IsFolder(address, response)) {
       return absl::InvalidArgumentError(
@@ -158,11 +167,10 @@ class WebStore final : public ObjectStore {
     return Annotate(response.status(), absl::StrCat("cannot read ", Printable(address)));
   }
 
-  absl::StatusOr<HttpResponse> Peek(const std::string& address) const {
+  absl::StatusOr<HttpResponse> Peek(const std::string& address, uint64_t bytes = 1) const {
     HttpRequest get = NewGet(address);
-    get.range = "0-0";
-    // Enough for most pages, which would else cost their connection.
-    get.max_body_bytes = 64 * kKiB;
+    get.range = absl::StrCat("0-", bytes - 1);
+    get.max_body_bytes = kPeekBytes;
     get.cut_body = true;
     return Send(address, get);
   }
@@ -173,13 +181,19 @@ class WebStore final : public ObjectStore {
     const std::vector<std::string> usual = UsualNames();
     std::vector<HttpResponse> responses(usual.size());
     WL_RETURN_IF_ERROR(ParallelFor(usual.size(), kProbeThreads, [&](size_t i) -> absl::Status {
-      WL_ASSIGN_OR_RETURN(responses[i], Peek(base + usual[i]));
+      WL_ASSIGN_OR_RETURN(responses[i],
+                          Peek(base + usual[i], usual[i] == "config.json" ? kPeekBytes : 1));
       return absl::OkStatus();
     }));
     for (size_t i = 0; i < usual.size(); ++i) {
       all_denied &= IsDenied(responses[i]);
       // Some sites answer every address with a page.
       if (Exists(responses[i]) && !IsWebPage(responses[i])) names.push_back(usual[i]);
+    }
+    // The config, which is last, may name weights of no usual name.
+    if (std::string name; RE2::PartialMatch(responses.back().body, *kConfiguredName, &name) &&
+                          std::ranges::count(names, name) == 0) {
+      names.push_back(std::move(name));
     }
     std::ranges::sort(names);
     return absl::OkStatus();

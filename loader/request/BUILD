@@ -2,7 +2,11 @@ load("//bazel:cc.bzl", "cc_library")
 
 cc_library(
     name = "request",
-    srcs = ["request.cc"],
+    srcs = [
+        "layers.cc",
+        "layers.h",
+        "request.cc",
+    ],
     hdrs = ["request.h"],
     visibility = [
         "//bench/fleet:__pkg__",

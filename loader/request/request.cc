@@ -18,6 +18,7 @@
 #include "loader/layout/rules.h"
 #include "loader/plan/spec.h"
 #include "loader/plan/strategy.h"
+#include "loader/request/layers.h"
 
 namespace weightlift {
 
@@ -25,7 +26,8 @@ ScanOptions ScanOptionsOf(const v1::LoadSpec& spec) {
   return {.variant = spec.variant(),
           .allow_trailing_bytes = spec.allow_trailing_bytes(),
           .allow_unversioned = spec.allow_unversioned(),
-          .files = spec.has_files() ? std::optional(spec.files()) : std::nullopt};
+          .files = spec.has_files() ? std::optional(spec.files()) : std::nullopt,
+          .accept_doubt = spec.preset() == kFamilyPreset};
 }
 
 absl::Status SetLayout(const std::string& layout, v1::LoadSpec& spec) {
@@ -60,17 +62,18 @@ absl::StatusOr<HostShape> ImagineHost(const DeviceSpec& devices) {
   return HostShape{.kind = devices.kind, .devices = static_cast<uint32_t>(count)};
 }
 
-absl::StatusOr<v1::Layout> FamilyRulesFor(Storage& storage, const std::string& checkpoint,
-                                          const v1::LoadSpec& spec, const Manifest& manifest) {
+absl::StatusOr<v1::Layout> FamilyRulesFor(Storage& storage, const Scan& scan,
+                                          const v1::LoadSpec& spec) {
   if (spec.preset() != kFamilyPreset) return v1::Layout();
-  return FamilyLayout(storage, checkpoint, manifest);
+  WL_ASSIGN_OR_RETURN(v1::Layout layout, FamilyLayout(storage, scan.checkpoint, scan.manifest));
+  if (!scan.doubt.ok() && HasUnevenLayers(scan.manifest)) return scan.doubt;
+  return layout;
 }
 
 absl::StatusOr<std::string> EmitLayout(Storage& storage, const std::string& checkpoint,
                                        const v1::LoadSpec& spec) {
   WL_ASSIGN_OR_RETURN(const Scan scan, ScanCheckpoint(storage, checkpoint, ScanOptionsOf(spec)));
-  WL_ASSIGN_OR_RETURN(const v1::Layout family_rules,
-                      FamilyRulesFor(storage, scan.checkpoint, spec, scan.manifest));
+  WL_ASSIGN_OR_RETURN(const v1::Layout family_rules, FamilyRulesFor(storage, scan, spec));
   WL_ASSIGN_OR_RETURN(const v1::Layout layout, LayoutOf(spec, family_rules));
   return FormatLayout(layout);
 }
@@ -81,8 +84,7 @@ absl::StatusOr<v1::Report> DryRun(Storage& storage, const std::string& checkpoin
   if (hosts == 0) return absl::InvalidArgumentError("a job has at least one host");
   WL_RETURN_IF_ERROR(CheckLimit("the job", hosts, kMaxHosts, "hosts"));
   WL_ASSIGN_OR_RETURN(Scan scan, ScanCheckpoint(storage, checkpoint, ScanOptionsOf(spec)));
-  WL_ASSIGN_OR_RETURN(const v1::Layout family_rules,
-                      FamilyRulesFor(storage, scan.checkpoint, spec, scan.manifest));
+  WL_ASSIGN_OR_RETURN(const v1::Layout family_rules, FamilyRulesFor(storage, scan, spec));
   PlanOptions options;
   WL_ASSIGN_OR_RETURN(options.keep_f32,
                       NamesKeptInF32(storage, scan.checkpoint, scan.manifest, spec.dtype()));

@@ -24,12 +24,13 @@ ScanOptions ScanOptionsOf(const v1::LoadSpec& spec);
 // Looks at this machine's GPUs only where `devices` leaves their number open.
 absl::StatusOr<HostShape> ImagineHost(const DeviceSpec& devices);
 
-// What the layout "tp" stands for, if `spec` names it. Here and below, `checkpoint` is the spec's,
-// but need not be UTF-8.
-absl::StatusOr<v1::Layout> FamilyRulesFor(Storage& storage, const std::string& checkpoint,
-                                          const v1::LoadSpec& spec, const Manifest& manifest);
+// What the layout "tp" stands for, if `spec` names it. That settles the scan's doubt, together with
+// the plan, which holds each split tensor to the config's size.
+absl::StatusOr<v1::Layout> FamilyRulesFor(Storage& storage, const Scan& scan,
+                                          const v1::LoadSpec& spec);
 
-// The spec's layout for this checkpoint, as a rule file.
+// The spec's layout for this checkpoint, as a rule file. Here and below, `checkpoint` is the
+// spec's, but need not be UTF-8.
 absl::StatusOr<std::string> EmitLayout(Storage& storage, const std::string& checkpoint,
                                        const v1::LoadSpec& spec);
 

@@ -28,6 +28,8 @@ cc_library(
         "medium.cc",
         "thread_queue.cc",
         "uring_queue.cc",
+        "writers.cc",
+        "writers.h",
     ],
     hdrs = [
         "cache_probe.h",

@@ -11,9 +11,18 @@
 #include "loader/base/machine.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
+#include "loader/storage/writers.h"
 
 namespace weightlift {
 namespace {
+
+// Image builders give all files one time, in or before 1980, which then says nothing.
+constexpr time_t kEarliestTrueTime = 347'155'200;
+
+std::string SizeAndTimes(const struct stat& file) {
+  return absl::StrCat(file.st_size, ":", file.st_mtim.tv_sec, ".", file.st_mtim.tv_nsec, ":",
+                      file.st_ctim.tv_sec, ".", file.st_ctim.tv_nsec);
+}
 
 std::vector<iovec> ToIovecs(Scatter scatter) {
   std::vector<iovec> iovecs;
@@ -43,20 +52,42 @@ LocalFile::LocalFile(std::string path, Descriptor fd, const struct stat& opened)
     : path_(std::move(path)), fd_(std::move(fd)), opened_(opened), medium_(MediumOf(fd_.get())) {
   // No writer can choose a ctime. With a number that its server gives the file, that holds on any
   // machine. FUSE numbers files per mount, so there the name will do if the time is a fine one.
-  if (medium_ == Medium::kNetwork) {
-    identity_ = absl::StrCat(opened.st_ino, ":", stamp());
-  } else if (medium_ == Medium::kFuse && opened.st_ctim.tv_nsec != 0) {
-    identity_ = absl::StrCat(path_.substr(path_.rfind('/') + 1), ":", stamp());
+  // What comes before a newline names the file in any version.
+  const std::string version = stamp();
+  if (medium_ == Medium::kNetwork && !version.empty()) {
+    identity_ = absl::StrCat(opened.st_ino, "\n", version);
+  } else if (medium_ == Medium::kFuse && !version.empty() && opened.st_ctim.tv_nsec != 0) {
+    identity_ = absl::StrCat(path_.substr(path_.rfind('/') + 1), ":", version);
   } else {
-    identity_ = absl::StrCat(MachineId(), ":", opened.st_dev, ":", opened.st_ino, ":", stamp());
+    identity_ = absl::StrCat(MachineId(), ":", opened.st_dev, ":", opened.st_ino, "\n",
+                             SizeAndTimes(opened));
   }
   // We keep our own reads in flight. The kernel's read-ahead would fetch other hosts' ranges.
   posix_fadvise(fd_.get(), 0, 0, POSIX_FADV_RANDOM);
 }
 
+absl::Status LocalFile::Settle() {
+  const Writers writers = WritersOf(fd_.get(), medium_);
+  if (writers == Writers::kNone) {
+    watch_mappings_ = medium_ == Medium::kMemory;
+    return absl::OkStatus();
+  }
+  // Nothing tells whether such a writer is done, or has only paused.
+  if (writers == Writers::kSome) WL_RETURN_IF_ERROR(CheckNotMapped());
+  AwaitWriters(fd_.get(), opened_, medium_, writers);
+  return CheckUnchanged();
+}
+
+absl::Status LocalFile::CheckNotMapped() const {
+  if (!IsMappedForWriting(fd_.get(), opened_)) return absl::OkStatus();
+  return absl::DataLossError(
+      absl::StrCat(Printable(path_),
+                   " is mapped for writing, so it could be changed while it is being read; "
+                   "load it when that program has unmapped it, or maps it read-only"));
+}
+
 std::string LocalFile::stamp() const {
-  return absl::StrCat(opened_.st_size, ":", opened_.st_mtim.tv_sec, ".", opened_.st_mtim.tv_nsec,
-                      ":", opened_.st_ctim.tv_sec, ".", opened_.st_ctim.tv_nsec);
+  return opened_.st_ctim.tv_sec < kEarliestTrueTime ? "" : SizeAndTimes(opened_);
 }
 
 absl::StatusOr<std::string> LocalFile::RealPath() const {
@@ -139,6 +170,14 @@ void LocalFile::GiveUpDirect(int error, Fallbacks& fallbacks) const {
 }
 
 absl::Status LocalFile::CheckUnchanged() const {
+  if (watch_mappings_ && WritersOf(fd_.get(), medium_) == Writers::kSome) {
+    WL_RETURN_IF_ERROR(CheckNotMapped());
+  }
+  if (medium_ == Medium::kNetwork) {
+    // Else fstat may give times that this machine has cached for up to a minute.
+    struct statx fresh{};
+    statx(fd_.get(), "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_BASIC_STATS, &fresh);
+  }
   struct stat now{};
   if (fstat(fd_.get(), &now) != 0) return ReadError(0, errno);
   const auto same = [](const timespec& a, const timespec& b) {

@@ -22,6 +22,10 @@ class LocalFile final : public File {
   // `fd` is open on a regular file, which `opened` describes.
   LocalFile(std::string path, Descriptor fd, const struct stat& opened);
 
+  // Before any other use. DATA_LOSS if the file is being written to. After this, CheckUnchanged
+  // notices what is written.
+  absl::Status Settle();
+
   const std::string& path() const override { return path_; }
   absl::StatusOr<std::string> RealPath() const override;
   uint64_t size() const override { return opened_.st_size; }
@@ -41,6 +45,7 @@ class LocalFile final : public File {
   absl::Status ReadRest(uint64_t offset, std::vector<iovec> into, uint64_t done,
                         uint64_t end) const;
   absl::Status ReadError(uint64_t offset, int error) const;
+  absl::Status CheckNotMapped() const;
   double CachedShare(uint64_t offset, uint64_t bytes) const;
   void OpenDirect(Fallbacks& fallbacks) const;
   void GiveUpDirect(int error, Fallbacks& fallbacks) const;
@@ -50,6 +55,8 @@ class LocalFile final : public File {
   struct stat opened_;
   Medium medium_;
   std::string identity_;
+  // Whether CheckUnchanged must itself look for a new mapping.
+  bool watch_mappings_ = false;
 
   // Set up on first use, since a scan needs neither.
   mutable std::once_flag probe_once_;

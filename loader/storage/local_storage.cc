@@ -101,7 +101,9 @@ absl::StatusOr<std::unique_ptr<File>> OpenLocalFile(const std::string& path,
   if (!fd.valid() || fstat(fd.get(), &opened) != 0) return PathError(path, errno);
   if (!S_ISREG(opened.st_mode)) return NotAFile(path);
   fcntl(fd.get(), F_SETFL, 0);
-  return std::make_unique<LocalFile>(name, std::move(fd), opened);
+  auto file = std::make_unique<LocalFile>(name, std::move(fd), opened);
+  WL_RETURN_IF_ERROR(file->Settle());
+  return file;
 }
 
 std::unique_ptr<Storage> NewLocalStorage() { return std::make_unique<LocalStorage>(); }

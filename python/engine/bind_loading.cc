@@ -15,13 +15,15 @@ using StreamObject = Boxed<Closable<TensorStream>>;
 PyObject* NewCheckpoint(PyObject* arguments) {
   std::string path;
   std::string json;
-  if (PyArg_ParseTuple(arguments, "O&O&", PathArgument, &path, TextArgument, &json) == 0) {
+  int accept_doubt = 0;
+  if (PyArg_ParseTuple(arguments, "O&O&|p", PathArgument, &path, TextArgument, &json,
+                       &accept_doubt) == 0) {
     return nullptr;
   }
   std::optional<LocalCheckpoint> checkpoint = ResultOf(
       [=](const std::stop_token&) -> absl::StatusOr<LocalCheckpoint> {
         WL_ASSIGN_OR_RETURN(auto spec, FromJson<v1::LoadSpec>(json));
-        return LocalCheckpoint::Read(path, std::move(spec));
+        return LocalCheckpoint::Read(path, std::move(spec), accept_doubt != 0);
       },
       absl::ZeroDuration());
   if (!checkpoint) return nullptr;
@@ -39,6 +41,10 @@ PyObject* Contents(PyObject* self, PyObject* /*arguments*/) {
   return TupleOf(tensors, ListOf(checkpoint.scan->warnings, [](const std::string& warning) {
                    return ToPython(Printable(warning));
                  }));
+}
+
+PyObject* DoubtMethod(PyObject* self, PyObject* /*arguments*/) {
+  return ToPython(std::string(CheckpointObject::Of(self)->scan->doubt.message()));
 }
 
 PyObject* LoadMethod(PyObject* self, PyObject* arguments) {
@@ -172,11 +178,10 @@ bool AddLoading(PyObject* module) {
                                     MethodOf<FreeBytesFunction>("free_bytes"),
                                     MethodOf<AllocateFunction>("allocate"),
                                     {}};
-  static PyMethodDef checkpoint_methods[] = {MethodOf<Contents>("contents"),
-                                             MethodOf<LoadMethod>("load"),
-                                             MethodOf<FillMethod>("fill"),
-                                             MethodOf<StreamMethod>("stream"),
-                                             {}};
+  static PyMethodDef checkpoint_methods[] = {
+      MethodOf<Contents>("contents"),   MethodOf<DoubtMethod>("doubt"),
+      MethodOf<LoadMethod>("load"),     MethodOf<FillMethod>("fill"),
+      MethodOf<StreamMethod>("stream"), {}};
   static PyMethodDef stream_methods[] = {
       MethodOf<NextTensor>("next"), MethodOf<CloseStream>("close"), {}};
   return PyModule_AddFunctions(module, functions) == 0 &&

@@ -37,11 +37,13 @@ absl::StatusOr<std::vector<std::string>> FillWeights(LocalLoad& load, const Weig
 
 }  // namespace
 
-absl::StatusOr<LocalCheckpoint> LocalCheckpoint::Read(const std::string& path, v1::LoadSpec spec) {
+absl::StatusOr<LocalCheckpoint> LocalCheckpoint::Read(const std::string& path, v1::LoadSpec spec,
+                                                      bool accept_doubt) {
   if (path.empty()) return absl::InvalidArgumentError("no checkpoint is named");
   std::shared_ptr<Storage> storage = NewAnyStorage(path);
-  WL_ASSIGN_OR_RETURN(Scan scan,
-                      ScanCheckpoint(*storage, WithoutSecrets(path), ScanOptionsOf(spec)));
+  ScanOptions options = ScanOptionsOf(spec);
+  options.accept_doubt = accept_doubt;
+  WL_ASSIGN_OR_RETURN(Scan scan, ScanCheckpoint(*storage, WithoutSecrets(path), options));
   spec.set_checkpoint(Printable(scan.checkpoint));
   LocalCheckpoint checkpoint{.storage = std::move(storage),
                              .scan = std::make_shared<const Scan>(std::move(scan)),
@@ -77,11 +79,9 @@ absl::StatusOr<std::unique_ptr<LocalLoad>> LocalLoad::Prepare(const LocalCheckpo
   WL_ASSIGN_OR_RETURN(load->host, HostPlan::Create(*load->plan, 0));
   load->storage = checkpoint.storage;
   const Manifest& manifest = checkpoint.scan->manifest;
-  WL_ASSIGN_OR_RETURN(load->files, OpenVerified(*load->storage, checkpoint.scan->checkpoint,
-                                                manifest, load->host->files()));
-  for (const uint32_t i : load->host->files()) {
-    WL_RETURN_IF_ERROR(CheckStillScanned(*load->files[i], manifest.files()[i]));
-  }
+  WL_ASSIGN_OR_RETURN(load->files,
+                      OpenVerified(*load->storage, checkpoint.scan->checkpoint, manifest,
+                                   load->host->files(), {.scanned_here = true}));
   for (const DeviceInfo& info : found) {
     WL_ASSIGN_OR_RETURN(load->devices.emplace_back(), OpenDevice(info));
   }

@@ -19,7 +19,9 @@ namespace weightlift {
 
 struct LocalCheckpoint {
   // `spec` has no checkpoint and no layout. It holds for every load of the result.
-  static absl::StatusOr<LocalCheckpoint> Read(const std::string& path, v1::LoadSpec spec);
+  // `accept_doubt` is as in ScanOptions.
+  static absl::StatusOr<LocalCheckpoint> Read(const std::string& path, v1::LoadSpec spec,
+                                              bool accept_doubt);
 
   std::shared_ptr<const Manifest> manifest() const { return {scan, &scan->manifest}; }
 

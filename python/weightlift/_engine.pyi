@@ -47,10 +47,13 @@ class Checkpoint:
     """A checkpoint whose headers have been read. Host memory is aligned to `alignment`.
 
     `spec` is a v1.LoadSpec with no checkpoint or layout. Its tensors are listed and loaded as
-    cast to the dtype of that.
+    cast to the dtype of that. With `accept_doubt`, one that may be missing files is not refused.
     """
 
-    def __new__(cls, path: str, spec: str, /) -> Checkpoint: ...
+    def __new__(cls, path: str, spec: str, accept_doubt: bool = False, /) -> Checkpoint: ...
+    def doubt(self) -> str:
+        """The refusal that is due unless the caller proves the checkpoint whole, or ""."""
+
     def contents(self) -> tuple[list[_Tensor], list[str]]:
         """The tensors in file order, and the warnings."""
 

@@ -48,10 +48,20 @@ class Scan:
     source: Source
     tensors: dict[str, Stored]  # In file order.
     headers: _engine.Checkpoint | None  # On the one rank that read them.
+    doubt: str  # Why it may be missing files, if it may.
+
+    def check_whole(self, missing: Sequence[str]) -> None:
+        """For a caller whose shapes are the stored ones, and which lacks only `missing`."""
+        if self.doubt and missing:
+            raise ValueError(f"{missing[0]!r} is not stored, and {self.doubt}")
 
 
 def scan(group: Group, source: Source) -> Scan:
-    """As the first rank that has the checkpoint finds it."""
+    """As the first rank that has the checkpoint finds it.
+
+    It may be missing files. The caller must refuse a tensor that is absent or has another shape
+    than its own, or see `check_whole`.
+    """
     path = os.fspath(source.path)
     headers = None
     missing = ""
@@ -62,17 +72,18 @@ def scan(group: Group, source: Source) -> Scan:
         if group.rank != rank:
             return None
         try:
-            headers = _engine.Checkpoint(path, json.dumps(source.reading.fields()))
+            headers = _engine.Checkpoint(path, json.dumps(source.reading.fields()), True)
         except FileNotFoundError as error:
             missing = str(error)
             return None
-        return headers.contents()[0]
+        return headers.contents()[0], headers.doubt()
 
     for rank in range(1 if source.strategy == "local" else group.size):
         found = share(group, functools.partial(look, rank))[rank]
         if found is not None:
-            tensors = {name: Stored(dtype, tuple(shape)) for name, dtype, shape in found}
-            return Scan(source, tensors, headers)
+            listed, doubt = found
+            tensors = {name: Stored(dtype, tuple(shape)) for name, dtype, shape in listed}
+            return Scan(source, tensors, headers, doubt)
     raise FileNotFoundError(share(group, lambda: missing)[0])
 
 

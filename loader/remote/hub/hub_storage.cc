@@ -16,13 +16,15 @@ namespace {
 class PartlyCachedFile final : public File {
  public:
   PartlyCachedFile(std::unique_ptr<File> local, const std::string& commit)
-      : local_(std::move(local)), identity_(absl::StrCat(local_->path(), "\n", commit)) {}
+      : local_(std::move(local)), stamp_(absl::StrCat(commit, " ", local_->identity())) {}
 
   const File& local() const { return *local_; }
 
   const std::string& path() const override { return local_->path(); }
   uint64_t size() const override { return local_->size(); }
-  const std::string& identity() const override { return identity_; }
+  // Not the commit's: nothing has checked the cache, and another host's may differ.
+  const std::string& identity() const override { return local_->identity(); }
+  std::string stamp() const override { return stamp_; }
   bool shared() const override { return local_->shared(); }
   bool remote() const override { return true; }
   double CachedShare() const override { return local_->CachedShare(); }
@@ -36,7 +38,7 @@ class PartlyCachedFile final : public File {
 
  private:
   const std::unique_ptr<File> local_;
-  const std::string identity_;
+  const std::string stamp_;
 };
 
 // Reads from the Hub and from the cache side by side.
