@@ -93,6 +93,7 @@ def load_into(
         match = _torch_targets.match(
             module_or_state_dict, scan.tensors, names, strict, init is not None
         )
+        scan.check_whole(match.missing)
         return match, _torch_meta.Materialiser(match, device)
 
     def prepare() -> list[_torch_writes.Pass]:
