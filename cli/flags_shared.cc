@@ -76,7 +76,8 @@ std::vector<CLI::Option*> AddSecurity(CLI::App& app, SecurityFlags& flags, bool 
                      : "Use TLS, and trust this authority"),
       file("--token-file", flags.token_file,
            listening ? "Admit callers with this bearer token" : "Send this bearer token"),
-      app.add_flag("--insecure", flags.insecure, "Allow unprotected traffic beyond loopback")};
+      app.add_flag("--insecure", flags.insecure,
+                   "Trust other users, and allow unprotected traffic beyond loopback")};
   if (!listening) {
     options.push_back(app.add_flag("--tls", flags.tls, "Use TLS with the system's authorities"));
   }

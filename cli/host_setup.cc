@@ -41,6 +41,15 @@ absl::StatusOr<std::optional<NetworkAddress>> AddressFlag(std::string_view flag,
   return *address;
 }
 
+void WarnIfOpen(const Endpoint& listening, std::string_view what) {
+  if (!listening.insecure || listening.IsGuarded()) return;
+  if (!listening.address.IsLoopback()) {
+    Warn(absl::StrCat("--insecure: anyone on the network can ", what));
+  } else if (listening.token.empty()) {
+    Warn(absl::StrCat("--insecure: any user of this machine can ", what));
+  }
+}
+
 absl::StatusOr<std::unique_ptr<Transport>> OpenTransport(const Flags& flags,
                                                          const Endpoint& coordinator) {
   SocketTransportOptions options{

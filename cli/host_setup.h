@@ -24,6 +24,9 @@ absl::StatusOr<std::vector<DeviceInfo>> OwnDevices(const Flags& flags);
 absl::StatusOr<std::optional<NetworkAddress>> AddressFlag(std::string_view flag,
                                                           const std::string& text);
 
+// Warns if --insecure has opened a listener to others, who can then do `what`.
+void WarnIfOpen(const Endpoint& listening, std::string_view what);
+
 absl::StatusOr<std::unique_ptr<Transport>> OpenTransport(const Flags& flags,
                                                          const Endpoint& coordinator);
 

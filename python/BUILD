@@ -12,6 +12,7 @@ cc_library(
         "//loader/device:devices",
         "//loader/request",
         "//proto:boxes",
+        "//rpc:pinned_tls",
         "//worker",
         "//worker/link",
         "//worker/transport:socket_transport",

@@ -21,14 +21,50 @@ cc_library(
 )
 
 cc_library(
+    name = "loopback",
+    srcs = [
+        "loopback.cc",
+        "peer_user.cc",
+    ],
+    hdrs = [
+        "loopback.h",
+        "peer_user.h",
+    ],
+    visibility = ["//visibility:private"],
+    deps = [":endpoint"],
+)
+
+cc_library(
+    name = "pinned_tls",
+    srcs = [
+        "pinned_tls.cc",
+        "tls_identity.cc",
+    ],
+    hdrs = [
+        "pinned_tls.h",
+        "tls_identity.h",
+    ],
+    deps = [
+        "@env//:crypto",
+        "@env//:grpc",
+    ],
+)
+
+cc_library(
     name = "connection",
-    srcs = ["connection.cc"],
+    srcs = [
+        "connection.cc",
+        "listening_port.cc",
+    ],
     hdrs = [
         "connection.h",
         "frames.h",
+        "listening_port.h",
     ],
     deps = [
         ":endpoint",
+        ":loopback",
+        ":pinned_tls",
         "//proto:fleet",
         "@env//:grpc",
     ],
@@ -52,11 +88,15 @@ cc_library(
 )
 
 cc_test(
-    name = "endpoint_test",
+    name = "rpc_test",
     size = "small",
-    srcs = ["endpoint_test.cc"],
+    srcs = [
+        "endpoint_test.cc",
+        "peer_user_test.cc",
+    ],
     deps = [
         ":endpoint",
+        ":loopback",
         "//loader/base:testing",
     ],
 )

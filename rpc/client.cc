@@ -38,11 +38,13 @@ absl::StatusOr<Response> Call(const Endpoint& endpoint,
                               const Request& request) {
   for (const absl::Time deadline = SteadyNow() + kFirstContact;; absl::SleepFor(kPause)) {
     Response response;
-    const std::shared_ptr<grpc::Channel> channel = Dial(endpoint);
-    absl::Status status =
-        FromGrpc((Stub(channel).*method)(NewCall(endpoint).get(), request, &response));
+    const std::unique_ptr<grpc::ClientContext> call = NewCall(endpoint);
+    const absl::StatusOr<std::shared_ptr<grpc::Channel>> channel = Dial(endpoint);
+    const absl::Status status =
+        channel.ok() ? FromGrpc((Stub(*channel).*method)(call.get(), request, &response))
+                     : channel.status();
     if (status.ok()) return response;
-    if (!absl::IsUnavailable(status) || channel->GetState(false) == GRPC_CHANNEL_READY) {
+    if (!absl::IsUnavailable(status) || WasAnswered(*call)) {
       return Explained(endpoint, status);
     }
     if (SteadyNow() > deadline) return Unreachable(endpoint, status);
@@ -78,23 +80,26 @@ absl::Status CoordinatorClient::Load(const v1::LoadRequest& request, const Obser
   for (absl::Time deadline = SteadyNow() + kFirstContact;; absl::SleepFor(kPause)) {
     const std::unique_ptr<grpc::ClientContext> call = NewCall(endpoint_);
     const std::stop_callback cancel(stop, [&] { call->TryCancel(); });
-    const std::shared_ptr<grpc::Channel> channel = Dial(endpoint_);
-    Stub stub(channel);
-    const auto events = stub.Load(call.get(), request);
+    const absl::StatusOr<std::shared_ptr<grpc::Channel>> channel = Dial(endpoint_, stop);
+    absl::Status status = channel.status();
     bool heard = false;
     bool failed = false;
-    for (v1::LoadEvent event; events->Read(&event); heard = true) {
-      failed = event.model().has_error();
-      observer.on_event(event);
+    if (channel.ok()) {
+      Stub stub(*channel);
+      const auto events = stub.Load(call.get(), request);
+      for (v1::LoadEvent event; events->Read(&event); heard = true) {
+        failed = event.model().has_error();
+        observer.on_event(event);
+      }
+      status = FromGrpc(events->Finish());
     }
-    absl::Status status = FromGrpc(events->Finish());
     if (!absl::IsUnavailable(status) || failed) return Explained(endpoint_, status);
     if (heard) {
       observer.on_lost();
       deadline = SteadyNow() + kRestart;
     }
     if (SteadyNow() < deadline) continue;
-    return channel->GetState(false) == GRPC_CHANNEL_READY ? status : Unreachable(endpoint_, status);
+    return WasAnswered(*call) ? status : Unreachable(endpoint_, status);
   }
 }
 

@@ -58,7 +58,8 @@ absl::StatusOr<Endpoint> ReadEndpoint(std::string_view address, const SecurityFl
   if (flags.tls_cert.empty() != flags.tls_key.empty()) {
     return absl::InvalidArgumentError("--tls-cert and --tls-key go together");
   }
-  Endpoint endpoint{.tls = flags.tls || !flags.tls_cert.empty() || !flags.tls_ca.empty()};
+  Endpoint endpoint{.tls = flags.tls || !flags.tls_cert.empty() || !flags.tls_ca.empty(),
+                    .insecure = flags.insecure};
   WL_ASSIGN_OR_RETURN(endpoint.address, NetworkAddress::Parse(address));
   WL_ASSIGN_OR_RETURN(endpoint.certificate, ReadFlagFile("--tls-cert", flags.tls_cert));
   WL_ASSIGN_OR_RETURN(endpoint.key, ReadFlagFile("--tls-key", flags.tls_key));

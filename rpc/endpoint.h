@@ -42,9 +42,15 @@ struct Endpoint {
   std::string token;
   // For a client: the name that the server's certificate must have, if not that in `address`.
   std::string tls_name;
+  // For a client: the pin of the server's throw-away certificate, in place of an authority.
+  std::string pin;
+  // For a server: it admits clients by the pins of their throw-away certificates.
+  bool pins_clients = false;
+  // Whoever is at the other end of a loopback connection will do, even with no token or TLS.
+  bool insecure = false;
 
   // For a server: whether it encrypts, and can tell who is calling.
-  bool IsGuarded() const { return tls && (!authority.empty() || !token.empty()); }
+  bool IsGuarded() const { return tls && (!authority.empty() || !token.empty() || pins_clients); }
 
   // Whether the value of an "authorization" header is this bearer token. Takes constant time.
   bool Admits(std::string_view authorization) const;

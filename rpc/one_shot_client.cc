@@ -14,7 +14,12 @@ absl::StatusOr<internal::Notice> OneShotClient::Attend(const internal::Attendanc
   // The address of a pod that is gone answers nothing, and gRPC would wait for 20 s.
   constexpr std::chrono::seconds kDeadline(6);
   // A channel that has failed keeps its addresses for 30 s, and backs off for up to 2 minutes.
-  if (channel_ == nullptr) channel_ = Dial(endpoint_);
+  if (channel_ == nullptr) {
+    absl::StatusOr<std::shared_ptr<grpc::Channel>> dialed =
+        Dial(endpoint_, stop, absl::FromChrono(kDeadline));
+    if (absl::IsCancelled(dialed.status())) return absl::UnavailableError("interrupted");
+    WL_ASSIGN_OR_RETURN(channel_, std::move(dialed));
+  }
   const std::unique_ptr<grpc::ClientContext> call = NewCall(endpoint_);
   call->set_deadline(std::chrono::system_clock::now() + kDeadline);
   const std::stop_callback cancel(stop, [&] { call->TryCancel(); });

@@ -81,7 +81,7 @@ void Simulate(const Endpoint& coordinator, uint32_t count, int devices, absl::Du
   std::atomic<uint32_t> connected = count;
   const auto serve = [&](uint32_t index) {
     Connected& own = fleet[index];
-    own.stream = internal::Fleet::Stub(Dial(coordinator)).Join(&own.call);
+    own.stream = internal::Fleet::Stub(Dial(coordinator).value()).Join(&own.call);
     own.worker.emplace(index, devices, staging,
                        [&own](const auto& message) { WriteFramed(*own.stream, message); });
     for (internal::Command command; ReadFramed(*own.stream, command); command = {}) {

@@ -18,7 +18,7 @@ using Ticket = Coordinator::Ticket;
 
 class ApiService final : public v1::Coordinator::Service {
  public:
-  ApiService(Hub& hub, const Endpoint& endpoint) : hub_(hub), endpoint_(endpoint) {}
+  ApiService(Hub& hub, const ListeningPort& port) : hub_(hub), port_(port) {}
 
   grpc::Status Plan(ServerContext* call, const v1::PlanRequest* request,
                     v1::Report* report) override {
@@ -73,20 +73,20 @@ class ApiService final : public v1::Coordinator::Service {
  private:
   using Action = absl::FunctionRef<absl::StatusOr<Ticket>(Coordinator&, absl::Time)>;
 
-  absl::Status Admit(const ServerContext& call) const {
-    WL_RETURN_IF_ERROR(Authenticate(endpoint_, call));
+  absl::Status Admit(ServerContext& call) const {
+    WL_RETURN_IF_ERROR(port_.Authenticate(call));
     hub_.AwaitReturningWorkers();
     return absl::OkStatus();
   }
 
-  absl::StatusOr<Ticket> Begin(const ServerContext& call, Action action) {
+  absl::StatusOr<Ticket> Begin(ServerContext& call, Action action) {
     WL_RETURN_IF_ERROR(Admit(call));
     absl::StatusOr<Ticket> ticket;
     hub_.Act([&](Coordinator& coordinator, absl::Time now) { ticket = action(coordinator, now); });
     return ticket;
   }
 
-  grpc::Status Stream(const ServerContext& call, Events& events, Action action) {
+  grpc::Status Stream(ServerContext& call, Events& events, Action action) {
     absl::StatusOr<Ticket> ticket = Begin(call, action);
     if (!ticket.ok()) return ToGrpc(ticket.status());
     return ToGrpc(StreamLoad(
@@ -94,7 +94,7 @@ class ApiService final : public v1::Coordinator::Service {
         [&](const v1::LoadEvent& event) { return events.Write(event); }));
   }
 
-  grpc::Status Conclude(const ServerContext& call, v1::Model& model, Action action) {
+  grpc::Status Conclude(ServerContext& call, v1::Model& model, Action action) {
     const absl::StatusOr<Ticket> ticket = Begin(call, action);
     if (!ticket.ok()) return ToGrpc(ticket.status());
     absl::StatusOr<v1::Model> ended = AwaitEnd(hub_, *ticket, [&] { return call.IsCancelled(); });
@@ -104,13 +104,13 @@ class ApiService final : public v1::Coordinator::Service {
   }
 
   Hub& hub_;
-  const Endpoint& endpoint_;
+  const ListeningPort& port_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> NewApiService(Hub& hub, const Endpoint& endpoint) {
-  return std::make_unique<ApiService>(hub, endpoint);
+std::unique_ptr<grpc::Service> NewApiService(Hub& hub, const ListeningPort& port) {
+  return std::make_unique<ApiService>(hub, port);
 }
 
 }  // namespace weightlift

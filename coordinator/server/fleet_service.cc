@@ -17,7 +17,7 @@ class FleetService final : public internal::Fleet::Service {
  public:
   using Stream = grpc::ServerReaderWriter<internal::Frame, internal::Frame>;
 
-  FleetService(Hub& hub, const Endpoint& endpoint) : hub_(hub), endpoint_(endpoint) {}
+  FleetService(Hub& hub, const ListeningPort& port) : hub_(hub), port_(port) {}
 
   grpc::Status Join(grpc::ServerContext* call, Stream* stream) override {
     return ToGrpc(Serve(*call, *stream));
@@ -25,7 +25,7 @@ class FleetService final : public internal::Fleet::Service {
 
  private:
   absl::Status Serve(grpc::ServerContext& call, Stream& stream) {
-    WL_RETURN_IF_ERROR(Authenticate(endpoint_, call));
+    WL_RETURN_IF_ERROR(port_.Authenticate(call));
     internal::WorkerMessage message;
     if (!ReadFramed(stream, message) || !message.has_state()) {
       return absl::InvalidArgumentError("a worker must begin with its state");
@@ -52,13 +52,13 @@ class FleetService final : public internal::Fleet::Service {
   }
 
   Hub& hub_;
-  const Endpoint& endpoint_;
+  const ListeningPort& port_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> NewFleetService(Hub& hub, const Endpoint& endpoint) {
-  return std::make_unique<FleetService>(hub, endpoint);
+std::unique_ptr<grpc::Service> NewFleetService(Hub& hub, const ListeningPort& port) {
+  return std::make_unique<FleetService>(hub, port);
 }
 
 }  // namespace weightlift

@@ -8,7 +8,7 @@
 #include "coordinator/model_view.h"
 #include "coordinator/server/services.h"
 #include "loader/base/status.h"
-#include "rpc/connection.h"
+#include "rpc/listening_port.h"
 
 namespace weightlift {
 namespace {
@@ -18,22 +18,22 @@ constexpr uint32_t kWaitSeconds = 20;
 
 class GrpcJobServer final : public JobServer {
  public:
-  explicit GrpcJobServer(Endpoint endpoint) : endpoint_(std::move(endpoint)) {}
+  explicit GrpcJobServer(Endpoint endpoint) : port_(std::move(endpoint)) {}
   ~GrpcJobServer() override { HangUp(); }
 
   absl::Status Listen() {
     grpc::ServerBuilder builder;
-    int port = 0;
-    weightlift::Listen(endpoint_, builder, port);
+    port_.AddTo(builder);
     server_ = builder.RegisterService(fleet_.get()).BuildAndStart();
     if (server_ == nullptr) {
-      return absl::UnavailableError(absl::StrCat("cannot listen on ", endpoint_.address.host));
+      return absl::UnavailableError(absl::StrCat("cannot listen on ", port_.address().host));
     }
-    endpoint_.address.port = port;
     return absl::OkStatus();
   }
 
-  const Endpoint& endpoint() const override { return endpoint_; }
+  NetworkAddress address() const override { return port_.address(); }
+
+  void Admit(std::set<std::string> pins) override { port_.SetClientPins(std::move(pins)); }
 
   absl::StatusOr<v1::Report> Conduct(v1::LoadRequest request, internal::Boxes boxes,
                                      const std::stop_token& stop) override {
@@ -73,14 +73,15 @@ class GrpcJobServer final : public JobServer {
 
  private:
   void HangUp() {
+    port_.SetClientPins({});  // Calls may still be waiting for them.
     hub_.CloseAll();
     if (server_ != nullptr) server_->Shutdown(std::chrono::system_clock::now());
   }
 
-  Endpoint endpoint_;
+  ListeningPort port_;
   Hub hub_{{.reconnect = {}, .release = absl::Milliseconds(500), .news = {}},
            [](std::string_view /*line*/) {}};
-  const std::unique_ptr<grpc::Service> fleet_ = NewFleetService(hub_, endpoint_);
+  const std::unique_ptr<grpc::Service> fleet_ = NewFleetService(hub_, port_);
   std::unique_ptr<grpc::Server> server_;
 };
 

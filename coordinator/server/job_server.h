@@ -1,7 +1,9 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <stop_token>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "rpc/endpoint.h"
@@ -19,7 +21,10 @@ class JobServer {
   virtual ~JobServer() = default;
 
   // With the port that it listens on.
-  virtual const Endpoint& endpoint() const = 0;
+  virtual NetworkAddress address() const = 0;
+
+  // If its endpoint `pins_clients`: the pins of the workers, who wait until this is called.
+  virtual void Admit(std::set<std::string> pins) = 0;
 
   // Waits briefly for the request's workers, takes the load to its end, and hangs up on them. A
   // worker that is lost fails it. Called once.

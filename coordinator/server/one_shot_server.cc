@@ -40,8 +40,7 @@ class GrpcOneShotServer final : public OneShotServer, private internal::OneShot:
 
   absl::Status Listen() {
     grpc::ServerBuilder builder;
-    int port = 0;
-    weightlift::Listen(options_.endpoint, builder, port);
+    port_.AddTo(builder);
     server_ = builder.RegisterService(fleet_.get()).RegisterService(this).BuildAndStart();
     if (server_ != nullptr) return absl::OkStatus();
     return absl::FailedPreconditionError(
@@ -115,9 +114,9 @@ class GrpcOneShotServer final : public OneShotServer, private internal::OneShot:
     return ToGrpc(Answer(*call, *caller, *notice));
   }
 
-  absl::Status Answer(const grpc::ServerContext& call, const internal::Attendance& caller,
+  absl::Status Answer(grpc::ServerContext& call, const internal::Attendance& caller,
                       internal::Notice& notice) {
-    WL_RETURN_IF_ERROR(Authenticate(options_.endpoint, call));
+    WL_RETURN_IF_ERROR(port_.Authenticate(call));
     notice.set_coordinator(options_.host_zero.process());
     std::unique_lock lock(mutex_);
     const absl::Time began = SteadyNow();
@@ -188,7 +187,8 @@ class GrpcOneShotServer final : public OneShotServer, private internal::OneShot:
   std::optional<absl::StatusOr<internal::LoadRecord>> outcome_;
 
   Hub hub_{{.stall = options_.stall_timeout}, [](std::string_view /*line*/) {}, options_.monitor};
-  const std::unique_ptr<grpc::Service> fleet_ = NewFleetService(hub_, options_.endpoint);
+  ListeningPort port_{options_.endpoint};
+  const std::unique_ptr<grpc::Service> fleet_ = NewFleetService(hub_, port_);
   std::unique_ptr<grpc::Server> server_;
 };
 

@@ -9,7 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "coordinator/server/services.h"
-#include "rpc/connection.h"
+#include "rpc/listening_port.h"
 
 namespace weightlift {
 namespace {
@@ -27,31 +27,29 @@ bool IsIdle(const Coordinator& coordinator) {
 
 absl::Status RunCoordinatorServer(const ServerOptions& options) {
   Hub hub(options.timeouts, options.log, options.monitor);
-  const std::unique_ptr<grpc::Service> api = NewApiService(hub, options.endpoint);
-  const std::unique_ptr<grpc::Service> fleet = NewFleetService(hub, options.endpoint);
+  ListeningPort port(options.endpoint);
+  const std::unique_ptr<grpc::Service> api = NewApiService(hub, port);
+  const std::unique_ptr<grpc::Service> fleet = NewFleetService(hub, port);
 
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
-  int port = 0;
-  Listen(options.endpoint, builder, port);
+  port.AddTo(builder);
   builder.RegisterService(api.get()).RegisterService(fleet.get());
   const std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
-  NetworkAddress address = options.endpoint.address;
   if (server == nullptr) {
     return absl::FailedPreconditionError(
-        absl::StrCat("cannot listen on ", address.ToString(),
+        absl::StrCat("cannot listen on ", options.endpoint.address.ToString(),
                      ": the port is in use or privileged, or the address is not this machine's"));
   }
   server->GetHealthCheckService()->SetServingStatus("weightlift.v1.Coordinator", true);
-  address.port = port;
   const auto set_readiness = [&](const char* why_not) {
     if (options.monitor != nullptr) {
       options.monitor->SetReadiness(MonitorRole::kCoordinator, why_not);
     }
   };
   set_readiness("");
-  options.log(absl::StrCat("listening on ", address.ToString()));
+  options.log(absl::StrCat("listening on ", port.address().ToString()));
 
   options.await_stop();
   // First, so that no load is taken after a probe has said that none will be.

@@ -1,4 +1,4 @@
-// The gRPC handlers, which only translate. The hub and the endpoint outlive them.
+// The gRPC handlers, which only translate. The hub and the port outlive them.
 #pragma once
 
 #include <grpcpp/impl/service_type.h>
@@ -6,14 +6,14 @@
 #include <memory>
 
 #include "coordinator/server/hub.h"
-#include "rpc/endpoint.h"
+#include "rpc/listening_port.h"
 
 namespace weightlift {
 
 // weightlift.v1.Coordinator, for clients.
-std::unique_ptr<grpc::Service> NewApiService(Hub& hub, const Endpoint& endpoint);
+std::unique_ptr<grpc::Service> NewApiService(Hub& hub, const ListeningPort& port);
 
 // weightlift.internal.Fleet, for workers.
-std::unique_ptr<grpc::Service> NewFleetService(Hub& hub, const Endpoint& endpoint);
+std::unique_ptr<grpc::Service> NewFleetService(Hub& hub, const ListeningPort& port);
 
 }  // namespace weightlift

@@ -14,10 +14,13 @@ constexpr absl::Duration kUntilStopped = absl::InfiniteDuration();
 PyObject* NewJob(PyObject* arguments) {
   FillJob::Options options;
   std::vector<std::string> devices;
-  if (PyArg_ParseTuple(arguments, "IIO&O&O&", &options.rank, &options.ranks, TextsArgument,
-                       &devices, TextArgument, &options.ip, TextArgument, &options.label) == 0) {
+  int tls = 0;
+  if (PyArg_ParseTuple(arguments, "IIO&O&pO&", &options.rank, &options.ranks, TextsArgument,
+                       &devices, TextArgument, &options.ip, &tls, TextArgument,
+                       &options.label) == 0) {
     return nullptr;
   }
+  options.tls = tls != 0;
   auto job = ResultOf(
       [=](const std::stop_token&) -> absl::StatusOr<std::unique_ptr<FillJob>> {
         FillJob::Options completed = options;
@@ -28,14 +31,14 @@ PyObject* NewJob(PyObject* arguments) {
   return job ? JobObject::New({*std::move(job), kUntilStopped}) : nullptr;
 }
 
-PyObject* Invitation(PyObject* self, PyObject* /*arguments*/) {
+PyObject* Introduction(PyObject* self, PyObject* /*arguments*/) {
   const std::shared_ptr<FillJob> job = JobObject::Of(self).Use();
-  return job == nullptr ? nullptr : ToPython(job->invitation());
+  return job == nullptr ? nullptr : ToPython(job->introduction());
 }
 
 PyObject* RunJob(PyObject* self, PyObject* arguments) {
   FillJob::Order order;
-  if (PyArg_ParseTuple(arguments, "O&O&O&O&O&", TextArgument, &order.invitation, TextArgument,
+  if (PyArg_ParseTuple(arguments, "O&O&O&O&O&", TextArgument, &order.introductions, TextArgument,
                        &order.spec, TextArgument, &order.boxes, NumbersArgument, &order.addresses,
                        OptionalCheckpointArgument, &order.scanned) == 0) {
     return nullptr;
@@ -55,8 +58,10 @@ PyObject* CloseJob(PyObject* self, PyObject* /*arguments*/) {
 }  // namespace
 
 bool AddFillJob(PyObject* module) {
-  static PyMethodDef methods[] = {
-      MethodOf<Invitation>("invitation"), MethodOf<RunJob>("run"), MethodOf<CloseJob>("close"), {}};
+  static PyMethodDef methods[] = {MethodOf<Introduction>("introduction"),
+                                  MethodOf<RunJob>("run"),
+                                  MethodOf<CloseJob>("close"),
+                                  {}};
   return JobObject::Define(module, "weightlift._engine.FillJob",
                            {ConstructorOf<NewJob>(), {Py_tp_methods, methods}},
                            Closable<FillJob>::Delete);

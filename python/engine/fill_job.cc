@@ -14,6 +14,7 @@
 #include "loader/device/device_spec.h"
 #include "loader/request/request.h"
 #include "loader/storage/address.h"
+#include "rpc/tls_identity.h"
 #include "worker/link/link.h"
 #include "worker/transport/peer_address.h"
 #include "worker/transport/socket_transport.h"
@@ -69,16 +70,26 @@ class Job final : public FillJob {
     }
     if (options_.ranks == 1) return absl::OkStatus();
     const NetworkAddress own{.host = options_.ip};
-    WL_ASSIGN_OR_RETURN(transport_, NewSocketTransport({.landmark = own, .listen = own}));
+    WL_ASSIGN_OR_RETURN(transport_,
+                        NewSocketTransport({.landmark = own, .listen = own, .tls = options_.tls}));
+    if (options_.tls) {
+      WL_ASSIGN_OR_RETURN(identity_, TlsIdentity::New());
+      introduction_ = PinOf(identity_.certificate);
+    } else if (options_.rank == 0) {
+      introduction_ = NewSecret();
+    }
     if (options_.rank > 0) return absl::OkStatus();
-    WL_ASSIGN_OR_RETURN(server_, JobServer::Start({.address = own, .token = NewSecret()}));
+    WL_ASSIGN_OR_RETURN(server_, JobServer::Start({.address = own,
+                                                   .tls = options_.tls,
+                                                   .certificate = identity_.certificate,
+                                                   .key = identity_.key,
+                                                   .token = options_.tls ? "" : introduction_,
+                                                   .pins_clients = options_.tls}));
+    introduction_ = absl::StrCat(server_->address().ToString(), " ", introduction_);
     return absl::OkStatus();
   }
 
-  std::string invitation() const override {
-    if (server_ == nullptr) return "";
-    return absl::StrCat(server_->endpoint().address.ToString(), " ", server_->endpoint().token);
-  }
+  std::string introduction() const override { return introduction_; }
 
   absl::StatusOr<std::string> Run(const Order& order, const std::stop_token& stop) override {
     // It goes when this returns, however early, so that no other rank is left waiting.
@@ -111,12 +122,14 @@ class Job final : public FillJob {
     if (options_.ranks == 1) {
       report = ConductAlone(worker, waker, request, std::move(boxes), stop);
     } else if (server == nullptr) {
-      WL_RETURN_IF_ERROR(Join(worker, waker, order.invitation, stop));
+      WL_RETURN_IF_ERROR(Join(worker, waker, order.introductions, stop));
       return "";
     } else {
+      const std::vector<std::string> words = absl::StrSplit(order.introductions, ' ');
+      server->Admit({words.begin() + 1, words.end()});
       auto conducted = std::async(std::launch::async,
                                   [&] { return server->Conduct(request, std::move(boxes), stop); });
-      const absl::Status joined = Join(worker, waker, order.invitation, stop);
+      const absl::Status joined = Join(worker, waker, order.introductions, stop);
       report = conducted.get();
       if (absl::IsDeadlineExceeded(report.status())) WL_RETURN_IF_ERROR(joined);
     }
@@ -127,12 +140,14 @@ class Job final : public FillJob {
   }
 
  private:
-  static absl::Status Join(Worker& worker, const Waker& waker, std::string_view invitation,
-                           const std::stop_token& stop) {
-    const std::pair<std::string, std::string> parts = absl::StrSplit(invitation, ' ');
-    WL_ASSIGN_OR_RETURN(NetworkAddress address, NetworkAddress::Parse(parts.first));
-    absl::Status served =
-        ServeOnce(worker, waker, {.address = std::move(address), .token = parts.second}, stop);
+  absl::Status Join(Worker& worker, const Waker& waker, std::string_view introductions,
+                    const std::stop_token& stop) const {
+    const std::pair<std::string, std::string> parts = absl::StrSplit(introductions, ' ');
+    Endpoint rank_zero{
+        .tls = options_.tls, .certificate = identity_.certificate, .key = identity_.key};
+    WL_ASSIGN_OR_RETURN(rank_zero.address, NetworkAddress::Parse(parts.first));
+    (options_.tls ? rank_zero.pin : rank_zero.token) = parts.second;
+    absl::Status served = ServeOnce(worker, waker, rank_zero, stop);
     if (served.ok() || stop.stop_requested()) return served;
     return absl::UnavailableError(
         absl::StrCat("cannot reach rank 0 at ", parts.first, " (", served.message(),
@@ -140,6 +155,8 @@ class Job final : public FillJob {
   }
 
   const Options options_;
+  TlsIdentity identity_;  // Empty without TLS.
+  std::string introduction_;
   std::shared_ptr<Storage> storage_;
   std::vector<std::unique_ptr<Device>> devices_;
   std::unique_ptr<Transport> transport_;

@@ -23,13 +23,15 @@ class FillJob {
     std::vector<DeviceInfo> devices;
     // Where the other ranks reach this one. A job of one rank opens no port.
     std::string ip;
+    // For all connections between ranks, with throw-away certificates. The same on all ranks.
+    bool tls = false;
     // For messages.
     std::string label;
   };
 
   struct Order {
-    // The same on all ranks, as is `boxes`.
-    std::string invitation;
+    // Every rank's introduction, in order, with spaces between. The same on all, as is `boxes`.
+    std::string introductions;
     // A v1::LoadSpec and an internal::Boxes, as JSON.
     std::string spec;
     std::string boxes;
@@ -44,8 +46,9 @@ class FillJob {
 
   virtual ~FillJob() = default;
 
-  // Of rank 0: its address and the job's secret.
-  virtual std::string invitation() const = 0;
+  // What the other ranks must be told: rank 0's address, and with TLS each rank's pin, which is no
+  // secret. Without TLS, rank 0 gives the job's token in its place.
+  virtual std::string introduction() const = 0;
 
   // Called once, by all ranks at about the same time.
   //

@@ -87,12 +87,12 @@ class FillJob:
     """See python/engine/fill_job.h."""
 
     def __new__(
-        cls, rank: int, ranks: int, devices: Sequence[str], ip: str, label: str, /
+        cls, rank: int, ranks: int, devices: Sequence[str], ip: str, tls: bool, label: str, /
     ) -> FillJob: ...
-    def invitation(self) -> str: ...
+    def introduction(self) -> str: ...
     def run(
         self,
-        invitation: str,
+        introductions: str,
         spec: str,
         boxes: str,
         addresses: Sequence[int],

@@ -133,11 +133,12 @@ def _run(
         if group.size > 1:
             ip = _network.choose(views, group.rank, group.landmark)
             label = f"rank {group.rank} on {socket.gethostname()}"
-        jobs.append(_engine.FillJob(group.rank, group.size, list(devices), ip, label))
-        return jobs[0].invitation()
+        tls = group.size > 1 and _network.needs_tls(views)
+        jobs.append(_engine.FillJob(group.rank, group.size, list(devices), ip, tls, label))
+        return jobs[0].introduction()
 
     try:
-        invitation = share(group, open_job)[0]
+        introductions = " ".join(share(group, open_job))
         [job] = jobs
         nowhere = [None] * len(devices)
         addresses = [
@@ -149,7 +150,7 @@ def _run(
             for shard in shards.get(name, nowhere)
         ]
         boxes = json.dumps({"kinds": kinds})
-        order = invitation, _spec(scan.source), boxes, addresses, scan.headers
+        order = introductions, _spec(scan.source), boxes, addresses, scan.headers
         run = share(group, lambda: job.run(*order), job.close)
     finally:
         for job in jobs:

@@ -1,4 +1,4 @@
-"""Picks the address at which the other processes of a group reach this one."""
+"""How the processes of a group reach each other: at which address, and whether under TLS."""
 
 import contextlib
 import fcntl
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypedDict
 
 VARIABLE = "WEIGHTLIFT_IFNAME"
+INSECURE = "WEIGHTLIFT_INSECURE"
 SIOCGIFADDR, SIOCGIFNETMASK = 0x8915, 0x891B
 
 
@@ -19,11 +20,31 @@ class View(TypedDict):
 
     stack: str  # Equal for processes that have the same loopback.
     interfaces: dict[str, str]  # "ADDRESS/MASK" by name.
+    insecure: bool  # Whether it opts out of TLS.
 
 
 def survey() -> View:
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return {"stack": f"{boot} {Path('/proc/self/ns/net').readlink()}", "interfaces": _interfaces()}
+    if (insecure := os.environ.get(INSECURE, "")) not in ("", "0", "1"):
+        raise ValueError(f"{INSECURE} is {insecure!r}; set it to 1 to do without TLS, or unset it")
+    return {
+        "stack": f"{boot} {Path('/proc/self/ns/net').readlink()}",
+        "interfaces": _interfaces(),
+        "insecure": insecure == "1",
+    }
+
+
+def needs_tls(views: Sequence[View]) -> bool:
+    """Whether the group spans machines, and has not opted out. The same on all ranks."""
+    if len({view["stack"] for view in views}) == 1:
+        return False
+    insecure = [view["insecure"] for view in views]
+    if any(insecure) and not all(insecure):
+        raise ValueError(
+            f"{INSECURE}=1 is set on rank {insecure.index(True)} but not on rank "
+            f"{insecure.index(False)}; unset it everywhere to use TLS, or set it on all ranks"
+        )
+    return not any(insecure)
 
 
 def choose(views: Sequence[View], rank: int, landmark: str | None) -> str:

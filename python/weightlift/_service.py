@@ -67,14 +67,14 @@ class Client:
 
     It holds no connection between calls, and reads the files for each. Besides the errors of
     `weightlift.load`, a call raises ConnectionError if the coordinator stays unreachable for a few
-    seconds, and PermissionError if that wants another token.
+    seconds, and PermissionError if that wants another token or is another user's.
 
     Args:
         tls: Use TLS with the system's authorities.
         tls_ca: Use TLS, and trust this authority.
         tls_cert, tls_key: This process's certificate and its private key, in PEM.
         token_file: Send the bearer token in this file.
-        insecure: Allow a token to leave the machine without TLS.
+        insecure: Trust another user's coordinator, and let a token leave the machine without TLS.
     """
 
     def __init__(

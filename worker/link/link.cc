@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "loader/base/clock.h"
+#include "loader/base/status.h"
 #include "monitor/log_subject.h"
 #include "rpc/connection.h"
 #include "rpc/frames.h"
@@ -27,9 +28,10 @@ using Commands = std::vector<std::shared_ptr<const internal::Command>>;
 // One connection. A thread of its own receives, since gRPC's reads block.
 class Connection {
  public:
-  Connection(const Endpoint& coordinator, const Waker& waker)
+  Connection(const Endpoint& coordinator, const std::shared_ptr<grpc::Channel>& channel,
+             const Waker& waker)
       : call_(NewCall(coordinator)),
-        stub_(Dial(coordinator)),
+        stub_(channel),
         stream_(stub_.Join(call_.get())),
         reader_([this, &waker] { Read(waker); }) {}
 
@@ -97,14 +99,19 @@ class Link {
     const LogSubject subject({.worker = options_.worker_id});
     Collect();  // So that there are metrics while the first dial lasts.
     while (!options_.should_stop()) {
-      const absl::Status ended = Serve();
+      NoteTurn(absl::InfiniteFuture());
+      const absl::StatusOr<std::shared_ptr<grpc::Channel>> channel = Dial(options_.coordinator);
+      const absl::Status ended = channel.ok() ? Serve(*channel) : channel.status();
       if (draining_) return;
       const bool refused = !absl::IsUnavailable(ended) && !absl::IsCancelled(ended);
-      NoteStanding(refused ? "refused by the coordinator" : "cannot reach the coordinator");
+      const std::string trouble = absl::StrCat(!refused       ? "cannot reach"
+                                               : channel.ok() ? "refused by"
+                                                              : "does not trust",
+                                               " the coordinator");
+      NoteStanding(trouble);
       if (std::exchange(logged_, ended.code()) != ended.code()) {
-        options_.log(absl::StrCat(refused ? "refused by" : "cannot reach", " the coordinator at ",
-                                  options_.coordinator.address.ToString(), " (", ended.message(),
-                                  "); trying again"));
+        options_.log(absl::StrCat(trouble, " at ", options_.coordinator.address.ToString(), " (",
+                                  ended.message(), "); trying again"));
       }
       const absl::Time redial = SteadyNow() + (refused ? kRedialAfterRefusal : kRedial);
       while (SteadyNow() < redial && !options_.should_stop()) {
@@ -115,9 +122,8 @@ class Link {
   }
 
  private:
-  absl::Status Serve() {
-    NoteTurn(absl::InfiniteFuture());
-    Connection connection(options_.coordinator, waker_);
+  absl::Status Serve(const std::shared_ptr<grpc::Channel>& channel) {
+    Connection connection(options_.coordinator, channel, waker_);
     worker_.Reconnected();
     for (Commands commands; connection.Receive(commands); waker_.Wait(Worker::kPollInterval)) {
       for (std::shared_ptr<const internal::Command>& command : commands) Handle(std::move(command));
@@ -193,7 +199,8 @@ void ServeCoordinator(Worker& worker, const Waker& waker, const LinkOptions& opt
 absl::Status ServeOnce(Worker& worker, const Waker& waker, const Endpoint& coordinator,
                        const std::stop_token& stop, Monitor* monitor) {
   const std::stop_callback on_stop(stop, [&] { waker.Wake(); });
-  Connection connection(coordinator, waker);
+  WL_ASSIGN_OR_RETURN(const std::shared_ptr<grpc::Channel> channel, Dial(coordinator, stop));
+  Connection connection(coordinator, channel, waker);
   for (Commands commands; connection.Receive(commands); waker.Wait(Worker::kPollInterval)) {
     if (stop.stop_requested()) {
       connection.Close().IgnoreError();

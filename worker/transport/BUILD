@@ -59,6 +59,7 @@ cc_library(
         ":peer_address",
         ":port_core",
         "//rpc:endpoint",
+        "//rpc:pinned_tls",
         "@env//:grpc",
     ],
 )

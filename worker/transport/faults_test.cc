@@ -9,6 +9,7 @@
 #include <future>
 
 #include "loader/base/testing.h"
+#include "rpc/tls_identity.h"
 #include "worker/client/wire.h"
 #include "worker/transport/fake_transport.h"
 #include "worker/transport/grpc_wire.h"
@@ -96,7 +97,17 @@ TEST(SocketTransport, NeighboursNeedNoNetworkAndFallBackOnIt) {
   pair.ExpectToWork();
   pair.peer = whole;
   pair.peer.socket = NewSecret();
+  const Descriptor busy = ListenForNeighbours(pair.peer.socket).value();
+  ASSERT_EQ(listen(busy.get(), 0), 0);
+  const Descriptor queued = ConnectToNeighbour(pair.peer.socket).value();
   pair.ExpectToWork();
+}
+
+TEST(SocketTransport, SendsNothingToThePortOfANeighbourThatHasGone) {
+  Pair pair({});
+  pair.peer.socket = NewSecret();
+  EXPECT_THAT(pair.Refusal(pair.peer), IsError(Code::kUnavailable, "has gone"));
+  EXPECT_EQ(pair.receiver->arrived(), 0U);
 }
 
 TEST(SocketTransport, SaysSoWhenSharedMemoryIsRefused) {

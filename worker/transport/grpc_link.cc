@@ -3,7 +3,6 @@
 #include <grpcpp/create_channel.h>
 #include <grpcpp/generic/generic_stub_callback.h>
 #include <grpcpp/security/credentials.h>
-#include <grpcpp/security/tls_credentials_options.h>
 
 #include <cstring>
 #include <deque>
@@ -13,30 +12,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "loader/base/text.h"
+#include "rpc/pinned_tls.h"
 #include "worker/transport/grpc_wire.h"
 
 namespace weightlift {
 namespace {
-
-namespace tls = grpc::experimental;
-
-class PinVerifier final : public tls::ExternalCertificateVerifier {
- public:
-  explicit PinVerifier(std::string pin) : pin_(std::move(pin)) {}
-
-  bool Verify(tls::TlsCustomVerificationCheckRequest* request,
-              std::function<void(grpc::Status)> /*later*/, grpc::Status* verdict) override {
-    const grpc::string_ref shown = request->peer_cert();
-    if (shown.empty() || PinOf({shown.data(), shown.size()}) != pin_) {
-      *verdict = {grpc::UNAUTHENTICATED, "its certificate is not the one that the peer published"};
-    }
-    return true;
-  }
-  void Cancel(tls::TlsCustomVerificationCheckRequest* /*request*/) override {}
-
- private:
-  std::string pin_;
-};
 
 std::shared_ptr<grpc::Channel> DialPeer(const PeerAddress& peer,
                                         const std::optional<TlsIdentity>& identity) {
@@ -48,20 +28,9 @@ std::shared_ptr<grpc::Channel> DialPeer(const PeerAddress& peer,
   arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, kPeerPatienceMs);  // Bounds connecting.
   arguments.SetInt(GRPC_ARG_DNS_ARES_QUERY_TIMEOUT_MS, kPeerPatienceMs);
   arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
-  std::shared_ptr<grpc::ChannelCredentials> credentials = grpc::InsecureChannelCredentials();
-  if (identity.has_value()) {
-    tls::TlsChannelCredentialsOptions options;
-    // No authority is consulted, but without one gRPC would load all of the system's.
-    options.set_certificate_provider(
-        std::make_shared<tls::StaticDataCertificateProvider>(identity->certificate));
-    options.watch_root_certs();
-    options.set_verify_server_certs(false);
-    options.set_check_call_host(false);
-    options.set_min_tls_version(TLS1_3);
-    options.set_certificate_verifier(
-        tls::ExternalCertificateVerifier::Create<PinVerifier>(peer.pin));
-    credentials = tls::TlsCredentials(options);
-  }
+  const std::shared_ptr<grpc::ChannelCredentials> credentials =
+      identity.has_value() ? PinnedCredentials(*identity, peer.pin)
+                           : grpc::InsecureChannelCredentials();
   return grpc::CreateCustomChannel("dns:///" + peer.network, credentials, arguments);
 }
 

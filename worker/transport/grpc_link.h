@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "rpc/tls_identity.h"
 #include "worker/transport/peer_address.h"
 #include "worker/transport/port_core.h"
 

@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "rpc/endpoint.h"
+#include "rpc/tls_identity.h"
 #include "worker/transport/peer_address.h"
 #include "worker/transport/port_core.h"
 

@@ -17,7 +17,8 @@ constexpr int kSocketFlags = SOCK_CLOEXEC | SOCK_NONBLOCK;
 
 absl::Status SocketError(std::string_view call) {
   const int error = errno;
-  return absl::UnavailableError(absl::StrCat(call, ": ", ErrnoText(error)));
+  return {error == ECONNREFUSED ? absl::StatusCode::kNotFound : absl::StatusCode::kUnavailable,
+          absl::StrCat(call, ": ", ErrnoText(error))};
 }
 
 absl::StatusOr<Descriptor> OpenSocket(std::string_view name, std::string_view doing,

@@ -43,6 +43,7 @@ struct NeighbourPacket {
 
 // Sockets of packets, with abstract names, that do not block. Both ends must be one user's.
 absl::StatusOr<Descriptor> ListenForNeighbours(std::string_view name);
+// NOT_FOUND if nothing listens there, and PERMISSION_DENIED if another user does.
 absl::StatusOr<Descriptor> ConnectToNeighbour(std::string_view name);
 
 // One end of a connection. Thread-safe.

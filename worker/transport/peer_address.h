@@ -5,8 +5,6 @@
 #include <string>
 #include <string_view>
 
-#include "absl/status/statusor.h"
-
 namespace weightlift {
 
 // Only `network` may be shown to anyone.
@@ -35,16 +33,5 @@ std::string NewSecret();
 
 // Takes constant time.
 bool IsSameSecret(std::string_view a, std::string_view b);
-
-// A key and a certificate that it has signed itself, in PEM.
-struct TlsIdentity {
-  static absl::StatusOr<TlsIdentity> New();
-
-  std::string key;
-  std::string certificate;
-};
-
-// Empty if `certificate` is not one.
-std::string PinOf(std::string_view certificate);
 
 }  // namespace weightlift

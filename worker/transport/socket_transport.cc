@@ -163,6 +163,10 @@ class SocketTransport final : public Transport {
     if (IsNeighbour(*peer) && port->memory().fd >= 0) {
       absl::StatusOr<std::unique_ptr<PeerLink>> link = neighbourhood_->Connect(port, *peer);
       if (link.ok()) return *std::move(link);
+      // Its port is free too then, and any user of the machine could be listening there.
+      if (absl::IsNotFound(link.status()) || absl::IsPermissionDenied(link.status())) {
+        return NewFailedLink(absl::UnavailableError(peer->network + ": the peer has gone"));
+      }
     }
     if (const absl::Status status = CheckDialable(*peer); !status.ok())
       return NewFailedLink(status);

@@ -1,0 +1,22 @@
+// Throw-away certificates, which peers trust by their pin and not by an authority.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+
+namespace weightlift {
+
+// A key and a certificate that it has signed itself, in PEM.
+struct TlsIdentity {
+  static absl::StatusOr<TlsIdentity> New();
+
+  std::string key;
+  std::string certificate;
+};
+
+// Its SHA-256, in hexadecimal. Empty if `certificate` is not one.
+std::string PinOf(std::string_view certificate);
+
+}  // namespace weightlift
