@@ -98,7 +98,7 @@ constexpr auto kSuffixes = std::to_array<Sign>({
     {".nemo", kArchive},
 });
 
-std::optional<std::string> ExplainText(std::string_view text) {
+std::optional<std::string> ExplainText(std::string_view text, bool remote) {
   absl::ConsumePrefix(&text, "\xef\xbb\xbf");
   text = absl::StripAsciiWhitespace(text);
   const auto is_control = [](char c) { return absl::ascii_iscntrl(c) && !absl::ascii_isspace(c); };
@@ -107,7 +107,7 @@ std::optional<std::string> ExplainText(std::string_view text) {
     if (absl::StrContains(text, sign.text)) return std::string(sign.explanation);
   }
   constexpr std::string_view kCure = "; check the address and your access, and download it again";
-  const std::string quoted = absl::StrCat(" (", Quote(text.substr(0, 160)), ")");
+  const std::string quoted = QuoteStart(text, remote);
   if (text.starts_with('<')) {
     if (absl::StrContainsIgnoreCase(text, "html")) {
       return absl::StrCat("an HTML page, such as a sign-in or error page", kCure);
@@ -119,7 +119,7 @@ std::optional<std::string> ExplainText(std::string_view text) {
   return absl::StrCat("text", quoted, kCure);
 }
 
-std::optional<std::string> Recognise(std::string_view start) {
+std::optional<std::string> Recognise(std::string_view start, bool remote) {
   if (start.size() >= 8 && std::ranges::all_of(start, [](char c) { return c == 0; })) {
     return "zeros at its start, as an unfinished download leaves a preallocated file; let the "
            "download finish, or download it again";
@@ -133,14 +133,18 @@ std::optional<std::string> Recognise(std::string_view start) {
       (start[2] == 0x12 || start[2] == 0x3a)) {
     return std::string(kOnnx);
   }
-  return ExplainText(start);
+  return ExplainText(start, remote);
 }
 
 }  // namespace
 
-std::optional<std::string> ExplainContent(std::string_view start) {
+std::string QuoteStart(std::string_view start, bool remote) {
+  return remote ? "" : absl::StrCat(" (", Quote(start.substr(0, 160)), ")");
+}
+
+std::optional<std::string> ExplainContent(std::string_view start, bool remote) {
   if (start.empty()) return "it is empty (0 bytes); download or copy it again";
-  const std::optional<std::string> what = Recognise(start.substr(0, kSniffBytes));
+  const std::optional<std::string> what = Recognise(start.substr(0, kSniffBytes), remote);
   if (!what) return std::nullopt;
   return absl::StrCat("it is ", *what);
 }

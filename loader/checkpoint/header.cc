@@ -44,13 +44,14 @@ absl::Status RefuseUnparsed(const File& file, std::string_view cause) {
   // No text has the zeros that end a length field, and hardly another format has them before '{'.
   const bool ours = start.size() > 8 && start.compare(5, 4, "\0\0\0{", 4) == 0;
   if (!ours) {
-    if (const std::optional<std::string> other = ExplainContent(start)) {
+    if (const std::optional<std::string> other = ExplainContent(start, file.remote())) {
       return Refusal(path, " is not a safetensors file: ", *other);
     }
     if (start.size() > 8 && start.find('\0') == std::string::npos &&
         absl::StrContains(start, '{')) {
-      return Refusal(path, " is not a safetensors file: it is JSON (", Quote(start.substr(0, 160)),
-                     "); if that is a server's error reply, download the file again, and if it is "
+      return Refusal(path, " is not a safetensors file: it is JSON",
+                     QuoteStart(start, file.remote()),
+                     "; if that is a server's error reply, download the file again, and if it is "
                      "an index, give it a name that ends in .json");
     }
   }

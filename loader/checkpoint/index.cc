@@ -123,10 +123,10 @@ absl::StatusOr<Index> ReadIndex(Storage& storage, const std::string& path) {
                       ReadText(*file, 0, std::min<uint64_t>(file->size(), kSniffBytes)));
   const std::string what = absl::StrCat(Printable(path), " is not a safetensors index: ");
   if (json.ok()) {
-    return Refusal(what, "it has no weight_map (it begins ", Quote(ToUtf8(start).substr(0, 120)),
-                   "); give the checkpoint's folder, or download the index again");
+    return Refusal(what, "it has no weight_map", QuoteStart(ToUtf8(start), file->remote()),
+                   "; give the checkpoint's folder, or download the index again");
   }
-  const std::optional<std::string> other = ExplainContent(start);
+  const std::optional<std::string> other = ExplainContent(start, file->remote());
   if (other && !absl::StrContains(start, R"("weight_map")")) return Refusal(what, *other);
   return Refusal(what, json.status().message(),
                  "; if it is truncated, download it again, and if it was edited, correct it: "
