@@ -30,6 +30,7 @@ cc_binary(
         "//loader/checkpoint:scan",
         "//loader/device:devices",
         "//loader/plan:spec",
+        "//loader/remote",
         "//loader/request",
         "//monitor",
         "//monitor:server",

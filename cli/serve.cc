@@ -20,7 +20,9 @@
 #include "loader/base/machine.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
+#include "loader/remote/redirect_policy.h"
 #include "monitor/start_monitor.h"
+#include "worker/allowed_addresses.h"
 #include "worker/allowed_storage.h"
 #include "worker/history_log.h"
 #include "worker/link/link.h"
@@ -54,13 +56,12 @@ absl::Status KeepVersionNumbers(Worker& worker, const std::string& socket) {
 }  // namespace
 
 absl::Status RunCoordinator(const Flags& flags) {
-  WL_ASSIGN_OR_RETURN(
-      const std::unique_ptr<Monitor> monitor,
-      StartMonitor({.address = flags.metrics, .role = MonitorRole::kCoordinator, .log = Say}));
+  WL_ASSIGN_OR_RETURN(const std::unique_ptr<Monitor> monitor,
+                      StartMonitor({.address = flags.metrics,
+                                    .role = MonitorRole::kCoordinator,
+                                    .log = Say}));
   WL_ASSIGN_OR_RETURN(Endpoint endpoint, ListeningEndpoint(flags.listen, flags.security));
-  if (!endpoint.address.IsLoopback() && !endpoint.IsGuarded()) {
-    Warn("--insecure: anyone on the network can load and unload, or pose as a worker");
-  }
+  WarnIfOpen(endpoint, "load and unload, or pose as a worker");
   const Waker& waker = StartServing();
   return RunCoordinatorServer({.endpoint = std::move(endpoint),
                                .timeouts = {.stall = flags.stall_timeout},
@@ -77,14 +78,18 @@ absl::Status RunWorker(const Flags& flags) {
   const std::string id = flags.worker_id.empty() ? DefaultWorkerId(flags.socket) : flags.worker_id;
   WL_RETURN_IF_ERROR(CheckName("worker id", id));
   NameWorkerInLog(id);
-  WL_ASSIGN_OR_RETURN(
-      const std::unique_ptr<Monitor> monitor,
-      StartMonitor({.address = flags.metrics, .role = MonitorRole::kWorker, .log = Say}));
+  WL_ASSIGN_OR_RETURN(const std::unique_ptr<Monitor> monitor,
+                      StartMonitor({.address = flags.metrics,
+                                    .role = MonitorRole::kWorker,
+                                    .log = Say}));
   Worker::Options options{.host = {.worker_id = id, .sharing = Sharing::kShareable},
                           .label = absl::StrCat("worker ", id, " on ", Printable(HostName()))};
   options.memory_limit = flags.memory_limit;
   WL_ASSIGN_OR_RETURN(options.host_index, HostIndexFrom(flags));
   WL_ASSIGN_OR_RETURN(auto storage, NewAllowedStorage(NewAnyStorage(), flags.allow));
+  // Never freed, since a read that hangs can outlast the worker.
+  ConfineRedirects(new AddressFilter(
+      [prefixes = flags.allow](const std::string& url) { return IsRedirectUnder(url, prefixes); }));
   WL_ASSIGN_OR_RETURN(const std::vector<DeviceInfo> devices, OwnDevices(flags));
 
   const Waker& waker = StartServing();

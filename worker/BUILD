@@ -84,6 +84,7 @@ cc_library(
     ],
     deps = [
         "//loader/checkpoint:manifest",
+        "//loader/remote",
         "//loader/storage",
     ],
 )

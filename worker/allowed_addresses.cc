@@ -9,6 +9,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "loader/checkpoint/messages.h"
+#include "loader/remote/url.h"
 #include "loader/storage/address.h"
 
 namespace weightlift {
@@ -35,6 +36,15 @@ bool MayClimb(std::string_view address) {
          std::ranges::any_of(decoded, absl::ascii_iscntrl);
 }
 
+// Empty if it is no web address.
+std::string CanonicalUrl(const std::string& url) {
+  if (!IsAddress(url)) return "";
+  const size_t start = std::min(url.find_first_of("/?#", SchemeOf(url).size() + 3), url.size());
+  const absl::StatusOr<std::string> origin = UrlOrigin(url.substr(0, start));
+  const std::string path = url.substr(start, url.find_first_of("?#", start) - start);
+  return origin.ok() ? *origin + EscapeUrlPath(absl::StripSuffix(path, "/")) : "";
+}
+
 }  // namespace
 
 absl::StatusOr<std::string> ParseAddressPrefix(std::string_view prefix) {
@@ -55,6 +65,14 @@ bool IsUnderAddress(std::string_view address, std::string_view prefix) {
   const std::string plain = WithoutRevision(address);
   std::string_view rest = plain;
   return absl::ConsumePrefix(&rest, prefix) && (rest.empty() || rest.starts_with('/'));
+}
+
+bool IsRedirectUnder(const std::string& url, const std::vector<std::string>& prefixes) {
+  const std::string target = CanonicalUrl(url);
+  return std::ranges::any_of(prefixes, [&](const std::string& given) {
+    const std::string prefix = CanonicalUrl(given);
+    return !prefix.empty() && IsUnderAddress(target, prefix);
+  });
 }
 
 }  // namespace weightlift

@@ -3,6 +3,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 
@@ -13,5 +14,9 @@ absl::StatusOr<std::string> ParseAddressPrefix(std::string_view prefix);
 
 // By whole components, at any revision. Never if a server might resolve it to somewhere else.
 bool IsUnderAddress(std::string_view address, std::string_view prefix);
+
+// Whether `url`, where a server has redirected, lies under one of the web addresses among
+// `prefixes`. Its query and the spelling of its host and port make no difference.
+bool IsRedirectUnder(const std::string& url, const std::vector<std::string>& prefixes);
 
 }  // namespace weightlift

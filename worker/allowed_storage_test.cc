@@ -184,5 +184,19 @@ TEST_F(AllowedStorageTest, AScanSkipsNothingThatIsDenied) {
   }
 }
 
+TEST(AllowedAddressesTest, ARedirectIsJudgedByItsOriginAndPath) {
+  const std::vector<std::string> prefixes = {"/models", "s3://a.test", "https://a.test/my models/",
+                                             "http://b.test:80"};
+  for (const char* url : {"https://A.test:443/my%20models/w?signed", "https://a.test/my%20models/",
+                          "http://b.test/w"}) {
+    EXPECT_TRUE(IsRedirectUnder(url, prefixes)) << url;
+  }
+  for (const char* url : {"https://a.test/my%20models2", "https://a.test/my%20models/%2e%2e/w",
+                          "http://a.test/my%20models/w", "http://b.test:81/",
+                          "http://b.test@c.test/", "http://c.test?@b.test/"}) {
+    EXPECT_FALSE(IsRedirectUnder(url, prefixes)) << url;
+  }
+}
+
 }  // namespace
 }  // namespace weightlift

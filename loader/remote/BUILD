@@ -9,16 +9,20 @@ cc_library(
         "http_course.cc",
         "http_pool.cc",
         "http_settings.cc",
+        "redirect_policy.cc",
         "url.cc",
         "variables.cc",
+        "zone.cc",
     ],
     hdrs = [
         "http.h",
         "http_course.h",
         "http_pool.h",
         "http_try.h",
+        "redirect_policy.h",
         "url.h",
         "variables.h",
+        "zone.h",
     ],
     deps = [
         "//loader/storage:address",
@@ -58,7 +62,10 @@ cc_library(
 cc_test(
     name = "remote_test",
     size = "small",
-    srcs = ["remote_test.cc"],
+    srcs = [
+        "redirect_policy_test.cc",
+        "remote_test.cc",
+    ],
     deps = [
         ":http",
         ":remote",

@@ -1,6 +1,6 @@
 #include "loader/remote/curl_transfer.h"
 
-#include <fcntl.h>
+#include <sys/socket.h>
 
 #include <algorithm>
 #include <cstdint>
@@ -13,6 +13,7 @@
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/base/units.h"
+#include "loader/remote/redirect_policy.h"
 
 namespace weightlift {
 namespace {
@@ -65,13 +66,9 @@ CurlTransfer::CurlTransfer(std::shared_ptr<HttpTry> attempt) : try_(std::move(at
         return static_cast<CurlTransfer*>(self)->TakeBody({data, size}) ? size
                                                                         : CURL_WRITEFUNC_ERROR;
       });
-  Set(
-      CURLOPT_SOCKOPTFUNCTION, +[](void*, curl_socket_t socket, curlsocktype) {
-        fcntl(socket, F_SETFD, FD_CLOEXEC);
-        return CURL_SOCKOPT_OK;
-      });
   SetRequest();
   SetRoute();
+  SetLimit();
 }
 
 void CurlTransfer::SetRequest() {
@@ -149,6 +146,45 @@ void CurlTransfer::SetRoute() {
   Set(CURLOPT_PROXY_CAPATH, folder);
 }
 
+// A new connection is checked before it is made. One from the cache was made for another request,
+// perhaps with a wider limit, so each is checked again before anything is sent.
+void CurlTransfer::SetLimit() {
+  Set(CURLOPT_OPENSOCKETDATA, this);
+  Set(
+      CURLOPT_OPENSOCKETFUNCTION,
+      +[](void* self, curlsocktype, curl_sockaddr* to) -> curl_socket_t {
+        if (!static_cast<CurlTransfer*>(self)->MayConnect(ZoneOf(to->addr))) return CURL_SOCKET_BAD;
+        return socket(to->family, to->socktype | SOCK_CLOEXEC, to->protocol);
+      });
+  Set(CURLOPT_PREREQDATA, this);
+  Set(
+      CURLOPT_PREREQFUNCTION, +[](void* self, char* peer, char* own, int, int) {
+        return static_cast<CurlTransfer*>(self)->MaySend(peer, own) ? CURL_PREREQFUNC_OK
+                                                                    : CURL_PREREQFUNC_ABORT;
+      });
+}
+
+bool CurlTransfer::UsesProxy() const {
+  int64_t used = 0;
+  curl_easy_getinfo(handle_.get(), CURLINFO_USED_PROXY, &used);
+  return used != 0;
+}
+
+bool CurlTransfer::MayConnect(Zone zone) {
+  const absl::Status verdict = UsesProxy() ? CheckProxyUse(*try_) : CheckConnection(*try_, zone);
+  refusal_.Update(verdict);
+  return verdict.ok();
+}
+
+bool CurlTransfer::MaySend(const std::string& peer_ip, const std::string& own_ip) {
+  // A firewall does not shield this machine's public address from the machine itself.
+  const Zone zone =
+      std::max(ZoneOfHost(peer_ip), peer_ip == own_ip ? Zone::kPrivate : Zone::kPublic);
+  refusal_ = absl::OkStatus();  // It was of another of the name's addresses.
+  if (!UsesProxy()) try_->zone = zone;
+  return MayConnect(zone);
+}
+
 void CurlTransfer::TakeHeader(std::string_view line) {
   HttpResponse& response = try_->response;
   if (body_begun_) return;  // A trailer.
@@ -199,6 +235,7 @@ void CurlTransfer::End(CURLcode code) {
     BeginBody();  // An empty one is checked too.
     return;
   }
+  if (!Accept(refusal_)) return;
   int64_t tunnel = 0;
   curl_easy_getinfo(handle_.get(), CURLINFO_HTTP_CONNECTCODE, &tunnel);
   if (tunnel == 403 || tunnel == 407) {
@@ -232,8 +269,7 @@ std::string CurlTransfer::Describe(CURLcode code) const {
   int64_t value = 0;
   curl_easy_getinfo(handle_.get(), CURLINFO_OS_ERRNO, &value);
   if (value != 0) absl::StrAppend(&text, " (", ErrnoText(static_cast<int>(value)), ")");
-  curl_easy_getinfo(handle_.get(), CURLINFO_USED_PROXY, &value);
-  if (value != 0 || (!proxy_.empty() && try_->settings->no_proxy.empty())) {
+  if (UsesProxy() || (!proxy_.empty() && try_->settings->no_proxy.empty())) {
     text += ", by way of the proxy that the environment names";
   }
   return text;

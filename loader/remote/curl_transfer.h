@@ -30,7 +30,12 @@ class CurlTransfer {
   void Set(CURLoption option, T value);
   void SetRequest();
   void SetRoute();
+  void SetLimit();
   void AddHeader(const std::string& name, const std::string& value);
+
+  bool UsesProxy() const;
+  bool MayConnect(Zone zone);
+  bool MaySend(const std::string& peer_ip, const std::string& own_ip);
 
   void TakeHeader(std::string_view line);
   bool TakeBody(std::string_view bytes);
@@ -46,6 +51,7 @@ class CurlTransfer {
   std::unique_ptr<CURLU, decltype(&curl_url_cleanup)> url_{curl_url(), curl_url_cleanup};
   std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> handle_{curl_easy_init(), curl_easy_cleanup};
   std::string proxy_;
+  absl::Status refusal_;  // Of an address beyond the try's limit.
   bool body_begun_ = false;
   bool to_sink_ = false;
   bool cut_ = false;

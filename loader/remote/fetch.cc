@@ -12,8 +12,8 @@ absl::StatusOr<HttpResponse> Fetch(const HttpRequest& request) {
   const auto settings = std::make_shared<const HttpSettings>(HttpSettings::FromEnvironment());
   const auto bell = std::make_shared<HttpBell>();
   HttpCourse course(JitterSeed());
-  for (std::string url;;) {
-    WL_ASSIGN_OR_RETURN(const std::shared_ptr<HttpTry> attempt, NewTry(request, url));
+  for (Redirect target;;) {
+    WL_ASSIGN_OR_RETURN(const std::shared_ptr<HttpTry> attempt, NewTry(request, target));
     attempt->settings = settings;
     attempt->bell = bell;
     // It is small, and reads may be waiting for the credentials that it brings.
@@ -22,7 +22,7 @@ absl::StatusOr<HttpResponse> Fetch(const HttpRequest& request) {
     WL_ASSIGN_OR_RETURN(HttpCourse::Step step, course.After(*attempt));
     if (step.kind == HttpCourse::Step::kAnswered) return std::move(attempt->response);
     absl::SleepFor(step.wait);
-    url = std::move(step.url);
+    target = std::move(step.target);
   }
 }
 

@@ -31,6 +31,8 @@ struct HttpRequest {
   std::string body;
   std::optional<AwsSigning> signing;
   bool follow_redirects = true;
+  // Its server is the endpoint of a store, which this process's environment chose, and no address.
+  bool to_store = false;
   // For a service that may not be there at all: no proxy, one try, and this long for it.
   std::optional<absl::Duration> probe;
   // In place of the usual authorities.

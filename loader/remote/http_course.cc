@@ -13,6 +13,7 @@
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/base/totals.h"
+#include "loader/remote/redirect_policy.h"
 #include "loader/remote/url.h"
 
 namespace weightlift {
@@ -47,17 +48,18 @@ std::optional<absl::Time> ParseDate(const std::string& text) {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<HttpTry>> NewTry(HttpRequest request, const std::string& url) {
+absl::StatusOr<std::shared_ptr<HttpTry>> NewTry(HttpRequest request, const Redirect& target) {
   auto attempt = std::make_shared<HttpTry>();
   WL_ASSIGN_OR_RETURN(attempt->origin, UrlOrigin(request.url));
-  if (!url.empty()) {
-    WL_ASSIGN_OR_RETURN(std::string origin, UrlOrigin(url));
+  attempt->limit = target.url.empty() ? LimitOf(request) : target.limit;
+  if (!target.url.empty()) {
+    WL_ASSIGN_OR_RETURN(std::string origin, UrlOrigin(target.url));
     if (origin != attempt->origin) {
       request.headers.clear();
       request.body.clear();
       request.signing.reset();
     }
-    WL_ASSIGN_OR_RETURN(request.url, RedirectTarget(request.url, url));
+    WL_ASSIGN_OR_RETURN(request.url, RedirectTarget(request.url, target.url));
     attempt->origin = std::move(origin);
   }
   attempt->request = std::move(request);
@@ -99,8 +101,8 @@ absl::StatusOr<HttpCourse::Step> HttpCourse::After(const HttpTry& attempt) {
   }
   WL_ASSIGN_OR_RETURN(std::string url,
                       RedirectTarget(attempt.request.url, response.Header("location")));
-  WL_RETURN_IF_ERROR(CheckRedirectHost(attempt.request.url, url));
-  return Step{.kind = Step::kRedirect, .url = std::move(url)};
+  WL_ASSIGN_OR_RETURN(Redirect target, AdmitRedirect(attempt, std::move(url)));
+  return Step{.kind = Step::kRedirect, .target = std::move(target)};
 }
 
 absl::StatusOr<HttpCourse::Step> HttpCourse::AfterFailure(const HttpTry& attempt,

@@ -1,4 +1,4 @@
-// What follows a try: a redirect, a retry, or the end. It only decides, and never waits.
+// What follows a try: a redirect, a retry, or the end. It only decides, and never sleeps.
 #pragma once
 
 #include <cstdint>
@@ -14,9 +14,9 @@
 
 namespace weightlift {
 
-// `request` as it may be sent to `url`, where a redirect has led: to another origin, without its
-// headers, body and signature. An empty `url` is the request's own.
-absl::StatusOr<std::shared_ptr<HttpTry>> NewTry(HttpRequest request, const std::string& url);
+// `request` as it may be sent to `target`: to another origin, without its headers, body and
+// signature.
+absl::StatusOr<std::shared_ptr<HttpTry>> NewTry(HttpRequest request, const Redirect& target);
 
 // The wait that a response's Retry-After asks for. A date is taken relative to the response's own,
 // or else to `today`.
@@ -28,7 +28,7 @@ class HttpCourse {
   struct Step {
     enum Kind : uint8_t { kAnswered, kRedirect, kRetry };
     Kind kind = kAnswered;
-    std::string url;      // Of a redirect.
+    Redirect target;
     absl::Duration wait;  // Before a retry.
   };
 

@@ -6,12 +6,14 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "loader/remote/http.h"
+#include "loader/remote/zone.h"
 
 namespace weightlift {
 
@@ -67,10 +69,23 @@ enum class HttpFault : uint8_t {
   kLasting,      // Another try would end the same way.
 };
 
+// Where a try may connect.
+struct ConnectLimit {
+  Zone innermost = Zone::kLinkLocal;
+  bool through_proxy = true;
+};
+
+struct Redirect {
+  // Empty for no redirect, which is the request's own address.
+  std::string url;
+  ConnectLimit limit;
+};
+
 struct HttpTry {
   HttpRequest request;
   // Of `request.url`, which is valid.
   std::string origin;
+  ConnectLimit limit;
   std::shared_ptr<const HttpSettings> settings;
   // If null, all bodies go into `response`.
   std::unique_ptr<BodySink> sink;
@@ -79,6 +94,8 @@ struct HttpTry {
 
   // The pool's, until `finished`.
   bool origin_has_answered = false;
+  // Of the server, once connected. Empty behind a proxy.
+  std::optional<Zone> zone;
   HttpResponse response;
   HttpFault fault = HttpFault::kNone;
   absl::Status error;

@@ -25,8 +25,7 @@ class OpenObject {
   const std::shared_ptr<const HttpSettings>& settings() const { return settings_; }
 
   struct Way {
-    // Empty for the object's own address.
-    std::string target;
+    Redirect target;
     bool scout = false;
   };
 
@@ -39,9 +38,9 @@ class OpenObject {
     return Way{.target = target_, .scout = true};
   }
 
-  void ScoutRedirected(const std::string& from, const std::string& to) {
+  void ScoutRedirected(const Redirect& from, const Redirect& to) {
     const std::scoped_lock lock(mutex_);
-    if (target_ != from) return;
+    if (target_.url != from.url) return;
     target_ = to;
     redirects_ = false;
   }
@@ -53,23 +52,23 @@ class OpenObject {
     scouting_ &= !served;
   }
 
-  void RangeRedirected(const std::string& from) {
+  void RangeRedirected(const Redirect& from) {
     const std::scoped_lock lock(mutex_);
-    redirects_ |= target_ == from;
+    redirects_ |= target_.url == from.url;
   }
 
   // Unless it has been renewed already.
-  void Forget(const std::string& target) {
+  void Forget(const Redirect& target) {
     const std::scoped_lock lock(mutex_);
-    if (target.empty() || target_ != target) return;
-    target_.clear();
+    if (target.url.empty() || target_.url != target.url) return;
+    target_ = {};
     redirects_ = true;
   }
 
   // From now on each request follows redirects of its own.
   void StopSharing() {
     const std::scoped_lock lock(mutex_);
-    target_.clear();
+    target_ = {};
     scouting_ = false;
   }
 
@@ -81,7 +80,7 @@ class OpenObject {
   const std::shared_ptr<const HttpSettings> settings_ =
       std::make_shared<const HttpSettings>(HttpSettings::FromEnvironment());
   std::mutex mutex_;
-  std::string target_;
+  Redirect target_;
   // Whether a request to `target_` is expected to be redirected.
   bool redirects_ = object_->facts().redirects;
   bool scouting_ = true;

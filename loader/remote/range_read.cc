@@ -194,7 +194,7 @@ absl::Status RangeRead::Conclude(Runner& runner, const HttpTry& attempt) {
   if (step->kind == HttpCourse::Step::kRedirect) {
     open_.RangeRedirected(runner.way.target);
     // The target may be signed for this very range, so it stays whatever a hedge has brought since.
-    return Send(runner, {.target = std::move(step->url)});
+    return Send(runner, {.target = std::move(step->target)});
   }
   AwaitRetry(runner, attempt.ended + step->wait);
   return absl::OkStatus();
@@ -205,7 +205,7 @@ absl::Status RangeRead::ConcludeScout(Runner& runner, const HttpTry& attempt) {
   const absl::StatusOr<HttpCourse::Step> step =
       served ? HttpCourse::Step{} : runner.course.After(attempt);
   if (step.ok() && step->kind == HttpCourse::Step::kRedirect) {
-    open_.ScoutRedirected(runner.way.target, step->url);
+    open_.ScoutRedirected(runner.way.target, step->target);
   }
   open_.ScoutEnded(served);
   WL_RETURN_IF_ERROR(Named(step.status()));
@@ -223,7 +223,7 @@ absl::Status RangeRead::HandleRefusal(Runner& runner, const HttpResponse& respon
   const int status = response.status;
   const bool denied = status == 400 || status == 401 || status == 403;
   const bool gone = status == 404 || status == 410;
-  const bool redirected = !runner.way.target.empty();
+  const bool redirected = !runner.way.target.url.empty();
   if ((denied || (gone && redirected)) && runner.refusals++ < kMaxRefusals) {
     open_.Forget(runner.way.target);
     if ((redirected || runner.way.scout) && runner.refusals >= kRefusalsOfShared)

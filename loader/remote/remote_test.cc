@@ -32,33 +32,6 @@ TEST(UrlTest, RedirectsKeepWhatMayBeSigned) {
   EXPECT_FALSE(RedirectTarget("http://a.test/", "ftp://a.test/").ok());
 }
 
-TEST(UrlTest, RedirectsDoNotLeadInwards) {
-  const auto follow = [](const std::string& from, const std::string& host) {
-    const HttpTry moved = {
-        .request = {.url = "http://" + from + "/x"},
-        .response = {.status = 302, .headers = {{"location", "//" + host + ":81/y"}}}};
-    return HttpCourse(1).After(moved).status();
-  };
-  for (const char* host :
-       {"127.0.0.1", "127.9.1", "2130706433", "0x7f.1", "0.0.0.0", "LocalHost.", "a.localhost",
-        "a.test@localhost", "%6cocalhost", "[::1]", "[::]", "[::ffff:127.0.0.1]"}) {
-    EXPECT_THAT(follow("a.test", host), IsError(StatusCode::kFailedPrecondition, "loopback"))
-        << host;
-    WL_EXPECT_OK(follow("localhost", host));
-  }
-  for (const char* host :
-       {"169.254.0.7", "0xA9FE0007", "[fe80::7]", "[fe80::7%25lo]", "[::ffff:a9fe:7]"}) {
-    for (const char* from : {"a.test", "127.0.0.1"}) {
-      EXPECT_THAT(follow(from, host), IsError(StatusCode::kFailedPrecondition, "link-local"))
-          << host;
-    }
-  }
-  for (const char* host :
-       {"b.test", "localhost.test", "127.0.0.1.test", "192.0.2.1", "[2001:db8::1]"}) {
-    WL_EXPECT_OK(follow("a.test", host));
-  }
-}
-
 TEST(NewTryTest, KeepsSecretsToTheirOrigin) {
   const HttpRequest request = {.url = "http://a.test/x",
                                .headers = {{"Authorization", "secret"}},
@@ -66,12 +39,12 @@ TEST(NewTryTest, KeepsSecretsToTheirOrigin) {
                                .signing = AwsSigning{},
                                .range = "0-9"};
   for (const char* same : {"", "http://A.test:80/y"}) {
-    const HttpRequest sent = NewTry(request, same).value()->request;
+    const HttpRequest sent = NewTry(request, {.url = same}).value()->request;
     EXPECT_TRUE(sent.signing.has_value() && sent.headers == request.headers) << same;
   }
   for (const char* other :
        {"http://b.test/x", "http://a.test:81/x", "https://a.test/x", "http://a.test@b.test/x"}) {
-    const HttpRequest sent = NewTry(request, other).value()->request;
+    const HttpRequest sent = NewTry(request, {.url = other}).value()->request;
     EXPECT_TRUE(!sent.signing.has_value() && sent.headers.empty() && sent.body.empty()) << other;
     EXPECT_EQ(sent.range, "0-9");
   }

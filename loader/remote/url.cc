@@ -1,10 +1,7 @@
 #include "loader/remote/url.h"
 
-#include <arpa/inet.h>
 #include <curl/curl.h>
 
-#include <cstdint>
-#include <cstring>
 #include <memory>
 
 #include "absl/strings/ascii.h"
@@ -42,33 +39,6 @@ class ParsedUrl {
   std::unique_ptr<CURLU, decltype(&curl_url_cleanup)> handle_{curl_url(), curl_url_cleanup};
 };
 
-enum class Reach : uint8_t { kLoopback, kLinkLocal, kElsewhere };
-
-Reach ReachOf(in_addr address) {
-  const uint32_t bits = ntohl(address.s_addr);
-  // A connection to 0.0.0.0 also ends at this machine.
-  if (bits >> 24 == 127 || bits == 0) return Reach::kLoopback;
-  return bits >> 16 == 0xA9FE ? Reach::kLinkLocal : Reach::kElsewhere;
-}
-
-Reach ReachOf(const std::string& url) {
-  ParsedUrl parsed;
-  parsed.Set(url, 0);
-  const std::string given = absl::AsciiStrToLower(parsed.Get(CURLUPART_HOST));
-  const std::string host(
-      absl::StripSuffix(absl::StripSuffix(absl::StripPrefix(given, "["), "]"), "."));
-  if (host == "localhost" || host.ends_with(".localhost")) return Reach::kLoopback;
-  in_addr four{};
-  if (inet_aton(host.c_str(), &four) != 0) return ReachOf(four);
-  in6_addr six{};
-  if (inet_pton(AF_INET6, host.c_str(), &six) != 1) return Reach::kElsewhere;
-  if (IN6_IS_ADDR_LOOPBACK(&six) || IN6_IS_ADDR_UNSPECIFIED(&six)) return Reach::kLoopback;
-  if (IN6_IS_ADDR_LINKLOCAL(&six)) return Reach::kLinkLocal;
-  if (!IN6_IS_ADDR_V4MAPPED(&six)) return Reach::kElsewhere;
-  std::memcpy(&four, &six.s6_addr[12], sizeof(four));
-  return ReachOf(four);
-}
-
 bool StartsWithEscape(std::string_view text) {
   return text.size() >= 3 && text[0] == '%' && absl::ascii_isxdigit(text[1]) &&
          absl::ascii_isxdigit(text[2]);
@@ -97,6 +67,13 @@ absl::StatusOr<std::string> UrlOrigin(const std::string& url) {
                       parsed.Get(CURLUPART_PORT, CURLU_DEFAULT_PORT));
 }
 
+std::string UrlHost(const std::string& url) {
+  ParsedUrl parsed;
+  parsed.Set(url, 0);
+  const std::string host = parsed.Get(CURLUPART_HOST);
+  return std::string(absl::StripSuffix(absl::StripPrefix(host, "["), "]"));
+}
+
 absl::StatusOr<std::string> RedirectTarget(const std::string& from, const std::string& location) {
   // Some servers leave spaces and UTF-8 as they are. All else must stay, as it may be signed.
   std::string escaped;
@@ -113,16 +90,6 @@ absl::StatusOr<std::string> RedirectTarget(const std::string& from, const std::s
         "the server redirects from https to http, which is not followed");
   }
   return parsed.Get(CURLUPART_URL);
-}
-
-absl::Status CheckRedirectHost(const std::string& from, const std::string& to) {
-  const Reach reach = ReachOf(to);
-  if (reach == Reach::kElsewhere || (reach == Reach::kLoopback && ReachOf(from) == reach)) {
-    return absl::OkStatus();
-  }
-  return absl::FailedPreconditionError(absl::StrCat(
-      "the server redirects to a ", reach == Reach::kLoopback ? "loopback" : "link-local",
-      " address, which is not followed"));
 }
 
 std::string PercentEncode(std::string_view text, bool keep_slashes) {

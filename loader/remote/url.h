@@ -11,13 +11,11 @@ namespace weightlift {
 // "https://host:443", in lower case. INVALID_ARGUMENT for anything but a valid http(s) address.
 absl::StatusOr<std::string> UrlOrigin(const std::string& url);
 
+// Without the brackets of an IPv6 address. Empty if `url` is not valid.
+std::string UrlHost(const std::string& url);
+
 // Where a Location header leads. Refuses other schemes, and a step from https down to http.
 absl::StatusOr<std::string> RedirectTarget(const std::string& from, const std::string& location);
-
-// Refuses a redirect to a link-local address, where clouds hand out credentials, and one from
-// elsewhere to this machine's loopback. It judges the text of two whole addresses, and resolves no
-// name.
-absl::Status CheckRedirectHost(const std::string& from, const std::string& to);
 
 // Escapes what a path cannot hold, '?' and '#' too. Valid escapes stay as they are.
 std::string EscapeUrlPath(std::string_view path);

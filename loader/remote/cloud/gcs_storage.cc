@@ -19,7 +19,8 @@ struct GcsAccess : GoogleToken {
 
   // `target` follows the address of the bucket's objects.
   HttpRequest NewRequest(const BucketKey& where, std::string_view target) const {
-    HttpRequest request = {.url = absl::StrCat(api, "/b/", where.bucket, "/o", target)};
+    HttpRequest request = {.url = absl::StrCat(api, "/b/", where.bucket, "/o", target),
+                           .to_store = true};
     if (anonymous()) return request;
     request.headers.emplace_back("Authorization", "Bearer " + token);
     if (!quota_project.empty()) request.headers.emplace_back("x-goog-user-project", quota_project);

@@ -169,6 +169,7 @@ class S3Api final : public BucketApi, public std::enable_shared_from_this<S3Api>
     // AWS redirects only to another region, which needs another signature.
     HttpRequest request = {.url = access.settings.BucketUrl(where.bucket, region) + target,
                            .follow_redirects = access.settings.has_s3_endpoint(),
+                           .to_store = true,
                            .ca_file = access.settings.ca_file()};
     access.Sign(request, region, "s3");
     return request;

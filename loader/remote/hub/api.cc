@@ -88,6 +88,7 @@ absl::StatusOr<HttpRequest> HubApi::NewGet(std::string url) const {
     return absl::InvalidArgumentError("HF_ENDPOINT must start with https:// or http://");
   }
   HttpRequest request = {.url = std::move(url),
+                         .to_store = true,
                          .advice_if_limited =
                              "the Hub allows more requests with a token in HF_TOKEN, and a job "
                              "needs a --stall-timeout above 300 to wait out its limit"};
