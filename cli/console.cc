@@ -1,5 +1,6 @@
 #include "cli/console.h"
 
+#include <array>
 #include <cerrno>
 #include <cstdio>
 
@@ -9,6 +10,7 @@
 #include "absl/log/log_sink_registry.h"
 #include "absl/strings/str_cat.h"
 #include "cli/json_log.h"
+#include "cli/log_output.h"
 #include "loader/base/machine.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
@@ -16,9 +18,11 @@
 namespace weightlift {
 namespace {
 
-void LogLine(LogLevel level, std::string_view prefix, std::string_view message) {
-  if (HasJsonLog()) return WriteJsonLog(level, message);
-  std::fputs(absl::StrCat("weightlift: ", prefix, Printable(message), "\n").c_str(), stderr);
+std::string LogLine(LogLevel level, std::string_view message) {
+  constexpr std::array kPrefixes = {"", "warning: ", "error: "};
+  if (HasJsonLog()) return JsonLogLine(level, message);
+  return absl::StrCat("weightlift: ", kPrefixes[static_cast<size_t>(level)], Printable(message),
+                      "\n");
 }
 
 bool WantsLibraryLogs() { return !EnvironmentVariable("GRPC_VERBOSITY").empty(); }
@@ -36,11 +40,13 @@ class LibraryLogSink final : public absl::LogSink {
     const absl::LogSeverity severity = entry.log_severity();
     if (severity == absl::LogSeverity::kFatal) {
       // Abseil writes it to stderr itself, where a JSON log would take it for a warning.
+      FlushLog();
       if (HasJsonLog() && entry.stacktrace().empty()) SayError(entry.text_message());
     } else if (severity == absl::LogSeverity::kWarning) {
       if (all_ || entry.source_filename().starts_with("loader/")) Warn(entry.text_message());
     } else if (all_) {
-      (severity == absl::LogSeverity::kError ? SayError : Say)(entry.text_message());
+      const bool error = severity == absl::LogSeverity::kError;
+      WriteLogLine(LogLine(error ? LogLevel::kError : LogLevel::kInfo, entry.text_message()));
     }
   }
 
@@ -50,13 +56,13 @@ class LibraryLogSink final : public absl::LogSink {
 
 }  // namespace
 
-void Say(std::string_view message) { LogLine(LogLevel::kInfo, "", message); }
-void Warn(std::string_view message) { LogLine(LogLevel::kWarning, "warning: ", message); }
-void SayError(std::string_view message) { LogLine(LogLevel::kError, "error: ", message); }
+void Say(std::string_view message) { WriteLogLine(LogLine(LogLevel::kInfo, message)); }
+void Warn(std::string_view message) { WriteLogLine(LogLine(LogLevel::kWarning, message)); }
+void SayError(std::string_view message) { WriteFinalLogLine(LogLine(LogLevel::kError, message)); }
 
 void SayOutOfMemory() {
   if (HasJsonLog()) return WriteJsonLastWords("out of host memory");
-  std::fputs("weightlift: error: out of host memory\n", stderr);
+  WriteLogLastWords("weightlift: error: out of host memory\n");
 }
 
 void RouteLibraryLogs() {
@@ -68,7 +74,18 @@ void UseJsonLogs() {
   if (WantsLibraryLogs()) LibraryLogSink::Install();
 }
 
-void Print(std::string_view text) { std::fwrite(text.data(), 1, text.size(), stdout); }
+void LogInBackground() {
+  if (WantsLibraryLogs() && !HasJsonLog()) LibraryLogSink::Install();
+  StartLogThread([](uint64_t lines) {
+    return LogLine(LogLevel::kWarning, absl::StrCat("dropped ", Count(lines, "log line"),
+                                                    " while stderr was not being read"));
+  });
+}
+
+void Print(std::string_view text) {
+  FlushLog();  // Both may go to one terminal.
+  std::fwrite(text.data(), 1, text.size(), stdout);
+}
 
 int ExitStatusOf(const absl::Status& status) {
   if (status.ok()) return 0;

@@ -9,6 +9,7 @@ namespace weightlift {
 
 void Say(std::string_view message);
 void Warn(std::string_view message);
+// For an error that ends the process.
 void SayError(std::string_view message);
 // Allocates nothing.
 void SayOutOfMemory();
@@ -19,6 +20,10 @@ void RouteLibraryLogs();
 
 // For --log-format json. Call it after RouteLibraryLogs, before there are other threads.
 void UseJsonLogs();
+
+// For a process that serves others. From now on Say and Warn never wait for stderr: lines that its
+// reader is too slow for are dropped and counted. Call it once, after any UseJsonLogs.
+void LogInBackground();
 
 // Writes to stdout. Finish reports any failure.
 void Print(std::string_view text);

@@ -7,7 +7,6 @@
 
 #include <array>
 #include <atomic>
-#include <cerrno>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
@@ -20,6 +19,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "cli/log_output.h"
 #include "loader/base/machine.h"
 #include "loader/base/text.h"
 #include "monitor/log_subject.h"
@@ -37,7 +37,7 @@ struct JsonLog {
   int strays = -1;
   // Some bytes have left the pipe, and have yet to be logged.
   std::atomic<bool> relaying = false;
-  std::mutex mutex;  // For `worker`, and to keep lines whole.
+  std::mutex mutex;  // For `worker`.
   std::string worker;
 };
 
@@ -66,24 +66,10 @@ std::array<char, 96> LineHead(LogLevel level) {
   return head;
 }
 
-void WriteLogBytes(std::string_view bytes) {
-  while (!bytes.empty()) {
-    const ssize_t written = write(json_log->out, bytes.data(), bytes.size());
-    if (written >= 0) {
-      bytes.remove_prefix(written);
-    } else if (errno == EAGAIN) {  // Whoever shares it has made it non-blocking.
-      pollfd room{.fd = json_log->out, .events = POLLOUT};
-      poll(&room, 1, -1);
-    } else if (errno != EINTR) {
-      return;
-    }
-  }
-}
-
 void RelayStrays() {
   const auto relay = [](std::string_view line) {
     line = absl::StripAsciiWhitespace(line);
-    if (!line.empty()) WriteJsonLog(LogLevel::kWarning, line);
+    if (!line.empty()) WriteLogLine(JsonLogLine(LogLevel::kWarning, line));
   };
   std::string text;
   for (bool open = true; open; json_log->relaying = !text.empty()) {
@@ -103,14 +89,15 @@ void RelayStrays() {
   }
 }
 
-// For up to a second. Safe in a signal handler.
+// For up to a second, and then as FlushLog. Safe in a signal handler.
 void AwaitRelay() {
   for (int turn = 0; turn < 1000; ++turn) {
     int unread = 0;
     ioctl(json_log->strays, FIONREAD, &unread);
-    if (unread == 0 && !json_log->relaying) return;
+    if (unread == 0 && !json_log->relaying) break;
     poll(nullptr, 0, 1);
   }
+  FlushLog();
 }
 
 }  // namespace
@@ -121,6 +108,7 @@ void StartJsonLog() {
   const int out = fcntl(STDERR_FILENO, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
   if (out < 0) return;
   json_log->out = out;
+  SetLogDescriptor(out);
   if (pipe2(ends.data(), O_CLOEXEC) != 0) return;
   json_log->strays = ends[0];
   dup2(ends[1], STDERR_FILENO);
@@ -139,7 +127,7 @@ void StartJsonLog() {
 
 bool HasJsonLog() { return json_log != nullptr; }
 
-void WriteJsonLog(LogLevel level, std::string_view message) {
+std::string JsonLogLine(LogLevel level, std::string_view message) {
   const LogSubject::Fields subject = LogSubject::Current();
   std::string line = absl::StrCat(LineHead(level).data(), JsonString(message));
   if (!subject.name.empty()) absl::StrAppend(&line, R"(,"name":)", JsonString(subject.name));
@@ -147,14 +135,14 @@ void WriteJsonLog(LogLevel level, std::string_view message) {
   const std::scoped_lock lock(json_log->mutex);
   const std::string_view worker = subject.worker.empty() ? json_log->worker : subject.worker;
   if (!worker.empty()) absl::StrAppend(&line, R"(,"worker":)", JsonString(worker));
-  WriteLogBytes(line += "}\n");
+  return line + "}\n";
 }
 
 void WriteJsonLastWords(const char* message) {
   std::array<char, 256> line{};
   std::snprintf(line.data(), line.size(), "%s\"%s\"}\n", LineHead(LogLevel::kError).data(),
                 message);
-  WriteLogBytes(line.data());
+  WriteLogLastWords(line.data());
 }
 
 void NameWorkerInLog(std::string_view id) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 namespace weightlift {
@@ -14,7 +15,7 @@ void StartJsonLog();
 bool HasJsonLog();
 
 // After StartJsonLog. `message` may be any bytes. The thread's LogSubject gives the other fields.
-void WriteJsonLog(LogLevel level, std::string_view message);
+std::string JsonLogLine(LogLevel level, std::string_view message);
 // Allocates nothing. `message` is short, and needs no escapes.
 void WriteJsonLastWords(const char* message);
 

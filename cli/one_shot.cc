@@ -9,8 +9,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "cli/console.h"
+#include "cli/host_setup.h"
 #include "cli/json_log.h"
 #include "cli/load_events.h"
+#include "cli/log_output.h"
 #include "cli/one_shot_attendant.h"
 #include "cli/one_shot_rejoin.h"
 #include "cli/one_shot_setup.h"
@@ -73,7 +75,9 @@ class OneShotHost {
   }
 
   absl::Status Open() {
-    WL_ASSIGN_OR_RETURN(monitor_, StartMonitor({.address = flags_.metrics, .log = Say}));
+    WL_ASSIGN_OR_RETURN(monitor_, StartMonitor({.address = flags_.metrics,
+                                                .log = Say,
+                                                .dropped_log_lines = DroppedLogLines}));
     if (monitor_ != nullptr) monitor_->SetReadiness(MonitorRole::kJob, "loading");
     WL_ASSIGN_OR_RETURN(role_, RoleFrom(flags_));
     NameWorkerInLog(role_.worker_id());
@@ -100,9 +104,7 @@ class OneShotHost {
                                                        .stall_timeout = flags_.stall_timeout,
                                                        .warn = Warn,
                                                        .monitor = monitor_.get()}));
-    if (!role_.listening->address.IsLoopback() && !role_.listening->IsGuarded()) {
-      Warn("--insecure: anyone on the network can pose as a host of this job");
-    }
+    WarnIfOpen(*role_.listening, "pose as a host of this job");
     Say(absl::StrCat("listening on ", role_.listening->address.ToString()));
     WL_ASSIGN_OR_RETURN(trace_, TraceFile::Open(flags_.trace));
     return absl::OkStatus();
@@ -197,6 +199,9 @@ class OneShotHost {
 
 }  // namespace
 
-int RunOneShotHost(const Flags& flags) { return OneShotHost(flags).Run(); }
+int RunOneShotHost(const Flags& flags) {
+  LogInBackground();
+  return OneShotHost(flags).Run();
+}
 
 }  // namespace weightlift

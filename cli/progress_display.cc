@@ -4,13 +4,13 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdio>
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "cli/console.h"
 #include "cli/json_log.h"
+#include "cli/log_output.h"
 #include "loader/base/machine.h"
 #include "loader/base/text.h"
 #include "monitor/log_subject.h"
@@ -86,10 +86,8 @@ void ProgressDisplay::ShowBytes(const v1::Model& model, absl::Time now) {
   const std::string line =
       absl::StrCat("[", std::string(filled, '#'), std::string(width - filled, '.'), "] ", text);
   // Whole lines, each drawn over the last, since mpirun holds back a line until it ends.
-  std::fputs(absl::StrCat(bar_is_last_line_ ? "\x1b[A" : "", "\r", line.substr(0, *columns_ - 1),
-                          "\x1b[K\n")
-                 .c_str(),
-             stderr);
+  WriteLogLine(absl::StrCat(bar_is_last_line_ ? "\x1b[A" : "", "\r", line.substr(0, *columns_ - 1),
+                            "\x1b[K\n"));
   bar_is_last_line_ = true;
 }
 

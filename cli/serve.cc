@@ -12,6 +12,7 @@
 #include "cli/console.h"
 #include "cli/host_setup.h"
 #include "cli/json_log.h"
+#include "cli/log_output.h"
 #include "cli/signals.h"
 #include "cli/station.h"
 #include "coordinator/requests.h"
@@ -56,10 +57,12 @@ absl::Status KeepVersionNumbers(Worker& worker, const std::string& socket) {
 }  // namespace
 
 absl::Status RunCoordinator(const Flags& flags) {
+  LogInBackground();
   WL_ASSIGN_OR_RETURN(const std::unique_ptr<Monitor> monitor,
                       StartMonitor({.address = flags.metrics,
                                     .role = MonitorRole::kCoordinator,
-                                    .log = Say}));
+                                    .log = Say,
+                                    .dropped_log_lines = DroppedLogLines}));
   WL_ASSIGN_OR_RETURN(Endpoint endpoint, ListeningEndpoint(flags.listen, flags.security));
   WarnIfOpen(endpoint, "load and unload, or pose as a worker");
   const Waker& waker = StartServing();
@@ -74,6 +77,7 @@ absl::Status RunCoordinator(const Flags& flags) {
 }
 
 absl::Status RunWorker(const Flags& flags) {
+  LogInBackground();
   WL_ASSIGN_OR_RETURN(Endpoint coordinator, DialingEndpoint(flags.coordinator, flags.security));
   const std::string id = flags.worker_id.empty() ? DefaultWorkerId(flags.socket) : flags.worker_id;
   WL_RETURN_IF_ERROR(CheckName("worker id", id));
@@ -81,7 +85,8 @@ absl::Status RunWorker(const Flags& flags) {
   WL_ASSIGN_OR_RETURN(const std::unique_ptr<Monitor> monitor,
                       StartMonitor({.address = flags.metrics,
                                     .role = MonitorRole::kWorker,
-                                    .log = Say}));
+                                    .log = Say,
+                                    .dropped_log_lines = DroppedLogLines}));
   Worker::Options options{.host = {.worker_id = id, .sharing = Sharing::kShareable},
                           .label = absl::StrCat("worker ", id, " on ", Printable(HostName()))};
   options.memory_limit = flags.memory_limit;

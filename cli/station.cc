@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "cli/child.h"
+#include "cli/log_output.h"
 #include "loader/any_storage/any_storage.h"
 #include "loader/base/parallel.h"
 #include "loader/base/status.h"
@@ -51,12 +52,14 @@ absl::StatusOr<int> Station::RunCommand(const std::vector<std::string>& command,
                                         const std::string& name, uint64_t version) {
   WL_ASSIGN_OR_RETURN(const SocketFolder folder, SocketFolder::Create());
   WL_ASSIGN_OR_RETURN(share_server, ShareServer::Start(*worker, {.path = folder.socket()}));
+  FlushLog();  // The command writes to the same stderr.
   return RunChild(command, WeightsVariables(folder, name, version));
 }
 
 void ExitSoonWhateverHappens(int exit_status) {
   std::thread([exit_status] {
     std::this_thread::sleep_for(std::chrono::seconds(3));
+    FlushLog();
     std::_Exit(exit_status);
   }).detach();
 }

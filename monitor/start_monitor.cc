@@ -25,7 +25,8 @@ Page ProbeAnswer(std::string_view why_not) {
 
 class HttpMonitor final : public Monitor {
  public:
-  explicit HttpMonitor(MonitorRole role) : role_(role) {}
+  explicit HttpMonitor(const MonitorOptions& options)
+      : role_(options.role), dropped_log_lines_(options.dropped_log_lines) {}
 
   absl::Status Listen(const MonitorOptions& options) {
     WL_ASSIGN_OR_RETURN(NetworkAddress address, NetworkAddress::Parse(options.address));
@@ -59,6 +60,10 @@ class HttpMonitor final : public Monitor {
       Exposition out;
       coordinator_.AddTo(out);
       worker_.AddTo(out, SteadyNow());
+      if (dropped_log_lines_) {
+        out.Counter("log_dropped_lines_total", "Lines of the log that stderr did not take.")
+            .Add(dropped_log_lines_());
+      }
       return {.type = "text/plain; version=0.0.4; charset=utf-8", .body = out.Text()};
     }
     const std::scoped_lock lock(mutex_);
@@ -80,6 +85,7 @@ class HttpMonitor final : public Monitor {
   }
 
   const MonitorRole role_;
+  const std::function<uint64_t()> dropped_log_lines_;
   WorkerMetrics worker_;
   CoordinatorMetrics coordinator_;
   mutable std::mutex mutex_;
@@ -92,7 +98,7 @@ class HttpMonitor final : public Monitor {
 
 absl::StatusOr<std::unique_ptr<Monitor>> StartMonitor(const MonitorOptions& options) {
   if (options.address.empty()) return nullptr;
-  auto monitor = std::make_unique<HttpMonitor>(options.role);
+  auto monitor = std::make_unique<HttpMonitor>(options);
   WL_RETURN_IF_ERROR(Annotate(monitor->Listen(options), "--metrics"));
   return monitor;
 }

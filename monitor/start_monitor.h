@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <string>
@@ -17,6 +18,8 @@ struct MonitorOptions {
   MonitorRole role = MonitorRole::kJob;
   // Told the address, once.
   std::function<void(std::string_view)> log;
+  // Asked at each scrape. May be empty.
+  std::function<uint64_t()> dropped_log_lines;
 };
 
 // Serves /metrics, /healthz and /readyz until the result is destroyed. Null if the address is
