@@ -72,13 +72,6 @@ def test_views_are_written_and_their_neighbours_are_not(save):
     assert torch.equal(actual, expected)
 
 
-def test_overlapping_tensors_are_written_in_the_order_of_their_keys(save):
-    memory = torch.zeros(6)
-    path = save({"a": torch.full((2,), 1.0), "z": torch.full((6,), 2.0)})
-    load_into({"z": memory, "a": memory[1:3]}, path)
-    assert memory.tolist() == [2, 1, 1, 2, 2, 2]
-
-
 def test_autograd_notices_the_write(state, save):
     net = Net()
     loss = net.head(torch.ones(6, requires_grad=True)).sum()
@@ -191,7 +184,7 @@ def test_a_later_failure_says_that_the_contents_are_undefined(state, save):
 def test_tied_weights_need_one_name_and_stay_tied(state, save, device, dropped):
     with torch.device(device):
         net = Net(tied=True)
-    state = without(state, *dropped)
+    state = without(state | {"head.weight": state["embed.weight"].clone()}, *dropped)
     assert load_into(net, save(state)) == ([], [])
     oracle = Net(tied=True)
     oracle.load_state_dict(state, strict=False)

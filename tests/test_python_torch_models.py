@@ -6,11 +6,13 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from bench import rig
 from tests.support.command import ROOT, run
-from tests.support.published import GPT2, download
+from tests.support.published import FLAN_T5, GPT2, download
 from tests.support.torch_ranks import Ranks
+from weightlift.torch import load_into
 
 pytestmark = pytest.mark.slow
 
@@ -75,6 +77,32 @@ def test_ranks_in_separate_network_namespaces_read_the_checkpoint_once(
         served = sum(read.size for read in hosts.store_reads())
     wanted = sum(parameter.nbytes for parameter in reference.parameters())
     assert 1 <= served / wanted < 1.05
+
+
+def test_flan_t5_is_refused_while_its_head_is_tied():
+    from transformers import AutoConfig, AutoModelForSeq2SeqLM
+
+    folder = download(FLAN_T5)
+    model = AutoModelForSeq2SeqLM.from_config(AutoConfig.from_pretrained(folder))
+    model.lm_head.weight = model.shared.weight
+    with pytest.raises(RuntimeError, match=r'"shared.weight" and "lm_head.weight": they are tied'):
+        load_into(model, folder)
+    model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.shared.weight))
+    load_into(model, folder)
+    expected = AutoModelForSeq2SeqLM.from_pretrained(folder).state_dict()
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", ["mamba", "esm", "wav2vec2"])
+def test_families_with_load_hooks(tmp_path, family):
+    from transformers import AutoConfig, AutoModel
+
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 40}
+    config = AutoConfig.for_model(family, pad_token_id=1, **sizes)
+    saved, model = AutoModel.from_config(config), AutoModel.from_config(config)
+    save_file(saved.state_dict(), tmp_path / "model.safetensors")
+    assert load_into(model, tmp_path) == ([], [])
+    torch.testing.assert_close(model.state_dict(), saved.state_dict(), rtol=0, atol=0)
 
 
 def test_the_training_example(tmp_path):

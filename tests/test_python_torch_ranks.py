@@ -76,6 +76,50 @@ def test_a_sharded_model_loads_and_trains(ranks, path, layout, device):
     ranks.run(load_and_train, path, layout, device)
 
 
+def load_with_both_tied_names(equal, different):
+    net = sharded("fsdp")
+    with pytest.raises(RuntimeError, match=r'"embed.weight" and "head.weight": they are tied'):
+        load_into(net, different, dist.group.WORLD)
+    assert all(parameter.is_meta for parameter in net.parameters())
+    load_into(net, equal, dist.group.WORLD)
+    assert_holds(net.state_dict(), equal)
+
+
+def test_tied_copies_that_differ_in_one_ranks_shard_are_refused_on_all(ranks, path, tmp_path):
+    state = load_file(path)
+    state["head.weight"] = state["embed.weight"].clone()
+    save_file(state, tmp_path / "equal")
+    state["head.weight"][9, 0] += 1
+    save_file(state, tmp_path / "different")
+    ranks.run(load_with_both_tied_names, tmp_path / "equal", tmp_path / "different")
+
+
+def load_through_hooks(path, renamed):
+    def rename(module, state, *_):
+        state["up.weight"] = state.pop("old")
+
+    def double(module, state, *_):
+        state["up.weight"] = 2 * state["up.weight"]
+
+    net = sharded("fsdp+tp")
+    net.register_load_state_dict_pre_hook(rename)
+    for _ in range(2):  # The second load finds a model that has been used.
+        assert load_into(net, renamed, dist.group.WORLD) == ([], [])
+        assert_holds(net.state_dict(), path)
+        net(torch.arange(13))
+    if dist.get_rank() == 2:
+        net.up.register_load_state_dict_pre_hook(double)
+    with pytest.raises(RuntimeError, match=r'the module "up" \(Linear\): a load hook uses'):
+        load_into(net, renamed, dist.group.WORLD)
+
+
+def test_the_hooks_of_a_sharded_model(ranks, path, tmp_path):
+    state = load_file(path)
+    state["old"] = state.pop("up.weight")
+    save_file(state, tmp_path / "renamed")
+    ranks.run(load_through_hooks, path, tmp_path / "renamed")
+
+
 def load_every_placement(path):
     mesh, state, expected, names = mesh_of(2, 2), {}, {}, {}
     plain = itertools.product([Replicate(), Shard(0), Shard(1)], repeat=2)

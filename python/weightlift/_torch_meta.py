@@ -4,13 +4,12 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-from weightlift import _engine, _fill, _frameworks
+from weightlift import _fill
 from weightlift._torch_targets import Match, Slot, local_box, quoted
-from weightlift._torch_tensors import is_dtensor, local, storage_key, view_key
+from weightlift._torch_tensors import is_dtensor, local, new_storage, storage_key, view_key
 
 Init = Callable[[str, torch.Tensor], torch.Tensor | None]
 
-HUGE_PAGE_BYTES = 2 << 20
 UNWRITTEN = 0xA5  # Every byte of a tensor that `init` is about to get.
 
 
@@ -59,19 +58,12 @@ class Materialiser:
                     slot.holder[slot.key] = new
 
     def _allocate_storage(self, views: dict[Hashable, torch.Tensor]) -> None:
-        shared, storage = len(views) > 1, self._storage(_bytes_of(views))
+        shared, storage = len(views) > 1, new_storage(_bytes_of(views), self._device)
         for key, view in views.items():
             like = view if shared or view.is_contiguous() else torch.empty_like(view)
             tensor = torch.empty(0, dtype=view.dtype, device=self._device)
             offset = view.storage_offset() if shared else 0
             self._memory[key] = tensor.set_(storage, offset, view.shape, like.stride())
-
-    def _storage(self, size: int) -> torch.UntypedStorage:
-        if self._device.type == "cpu" and size >= HUGE_PAGE_BYTES:
-            # torch's allocator gives small pages, which take several times as long to fault in.
-            [buffer] = _engine.allocate("cpu:0", [size], 64)
-            return _frameworks.to_torch(buffer, "U8", (size,)).untyped_storage()
-        return torch.empty(size, dtype=torch.uint8, device=self._device).untyped_storage()
 
     def _fill(self, slot: Slot, init: Init) -> bool:
         """Whether `init` gave it values."""

@@ -1,4 +1,4 @@
-"""Matches a module or state dict against a checkpoint. It changes nothing."""
+"""Matches a module or state dict against a checkpoint. It writes to no tensor."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 
-from weightlift import _frameworks
+from weightlift import _frameworks, _torch_hooks
 from weightlift._fill import Stored
+from weightlift._torch_hooks import Copy, Outcome
 from weightlift._torch_tensors import extent, is_dtensor, local, obstacle, storage_key, view_key
 
 Names = Mapping[str, str | None] | Callable[[str], str | None]
 
 # Activation checkpointing takes this out of the keys of a state dict.
 WRAPPED = "_checkpoint_wrapped_module."
+_NOT_OWNED = "it is not a parameter or buffer, nor a view of one"
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,16 +32,22 @@ class Slot:
 class Target:
     """A tensor, and the box of a stored one that it takes, in stored elements."""
 
+    key: str
     tensor: torch.Tensor
     source: str
     offsets: tuple[int, ...]
     shape: tuple[int, ...]
     dtype: str  # The tensor's, as safetensors spells it.
 
+    @property
+    def described(self) -> str:
+        return _described(self.key, self.source)
+
 
 @dataclass(frozen=True)
 class Match:
-    targets: list[Target]  # One for each set of tied tensors.
+    targets: list[Target]  # Tied tensors have one for each stored name.
+    constants: list[tuple[torch.Tensor, torch.Tensor]]  # Tensors, and the values that hooks give.
     slots: list[Slot]
     # Of the meta tensors that the checkpoint does not fill: those for `init`, and those to zero.
     unfilled: list[Slot]
@@ -56,32 +64,76 @@ def match(
     has_init: bool,
 ) -> Match:
     """Raises RuntimeError with everything that stands in the way."""
-    entries, slots, counters = _survey(whole)
+    if not isinstance(whole, Mapping | torch.nn.Module):
+        raise TypeError(f"expected a module or a state dict, not {type(whole).__name__}")
+    if isinstance(whole, Mapping) or not _torch_hooks.has_hooks(whole):
+        return _match(whole, stored, names, strict, has_init, hooked=False)
+    with _torch_hooks.restored_on_failure(whole):
+        return _match(whole, stored, names, strict, has_init, hooked=True)
+
+
+def refusal(whole: object, problems: Sequence[str]) -> RuntimeError:
+    title = f"Error(s) in loading {type(whole).__name__}:"
+    return RuntimeError("\n\t".join([title, *map(_printable, problems)]))
+
+
+def key_problems(missing: Sequence[str], unexpected: Sequence[str]) -> list[str]:
+    """What a strict load objects to."""
+    kinds = {"Missing": missing, "Unexpected": unexpected}
+    return [f"{kind} key(s) in the checkpoint: {quoted(k)}." for kind, k in kinds.items() if k]
+
+
+def _match(
+    whole: Any,
+    stored: Mapping[str, Stored],
+    names: Names | None,
+    strict: bool,
+    has_init: bool,
+    hooked: bool,
+) -> Match:
+    # First, since it makes FSDP2 put its shards back in place of gathered parameters.
+    entries = whole if isinstance(whole, Mapping) else whole.state_dict(keep_vars=True)
+    slots, counters = _survey(whole)
+    owned = {storage_key(slot.tensor) for slot in slots}
     wanted = {key: name for key in entries if (name := _stored_name(key, names)) is not None}
     sources = {key: name for key, name in wanted.items() if name in stored}
-    owned = {storage_key(slot.tensor) for slot in slots}
     views = {key: view_key(value) for key, value in entries.items() if torch.is_tensor(value)}
-    problems = []
-    targets: dict[Hashable, Target] = {}
-    for key, name in sources.items():
-        try:
-            if key not in views or storage_key(entries[key]) not in owned:
-                raise ValueError("it is not a parameter or buffer, nor a view of one")
-            # Of tied tensors that are all stored, the last wins, as in load_state_dict.
-            targets[views[key]] = _target(entries[key], name, stored[name])
-        except ValueError as error:
-            origin = "" if name == key else f' from "{name}"'
-            problems.append(f'Cannot load "{key}"{origin}: {error}.')
-
-    filled = {views[key] for key in sources if key in views}
-    covered = filled | {view_key(slot.tensor) for slot in counters}
-    missing = [key for key in wanted if key not in sources and views.get(key) not in covered]
+    problems = [
+        f"Cannot load {_described(key, name)}: {_NOT_OWNED}."
+        for key, name in sources.items()
+        if key not in views or storage_key(entries[key]) not in owned
+    ]
     taken = set(sources.values())
-    unexpected = [name for name in stored if name not in taken]
-    if strict and unexpected:
-        problems.insert(0, f"Unexpected key(s) in the checkpoint: {quoted(unexpected)}.")
-    if strict and missing:
-        problems.insert(0, f"Missing key(s) in the checkpoint: {quoted(missing)}.")
+    outcome = Outcome(
+        [Copy(key, entries[key], name) for key, name in sources.items() if key in views],
+        missing=[key for key in wanted if key not in sources],
+        unexpected=[name for name in stored if name not in taken],
+    )
+    if hooked:
+        # A stored name that no key takes may be one that a hook knows.
+        state = sources | {name: name for name in outcome.unexpected if name not in entries}
+        try:
+            rehearsed = _torch_hooks.rehearse(whole, state, stored, owned)
+        except _torch_hooks.HookError as error:
+            raise refusal(whole, [*problems, str(error)]) from error.__cause__
+        slots, counters = _survey(whole)  # A hook may have replaced a tensor.
+        left_out = set(views.values()) - {views.get(key) for key in wanted}
+        views = {slot.name: view_key(slot.tensor) for slot in slots} | views
+        outcome = _in_callers_terms(rehearsed, outcome, state, views, left_out)
+        problems += _misplaced(outcome, slots)
+
+    targets: dict[tuple[Hashable, str], Target] = {}
+    filled = {view_key(tensor) for tensor, _ in outcome.constants}
+    for key, tensor, name in outcome.copies:
+        filled.add(view := view_key(tensor) if hooked else views[key])
+        try:
+            targets.setdefault((view, name), _target(key, tensor, name, stored[name]))
+        except ValueError as error:
+            problems.append(f"Cannot load {_described(key, name)}: {error}.")
+    covered = filled | {view_key(slot.tensor) for slot in counters}
+    missing = [key for key in outcome.missing if views.get(key) not in covered]
+    if strict:
+        problems[:0] = key_problems(missing, outcome.unexpected)
 
     unfilled: dict[Hashable, Slot] = {}
     for slot in slots:
@@ -97,12 +149,53 @@ def match(
         left = quoted([slot.name for slot in unfilled.values()])
         problems.append(f"Meta tensor(s) that the checkpoint does not fill: {left}. Pass init=.")
     if problems:
-        title = f"Error(s) in loading {type(whole).__name__}:"
-        raise RuntimeError("\n\t".join([title, *map(_printable, problems)]))
-    zeroed = [s for s in counters if s.tensor.is_meta and view_key(s.tensor) not in filled]
+        raise refusal(whole, problems)
     return Match(
-        list(targets.values()), slots, list(unfilled.values()), zeroed, missing, unexpected
+        targets=list(targets.values()),
+        constants=outcome.constants,
+        slots=slots,
+        unfilled=list(unfilled.values()),
+        counters=[s for s in counters if s.tensor.is_meta and view_key(s.tensor) not in filled],
+        missing=missing,
+        unexpected=outcome.unexpected,
     )
+
+
+def _in_callers_terms(
+    rehearsed: Outcome,
+    plain: Outcome,
+    state: Mapping[str, str],
+    views: Mapping[str, Hashable],
+    left_out: set[Hashable],
+) -> Outcome:
+    """With the keys of `state_dict()` and the stored names, and without what `names` leaves out."""
+    missing = [key.replace(WRAPPED, "") for key in rehearsed.missing]
+    unexpected = [key.replace(WRAPPED, "") for key in rehearsed.unexpected]
+    return Outcome(
+        [copy for copy in rehearsed.copies if view_key(copy.tensor) not in left_out],
+        [key for key in dict.fromkeys(missing) if views.get(key) not in left_out],
+        [state.get(key, key) for key in dict.fromkeys(unexpected)]
+        + [name for name in plain.unexpected if state.get(name) != name],
+        [pair for pair in rehearsed.constants if view_key(pair[0]) not in left_out],
+    )
+
+
+def _misplaced(outcome: Outcome, slots: Sequence[Slot]) -> Iterator[str]:
+    """Objects to the hooks' copies whose effect would depend on when they are made."""
+    owners = {storage_key(slot.tensor): slot.name for slot in slots}
+    preset = {storage_key(tensor) for tensor, _ in outcome.constants}
+    for key, tensor, name in outcome.copies:
+        if (storage := storage_key(tensor)) not in owners:
+            why = "copies it into a tensor that is no parameter or buffer"
+        elif storage in preset:
+            why = f'also gives "{owners[storage]}" values of its own'
+        else:
+            continue
+        yield f"Cannot load {_described(key, name)}: a load hook {why}. {_torch_hooks.CURE}."
+
+
+def _described(key: str, source: str) -> str:
+    return f'"{key}"' if source == key else f'"{key}" from "{source}"'
 
 
 def _printable(text: str) -> str:
@@ -131,14 +224,10 @@ def local_box(tensor: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return offsets, shape
 
 
-def _survey(whole: Any) -> tuple[Mapping[str, Any], list[Slot], list[Slot]]:
-    """The state dict, every tensor's slot, and the slots that a checkpoint may leave out."""
+def _survey(whole: Any) -> tuple[list[Slot], list[Slot]]:
+    """Every tensor's slot, and the slots that a checkpoint may leave out."""
     if isinstance(whole, Mapping):
-        return whole, list(_slots("", whole)), []
-    if not isinstance(whole, torch.nn.Module):
-        raise TypeError(f"expected a module or a state dict, not {type(whole).__name__}")
-    # First, since it makes FSDP2 put its shards back in place of gathered parameters.
-    entries = whole.state_dict(keep_vars=True)
+        return list(_slots("", whole)), []
     slots: list[Slot] = []
     counters: list[Slot] = []
     for path, module in whole.named_modules():
@@ -149,7 +238,7 @@ def _survey(whole: Any) -> tuple[Mapping[str, Any], list[Slot], list[Slot]]:
         slots += [*_slots(prefix, module._parameters), *buffers, *plain]
         if isinstance(module, torch.nn.modules.batchnorm._NormBase):
             counters += [slot for slot in buffers if slot.key == "num_batches_tracked"]
-    return entries, slots, counters
+    return slots, counters
 
 
 def _slots(prefix: str, holder: Mapping[str, Any]) -> Iterator[Slot]:
@@ -164,7 +253,7 @@ def _stored_name(key: str, names: Names | None) -> str | None:
     return names.get(key, key) if isinstance(names, Mapping) else names(key)
 
 
-def _target(tensor: torch.Tensor, source: str, stored: Stored) -> Target:
+def _target(key: str, tensor: torch.Tensor, source: str, stored: Stored) -> Target:
     if reason := obstacle(tensor):
         raise ValueError(reason)
     dtype = _frameworks.cast_to(stored.dtype, tensor.dtype, _frameworks.torch_dtype)
@@ -187,4 +276,4 @@ def _target(tensor: torch.Tensor, source: str, stored: Stored) -> Target:
     if shape != stored.shape:  # One of torch's elements packs several of the last dimension.
         packed = stored.shape[-1] // shape[-1]
         offsets, sizes = (*offsets[:-1], offsets[-1] * packed), (*sizes[:-1], sizes[-1] * packed)
-    return Target(tensor, source, offsets, sizes, dtype)
+    return Target(key, tensor, source, offsets, sizes, dtype)

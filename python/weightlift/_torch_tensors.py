@@ -5,6 +5,10 @@ from collections.abc import Hashable
 
 import torch
 
+from weightlift import _engine, _frameworks
+
+HUGE_PAGE_BYTES = 2 << 20
+
 
 def is_dtensor(tensor: torch.Tensor) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # Slow to import, and often not needed.
@@ -35,6 +39,14 @@ def extent(tensor: torch.Tensor) -> int:
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     elements = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
     return int(elements * tensor.element_size())
+
+
+def new_storage(size: int, device: torch.device) -> torch.UntypedStorage:
+    if device.type == "cpu" and size >= HUGE_PAGE_BYTES:
+        # torch's allocator gives small pages, which take several times as long to fault in.
+        [buffer] = _engine.allocate("cpu:0", [size], 64)
+        return _frameworks.to_torch(buffer, "U8", (size,)).untyped_storage()
+    return torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
 
 
 def storage_key(tensor: torch.Tensor) -> Hashable:

@@ -19,6 +19,7 @@ from weightlift import (
 from weightlift._arguments import Reading
 from weightlift._torch_meta import Init
 from weightlift._torch_targets import Names
+from weightlift._torch_writes import Pass
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -37,7 +38,8 @@ class _Keys(NamedTuple):
 class Loaded(_Keys):
     """The pair that `load_state_dict` returns, with the load's report beside it."""
 
-    # Usually one. Each kind of device takes a pass over its own tensors, GPUs first.
+    # Usually one. Each kind of device takes a pass over its own tensors, GPUs first. Those that
+    # read tied tensors to compare them are listed last.
     reports: list[dict[str, Any]]
 
     @property
@@ -70,6 +72,10 @@ def load_into(
     checked first, and a RuntimeError lists all that does not fit, with nothing changed. An error
     after that point says that the contents are undefined.
 
+    Tied tensors that are stored under several names must have the same values there. A module's
+    load hooks may rename, drop and add entries as in `load_state_dict`; one that needs the values
+    of a tensor is refused.
+
     Args:
         group: All its ranks make this call and load as one job, which reads shared storage once.
             An error on one is raised on all. With None this process loads alone and waits for
@@ -96,29 +102,42 @@ def load_into(
         scan.check_whole(match.missing)
         return match, _torch_meta.Materialiser(match, device)
 
-    def prepare() -> list[_torch_writes.Pass]:
+    def prepare() -> list[Pass]:
         meta.allocate(init)
-        writes.add(match.targets, meta.memory_of)
+        writes.add(match, meta.memory_of)
         writes.wait_for_streams()
         return writes.passes
+
+    def run(ahead: bool) -> list[dict[str, Any]]:
+        chosen = [one for one in passes if one.ahead == ahead]
+        chosen.sort(key=lambda one: (one.kind == "cpu", one.turn))
+        return [
+            report for one in chosen for report in _fill.fill(ranks, scan, *writes.of_pass(one))
+        ]
+
+    def compare() -> None:
+        if conflicts := writes.conflicts():
+            raise _torch_targets.refusal(module_or_state_dict, conflicts)
 
     def finish() -> None:
         writes.finish()
         meta.install()
         if isinstance(module_or_state_dict, torch.nn.Module):
-            _run_post_hooks(module_or_state_dict, result)
+            _run_post_hooks(module_or_state_dict, result, set())
+            if strict and (problems := _torch_targets.key_problems(*result)):  # A hook's own.
+                raise _torch_targets.refusal(module_or_state_dict, problems)
 
     with torch.no_grad(), _interrupts.deferred(ranks.size):
         scan = _fill.scan(ranks, source)
         match, meta = _group.agree(ranks, validate)
         # A step of its own, since `init` may communicate.
-        passes = {tuple(one) for own in _group.share(ranks, prepare) for one in own}
+        passes = {Pass(*one) for own in _group.share(ranks, prepare) for one in own}
+        if compared := run(ahead=True):
+            _group.agree(ranks, compare)
         writes.mark_changed()  # Now, so that a failed load counts as a change too.
         result = Loaded(match.missing, match.unexpected)
-        result.reports = []
         with _undefined_on_failure():
-            for kind, turn in sorted(passes, key=lambda one: (one[0] == "cpu", one[1])):
-                result.reports += _fill.fill(ranks, scan, *writes.of_pass(kind, turn))
+            result.reports = run(ahead=False) + compared
             _group.agree(ranks, finish)
     _fill.warn(ranks, result.reports)
     return result
@@ -135,10 +154,15 @@ def to_dtensors(attachment: "Attachment", device_mesh: "DeviceMesh") -> "dict[st
     return _torch_attached.to_dtensors(attachment, device_mesh)
 
 
-def _run_post_hooks(module: torch.nn.Module, result: Loaded) -> None:
-    """In the order of `load_state_dict`. It is how FSDP2 learns of a parameter's new storage."""
+def _run_post_hooks(module: torch.nn.Module, result: Loaded, done: set[int]) -> None:
+    """In the order of `load_state_dict`. It is how FSDP2 learns of a parameter's new storage.
+
+    Those of a shared module run once, since it is not loaded afresh in between.
+    """
+    done.add(id(module))
     for child in module.children():
-        _run_post_hooks(child, result)
+        if id(child) not in done:
+            _run_post_hooks(child, result, done)
     for hook in module._load_state_dict_post_hooks.values():
         hook(module, result)
 
