@@ -2,6 +2,7 @@
 
 #include <xxhash.h>
 
+#include <optional>
 #include <utility>
 
 #include "absl/log/check.h"
@@ -11,10 +12,37 @@
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/plan/spec.h"
+#include "mpi/launcher.h"
 #include "weightlift/internal/group.pb.h"
 
 namespace weightlift {
 namespace {
+
+// A mesh axis that the layout divides tensors over. Empty if every device gets them all.
+std::string ShardedAxis(const v1::LoadSpec& spec) {
+  for (const v1::Rule& rule : spec.rules().rules()) {
+    if (!rule.split().empty()) return rule.split(0).axes(0);
+    if (!rule.place().empty()) return rule.place(0).axis();
+  }
+  return spec.preset() == "replicate" ? "" : spec.preset();
+}
+
+// Tasks that have not found each other would all be host 0 of 1, and take the same shards.
+absl::Status CheckLoneLoad(const Group& group, const Assignment& own) {
+  const std::string axis = ShardedAxis(own.spec);
+  if (group.size() > 1 || axis.empty() || !own.spec.mesh().empty()) return absl::OkStatus();
+  const std::optional<LaunchedTask> task = FindUnjoinedTask(group.library() != nullptr);
+  if (!task.has_value()) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      "this is ", task->ToString(),
+      ", but it has joined no other task, and would take the shards of host 0 of 1. Form a job: "
+      "give each task --coordinator HOST:PORT --hosts ",
+      task->tasks.has_value() ? absl::StrCat(*task->tasks) : "N", " --host-index $",
+      task->rank_variable,
+      ", or start them with Open MPI's mpirun or srun --mpi=pmix. If each task is to shard the "
+      "whole model over its own devices, say so with --mesh, such as --mesh ",
+      Printable(axis), "=", own.devices.size()));
+}
 
 // Fills in the spec, and all the devices that this rank could use.
 absl::Status Introduce(const Flags& flags, bool aloud, Assignment& own, internal::Hello& hello) {
@@ -77,6 +105,7 @@ absl::StatusOr<Assignment> RollCall(Group& group, const Flags& flags) {
   WL_ASSIGN_OR_RETURN(const std::vector<std::vector<int>> shares, DivideDevices(offers));
   own.devices = Pick(own.devices, shares[group.rank()]);
   own.name = first.name();
+  WL_RETURN_IF_ERROR(CheckLoneLoad(group, own));
   return own;
 }
 

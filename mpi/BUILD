@@ -10,11 +10,13 @@ cc_library(
     srcs = [
         "departure.cc",
         "group.cc",
+        "launcher.cc",
         "mpi_library.cc",
     ],
     hdrs = [
         "departure.h",
         "group.h",
+        "launcher.h",
         "mpi_library.h",
     ],
     deps = ["//loader/base"],

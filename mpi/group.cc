@@ -1,5 +1,7 @@
 #include "mpi/group.h"
 
+#include <dlfcn.h>
+
 #include <climits>
 #include <cstdlib>
 #include <list>
@@ -9,11 +11,11 @@
 #include <utility>
 
 #include "absl/log/check.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "loader/base/machine.h"
 #include "loader/base/status.h"
 #include "mpi/departure.h"
+#include "mpi/launcher.h"
 #include "mpi/mpi_library.h"
 
 namespace weightlift {
@@ -182,12 +184,6 @@ absl::StatusOr<std::unique_ptr<MpiGroup>> InitialiseMpi(const MpiLibrary& mpi) {
       "the MPI library allows no threads beside its own; use one that grants MPI_THREAD_FUNNELED");
 }
 
-// 0 if the variable is not a number.
-int NumberIn(const char* variable) {
-  int number = 0;
-  return absl::SimpleAtoi(EnvironmentVariable(variable), &number) ? number : 0;
-}
-
 // Open MPI spends over a second looking for networks, of which ranks on one machine need none.
 absl::StatusOr<std::unique_ptr<MpiGroup>> StartMpi(const MpiLibrary& mpi, bool one_machine) {
   constexpr const char* kPml = "OMPI_MCA_pml";
@@ -206,24 +202,43 @@ absl::StatusOr<std::unique_ptr<MpiGroup>> StartMpi(const MpiLibrary& mpi, bool o
   return group;
 }
 
+// Open MPI makes a process that cannot reach its launcher's server a job of its own, in silence.
+bool HasReachedPmixServer() {
+  void* const is_connected = dlsym(RTLD_DEFAULT, "PMIx_tool_is_connected");  // Of clients too.
+  return is_connected != nullptr && reinterpret_cast<bool (*)()>(is_connected)();
+}
+
+// All ranks call it, and get the same result.
+absl::Status CheckAgainstLauncher(Group& group, const LaunchedTask& task) {
+  std::string own;
+  if (task.rank != group.rank() || task.tasks.value_or(group.size()) != group.size()) {
+    own = absl::StrCat("the MPI library takes ", task.ToString(), " for rank ", group.rank(),
+                       " of ", group.size(), "; use a launcher that belongs to that library");
+  }
+  for (const std::string& mismatch : group.AllGather(own)) {
+    if (!mismatch.empty()) return absl::FailedPreconditionError(mismatch);
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Group>> JoinGroup() {
-  const int ranks = NumberIn("OMPI_COMM_WORLD_SIZE");
-  if (ranks > 1 || (ranks == 0 && !EnvironmentVariable("PMIX_RANK").empty())) {
-    WL_ASSIGN_OR_RETURN(const MpiLibrary mpi, LoadMpi());
-    const bool one_machine = ranks > 1 && ranks == NumberIn("OMPI_COMM_WORLD_LOCAL_SIZE");
-    WL_ASSIGN_OR_RETURN(auto group, StartMpi(mpi, one_machine));
-    if (ranks == 0 || group->size() == ranks) return group;
-    return absl::FailedPreconditionError(
-        absl::StrCat("mpirun started ", ranks, " ranks, but the MPI library sees ", group->size(),
-                     "; use the mpirun that belongs to that library"));
+  const std::optional<LaunchedTask> task = FindMpiTask();
+  if (!task.has_value()) return std::make_unique<SoleProcess>();
+  WL_ASSIGN_OR_RETURN(const MpiLibrary mpi, LoadMpi());
+  const bool under_mpirun = task->launcher == kMpirun;
+  const bool one_machine = under_mpirun && EnvironmentVariable("OMPI_COMM_WORLD_LOCAL_SIZE") ==
+                                               absl::StrCat(*task->tasks);
+  WL_ASSIGN_OR_RETURN(auto group, StartMpi(mpi, one_machine));
+  const absl::Status agreement = CheckAgainstLauncher(*group, *task);
+  if (group->size() > 1 || HasReachedPmixServer()) {
+    WL_RETURN_IF_ERROR(agreement);
+    return group;
   }
-  if (ranks == 0 && NumberIn("PMI_SIZE") > 1) {
-    return absl::FailedPreconditionError(
-        "this process was started by a launcher that speaks PMI, such as MPICH's; use Open MPI's "
-        "mpirun, or srun --mpi=pmix");
-  }
+  // Never destroyed: PMIx 5 crashes in MPI_Finalize if its server was absent.
+  [[maybe_unused]] static const Group* const abandoned = group.release();
+  if (under_mpirun) return agreement;
   return std::make_unique<SoleProcess>();
 }
 

@@ -44,8 +44,9 @@ class Group {
   virtual void Abort(int exit_status) = 0;
 };
 
-// Joins the MPI job that started this process, if one did. MPI is loaded only then. Refuses a
-// launcher whose ranks would each take themselves for the whole job.
+// Joins the MPI job that started this process, if one did and it may have other ranks. MPI is
+// loaded only then, and must agree with the launcher on rank and size. A task that MPI cannot join
+// to the others gets a group of one: see FindUnjoinedTask.
 absl::StatusOr<std::unique_ptr<Group>> JoinGroup();
 
 }  // namespace weightlift
