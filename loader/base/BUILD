@@ -33,12 +33,37 @@ cc_library(
 )
 
 cc_library(
+    name = "fork_lock",
+    srcs = ["fork_lock.cc"],
+    hdrs = ["fork_lock.h"],
+)
+
+cc_library(
+    name = "static_pattern",
+    hdrs = ["static_pattern.h"],
+    deps = [
+        ":fork_lock",
+        "@env//:re2",
+    ],
+)
+
+cc_library(
     name = "testing",
     testonly = True,
     hdrs = ["testing.h"],
     deps = [
         ":base",
         "@env//:gtest",
+    ],
+)
+
+cc_test(
+    name = "fork_lock_test",
+    size = "small",
+    srcs = ["fork_lock_test.cc"],
+    deps = [
+        ":fork_lock",
+        ":testing",
     ],
 )
 

@@ -1,0 +1,25 @@
+// Keeps process-wide locks and half-made singletons out of a forked child, which has none of the
+// threads that would finish with them.
+#pragma once
+
+namespace weightlift {
+
+// While any thread has one, fork() waits. Take it before a lock that the whole process shares, and
+// around a library call that takes such a lock. Hold it briefly, and never across a read or a
+// request. Any number of threads may have one, and they nest.
+class ForkLock {
+ public:
+  ForkLock() { Acquire(); }
+  ~ForkLock() { Release(); }
+  ForkLock(const ForkLock&) = delete;
+  ForkLock& operator=(const ForkLock&) = delete;
+
+  // For a hold that is not a scope. Both are called on one thread.
+  static void Acquire();
+  static void Release();
+
+  // Whether this process comes from a fork that gave up waiting, and so may have inherited a lock.
+  static bool WasOverrun();
+};
+
+}  // namespace weightlift
