@@ -31,6 +31,7 @@ cc_library(
         "manifest_wire.h",
         "shared_manifest.h",
     ],
+    implementation_deps = ["//loader/base:fork_lock"],
     visibility = ["//loader:users_of_pure_stages"],
     deps = [
         ":manifest",
@@ -66,6 +67,7 @@ cc_library(
         "place.h",
         "selection.h",
     ],
+    implementation_deps = ["//loader/base:static_pattern"],
     visibility = [
         "//loader/family:__pkg__",
         "//loader/remote/hub:__pkg__",

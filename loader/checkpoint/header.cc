@@ -1,9 +1,11 @@
 #include "loader/checkpoint/header.h"
 
+#include <pthread.h>
 #include <xxhash.h>
 
 #include <algorithm>
 #include <bit>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -20,6 +22,12 @@
 
 namespace weightlift {
 namespace {
+
+// Large headers are read one at a time. A forked child has none of the threads that were at it.
+constinit std::mutex large_header;
+[[gnu::constructor]] void FreeLargeHeaderInChildren() {
+  pthread_atfork(nullptr, nullptr, [] { std::construct_at(&large_header); });
+}
 
 static_assert(std::endian::native == std::endian::little);
 
@@ -156,7 +164,6 @@ absl::StatusOr<std::string> ReadText(const File& file, uint64_t offset, uint64_t
 
 absl::StatusOr<Header> ReadHeader(const File& file) {
   WL_ASSIGN_OR_RETURN(const uint64_t length, ReadJsonLength(file));
-  static std::mutex large_header;
   std::unique_lock turn(large_header, std::defer_lock);
   if (length > kBlockBytes) turn.lock();
 

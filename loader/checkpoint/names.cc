@@ -5,22 +5,24 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
+#include "loader/base/static_pattern.h"
 #include "re2/re2.h"
 
 namespace weightlift {
 namespace {
 
 // With (?s) and Latin-1, a dot matches any byte.
-constexpr LazyRE2 kWeights = {R"((?s)(.+)\.(?i:safetensors|safetensor|sft))", RE2::Latin1};
-constexpr LazyRE2 kIndex = {R"((?s)(.+)\.safetensors\.index(\.[^.]+)?\.json)", RE2::Latin1};
-constexpr LazyRE2 kCounted = {R"((?s)(.*?)[-_.]?(\d{1,9})[-_]of[-_](\d{1,9})(\..+)?)", RE2::Latin1};
-constexpr LazyRE2 kNumbered = {R"((?s)(.*?[^-_.\d])[-_.]?(\d{1,6}))", RE2::Latin1};
-constexpr LazyRE2 kRanked = {R"((?s)shard-(\d{1,9})-(.+))", RE2::Latin1};
-constexpr LazyRE2 kDotted = {R"((?s)(.+)\.([^.]*[^.\d][^.]*))", RE2::Latin1};
-constexpr LazyRE2 kUsualVariant = {
+constexpr StaticPattern kWeights = {R"((?s)(.+)\.(?i:safetensors|safetensor|sft))", RE2::Latin1};
+constexpr StaticPattern kIndex = {R"((?s)(.+)\.safetensors\.index(\.[^.]+)?\.json)", RE2::Latin1};
+constexpr StaticPattern kCounted = {R"((?s)(.*?)[-_.]?(\d{1,9})[-_]of[-_](\d{1,9})(\..+)?)",
+                                    RE2::Latin1};
+constexpr StaticPattern kNumbered = {R"((?s)(.*?[^-_.\d])[-_.]?(\d{1,6}))", RE2::Latin1};
+constexpr StaticPattern kRanked = {R"((?s)shard-(\d{1,9})-(.+))", RE2::Latin1};
+constexpr StaticPattern kDotted = {R"((?s)(.+)\.([^.]*[^.\d][^.]*))", RE2::Latin1};
+constexpr StaticPattern kUsualVariant = {
     R"((?s)(?i)(b?fp?|float|bfloat|int)\d+(_\w+)?|(non?[-_])?ema|\d+bit)", RE2::Latin1};
-constexpr LazyRE2 kPartNumber = {R"((?s)(.*?)(\d+)((?:[-_]of[-_]\d+.*)|\D*|\.[^.]+\.[^.]+))",
-                                 RE2::Latin1};
+constexpr StaticPattern kPartNumber = {R"((?s)(.*?)(\d+)((?:[-_]of[-_]\d+.*)|\D*|\.[^.]+\.[^.]+))",
+                                       RE2::Latin1};
 
 }  // namespace
 

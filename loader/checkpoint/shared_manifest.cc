@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/base/no_destructor.h"
+#include "loader/base/fork_lock.h"
 #include "loader/base/status.h"
 #include "loader/checkpoint/manifest_wire.h"
 
@@ -25,11 +26,13 @@ Offers& TheOffers() {
 
 OfferedManifest::OfferedManifest(std::shared_ptr<const Manifest> manifest)
     : manifest_(std::move(manifest)), encoded_(EncodeManifest(*manifest_)) {
+  const ForkLock no_fork;
   const std::scoped_lock lock(TheOffers().mutex);
   TheOffers().all.push_back(this);
 }
 
 OfferedManifest::~OfferedManifest() {
+  const ForkLock no_fork;
   const std::scoped_lock lock(TheOffers().mutex);
   std::erase(TheOffers().all, this);
 }
@@ -38,6 +41,7 @@ absl::StatusOr<std::shared_ptr<const Manifest>> SharedManifest(std::string_view 
   std::string buffer;
   WL_ASSIGN_OR_RETURN(encoded, PlainManifest(encoded, buffer));
   {
+    const ForkLock no_fork;
     const std::scoped_lock lock(TheOffers().mutex);
     for (const OfferedManifest* offer : TheOffers().all) {
       if (offer->encoded() == encoded) return offer->manifest();

@@ -38,6 +38,7 @@ cc_library(
         "apply.h",
         "rules.h",
     ],
+    implementation_deps = ["//loader/base:fork_lock"],
     deps = [
         ":sharding",
         "//proto:layout",

@@ -15,6 +15,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "loader/base/fork_lock.h"
 #include "loader/base/limits.h"
 #include "loader/base/status.h"
 #include "loader/checkpoint/messages.h"
@@ -172,6 +173,7 @@ absl::StatusOr<v1::Layout> ParseLayout(std::string_view json) {
   if (absl::StrContains(json.substr(0, 4), '\0')) {
     return absl::InvalidArgumentError("it looks like UTF-16 or UTF-32; save it as UTF-8");
   }
+  const ForkLock protobuf_reflection;
   simdjson::dom::parser parser;
   simdjson::dom::element root;
   const simdjson::error_code syntax = parser.parse(simdjson::padded_string(json)).get(root);
@@ -211,6 +213,7 @@ absl::Status CheckLayout(const v1::Layout& layout) {
 
 std::string FormatLayout(const v1::Layout& layout) {
   const auto compact = [](const google::protobuf::Message& message) {
+    const ForkLock protobuf_reflection;
     google::protobuf::json::PrintOptions options;
     options.preserve_proto_field_names = true;
     options.unquote_int64_if_possible = true;

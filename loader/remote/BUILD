@@ -51,6 +51,7 @@ cc_library(
         "range_check.h",
         "read_pacer.h",
     ],
+    implementation_deps = ["//loader/base:static_pattern"],
     visibility = ["//loader:users"],
     deps = [
         ":http",

@@ -93,19 +93,22 @@ class HttpPool {
  public:
   static HttpPool& Get() {
     static HttpPool* const pool = [] {
-      CHECK_EQ(curl_global_init(CURL_GLOBAL_DEFAULT), CURLE_OK);
-      SteadyNow();  // A child must not inherit its first call half done.
       auto* made = new HttpPool();
       pthread_atfork([] { Get().Pause(); }, [] { Get().Resume(); }, [] { Get().StartAfresh(); });
-      // Registered after OpenSSL's clean-up, and so run before it.
-      CHECK_EQ(std::atexit([] { Get().Stop(); }), 0);
       return made;
     }();
     return *pool;
   }
 
   void Start(std::shared_ptr<HttpTry> attempt, bool urgent) {
+    [[maybe_unused]] static const bool kHasCurl = [] {
+      CHECK_EQ(curl_global_init(CURL_GLOBAL_DEFAULT), CURLE_OK);
+      // Registered after OpenSSL's clean-up, and so run before it.
+      CHECK_EQ(std::atexit([] { Get().Stop(); }), 0);
+      return true;
+    }();
     const std::scoped_lock lock(mutex_);
+    if (state_->loops.empty()) state_->threads = std::clamp(UsableCores(), 1, kMaxThreads);
     Host& host = state_->hosts[attempt->origin];
     host.waiting.insert(urgent ? host.waiting.begin() : host.waiting.end(), std::move(attempt));
     Dispatch(host);
@@ -125,7 +128,7 @@ class HttpPool {
   };
 
   struct State {
-    const int threads = std::clamp(UsableCores(), 1, kMaxThreads);
+    int threads = 0;  // Chosen at the first request.
     std::vector<std::unique_ptr<CurlLoop>> loops;
     std::map<std::string, Host> hosts;
     // A parent's. Closing its connections here would end them there too.
@@ -218,6 +221,9 @@ class HttpPool {
   std::unique_ptr<State> state_ = std::make_unique<State>();
   bool stopped_ = false;
 };
+
+// Not at the first request, since a fork that is under way then would miss the pool's handlers.
+[[gnu::constructor]] void MakeHttpPool() { HttpPool::Get(); }
 
 }  // namespace
 

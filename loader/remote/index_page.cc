@@ -5,6 +5,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
+#include "loader/base/static_pattern.h"
 #include "loader/remote/url.h"
 #include "loader/storage/address.h"
 #include "re2/re2.h"
@@ -12,9 +13,9 @@
 namespace weightlift {
 namespace {
 
-constexpr LazyRE2 kLink = {R"re((?i)<a\s(?:[^>]*?\s)?href\s*=\s*(?:"([^"]*)"|'([^']*)'))re",
-                           RE2::Latin1};
-constexpr LazyRE2 kEscape = {"%([[:xdigit:]]{2})", RE2::Latin1};
+constexpr StaticPattern kLink = {R"re((?i)<a\s(?:[^>]*?\s)?href\s*=\s*(?:"([^"]*)"|'([^']*)'))re",
+                                 RE2::Latin1};
+constexpr StaticPattern kEscape = {"%([[:xdigit:]]{2})", RE2::Latin1};
 
 }  // namespace
 

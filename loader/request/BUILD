@@ -8,6 +8,7 @@ cc_library(
         "request.cc",
     ],
     hdrs = ["request.h"],
+    implementation_deps = ["//loader/base:fork_lock"],
     visibility = [
         "//bench/fleet:__pkg__",
         "//cli:__pkg__",

@@ -9,6 +9,7 @@
 
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
+#include "loader/base/fork_lock.h"
 #include "loader/base/limits.h"
 #include "loader/base/small_file.h"
 #include "loader/base/status.h"
@@ -101,6 +102,7 @@ std::string ForProto(std::string_view name) {
 }
 
 std::string ToJson(const google::protobuf::Message& message) {
+  const ForkLock protobuf_reflection;
   google::protobuf::json::PrintOptions options;
   options.preserve_proto_field_names = true;
   options.always_print_fields_with_no_presence = true;
@@ -110,6 +112,7 @@ std::string ToJson(const google::protobuf::Message& message) {
 }
 
 absl::Status ReadJson(std::string_view json, google::protobuf::Message& into) {
+  const ForkLock protobuf_reflection;
   return google::protobuf::json::JsonStringToMessage(json, &into);
 }
 

@@ -23,6 +23,10 @@ cc_library(
         "program_output.h",
         "renewing.h",
     ],
+    implementation_deps = [
+        "//loader/base:fork_lock",
+        "//loader/base:static_pattern",
+    ],
     deps = [
         "//loader/base",
         "//loader/checkpoint:manifest",

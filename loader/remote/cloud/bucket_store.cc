@@ -6,6 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "loader/base/static_pattern.h"
 #include "loader/base/status.h"
 #include "loader/checkpoint/messages.h"
 #include "re2/re2.h"
@@ -119,7 +120,8 @@ class BucketStore final : public ObjectStore {
 absl::StatusOr<BucketKey> ParseBucketAddress(std::string_view address) {
   BucketKey where = {.shown = Printable(address)};
   std::string_view key;
-  static const LazyRE2 form = {R"((?s)\w+://([[:alnum:]][\w.-]{0,254})(?:/(.*))?)", RE2::Latin1};
+  static const StaticPattern form = {R"((?s)\w+://([[:alnum:]][\w.-]{0,254})(?:/(.*))?)",
+                                     RE2::Latin1};
   if (!RE2::FullMatch(address, *form, &where.bucket, &key)) {
     return Refusal(where.shown, " does not name a bucket; write ",
                    Printable(address.substr(0, address.find(':'))), "://bucket/key");

@@ -10,6 +10,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "loader/base/fork_lock.h"
 
 namespace weightlift {
 
@@ -33,6 +34,7 @@ absl::StatusOr<std::string> SignJwt(std::string_view claims, std::string_view ke
   const std::string text =
       absl::StrCat(absl::WebSafeBase64Escape(header), ".", absl::WebSafeBase64Escape(claims));
 
+  const ForkLock openssl;
   const std::unique_ptr<BIO, decltype(&BIO_free)> pem(BIO_new_mem_buf(key.data(), key.size()),
                                                       BIO_free);
   // Without this, OpenSSL would ask on the terminal for the password of an encrypted key.
