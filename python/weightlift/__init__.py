@@ -5,10 +5,10 @@ fill sharded models. `attach`, `plan` and `Client` are for the service that keep
 No framework is imported until it is used.
 """
 
-import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from weightlift import _imports
 from weightlift._attach import Attachment, Box, ShardInfo, attach
 from weightlift._load import load, stream
 from weightlift._service import Client, plan
@@ -22,5 +22,5 @@ else:
 
     def __getattr__(name: str) -> ModuleType:
         if name in ("torch", "jax"):
-            return importlib.import_module(f"{__name__}.{name}")
+            return _imports.module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from weightlift import _imports
 
 if TYPE_CHECKING:
     import jax
@@ -72,8 +73,7 @@ def cast_to(stored: str, wanted: object, own_type: Callable[[str], object]) -> s
 @functools.cache
 def torch_dtype(dtype: str) -> torch.dtype:
     """ValueError if torch has no such type."""
-    import torch
-
+    torch = _imports.module("torch")
     found = getattr(torch, "float4_e2m1fn_x2" if dtype == "F4" else _TYPES[dtype].name, None)
     if found is None:
         raise ValueError(f"torch {torch.__version__} has no type for {dtype}")
@@ -92,13 +92,14 @@ def torch_shape(dtype: str, shape: Sequence[int]) -> tuple[int, ...]:
 @functools.cache
 def numpy_dtype(dtype: str) -> np.dtype[Any]:
     """ValueError if NumPy lacks the type, and ml_dtypes does not supply it."""
+    _imports.module("numpy")
     import numpy as np
 
     name, code, _ = _TYPES[dtype]
     if code in (INT, UINT, FLOAT, COMPLEX, BOOL):
         return np.dtype(name)
     try:
-        found: np.dtype[Any] = np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+        found: np.dtype[Any] = np.dtype(getattr(_imports.module("ml_dtypes"), name))
     except (ImportError, AttributeError):
         raise ValueError(f"NumPy has no type for {dtype}; install ml_dtypes 0.5 or later") from None
     return found
@@ -106,8 +107,7 @@ def numpy_dtype(dtype: str) -> np.dtype[Any]:
 
 def jax_dtype(dtype: str) -> np.dtype[Any]:
     """ValueError if JAX has no such type, or would narrow it."""
-    import jax
-
+    jax = _imports.module("jax")
     if not hasattr(jax.numpy, _TYPES[dtype].name):
         raise ValueError(f"JAX {jax.__version__} has no type for {dtype}")
     found = numpy_dtype(dtype)
@@ -176,6 +176,7 @@ def to_jax(
 
 def jax_device(name: str) -> jax.Device:
     """This process's "cpu:N" or "cuda:N". ValueError if JAX has no such device."""
+    _imports.module("jax")
     import jax
 
     kind, number = name.split(":")
