@@ -42,8 +42,8 @@ cc_library(
     ],
 )
 
-# The interpreter supplies Python's symbols. All of ours but the entry point are hidden, so that
-# none meets a namesake in torch or grpcio.
+# The interpreter supplies Python's symbols. Ours are hidden, so that none meets a namesake in
+# torch or grpcio, but for the entry point and those of static_guards.cc.
 cc_binary(
     name = "_engine.abi3.so",
     srcs = [
@@ -56,6 +56,7 @@ cc_binary(
         "engine/glue.cc",
         "engine/glue.h",
         "engine/module.cc",
+        "engine/static_guards.cc",
     ],
     additional_linker_inputs = ["engine/exports.lds"],
     linkopts = ["-Wl,--version-script=$(location engine/exports.lds)"],
@@ -64,10 +65,12 @@ cc_binary(
         ":fill_job",
         ":local_load",
         "//coordinator",
+        "//loader/base:fork_lock",
         "//loader/request",
         "//rpc:client",
         "//worker/client",
         "@env//:python_headers",
+        "@env//:re2",
         "@headers//:dlpack",
     ],
 )

@@ -1,4 +1,4 @@
 {
-  global: PyInit__engine;
+  global: PyInit__engine; __cxa_guard_*;
   local: *;
 };

@@ -25,6 +25,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "loader/base/fork_lock.h"
 #include "python/engine/memory.h"
 
 namespace weightlift {
@@ -74,6 +75,11 @@ PyObject* TupleOf(const Items&... items) {
 template <auto Function, typename... Arguments>
 PyObject* Guarded(Arguments... arguments) {
   try {
+    if (ForkLock::WasOverrun()) {
+      return RaiseStatus(
+          absl::FailedPreconditionError("this process was forked while another thread was stuck in "
+                                        "weightlift; spawn it instead"));
+    }
     return Function(arguments...);
   } catch (const std::bad_alloc&) {
     return PyErr_NoMemory();

@@ -2,6 +2,7 @@
 #include "absl/log/globals.h"
 #include "loader/base/machine.h"
 #include "python/engine/glue.h"
+#include "re2/re2.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming): Python looks for this name.
 PyMODINIT_FUNC PyInit__engine() {
@@ -9,6 +10,8 @@ PyMODINIT_FUNC PyInit__engine() {
   if (weightlift::EnvironmentVariable("GRPC_VERBOSITY").empty()) {
     absl::SetMinLogLevel(absl::LogSeverityAtLeast::kFatal);
   }
+  // The first pattern makes a singleton of RE2's, which a fork must not find half made.
+  const RE2 first("");
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "weightlift._engine",
                                    "The C++ engine under the weightlift package.", -1};
   PyObject* module = PyModule_Create(&definition);
