@@ -10,6 +10,7 @@
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "loader/base/parallel.h"
+#include "loader/base/static_pattern.h"
 #include "loader/base/status.h"
 #include "loader/base/text.h"
 #include "loader/base/units.h"
@@ -27,7 +28,7 @@ constexpr uint64_t kMaxPageBytes = 16 * kMiB;
 constexpr int kProbeThreads = 8;
 // Enough for most pages, which would else cost their connection, and for most configs.
 constexpr uint64_t kPeekBytes = 64 * kKiB;
-constexpr LazyRE2 kConfiguredName = {R"re("transformers_weights"\s*:\s*"([^"/\\]+))re"};
+constexpr StaticPattern kConfiguredName = {R"re("transformers_weights"\s*:\s*"([^"/\\]+))re"};
 
 // What a folder with no index page is asked for, the likeliest first.
 std::vector<std::string> UsualNames() {
