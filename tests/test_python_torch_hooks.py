@@ -10,6 +10,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.nn.utils import parametrizations
 
 from tests.support.torch_module import Net, assert_equal, on_meta, random_state, save_in, without
+from weightlift._fill import Stored
+from weightlift._torch_targets import match
 from weightlift.torch import load_into
 
 
@@ -112,6 +114,15 @@ SUPPORTED = {
 @pytest.mark.parametrize("case", SUPPORTED)
 def test_hooks_that_only_move_entries_have_their_effect(tmp_path, case, device):
     assert_as_load_state_dict(*SUPPORTED[case], tmp_path, device=device)
+
+
+@pytest.mark.parametrize(
+    ("case", "unproven"), [("rename", []), ("default", ["part.b"]), ("grow", ["part.b"])]
+)
+def test_what_a_hook_makes_up_does_not_prove_a_checkpoint_whole(case, unproven):
+    make, state = SUPPORTED[case]
+    tensors = {name: Stored("F32", tuple(value.shape)) for name, value in state.items()}
+    assert match(make(), tensors, None, True, False).unproven == unproven
 
 
 def test_hooks_decide_what_is_missing_and_unexpected(tmp_path):

@@ -54,6 +54,9 @@ class Match:
     counters: list[Slot]
     missing: list[str]
     unexpected: list[str]
+    # The keys whose own shape no stored tensor matches: the missing ones, and those that a hook
+    # has excused, given a default or resized.
+    unproven: list[str]
 
 
 def match(
@@ -150,6 +153,7 @@ def _match(
         problems.append(f"Meta tensor(s) that the checkpoint does not fill: {left}. Pass init=.")
     if problems:
         raise refusal(whole, problems)
+    proven = {view for view, _ in targets} | {view_key(slot.tensor) for slot in counters}
     return Match(
         targets=list(targets.values()),
         constants=outcome.constants,
@@ -158,6 +162,7 @@ def _match(
         counters=[s for s in counters if s.tensor.is_meta and view_key(s.tensor) not in filled],
         missing=missing,
         unexpected=outcome.unexpected,
+        unproven=[key for key in wanted if views.get(key) not in proven],
     )
 
 

@@ -99,7 +99,7 @@ def load_into(
         match = _torch_targets.match(
             module_or_state_dict, scan.tensors, names, strict, init is not None
         )
-        scan.check_whole(match.missing)
+        scan.check_whole(match.unproven)
         return match, _torch_meta.Materialiser(match, device)
 
     def prepare() -> list[Pass]:
