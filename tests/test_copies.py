@@ -1,7 +1,9 @@
 """Hosts that each have a copy of the checkpoint."""
 
+import mmap
 import re
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -51,6 +53,16 @@ def test_only_copies_are_hashed_and_only_once(large_file, tmp_path, env):
         return (sum(map(int, counts)) + MIB) // size
 
     assert [files_read(path) for path in (large_file, copy, copy)] == [1, 3, 1]
+
+
+def test_a_copy_in_memory_that_is_changed_through_a_mapping(model, env):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
+        copy = shutil.copytree(model, Path(memory) / "copy")
+        job = mpirun(load_command(model), load_command(copy))
+        run(job, env).succeeded()
+        with files_of(copy)[0].open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapping:
+            mapping[50_000] ^= 1
+        run(job, env).refused("other content")
 
 
 def test_a_cache_that_is_damaged_or_cannot_be_written_does_no_harm(model, tmp_path, env):

@@ -55,20 +55,18 @@ def test_a_single_file_beside_shards(load_from_store, model):
     assert_shards(load_from_store(model).report(), single)
 
 
-@pytest.mark.parametrize("name", ["tuned.safetensors", "tuned/model.safetensors"])
+@pytest.mark.parametrize(
+    "name", ["tuned.safetensors", "tuned/model.safetensors", "V1.5/model.safetensors"]
+)
 def test_the_config_may_name_any_file(name, load_from_store, model):
     named = write_file(model / name, SMALL_MODEL, seed=1)
     write_config(model, {"transformers_weights": name})
     assert_shards(load_from_store(model).report(), named)
 
 
-def test_the_config_is_not_fetched_where_there_is_no_choice(nginx, model):
-    (write_config(model, LLAMA) / "LICENSE").write_text("free")
-    address = nginx.serve(model)
-    assert_shards(load(address).report(), model)
-    requests = str(nginx.requests(address))
-    assert INDEX in requests
-    assert "config.json" not in requests
+def test_weights_that_the_config_names_must_be_there(load_from_store, model):
+    write_config(model, {"transformers_weights": "converted.safetensors"})
+    load_from_store(model).refused("converted.safetensors", "missing")
 
 
 def save_by_rows(folder, tensors, ranks=4):

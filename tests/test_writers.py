@@ -1,6 +1,7 @@
 """Loads of a file that another program has open for writing."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import shutil
@@ -13,7 +14,7 @@ import pytest
 
 import weightlift
 from tests.support.checkpoints import MIB, Tensor, write_file, write_sparse
-from tests.support.command import load, load_command, started
+from tests.support.command import load, load_command, run, started
 from tests.support.oracle import assert_shards
 from tests.support.python_package import contents, stored_bytes
 from weightlift import _engine, _fill, _group
@@ -22,8 +23,40 @@ from weightlift import _engine, _fill, _group
 NO_LEASES = ["setpriv", "--bounding-set=-lease"]
 
 
-@pytest.fixture(params=["disk", "tmpfs"])
+@contextlib.contextmanager
+def overlay(parent):
+    lower, upper, work, merged = (parent / name for name in ("lower", "upper", "work", "merged"))
+    for layer in lower, upper, work, merged:
+        layer.mkdir()
+    layers = f"lowerdir={lower},upperdir={upper},workdir={work}"
+    if os.geteuid() != 0 or run(["mount", "-t", "overlay", "-o", layers, "none", merged]).status:
+        pytest.skip("this needs the right to mount an overlay")
+    try:
+        yield merged
+    finally:
+        run(["umount", "--lazy", merged]).succeeded()
+
+
+@contextlib.contextmanager
+def mapped_with_no_descriptor(file):
+    """Python's mmap would keep one."""
+    libc = ctypes.CDLL(None)
+    libc.mmap.restype, size = ctypes.c_void_p, ctypes.c_size_t(file.stat().st_size)
+    with file.open("r+b") as opened:
+        rights = mmap.PROT_READ | mmap.PROT_WRITE
+        address = libc.mmap(None, size, rights, mmap.MAP_SHARED, opened.fileno(), ctypes.c_long(0))
+    try:
+        yield
+    finally:
+        assert libc.munmap(ctypes.c_void_p(address), size) == 0
+
+
+@pytest.fixture(params=["disk", "tmpfs", "overlay"])
 def folder(request, tmp_path):
+    if request.param == "overlay":
+        with overlay(tmp_path) as merged:
+            yield merged
+        return
     with tempfile.TemporaryDirectory(dir=tmp_path if request.param == "disk" else "/dev/shm") as at:
         yield Path(at)
 
@@ -40,9 +73,7 @@ def test_a_file_that_is_only_open_for_writing_or_privately_mapped_loads(file):
 
 
 def test_a_file_that_is_mapped_for_writing_does_not(file):
-    with file.open("r+b") as opened:
-        mapping = mmap.mmap(opened.fileno(), 0)
-    with mapping:
+    with mapped_with_no_descriptor(file):
         load(file).failed(file.name, "mapped for writing")
         for call in weightlift.load, weightlift.stream:
             with pytest.raises(OSError, match="mapped for writing"):
@@ -61,8 +92,9 @@ def test_a_mapping_that_comes_in_mid_load_fails_it(file, gate):
 
 
 @pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("setpriv"), reason="this needs root")
-def test_a_store_to_a_dirty_page_is_noticed_without_a_lease(tmp_path, gate):
-    file = write_file(tmp_path / "w.safetensors", [Tensor("w", "U8", (MIB,))])
+def test_a_store_to_a_dirty_page_is_noticed_without_a_lease(file, gate):
+    if file.is_relative_to("/dev/shm"):
+        pytest.skip("on tmpfs, a store to a dirty page leaves no trace")
     os.chown(file, 65534, 65534)
     assert_shards(load(file, under=NO_LEASES).report(), file)
     with file.open("r+b") as opened, mmap.mmap(opened.fileno(), 0) as mapping:
@@ -95,14 +127,16 @@ def test_a_load_that_starts_within_one_long_write(folder):
     assert loaded > 0
 
 
-def test_writers_that_come_and_go_neither_kill_a_load_nor_fail_it(tmp_path):
+def test_writers_that_come_and_go_neither_kill_a_load_nor_fail_it(folder):
     """Some meet the lease, which sends its holder a signal."""
-    file = write_file(tmp_path / "w.safetensors", [Tensor("w", "U8", (8,))])
+    file = write_file(folder / "w.safetensors", [Tensor(f"w{i}", "U8", (8,)) for i in range(8)])
     opener = 'echo; while :; do : >> "$0"; done'
     with started(["sh", "-c", opener, file]) as process:
         process.popen.stdout.readline()
-        for _ in range(100):
+        for _ in range(30):
             assert contents(weightlift.load(file, framework="numpy")) == stored_bytes(file)
+            streamed = dict(weightlift.stream(file, framework="numpy", prefetch=8))
+            assert contents(streamed) == stored_bytes(file)
 
 
 @pytest.mark.parametrize("how", ["in place", "by a shorter file"])

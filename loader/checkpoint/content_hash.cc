@@ -50,8 +50,10 @@ absl::StatusOr<std::vector<uint64_t>> HashContents(std::span<const File* const> 
   const HashCache cache;
   std::vector<uint64_t> hashes(files.size());
   std::vector<size_t> unknown;
-  // Without a stamp, an identity may outlast a change.
-  const auto memorable = [](const File& file) { return !file.stamp().empty(); };
+  // Without a stamp that every write moves, an identity may outlast a change.
+  const auto memorable = [](const File& file) {
+    return !file.stamp().empty() && !file.in_memory();
+  };
   for (size_t i = 0; i < files.size(); ++i) {
     const std::optional<uint64_t> known =
         memorable(*files[i]) ? cache.Find(files[i]->identity()) : std::nullopt;

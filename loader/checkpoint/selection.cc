@@ -6,8 +6,10 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "absl/log/check.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "loader/base/parallel.h"
 #include "loader/base/status.h"
 #include "loader/checkpoint/config.h"
 #include "loader/checkpoint/json.h"
@@ -102,12 +104,17 @@ class Selector {
   }
 
   absl::Status TakeFolder() {
-    absl::Status by_names = TakeByNames();
-    if (!IsListed("config.json") || (!by_names.ok() && !IsRefusal(by_names))) return by_names;
-    // At an address the config costs round trips, so there it is read only if there is a choice.
-    if (by_names.ok() && IsAddress(place_.folder) && !MayHoldOtherWeights()) return by_names;
-    WL_ASSIGN_OR_RETURN(const std::optional<std::string> configured,
-                        ConfiguredWeights(storage_, place_.folder));
+    if (!IsListed("config.json")) return TakeByNames();
+    // At an address, the config is fetched while the index is.
+    absl::Status by_names;
+    absl::StatusOr<std::optional<std::string>> read;
+    CHECK_OK(ParallelFor(2, IsAddress(place_.folder) ? 2 : 1, [&](size_t job) {
+      if (job == 0) by_names = TakeByNames();
+      if (job == 1) read = ConfiguredWeights(storage_, place_.folder);
+      return absl::OkStatus();
+    }));
+    if (!by_names.ok() && !IsRefusal(by_names)) return by_names;
+    WL_ASSIGN_OR_RETURN(const std::optional<std::string> configured, std::move(read));
     if (!configured) return by_names;
     if (!variant_.empty()) {
       const std::optional<WeightsName> name = ParseWeightsName(*configured, variant_);
@@ -121,20 +128,6 @@ class Selector {
     }
     selection_ = {.folder = place_.folder};
     return TakeNamedFile(*configured);
-  }
-
-  // Besides those that were taken.
-  bool MayHoldOtherWeights() const {
-    const absl::flat_hash_set<std::string> taken(selection_.files.begin(), selection_.files.end());
-    const auto is_other = [&](const WeightsName& name) {
-      return !taken.contains(name.name) &&
-             !(selection_.index && selection_.index->path == JoinPath(place_.folder, name.name));
-    };
-    // Listings do not tell folders from files. LICENSE is no folder.
-    const auto is_folder = [](const std::string& name) {
-      return !absl::StrContains(name, '.') && std::ranges::any_of(name, absl::ascii_islower);
-    };
-    return std::ranges::any_of(names_, is_other) || std::ranges::any_of(place_.listing, is_folder);
   }
 
   absl::Status TakeByNames() {

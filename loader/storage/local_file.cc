@@ -70,7 +70,9 @@ absl::Status LocalFile::Settle() {
   const Writers writers = WritersOf(fd_.get(), medium_);
   if (writers == Writers::kNone) {
     watch_mappings_ = medium_ == Medium::kMemory;
-    return absl::OkStatus();
+    // A mapping holds only the file beneath an overlay, so once its descriptor is closed no lease
+    // tells.
+    return IsOnOverlay(fd_.get()) ? CheckNotMapped() : absl::OkStatus();
   }
   // Nothing tells whether such a writer is done, or has only paused.
   if (writers == Writers::kSome) WL_RETURN_IF_ERROR(CheckNotMapped());
@@ -170,8 +172,9 @@ void LocalFile::GiveUpDirect(int error, Fallbacks& fallbacks) const {
 }
 
 absl::Status LocalFile::CheckUnchanged() const {
-  if (watch_mappings_ && WritersOf(fd_.get(), medium_) == Writers::kSome) {
-    WL_RETURN_IF_ERROR(CheckNotMapped());
+  if (watch_mappings_) {
+    const std::scoped_lock lock(lease_mutex_);
+    if (WritersOf(fd_.get(), medium_) == Writers::kSome) WL_RETURN_IF_ERROR(CheckNotMapped());
   }
   if (medium_ == Medium::kNetwork) {
     // Else fstat may give times that this machine has cached for up to a minute.

@@ -31,6 +31,7 @@ class LocalFile final : public File {
   uint64_t size() const override { return opened_.st_size; }
   const std::string& identity() const override { return identity_; }
   std::string stamp() const override;
+  bool in_memory() const override { return medium_ == Medium::kMemory; }
   // FUSE mostly leads to a network.
   bool shared() const override { return medium_ == Medium::kNetwork || medium_ == Medium::kFuse; }
   double CachedShare() const override;
@@ -57,6 +58,7 @@ class LocalFile final : public File {
   std::string identity_;
   // Whether CheckUnchanged must itself look for a new mapping.
   bool watch_mappings_ = false;
+  mutable std::mutex lease_mutex_;
 
   // Set up on first use, since a scan needs neither.
   mutable std::once_flag probe_once_;

@@ -35,4 +35,9 @@ Medium MediumOf(int fd) {
   }
 }
 
+bool IsOnOverlay(int fd) {
+  struct statfs system{};
+  return fstatfs(fd, &system) == 0 && system.f_type == OVERLAYFS_SUPER_MAGIC;
+}
+
 }  // namespace weightlift

@@ -10,4 +10,7 @@ enum class Medium : uint8_t { kDisk, kMemory, kNetwork, kFuse };
 // Of an open file.
 Medium MediumOf(int fd);
 
+// Whether the file is seen through overlayfs, as in a container's root.
+bool IsOnOverlay(int fd);
+
 }  // namespace weightlift

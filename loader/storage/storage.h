@@ -46,6 +46,9 @@ class File {
   // Changes whenever the file at this path does, on any machine that sees it. Empty if unknown.
   virtual std::string stamp() const { return ""; }
 
+  // Whether it lies on tmpfs, where a store through a mapping may leave its stamp as it was.
+  virtual bool in_memory() const { return false; }
+
   // Whether it lies on storage that other machines use too, so that their reads add up there.
   virtual bool shared() const { return false; }
 

@@ -68,7 +68,7 @@ void AwaitWriters(int fd, const struct stat& file, Medium medium, Writers writer
   if (medium == Medium::kDisk || medium == Medium::kMemory) lseek(fd, 0, SEEK_DATA);
   // Pages that are written back become clean. The second way costs nothing if all are, but does not
   // reach through an overlay.
-  if (writers == Writers::kSome) {
+  if (writers == Writers::kSome || IsOnOverlay(fd)) {
     fdatasync(fd);
   } else {
     sync_file_range(

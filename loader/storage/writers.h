@@ -20,7 +20,8 @@ enum class Writers : uint8_t {
   kUnknown,
 };
 
-// `fd` is open for reading only.
+// `fd` is open for reading only. One thread at a time may ask about it, since giving up a lease
+// also resets the descriptor's signal to a fatal one.
 Writers WritersOf(int fd, Medium medium);
 
 // Whether a process that this one may inspect can write to the file through a mapping. It looks at

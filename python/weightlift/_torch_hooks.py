@@ -155,9 +155,14 @@ class _Rehearsal(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             raise self._refusal or HookError(" ".join(failure.split())) from error
         if self._refusal is not None:
             raise self._refusal
-        if returned is None and not reported:
+        is_pair = (
+            isinstance(returned, tuple) and len(returned) == 2
+        )  # An override returns anything.
+        if not is_pair and not reported:
             raise HookError(f"Cannot load {self._current}: it loads in its own way. {CURE}.")
-        self._outcome.missing, self._outcome.unexpected = map(list, returned or reported[-1])
+        self._outcome.missing, self._outcome.unexpected = map(
+            list, returned if is_pair else reported[-1]
+        )
         return self._outcome
 
     def __torch_function__(

@@ -10,7 +10,7 @@ import threading
 
 from tests.support.command import BUILT, TIMEOUT
 
-LARGE_READ = 256 << 10  # Smaller reads are of headers and samples.
+LARGE_READ = 256 << 10  # Smaller reads are of headers.
 QUESTION = struct.Struct("3q")
 
 

@@ -25,6 +25,7 @@ class PartlyCachedFile final : public File {
   // Not the commit's: nothing has checked the cache, and another host's may differ.
   const std::string& identity() const override { return local_->identity(); }
   std::string stamp() const override { return stamp_; }
+  bool in_memory() const override { return local_->in_memory(); }
   bool shared() const override { return local_->shared(); }
   bool remote() const override { return true; }
   double CachedShare() const override { return local_->CachedShare(); }
