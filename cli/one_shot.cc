@@ -149,17 +149,25 @@ class OneShotHost {
   }
 
   void NoteReady() {
-    if (monitor_ == nullptr) return;
-    const auto observe = [this] {
-      station_->worker->Reconnected();
-      monitor_->ObserveWorker(station_->worker->Collect(SteadyNow()).front());
-    };
-    observe();
-    monitor_->SetReadiness(MonitorRole::kJob, "");
-    observer_ = std::jthread([this, observe](const std::stop_token& stop) {
+    Observe();
+    observer_ = std::jthread([this](const std::stop_token& stop) {
       const std::stop_callback on_stop(stop, [&] { worker_waker_.Wake(); });
-      for (; !stop.stop_requested(); worker_waker_.Wait(absl::Seconds(5))) observe();
+      for (; !stop.stop_requested(); worker_waker_.Wait(absl::Seconds(5))) Observe();
     });
+  }
+
+  // After the load, when no coordinator hears of the worker any more.
+  void Observe() {
+    station_->worker->Reconnected();
+    const internal::WorkerMessage message = station_->worker->Collect(SteadyNow()).front();
+    std::string lost;
+    for (const internal::Part& part : message.state().parts()) {
+      if (!part.reload_error().empty()) lost = "the model is incomplete: " + part.reload_error();
+    }
+    if (std::exchange(lost_, lost) != lost && !lost.empty()) Warn(lost);
+    if (monitor_ == nullptr) return;
+    monitor_->ObserveWorker(message);
+    monitor_->SetReadiness(MonitorRole::kJob, lost.empty() ? "" : "the model is incomplete");
   }
 
   // A host that seems gone may be restarting, and would then need host 0 to get its weights.
@@ -188,6 +196,7 @@ class OneShotHost {
   HostRole role_;
   std::optional<Station> station_;
   std::optional<Attendant> attendant_;
+  std::string lost_;       // Why the model cannot be attached to, as last logged.
   std::jthread observer_;  // Keeps the metrics fresh once the load is over.
 
   // On host 0.

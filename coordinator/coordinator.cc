@@ -29,7 +29,7 @@ uint64_t LoadAnswered(const internal::WorkerMessage& answer) {
   if (answer.has_scanned()) return answer.scanned().load();
   if (answer.has_prepared()) return answer.prepared().load();
   if (answer.has_traced()) return answer.traced().load();
-  return answer.has_sampled() ? answer.sampled().load() : answer.staged().load();
+  return answer.has_hashed() ? answer.hashed().load() : answer.staged().load();
 }
 
 }  // namespace

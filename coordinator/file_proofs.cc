@@ -89,7 +89,7 @@ void FileProofs::Require(uint32_t host, uint32_t file) {
     if (closed_) return;
     needed_.try_emplace(file);
   }
-  if (copies_[host].unsettled.try_emplace(file).second) copies_[host].unsampled.insert(file);
+  if (copies_[host].unsettled.try_emplace(file).second) copies_[host].unhashed.insert(file);
 }
 
 void FileProofs::Foresee() {
@@ -105,7 +105,7 @@ void FileProofs::CallWitnesses(absl::FunctionRef<bool(uint32_t)> at_hand, bool e
       const uint32_t host = (scanner_.value_or(0) + i) % copies_.size();
       if (!MayRead(host, file) || !at_hand(host)) continue;
       witness = host;
-      copies_[host].unsampled.insert(file);
+      copies_[host].unhashed.insert(file);
     }
     if (!witness.has_value() && !expected) hopeless.push_back(file);
   }
@@ -120,27 +120,27 @@ void FileProofs::Close() {
 void FileProofs::GiveUp(uint32_t file) {
   needed_.erase(file);
   for (Copy& copy : copies_) {
-    copy.unsampled.erase(file);
+    copy.unhashed.erase(file);
     if (copy.unsettled.erase(file) > 0) copy.uncompared = file;
   }
 }
 
 bool FileProofs::IsSettled(uint32_t host) const {
   const Copy& copy = copies_[host];
-  return copy.view.has_value() && copy.unsampled.empty() && copy.unsettled.empty();
+  return copy.view.has_value() && copy.unhashed.empty() && copy.unsettled.empty();
 }
 
 std::optional<FileProofs::Mismatch> FileProofs::Receive(
-    uint32_t host, const internal::WorkerMessage::Sampled& sampled) {
+    uint32_t host, const internal::WorkerMessage::Hashed& hashed) {
   Copy& copy = copies_[host];
   bool witnessed = false;
-  for (int i = 0; i < std::min(sampled.files_size(), sampled.hashes_size()); ++i) {
-    const uint32_t file = sampled.files(i);
-    if (copy.unsampled.erase(file) == 0) continue;
+  for (int i = 0; i < std::min(hashed.files_size(), hashed.hashes_size()); ++i) {
+    const uint32_t file = hashed.files(i);
+    if (copy.unhashed.erase(file) == 0) continue;
     if (!MayRead(host, file)) {
-      copy.unsettled[file] = sampled.hashes(i);
+      copy.unsettled[file] = hashed.hashes(i);
     } else if (needed_.erase(file) > 0) {
-      hashes_[file] = sampled.hashes(i);
+      hashes_[file] = hashed.hashes(i);
       witnessed = true;
     }
   }

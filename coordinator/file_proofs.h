@@ -16,8 +16,8 @@
 namespace weightlift {
 
 // A host may read a file if it scanned the checkpoint, if its file is the very one that was
-// scanned, or if its sample equals that of a witness: a host of the first two kinds. A sample is
-// the hash of a whole file.
+// scanned, or if its hash equals that of a witness: a host of the first two kinds. Each hash is
+// of a whole file.
 class FileProofs {
  public:
   // `manifest` outlives this.
@@ -30,18 +30,18 @@ class FileProofs {
   void Forget(uint32_t host);
 
   bool MayRead(uint32_t host, uint32_t file) const;
-  // Whether it may read it, if need be after a sample.
+  // Whether it may read it, if need be after hashing it.
   bool Has(uint32_t host, uint32_t file) const;
   // FAILED_PRECONDITION or NOT_FOUND unless a host with a view may read all the files that it
   // wants.
   absl::Status CheckReadsAll(uint32_t host) const;
-  // FAILED_PRECONDITION if it was told to sample a file that then had no witness. It would take
+  // FAILED_PRECONDITION if it was told to hash a file that then had no witness. It would take
   // that file for proven, and might later load from it afresh.
   absl::Status CheckCompared(uint32_t host) const;
 
   // Has the host's file compared, if it is unproven and there may be a hash to compare it with.
   void Require(uint32_t host, uint32_t file);
-  // Has a witness sample every file, for hosts that are yet to come.
+  // Has a witness hash every file, for hosts that are yet to come.
   void Foresee();
   // Asks a witness that is `at_hand` for each hash that is needed. If there is none and no host is
   // `expected`, the file stays unproven.
@@ -49,9 +49,9 @@ class FileProofs {
   // From now on there are no witnesses, only the hashes that are known.
   void Close();
 
-  // The files that the host has yet to sample.
-  const std::set<uint32_t>& Unsampled(uint32_t host) const { return copies_[host].unsampled; }
-  // Whether it has sampled those, and all its samples have been compared.
+  // The files that the host has yet to hash.
+  const std::set<uint32_t>& Unhashed(uint32_t host) const { return copies_[host].unhashed; }
+  // Whether it has hashed those, and all its hashes have been compared.
   bool IsSettled(uint32_t host) const;
 
   struct Mismatch {
@@ -59,7 +59,7 @@ class FileProofs {
     absl::Status error;
   };
   // A witness's hashes may show up another host's file.
-  std::optional<Mismatch> Receive(uint32_t host, const internal::WorkerMessage::Sampled& sampled);
+  std::optional<Mismatch> Receive(uint32_t host, const internal::WorkerMessage::Hashed& hashed);
 
  private:
   enum class Standing : uint8_t { kLacking, kUnproven, kProven };
@@ -67,7 +67,7 @@ class FileProofs {
   struct Copy {
     std::optional<internal::StorageView> view;
     std::vector<Standing> files;  // Empty without a view.
-    std::set<uint32_t> unsampled;
+    std::set<uint32_t> unhashed;
     // The files to compare, and its hashes of them.
     std::map<uint32_t, std::optional<uint64_t>> unsettled;
     // One of those that was given up.

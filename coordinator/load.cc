@@ -47,8 +47,8 @@ std::string_view NameInTrace(Load::Phase phase) {
     case kPrepared:
     case kChosen:
       return "choosing";
-    case kSampling:
-      return "sampling";
+    case kHashing:
+      return "hashing";
     case kVerified:
       return "making room";
     case kStaging:
@@ -145,8 +145,8 @@ void Load::Receive(const std::string& worker, const internal::WorkerMessage& ans
   Seat& seat = seats_[*host];
   if (answer.has_prepared() && sourcing_->proofs().ViewOf(*host) == nullptr) {
     Fail(*host, sourcing_->SetView(*host, answer.prepared().view()), now);
-  } else if (answer.has_sampled()) {
-    const auto mismatch = sourcing_->proofs().Receive(*host, answer.sampled());
+  } else if (answer.has_hashed()) {
+    const auto mismatch = sourcing_->proofs().Receive(*host, answer.hashed());
     if (mismatch.has_value()) Fail(mismatch->host, mismatch->error, now);
   } else if (answer.has_staged() && phase_ == Phase::kStaging && !seat.staged.has_value()) {
     seat.staged = answer.staged().report();
@@ -244,9 +244,9 @@ void Load::Choose(std::span<const internal::LoadRecord* const> committed, absl::
   Enter(Phase::kChosen, now);
 }
 
-void Load::Sample(absl::Time now) {
+void Load::Hash(absl::Time now) {
   CHECK(phase_ == Phase::kChosen);
-  Enter(Phase::kSampling, now);
+  Enter(Phase::kHashing, now);
 }
 
 void Load::Stage(absl::Time now) {

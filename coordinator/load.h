@@ -33,8 +33,8 @@ class Load {
     kPlanned,     // For Admit.
     kPreparing,   // Every host looks at its files.
     kPrepared,    // For Choose.
-    kChosen,      // For Sample.
-    kSampling,    // Hosts that will read files that are not known to be the same compare them.
+    kChosen,      // For Hash.
+    kHashing,     // Hosts that will read files that are not known to be the same compare them.
     kVerified,    // For Stage.
     kStaging,     // Every host allocates and fills its part.
     kRecovering,  // Found on the workers after a restart. For Commit or Release.
@@ -82,7 +82,7 @@ class Load {
   void Admit(const std::vector<uint64_t>& replaces, absl::Time now);
   // Chooses the strategy, with these loads as possible lenders. It may stay kPrepared for a while.
   void Choose(std::span<const internal::LoadRecord* const> committed, absl::Time now);
-  void Sample(absl::Time now);
+  void Hash(absl::Time now);
   void Stage(absl::Time now);
   void Commit(absl::Time now);
   // Frees it on every host. The first outcome stands.
@@ -92,7 +92,7 @@ class Load {
   void Reseat(uint32_t host, const std::string& worker, absl::Time now);
   void NoteRefusal(uint32_t host, std::string why) { seats_[host].refusal = std::move(why); }
 
-  // Takes an answer to Scan, Prepare, Sample, Stage or `trace`.
+  // Takes an answer to Scan, Prepare, Hash, Stage or `trace`.
   void Receive(const std::string& worker, const internal::WorkerMessage& answer, absl::Time now);
 
   // Looks at the hosts' latest states, moves on if they allow, and repeats what they have missed.
@@ -103,7 +103,7 @@ class Load {
 
  private:
   // What the load needs next from a host.
-  enum class Step : uint8_t { kNothing, kPatience, kScan, kPrepare, kSample, kStage, kConclude };
+  enum class Step : uint8_t { kNothing, kPatience, kScan, kPrepare, kHash, kStage, kConclude };
 
   void Enter(Phase phase, absl::Time now);
   void Fail(uint32_t host, const absl::Status& error, absl::Time now);

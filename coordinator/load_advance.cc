@@ -44,7 +44,7 @@ void Load::FinishPhase(absl::Time now) {
   switch (phase_) {
     case Phase::kPreparing:
       return Enter(Phase::kPrepared, now);
-    case Phase::kSampling:
+    case Phase::kHashing:
       sourcing_->proofs().Close();
       return Enter(Phase::kVerified, now);
     case Phase::kStaging:
@@ -77,7 +77,7 @@ void Load::WatchHosts(absl::Time now) {
     if (!reseating()) Fail(host, seats_[host].vacancy, now);
   }
   if (reseating() && seats_.CountVacant() == seats_.size()) Fail(0, seats_[0].vacancy, now);
-  if (phase_ == Phase::kSampling) {
+  if (phase_ == Phase::kHashing) {
     const auto at_hand = [&](uint32_t host) {
       return !seats_[host].vacant() && sourcing_->proofs().ViewOf(host) != nullptr;
     };
@@ -92,7 +92,7 @@ void Load::WatchHosts(absl::Time now) {
 
 absl::Status Load::CheckHost(uint32_t host, absl::Time now) {
   Seat& seat = seats_[host];
-  if (phase_ >= Phase::kSampling && !seat.cleared && !seat.vacant() &&
+  if (phase_ >= Phase::kHashing && !seat.cleared && !seat.vacant() &&
       sourcing_->proofs().IsSettled(host)) {
     WL_RETURN_IF_ERROR(sourcing_->CheckHost(host));
     seat.cleared = true;
@@ -115,8 +115,8 @@ Load::Step Load::StepOf(uint32_t host, absl::Time now) const {
   if (seat.vacant()) return phase_ == Phase::kStaging ? Step::kPatience : Step::kNothing;
   const FileProofs& proofs = sourcing_->proofs();
   if (proofs.ViewOf(host) == nullptr) return Step::kPrepare;
-  if (phase_ < Phase::kSampling) return Step::kNothing;
-  if (!proofs.Unsampled(host).empty()) return Step::kSample;
+  if (phase_ < Phase::kHashing) return Step::kNothing;
+  if (!proofs.Unhashed(host).empty()) return Step::kHash;
   if (!seat.cleared) return Step::kPatience;
   if (phase_ != Phase::kStaging) return Step::kNothing;
   return seat.phase == Part::STAGED && seat.staged.has_value() && seats_.Occupant(host) != nullptr
@@ -163,17 +163,16 @@ void Load::Remind(uint32_t host, Step step, absl::Time now) {
   std::shared_ptr<const Command> command = command_;
   if (step == Step::kPrepare) command = prepare_;
   if (step == Step::kStage) command = sourcing_->StageCommand(host);
-  const Command::ActionCase action =
-      step == Step::kSample ? Command::kSample : command->action_case();
+  const Command::ActionCase action = step == Step::kHash ? Command::kHash : command->action_case();
   if (std::exchange(seat.action, action) == action && now < seat.commanded + timeouts_.retry)
     return;
   seat.commanded = now;
-  if (step == Step::kSample) {
-    auto sample = std::make_shared<Command>();
-    sample->set_load(record_.id());
-    const std::set<uint32_t>& files = sourcing_->proofs().Unsampled(host);
-    sample->mutable_sample()->mutable_files()->Assign(files.begin(), files.end());
-    command = std::move(sample);
+  if (step == Step::kHash) {
+    auto hash = std::make_shared<Command>();
+    hash->set_load(record_.id());
+    const std::set<uint32_t>& files = sourcing_->proofs().Unhashed(host);
+    hash->mutable_hash()->mutable_files()->Assign(files.begin(), files.end());
+    command = std::move(hash);
   }
   fleet_.Send(seat.worker, std::move(command));
 }

@@ -133,14 +133,14 @@ void Scheduler::Choose(LoadEntry& entry, absl::Time now) const {
 
 void Scheduler::AdmitStaging(LoadEntry& entry, absl::Time now) const {
   Load& load = entry.load;
-  if (!load.staging_grew()) return load.Sample(now);
+  if (!load.staging_grew()) return load.Hash(now);
   // What is free on a worker that is away is not known.
   v1::Report present;
   load.ForEachReservation([&](const v1::HostReport& host) {
     if (fleet_.FindConnected(host.worker_id()) != nullptr) *present.add_hosts() = host;
   });
   absl::Status verdict = CheckFit(present, fleet_, LedgerFor(entry));
-  verdict.ok() ? load.Sample(now) : Refuse(load, std::move(verdict), now);
+  verdict.ok() ? load.Hash(now) : Refuse(load, std::move(verdict), now);
 }
 
 Ledger Scheduler::LedgerFor(const LoadEntry& entry) const {

@@ -26,12 +26,12 @@ absl::Status Sourcing::SetView(uint32_t host, const internal::StorageView& view)
   // One that comes late reads its own part, unless lenders have all of it.
   if (stage_ != nullptr &&
       (exchange_ == nullptr || exchange_->supplies().BytesOf(kStorageSupply) > 0)) {
-    RequireAllSamples(host);
+    RequireAllHashes(host);
   }
   return absl::OkStatus();
 }
 
-void Sourcing::RequireAllSamples(uint32_t host) {
+void Sourcing::RequireAllHashes(uint32_t host) {
   const internal::StorageView* view = proofs_.ViewOf(host);
   if (view == nullptr) return;
   for (const uint32_t file : view->unproven_files()) proofs_.Require(host, file);
@@ -89,9 +89,9 @@ absl::StatusOr<bool> Sourcing::Choose(const internal::LoadRecord& record,
     through_cache_ = std::move(choice->through_cache);
   }
   if (choice->exchange && lenders.lent_bytes > 0) return true;
-  // Any host may come to read for itself or for another, and none can sample once it stages. One
+  // Any host may come to read for itself or for another, and none can hash once it stages. One
   // that comes later will need the hashes too, unless it finds the same files on shared storage.
-  for (uint32_t host = 0; host < seats_.size(); ++host) RequireAllSamples(host);
+  for (uint32_t host = 0; host < seats_.size(); ++host) RequireAllHashes(host);
   if (any_unproven || (!all_known && !scanner_view_.shared())) proofs_.Foresee();
   return true;
 }

@@ -29,7 +29,7 @@ class Sourcing {
   // Takes a host's answer to Prepare, which may come after the choice.
   absl::Status SetView(uint32_t host, const internal::StorageView& view);
 
-  // Chooses the strategy, the lenders among the `committed` loads, and the samples to take, and
+  // Chooses the strategy, the lenders among the `committed` loads, and the hashes to take, and
   // writes the choice into MeasurePlan's `report`. Returns false and changes nothing if it
   // `may_wait` and a peer address that is missing would change the choice.
   absl::StatusOr<bool> Choose(const internal::LoadRecord& record,
@@ -38,7 +38,7 @@ class Sourcing {
 
   // The rest is for after the choice.
 
-  // Whether a host whose samples are settled can get its whole part, as far as can be told.
+  // Whether a host whose hashes are settled can get its whole part, as far as can be told.
   absl::Status CheckHost(uint32_t host) const;
   const std::shared_ptr<const internal::Command>& StageCommand(uint32_t host) const;
   // Null unless it is an exchange.
@@ -47,7 +47,7 @@ class Sourcing {
 
  private:
   void PlanExchange(const std::optional<Resident>& resident);
-  void RequireAllSamples(uint32_t host);
+  void RequireAllHashes(uint32_t host);
 
   Fleet& fleet_;
   const Seats& seats_;

@@ -12,6 +12,7 @@ import itertools
 import json
 import math
 import mmap
+import os
 import signal
 import sys
 import time
@@ -104,7 +105,7 @@ def attach_when_resident(seconds: float) -> weightlift.Attachment:
     while True:
         try:
             # This process checks its own devices, so it need not agree with other ranks.
-            return weightlift.attach(version=0)
+            return weightlift.attach(version=int(os.environ.get("WEIGHTLIFT_VERSION") or 0))
         except (FileNotFoundError, ConnectionError) as error:
             if time.monotonic() >= deadline:
                 raise

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.attach import assert_exact
+from tests.support.attach import PROBE, assert_exact
 from tests.support.certificates import Authority
 from tests.support.checkpoints import split, write_layout
 from tests.support.command import ROOT, total, weightlift
@@ -132,6 +132,14 @@ def test_probes_and_metrics(job):
         assert host.metric("worker_load_duration_seconds_count") == 1
         eventually(lambda host=host: host.metric("worker_attached_programs") == 1)
         host.finish().succeeded()
+
+
+def test_a_host_whose_dirty_model_has_lost_its_files_is_not_ready(tmp_path, model):
+    script = '"$0" --mode own </dev/null; rm -r "$1"; "$0" </dev/null; exec cat'
+    with Job(tmp_path, model, 1) as job:
+        host = job.start(0, "--metrics", "0", then=["sh", "-c", script, PROBE, model])
+        host.wait_for("the model is incomplete")
+        eventually(lambda: host.get("/readyz")[0] == 503)
 
 
 @pytest.mark.parametrize("with_token", [True, False])

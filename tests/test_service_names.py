@@ -82,10 +82,14 @@ def test_a_pin_is_refused_after_a_restart_of_all_processes(cluster, model, tuned
 
 
 @pytest.mark.slow
-def test_numbers_outlast_a_reboot_that_empties_the_sockets_folder(cluster, model, tuned, tmp_path):
-    memory = cluster.enter(tempfile.TemporaryDirectory(dir="/dev/shm"))
+@pytest.mark.parametrize("top", ["/dev/shm", "/tmp"])
+def test_numbers_outlast_a_reboot_that_empties_the_sockets_folder(
+    cluster, model, tuned, tmp_path, top
+):
+    memory = cluster.enter(tempfile.TemporaryDirectory(dir=top))
     how = {"path": f"{memory}/run/socket", "env": {"XDG_STATE_HOME": str(tmp_path / "state")}}
     worker = cluster.add_worker("node0", **how)
+    assert list(tmp_path.glob("state/*/*")) == []
     cluster.api.load("m", model, hosts=1)
     run(["rm", "-r", f"{memory}/run"]).succeeded()
     worker = restart_all(cluster, worker, **how)

@@ -18,7 +18,7 @@ BINARIES = {
     f"python/{EXTENSION}": f"python/weightlift/{EXTENSION}",
 }
 FOLDERS = ["deploy", "docs", "examples", "proto"]
-FILES = ["LICENSE", "README.md"]
+FILES = ["CHANGELOG.md", "LICENSE", "README.md"]
 
 
 def assemble(release: Path) -> None:

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/vfs.h>
+#include <unistd.h>
 #include <xxhash.h>
 
 #include <cerrno>
@@ -50,9 +51,15 @@ absl::Status HistoryLog::KeepIn(const std::string& path) {
   std::filesystem::create_directories(std::filesystem::path(path).parent_path(), ignored);
   Copy copy{.path = path};
   WL_RETURN_IF_ERROR(Rewrite(copy));
-  // They may lack what was just read. One that fails is tried again by Add.
-  for (Copy& earlier : copies_) {
-    if (!Rewrite(earlier).ok()) earlier.file = Descriptor();
+  if (histories_.all().empty()) {
+    // It can be written. A worker that never loads leaves nothing behind.
+    unlink(path.c_str());
+    copy.file = Descriptor();
+  } else {
+    // They may lack what was just read. One that fails is tried again by Add.
+    for (Copy& earlier : copies_) {
+      if (!Rewrite(earlier).ok()) earlier.file = Descriptor();
+    }
   }
   copies_.push_back(std::move(copy));
   return absl::OkStatus();
@@ -66,7 +73,11 @@ absl::Status HistoryLog::Read(const std::string& path) {
     return CannotKeepHistory(path, "it is not a regular file; move it away");
   }
   const absl::StatusOr<std::string> text = ReadSmallFile(path, kGiB);
-  if (!text.ok()) return CannotKeepHistory(path, text.status().message());
+  if (!text.ok()) {
+    return CannotKeepHistory(
+        path, absl::StrCat(text.status().message(),
+                           "; give that file to this user, or use another --socket"));
+  }
   std::vector<std::string_view> lines = absl::StrSplit(*text, '\n');
   lines.pop_back();  // Empty, or cut short by a crash.
   for (const std::string_view line : lines) {
@@ -93,7 +104,9 @@ absl::Status HistoryLog::Rewrite(Copy& copy) const {
   std::string draft = copy.path + ".XXXXXX";
   Descriptor file(mkostemp(draft.data(), O_CLOEXEC));
   if (!file.valid()) return CannotKeepHistory(copy.path, ErrnoText(errno));
-  if (!AppendText(file, text) || (!text.empty() && fdatasync(file.get()) != 0) ||
+  // A crash must not leave an empty file in place of a full one.
+  const bool replaces = access(copy.path.c_str(), F_OK) == 0;
+  if (!AppendText(file, text) || (replaces && fdatasync(file.get()) != 0) ||
       std::rename(draft.c_str(), copy.path.c_str()) != 0) {
     const int error = errno;
     unlink(draft.c_str());
@@ -123,10 +136,10 @@ std::string LastingHistoryPath(const std::string& socket) {
   std::error_code ignored;
   const std::filesystem::path path = std::filesystem::weakly_canonical(socket, ignored);
   struct statfs mount{};
-  if (statfs(path.parent_path().c_str(), &mount) != 0 ||
-      (mount.f_type != TMPFS_MAGIC && mount.f_type != RAMFS_MAGIC)) {
-    return "";
-  }
+  const bool in_memory = statfs(path.parent_path().c_str(), &mount) == 0 &&
+                         (mount.f_type == TMPFS_MAGIC || mount.f_type == RAMFS_MAGIC);
+  // Many systems have /tmp on a disk, and empty it at boot.
+  if (!in_memory && !path.native().starts_with("/tmp/")) return "";
   std::string state = EnvironmentVariable("XDG_STATE_HOME");
   if (!state.starts_with('/')) {
     const std::string home = EnvironmentVariable("HOME");

@@ -25,7 +25,7 @@ class HistoryLog {
  private:
   struct Copy {
     std::string path;
-    // Not valid after a failed write, which may have left half a line.
+    // Not valid before the first entry, or after a failed write, which may have left half a line.
     Descriptor file;
   };
 
@@ -40,7 +40,7 @@ class HistoryLog {
 std::string HistoryPathBeside(const std::string& socket);
 
 // Where it keeps a second copy if a reboot would erase the first, under $XDG_STATE_HOME. Empty if
-// the socket is on a disk, or the user has no home.
+// the socket is on a disk and outside /tmp, or the user has no home.
 std::string LastingHistoryPath(const std::string& socket);
 
 }  // namespace weightlift

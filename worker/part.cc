@@ -69,8 +69,8 @@ void Part::Handle(std::shared_ptr<const Command> command) {
         record_.set_id(load_);
         prepare_ = std::move(command);
         break;
-      case Command::kSample:
-        sample_ = std::move(command);
+      case Command::kHash:
+        hash_ = std::move(command);
         break;
       case Command::kStage:
         wanted_.insert(WorkerMessage::kStaged);

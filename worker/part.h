@@ -67,7 +67,7 @@ class Part {
   absl::Status Load(const std::stop_token& stop);
   absl::Status Scan(const internal::LoadRecord& record);
   absl::Status Prepare(const internal::Command::Prepare& prepare, const std::stop_token& stop);
-  absl::Status Sample(const internal::Command::Sample& sample, const std::stop_token& stop);
+  absl::Status HashFiles(const internal::Command::Hash& hash, const std::stop_token& stop);
   absl::Status Stage(const internal::Command::Stage& stage, const std::stop_token& stop);
   void SetExchange(std::unique_ptr<Exchange> exchange);
   absl::Status Await(const std::stop_token& stop, const std::function<bool()>& condition);
@@ -89,7 +89,7 @@ class Part {
   std::condition_variable_any commanded_;
   std::shared_ptr<const internal::Command> scan_;
   std::shared_ptr<const internal::Command> prepare_;
-  std::shared_ptr<const internal::Command> sample_;
+  std::shared_ptr<const internal::Command> hash_;
   std::shared_ptr<const internal::Command> stage_;
   internal::LoadRecord record_;
   std::unique_ptr<Exchange> exchange_;  // Only the part's thread changes it.

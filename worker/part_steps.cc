@@ -100,10 +100,10 @@ absl::Status Part::Load(const std::stop_token& stop) {
   WL_RETURN_IF_ERROR(Prepare(command->prepare(), stop));
   while (true) {
     WL_RETURN_IF_ERROR(Await(stop, [&] {
-      return (command = stage_ ? stage_ : std::exchange(sample_, nullptr)) != nullptr;
+      return (command = stage_ ? stage_ : std::exchange(hash_, nullptr)) != nullptr;
     }));
     if (command->has_stage()) return Stage(command->stage(), stop);
-    WL_RETURN_IF_ERROR(Sample(command->sample(), stop));
+    WL_RETURN_IF_ERROR(HashFiles(command->hash(), stop));
   }
 }
 
@@ -168,15 +168,15 @@ absl::Status Part::Prepare(const Command::Prepare& prepare, const std::stop_toke
   return absl::OkStatus();
 }
 
-absl::Status Part::Sample(const Command::Sample& sample, const std::stop_token& stop) {
-  const auto step = TraceStep(progress_, "sample");
+absl::Status Part::HashFiles(const Command::Hash& hash, const std::stop_token& stop) {
+  const auto step = TraceStep(progress_, "hash");
   WL_ASSIGN_OR_RETURN(const std::vector<uint64_t> hashes,
-                      holding_->files().Hash(sample.files(), stop));
+                      holding_->files().Hash(hash.files(), stop));
   internal::WorkerMessage answer;
-  internal::WorkerMessage::Sampled& sampled = *answer.mutable_sampled();
-  sampled.set_load(load_);
-  *sampled.mutable_files() = sample.files();
-  sampled.mutable_hashes()->Assign(hashes.begin(), hashes.end());
+  internal::WorkerMessage::Hashed& hashed = *answer.mutable_hashed();
+  hashed.set_load(load_);
+  *hashed.mutable_files() = hash.files();
+  hashed.mutable_hashes()->Assign(hashes.begin(), hashes.end());
   {
     const std::scoped_lock lock(mutex_);
     wanted_.insert(answer.body_case());

@@ -4,6 +4,8 @@
 #include <random>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
+#include "loader/base/text.h"
 #include "worker/catalog.h"
 #include "worker/loan.h"
 #include "worker/part.h"
@@ -74,6 +76,14 @@ std::unique_ptr<Part> Worker::NewPart(const internal::Command& command) {
   if (record.id() != command.load()) {
     refusal = absl::InvalidArgumentError("the command has the record of another load");
     record.set_id(command.load());
+  }
+  const std::string& name = record.request().name();
+  if (const uint64_t last = history_.histories().Of(name).last_version();
+      record.version() > 0 && record.version() < last) {
+    // The coordinator chose the number while this worker was away.
+    refusal = absl::AbortedError(absl::StrCat("it has already had version ", last, " of ",
+                                              Quote(name), ", so the number ", record.version(),
+                                              " may be pinned to other weights; load again"));
   }
   if (refusal.ok()) refusal = history_.Add(HistoryAtStart(record));
   return std::make_unique<Part>(

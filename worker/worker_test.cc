@@ -28,13 +28,20 @@ TEST_F(WorkerTest, GoesThroughThePhasesAsCommanded) {
   EXPECT_EQ(state_.parts_size(), 0);
 }
 
+TEST_F(WorkerTest, RefusesAVersionBelowOneThatItHasHad) {
+  Load(Record(5));
+  Send(ScanOf(Record(2)));
+  Reach(2, PartState::FAILED);
+  EXPECT_THAT(PartOf(2).error().message(), testing::HasSubstr("already had version 5 of 'm'"));
+}
+
 TEST_F(WorkerTest, RepeatedEarlyAndLateCommandsDoNoHarm) {
   const internal::LoadRecord record = Record(1);
   const auto send_the_rest = [&] {
     Send(1, &Command::mutable_describe);
     Send(1, &Command::mutable_orders);
     Send(1, &Command::mutable_peers);
-    Send(1, &Command::mutable_sample);
+    Send(1, &Command::mutable_hash);
     Send(1, &Command::mutable_stage);
     Send(1, &Command::mutable_commit);
   };

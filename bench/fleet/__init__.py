@@ -27,7 +27,7 @@ class Case(NamedTuple):
     strategy: str
 
 
-class Sample(NamedTuple):
+class Hash(NamedTuple):
     time: float
     cpu_seconds: float
     peak_bytes: int
@@ -35,10 +35,10 @@ class Sample(NamedTuple):
     descriptors: int
 
 
-def sample(pid: int) -> Sample:
+def hash(pid: int) -> Hash:
     process = Path(f"/proc/{pid}")
     fields = (process / "stat").read_text().rpartition(")")[2].split()
-    return Sample(
+    return Hash(
         time.monotonic(),
         (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK"),
         int(report.find(r"VmHWM:\s*(\d+)", f"{process}/status")) * 1024,
@@ -48,25 +48,25 @@ def sample(pid: int) -> Sample:
 
 
 @contextlib.contextmanager
-def sampling(pid: int) -> Iterator[list[Sample]]:
-    samples, over = [sample(pid)], threading.Event()
+def hashing(pid: int) -> Iterator[list[Hash]]:
+    hashes, over = [hash(pid)], threading.Event()
 
     def watch() -> None:
         while not over.wait(SAMPLE_SECONDS):
-            samples.append(sample(pid))
+            hashes.append(hash(pid))
 
     watcher = threading.Thread(target=watch)
     watcher.start()
     try:
-        yield samples
+        yield hashes
     finally:
         over.set()
         watcher.join()
-    samples.append(sample(pid))
+    hashes.append(hash(pid))
 
 
-def cores_between(samples: list[Sample], begin: float, end: float) -> float:
-    first, last = (samples[bisect.bisect(samples, (at,)) - 1] for at in (begin, end))
+def cores_between(hashes: list[Hash], begin: float, end: float) -> float:
+    first, last = (hashes[bisect.bisect(hashes, (at,)) - 1] for at in (begin, end))
     return (last.cpu_seconds - first.cpu_seconds) / (last.time - first.time)
 
 
@@ -88,7 +88,7 @@ def run_once(model: Path, hosts: int, case: Case) -> dict[str, float]:
             workers = stack.enter_context(subprocess.Popen(words, stdout=subprocess.PIPE))
             stack.callback(workers.kill)
             assert workers.stdout is not None
-            with sampling(pid) as samples:
+            with hashing(pid) as hashes:
                 workers.stdout.readline()
                 began = time.monotonic()
                 if not workers.stdout.readline():
@@ -111,12 +111,12 @@ def run_once(model: Path, hosts: int, case: Case) -> dict[str, float]:
         "choose, and start all (s)|.2f": started - seen["prepare"][1],
         "commit, and tell the client (s)|.2f": ended - seen["staged"][1],
         "whole load, less staging (s)|.2f": load.wall_seconds - STAGING_SECONDS,
-        "coordinator's CPU time (s)|.1f": samples[-1].cpu_seconds,
-        "its cores while staging|.2f": cores_between(samples, seen["stage"][0], seen["staged"][1]),
-        "its peak memory (MB)|,.0f": samples[-1].peak_bytes / 1e6,
+        "coordinator's CPU time (s)|.1f": hashes[-1].cpu_seconds,
+        "its cores while staging|.2f": cores_between(hashes, seen["stage"][0], seen["staged"][1]),
+        "its peak memory (MB)|,.0f": hashes[-1].peak_bytes / 1e6,
         "its workers' connections|,.0f": connections,
-        "its most descriptors|,.0f": max(one.descriptors for one in samples),
-        "its most threads|,.0f": max(one.threads for one in samples),
+        "its most descriptors|,.0f": max(one.descriptors for one in hashes),
+        "its most threads|,.0f": max(one.threads for one in hashes),
         "most peers that a worker sends to|,.0f": seen["recipients"],
         "most peers that send to a worker|,.0f": seen["senders"],
     }

@@ -31,7 +31,7 @@ TEST(Simulation, KeepsEveryRuleOnAThousandSeeds) {
                             "did not fit",
                             "ready",
                             "commit finished after a restart",
-                            "sampled",
+                            "hashed",
                             "block lost",
                             "block lent",
                             "repair",

@@ -15,7 +15,7 @@ TEST_F(ExchangeTest, ReadsEachBlockOnce) {
   WL_ASSERT_OK(Finish(ticket));
   EXPECT_EQ(ticket->load.report().strategy(), "exchange");
   EXPECT_EQ(Counted("block read"), kBlocks);
-  EXPECT_EQ(Counted("repair") + Counted("sampled"), 0);
+  EXPECT_EQ(Counted("repair") + Counted("hashed"), 0);
   uint64_t reported = 0;
   for (int host = 0; host < 4; ++host) reported += BlocksRead(ticket, host);
   EXPECT_EQ(reported, uint64_t{kBlocks});
@@ -138,10 +138,10 @@ TEST_F(ExchangeTest, AHostWithTheFilesReadsForTheRest) {
               IsError(StatusCode::kNotFound, "worker w1: "));
 }
 
-TEST_F(ExchangeTest, SamplesOnlyOnTheScannerAndOnHostsWithCopies) {
+TEST_F(ExchangeTest, HashesOnlyOnTheScannerAndOnHostsWithCopies) {
   GiveOwnCopy(3);
   WL_ASSERT_OK(Finish(Submit(OnFour())));
-  EXPECT_EQ(Counted("sampled"), 4);  // Two files, there and on the scanner.
+  EXPECT_EQ(Counted("hashed"), 4);  // Two files, there and on the scanner.
 }
 
 TEST_F(ExchangeTest, RefusesAnotherFineTuneBeforeTakingMemory) {
@@ -162,10 +162,10 @@ TEST_F(ExchangeTest, RefusesAnotherFineTuneBeforeTakingMemory) {
 TEST_F(ExchangeTest, RefusesCopiesWhoseOnlyWitnessIsLost) {
   for (const int host : {1, 2, 3}) GiveOwnCopy(host);
   cluster_.on_command = [](const ModelWorker& worker, const internal::Command& command) {
-    return worker.id() != "w0" || !command.has_sample();
+    return worker.id() != "w0" || !command.has_hash();
   };
   const Ticket ticket = Submit(OnFour());
-  RunUntil([&] { return Counted("sampled") == 6; });
+  RunUntil([&] { return Counted("hashed") == 6; });
   Machine(0).files.fill({.present = false});
   cluster_.RestartWorker(0);
   cluster_.Connect(0);
@@ -233,14 +233,14 @@ class LendingTest : public SharedStorageFixture {
   int FromStorage() { return Counted("block read") + Counted("storage stood in"); }
 };
 
-TEST_F(LendingTest, ANewReplicaReadsAndSamplesNothing) {
+TEST_F(LendingTest, ANewReplicaReadsAndHashesNothing) {
   LoadResident("fsdp");
   RestartCoordinator();
   cluster_.Run(absl::Seconds(2));
   GiveOwnCopy(2);
   const Ticket ticket = Begin(OnFour());
   WL_ASSERT_OK(Finish(ticket));
-  EXPECT_EQ(FromStorage() + Counted("sampled"), 0);
+  EXPECT_EQ(FromStorage() + Counted("hashed"), 0);
   EXPECT_EQ(BlocksRead(ticket, 0), 0U);
   ASSERT_EQ(ticket->load.report().lenders_size(), 2);
   EXPECT_EQ(ticket->load.report().lenders(1).worker_id(), "w5");

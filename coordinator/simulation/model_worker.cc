@@ -41,7 +41,7 @@ void ModelWorker::Handle(const Command& command) {
   if (part.sender.has_value()) {
     part.sender->Handle(command);
   } else if (part.phase == Wire::PREPARED) {
-    if (command.has_sample()) Sample(command.sample(), part);
+    if (command.has_hash()) Hash(command.hash(), part);
     if (command.has_stage()) Stage(command.stage(), part);
   }
   if (command.has_commit() && part.phase == Wire::STAGED) {

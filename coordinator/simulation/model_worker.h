@@ -49,7 +49,7 @@ class ModelWorker {
     uint32_t host = 0;
     std::vector<StoredFile> planned_files;
     bool scanned = false;
-    std::set<uint32_t> sampled;
+    std::set<uint32_t> hashed;
 
     std::optional<ModelSender> sender;
     std::set<std::pair<uint32_t, uint64_t>> lacking;  // Supply and block.
@@ -101,7 +101,7 @@ class ModelWorker {
  private:
   void HandleLoan(const internal::Command& command);
   void Prepare(const internal::Command::Prepare& prepare, Part& part);
-  void Sample(const internal::Command::Sample& sample, Part& part);
+  void Hash(const internal::Command::Hash& hash, Part& part);
   void Stage(const internal::Command::Stage& stage, Part& part);
   void Answer(const Part& part);
   void AnswerScan(const Part& part);

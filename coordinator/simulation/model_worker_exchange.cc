@@ -24,21 +24,21 @@ bool ModelWorker::IsProven(const Part& part, uint32_t file) const {
          part.planned_files[file].identity == absl::StrCat(machine.files[file].identity);
 }
 
-void ModelWorker::Sample(const Command::Sample& sample, Part& part) {
-  internal::WorkerMessage::Sampled& sampled = *answers_.emplace_back().mutable_sampled();
-  sampled.set_load(part.record.id());
-  for (const uint32_t file : sample.files()) {
-    world_->Require(machine.files[file].present, "a host was to sample a file that it lacks");
-    if (part.sampled.insert(file).second) ++world_->counts["sampled"];
-    sampled.add_files(file);
-    sampled.add_hashes(machine.files[file].content);
+void ModelWorker::Hash(const Command::Hash& hash, Part& part) {
+  internal::WorkerMessage::Hashed& hashed = *answers_.emplace_back().mutable_hashed();
+  hashed.set_load(part.record.id());
+  for (const uint32_t file : hash.files()) {
+    world_->Require(machine.files[file].present, "a host was to hash a file that it lacks");
+    if (part.hashed.insert(file).second) ++world_->counts["hashed"];
+    hashed.add_files(file);
+    hashed.add_hashes(machine.files[file].content);
   }
 }
 
 void ModelWorker::ReadFile(const Part& part, uint32_t file) {
   const ModelFile& own = machine.files[file];
   world_->Require(own.present && own.content == part.planned_files[file].header_hash &&
-                      (IsProven(part, file) || part.sampled.contains(file)),
+                      (IsProven(part, file) || part.hashed.contains(file)),
                   "a host read a file that it may not");
 }
 

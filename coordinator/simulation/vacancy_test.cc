@@ -52,7 +52,7 @@ TEST_F(VacancyTest, NothingIsHashedAheadWhereAllShareTheFiles) {
   const Ticket ticket = Lose(1, OnFour(), Load::Phase::kPreparing);
   cluster_.Connect(1);
   WL_EXPECT_OK(Finish(ticket));
-  EXPECT_EQ(Counted("sampled"), 0);
+  EXPECT_EQ(Counted("hashed"), 0);
 }
 
 TEST_F(VacancyTest, AReplacementIsComparedWithHashesTakenAhead) {
