@@ -231,7 +231,7 @@ absl::StatusOr<std::unique_ptr<Group>> JoinGroup() {
   const bool one_machine = under_mpirun && EnvironmentVariable("OMPI_COMM_WORLD_LOCAL_SIZE") ==
                                                absl::StrCat(*task->tasks);
   WL_ASSIGN_OR_RETURN(auto group, StartMpi(mpi, one_machine));
-  const absl::Status agreement = CheckAgainstLauncher(*group, *task);
+  absl::Status agreement = CheckAgainstLauncher(*group, *task);
   if (group->size() > 1 || HasReachedPmixServer()) {
     WL_RETURN_IF_ERROR(agreement);
     return group;

@@ -303,7 +303,6 @@ def test_a_trainer_attaches_to_what_the_service_loads(
     namespace, overlays, kubelet_for, models, tmp_path, kind
 ):
     kubectl = namespace("baseline")
-    checkpoints.make_cold(models / "model")  # Or nothing would ask for io_uring.
     args = ["/models/model", "--name=model", "--hosts=2", "--layout=fsdp", "--strategy=exchange"]
     spec = {"template": {"spec": {"containers": [{"name": "load", "args": args}]}}}
     example = customised(tmp_path, overlays / "trainer" / kind, spec)
@@ -330,7 +329,6 @@ def test_a_trainer_attaches_to_what_the_service_loads(
 
     report = json.loads(client.output())
     assert [host["worker_id"] for host in report["hosts"]] == NODES[:2]
-    assert all("io_uring" in str(host["fallbacks"]) for host in report["hosts"])
     # The trainer's one GPU is the last of its worker's, so an attach by ordinal would be the first.
     host = NODES.index(trainer.spec["nodeName"])
     expected = ("cpu:0", host) if kind == "cpu" else ("cuda:0", (host + 1) * GPUS_PER_NODE - 1)

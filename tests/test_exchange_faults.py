@@ -104,7 +104,10 @@ def test_the_scanner_is_replaced_by_a_worker_with_another_copy(cluster, copied, 
     workers = [cluster.add_worker("node0", under=own_copy() + gate.everywhere())]
     workers += [cluster.add_worker(f"node{i}", under=own_copy()) for i in (1, 2)]
     stream = cluster.api.start("m", folder, EXCHANGE, hosts=3)
-    gate.wait()
+    read = gate.wait()
+    while cluster.api.states()["m", 1] == "CHECKING":  # Its copy is being hashed.
+        read.release()
+        read = gate.wait()
     workers[0].kill()
     workers[0] = cluster.add_worker("node0", under=own_copy())
     ready(stream)

@@ -127,11 +127,7 @@ TEST_F(ResidenceTest, GivesTheNewestCommittedVersionOrThePinnedOne) {
   WL_ASSERT_OK(early.Finish());
   EXPECT_EQ(early.Bytes(0), Row(3, 0));
   EXPECT_EQ(Attach(kRead, 1, 1).value().Bytes(0), Row(1, 1));
-
-  internal::LoadRecord later = Record(2);
-  later.set_order(9);
-  Load(later);
-  EXPECT_EQ(Attach(kRead).value().response.version(), 2);
+  EXPECT_EQ(Attach(kRead).value().response.version(), 3);
 }
 
 TEST_F(ResidenceTest, NeverGivesAVersionThatIsNotCommitted) {

@@ -27,7 +27,7 @@ absl::StatusOr<std::vector<std::string>> NamesKeptInF32(Storage& storage,
                                                         const std::string& checkpoint,
                                                         const Manifest& manifest,
                                                         std::string_view dtype) {
-  const std::vector<std::string> none;
+  std::vector<std::string> none;
   WL_ASSIGN_OR_RETURN(const std::optional<DType> target, ParseCastType(dtype));
   if (target.value_or(DType::kF32) == DType::kF32 ||
       std::ranges::count(manifest.tensors(), DType::kF32, &StoredTensor::dtype) == 0 ||

@@ -54,9 +54,9 @@ std::unique_ptr<IdleRing> SwapIdle(std::unique_ptr<IdleRing> next) {
 
 // So that no thread of ours is in the CUDA driver while that shuts down.
 void FreeIdleAtExit() {
-  static const pid_t kOwner = getpid();
-  [[maybe_unused]] static const int kRegistered = std::atexit([] {
-    if (getpid() == kOwner) StagingRing::FreeIdle();
+  static const pid_t owner = getpid();
+  [[maybe_unused]] static const int registered = std::atexit([] {
+    if (getpid() == owner) StagingRing::FreeIdle();
   });
 }
 

@@ -31,7 +31,7 @@ Plan PlanOf(std::string_view layout, uint32_t tp, uint32_t dp = 1, PlanOptions o
   const std::string mesh = absl::StrCat("dp=", dp, ",tp=", tp);
   Sharding sharding = ApplyLayout(*manifest, ParseLayout(layout).value(), mesh, dp * tp).value();
   return Plan::Create(manifest, std::move(sharding), std::vector<HostShape>(size_t{dp} * tp),
-                      options)
+                      std::move(options))
       .value();
 }
 

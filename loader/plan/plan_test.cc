@@ -103,7 +103,8 @@ Plan PlanOf(const std::vector<TensorSpec>& tensors, std::string_view splits, uin
   const v1::Layout layout =
       ParseLayout(absl::StrCat(R"({"rules": [{"match": ".*", "split": [)", splits, "]}]}")).value();
   Sharding sharding = ApplyLayout(*manifest, layout, "", hosts * shape.devices).value();
-  return Plan::Create(manifest, std::move(sharding), std::vector(hosts, shape), options).value();
+  return Plan::Create(manifest, std::move(sharding), std::vector(hosts, shape), std::move(options))
+      .value();
 }
 
 constexpr std::string_view kRows = R"({"dim": 0, "axes": ["x"]})";

@@ -158,6 +158,7 @@ void CurlTransfer::SetLimit() {
       });
   Set(CURLOPT_PREREQDATA, this);
   Set(
+      // NOLINTNEXTLINE(readability-non-const-parameter): libcurl's type.
       CURLOPT_PREREQFUNCTION, +[](void* self, char* peer, char* own, int, int) {
         return static_cast<CurlTransfer*>(self)->MaySend(peer, own) ? CURL_PREREQFUNC_OK
                                                                     : CURL_PREREQFUNC_ABORT;

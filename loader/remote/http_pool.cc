@@ -101,7 +101,7 @@ class HttpPool {
   }
 
   void Start(std::shared_ptr<HttpTry> attempt, bool urgent) {
-    [[maybe_unused]] static const bool kHasCurl = [] {
+    [[maybe_unused]] static const bool has_curl = [] {
       CHECK_EQ(curl_global_init(CURL_GLOBAL_DEFAULT), CURLE_OK);
       // Registered after OpenSSL's clean-up, and so run before it.
       CHECK_EQ(std::atexit([] { Get().Stop(); }), 0);

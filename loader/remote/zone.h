@@ -1,10 +1,10 @@
 // How far inside a machine's defences a network address lies.
 #pragma once
 
+#include <sys/socket.h>
+
 #include <cstdint>
 #include <string>
-
-struct sockaddr;
 
 namespace weightlift {
 
