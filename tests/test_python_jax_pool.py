@@ -19,7 +19,7 @@ CODE = """
     _jax_memory.engine_device = lambda device: "cuda:1"
     _jax_memory.REGION_BYTES = 8 * MIB
     def jax_load(path):
-        tensors = _engine.Checkpoint(path, "{}").contents()[0]
+        tensors = _engine.Checkpoint(path, "", False, "").contents()[0]
         weightlift.jax.load(path, {n: jax.ShapeDtypeStruct(s, "uint8") for n, _, s in tensors})
     load = {
         "load": lambda path: weightlift.load(path, "cuda:1", "jax"),

@@ -67,7 +67,7 @@ def test_ctrl_c_ends_a_stream_whose_read_hangs_before_the_caller_has_it(large_fi
             raise KeyboardInterrupt
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
         signal.signal(signal.SIGINT, once_the_read_hangs)
-        checkpoint = weightlift._engine.Checkpoint(sys.argv[1], "{}")
+        checkpoint = weightlift._engine.Checkpoint(sys.argv[1], "", False, "")
         start = functools.partial(checkpoint.stream, ["cpu:0"], None, 1, 2)
         try:
             # With no Python code between the two, it is the engine that meets the signal.
@@ -165,8 +165,7 @@ def test_fork_and_exit_with_live_tensors_and_streams(large_file):
 def test_loading_and_streaming_onto_gpus(model, stand_in, dtype):
     code = """
         import os
-        spec = '{"dtype": "%s", "allow_overflow": true}' % sys.argv[2]
-        checkpoint = _engine.Checkpoint(sys.argv[1], spec)
+        checkpoint = _engine.Checkpoint(sys.argv[1], "", False, sys.argv[2], False, True)
         names = [name for name, _, _ in checkpoint.contents()[0]]
         loaded, remarks, _ = checkpoint.load("cuda:1", None, 1)
         stream = checkpoint.stream(["cuda:2", "cuda:0"], 65536, 1, 2)
@@ -193,7 +192,7 @@ def test_a_stream_fits_a_gpu_that_the_whole_load_does_not(tmp_path, stand_in):
     tensors = [Tensor(f"large{i}", "U8", (2 * MIB,)) for i in range(12)]
     path = write_file(tmp_path / "f", tensors + [Tensor(f"t{i}", "U8", (9,)) for i in range(200)])
     code = """
-        checkpoint = weightlift._engine.Checkpoint(sys.argv[1], "{}")
+        checkpoint = weightlift._engine.Checkpoint(sys.argv[1], "", False, "")
         stream = checkpoint.stream(["cuda:0"], None, 1, 2)
         for _ in range(12):
             stream.next()

@@ -130,7 +130,7 @@ def test_an_allowed_overflow_is_a_warning_that_points_at_the_caller(model):
 
 def test_a_fill_needs_an_address_for_each_tensor(tmp_path):
     path = write_file(tmp_path / "f", [Tensor("empty", "U8", (0,)), Tensor("w", "U8", (8,))])
-    checkpoint = _engine.Checkpoint(str(path), "{}")
+    checkpoint = _engine.Checkpoint(str(path), "", False, "")
     with pytest.raises(ValueError, match="one address for each"):
         checkpoint.fill("cpu:0", None, [0])
     with pytest.raises(ValueError, match="no memory for 'w'"):

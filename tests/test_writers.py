@@ -142,7 +142,7 @@ def test_writers_that_come_and_go_neither_kill_a_load_nor_fail_it(folder):
 @pytest.mark.parametrize("how", ["in place", "by a shorter file"])
 def test_a_truncation_after_the_scan_is_an_os_error(how, tmp_path):
     file = write_file(tmp_path / "w.safetensors", [Tensor("w", "U8", (8,))])
-    checkpoint = _engine.Checkpoint(str(file), "{}")
+    checkpoint = _engine.Checkpoint(str(file), "", False, "")
     scan = _fill.scan(_group.Alone(), _fill.Source(file))
     if how == "in place":
         os.truncate(file, 20)

@@ -1,7 +1,6 @@
 // What _engine offers for loads within this process.
 #include "loader/base/status.h"
 #include "loader/base/text.h"
-#include "loader/request/request.h"
 #include "python/engine/closable.h"
 #include "python/engine/local_load.h"
 #include "python/engine/tensor_stream.h"
@@ -12,19 +11,27 @@ namespace {
 using CheckpointObject = Boxed<std::shared_ptr<const LocalCheckpoint>>;
 using StreamObject = Boxed<Closable<TensorStream>>;
 
+// The options come one by one, since a process's first use of Protobuf's JSON takes a millisecond.
 PyObject* NewCheckpoint(PyObject* arguments) {
   std::string path;
-  std::string json;
+  v1::LoadSpec spec;
+  int allow_trailing_bytes = 0;
+  int allow_unversioned = 0;
+  int allow_overflow = 0;
+  std::optional<uint64_t> files;
   int accept_doubt = 0;
-  if (PyArg_ParseTuple(arguments, "O&O&|p", PathArgument, &path, TextArgument, &json,
-                       &accept_doubt) == 0) {
+  if (PyArg_ParseTuple(arguments, "O&O&pO&|ppO&p", PathArgument, &path, TextArgument,
+                       spec.mutable_variant(), &allow_trailing_bytes, TextArgument,
+                       spec.mutable_dtype(), &allow_unversioned, &allow_overflow,
+                       OptionalNumberArgument, &files, &accept_doubt) == 0) {
     return nullptr;
   }
+  spec.set_allow_trailing_bytes(allow_trailing_bytes != 0);
+  spec.set_allow_unversioned(allow_unversioned != 0);
+  spec.set_allow_overflow(allow_overflow != 0);
+  if (files.has_value()) spec.set_files(std::min<uint64_t>(*files, UINT32_MAX));
   std::optional<LocalCheckpoint> checkpoint = ResultOf(
-      [=](const std::stop_token&) -> absl::StatusOr<LocalCheckpoint> {
-        WL_ASSIGN_OR_RETURN(auto spec, FromJson<v1::LoadSpec>(json));
-        return LocalCheckpoint::Read(path, std::move(spec), accept_doubt != 0);
-      },
+      [=](const std::stop_token&) { return LocalCheckpoint::Read(path, spec, accept_doubt != 0); },
       absl::ZeroDuration());
   if (!checkpoint) return nullptr;
   return CheckpointObject::New(std::make_shared<const LocalCheckpoint>(*std::move(checkpoint)));

@@ -45,6 +45,19 @@ class Reading(NamedTuple):
             "files": files,
         }
 
+    def scan(self, path: str, dtype: str = "", accept_doubt: bool = False) -> _engine.Checkpoint:
+        """Reads the headers."""
+        return _engine.Checkpoint(
+            path,
+            self.variant or "",
+            self.allow_trailing_bytes,
+            dtype,
+            self.allow_unversioned,
+            self.allow_overflow,
+            self.fields()["files"],
+            accept_doubt,
+        )
+
 
 def size(value: Size | None) -> int | None:
     if value is None:

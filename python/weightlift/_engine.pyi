@@ -46,11 +46,22 @@ class Buffer:
 class Checkpoint:
     """A checkpoint whose headers have been read. Host memory is aligned to `alignment`.
 
-    `spec` is a v1.LoadSpec with no checkpoint or layout. Its tensors are listed and loaded as
-    cast to the dtype of that. With `accept_doubt`, one that may be missing files is not refused.
+    The options are those of a v1.LoadSpec. Its tensors are listed and loaded as cast to `dtype`.
+    With `accept_doubt`, one that may be missing files is not refused.
     """
 
-    def __new__(cls, path: str, spec: str, accept_doubt: bool = False, /) -> Checkpoint: ...
+    def __new__(
+        cls,
+        path: str,
+        variant: str,
+        allow_trailing_bytes: bool,
+        dtype: str,
+        allow_unversioned: bool = False,
+        allow_overflow: bool = False,
+        files: int | None = None,
+        accept_doubt: bool = False,
+        /,
+    ) -> Checkpoint: ...
     def doubt(self) -> str:
         """The refusal that is due unless the caller proves the checkpoint whole, or ""."""
 

@@ -72,7 +72,7 @@ def scan(group: Group, source: Source) -> Scan:
         if group.rank != rank:
             return None
         try:
-            headers = _engine.Checkpoint(path, json.dumps(source.reading.fields()), True)
+            headers = source.reading.scan(path, accept_doubt=True)
         except FileNotFoundError as error:
             missing = str(error)
             return None

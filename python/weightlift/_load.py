@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import json
 import logging
 import os
 import warnings
@@ -142,8 +141,7 @@ def _targets(devices: Sequence[Device], framework: str) -> tuple[list[str], list
 def _open(
     path: Path, reading: Reading, dtype: DType | None, framework: str
 ) -> tuple[_engine.Checkpoint, _Tensors]:
-    spec = reading.fields() | {"dtype": _arguments.dtype_text(dtype)}
-    checkpoint = _engine.Checkpoint(os.fspath(path), json.dumps(spec))
+    checkpoint = reading.scan(os.fspath(path), _arguments.dtype_text(dtype))
     tensors, remarks = checkpoint.contents()
     _warn(remarks, stacklevel=3)
     _frameworks.check(framework, tensors)
