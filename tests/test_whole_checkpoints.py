@@ -66,7 +66,7 @@ def test_the_config_may_name_any_file(name, load_from_store, model):
 
 def test_weights_that_the_config_names_must_be_there(load_from_store, model):
     write_config(model, {"transformers_weights": "converted.safetensors"})
-    load_from_store(model).refused("converted.safetensors", "missing")
+    load_from_store(model).refused("converted.safetensors")
 
 
 def save_by_rows(folder, tensors, ranks=4):

@@ -15,6 +15,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "loader/base/descriptor.h"
 #include "loader/base/machine.h"
 #include "loader/base/small_file.h"
 #include "loader/base/status.h"
@@ -54,11 +55,11 @@ absl::Status HistoryLog::KeepIn(const std::string& path) {
   if (histories_.all().empty()) {
     // It can be written. A worker that never loads leaves nothing behind.
     unlink(path.c_str());
-    copy.file = Descriptor();
+    copy.whole = false;
   } else {
     // They may lack what was just read. One that fails is tried again by Add.
     for (Copy& earlier : copies_) {
-      if (!Rewrite(earlier).ok()) earlier.file = Descriptor();
+      if (!Rewrite(earlier).ok()) earlier.whole = false;
     }
   }
   copies_.push_back(std::move(copy));
@@ -102,7 +103,7 @@ absl::Status HistoryLog::Rewrite(Copy& copy) const {
   std::string text;
   for (const auto& [name, history] : histories_.all()) text += HistoryLine(history);
   std::string draft = copy.path + ".XXXXXX";
-  Descriptor file(mkostemp(draft.data(), O_CLOEXEC));
+  const Descriptor file(mkostemp(draft.data(), O_CLOEXEC));
   if (!file.valid()) return CannotKeepHistory(copy.path, ErrnoText(errno));
   // A crash must not leave an empty file in place of a full one.
   const bool replaces = access(copy.path.c_str(), F_OK) == 0;
@@ -112,7 +113,7 @@ absl::Status HistoryLog::Rewrite(Copy& copy) const {
     unlink(draft.c_str());
     return CannotKeepHistory(copy.path, ErrnoText(error));
   }
-  copy.file = std::move(file);
+  copy.whole = true;
   return absl::OkStatus();
 }
 
@@ -121,11 +122,11 @@ absl::Status HistoryLog::Add(const internal::NameHistory& history) {
   absl::Status status;
   for (Copy& copy : copies_) {
     // Not synced, so that a load waits for no disk.
-    if (news && copy.file.valid() &&
-        !AppendText(copy.file, HistoryLine(histories_.Of(history.name())))) {
-      copy.file = Descriptor();
+    if (news && copy.whole) {
+      const Descriptor file(open(copy.path.c_str(), O_WRONLY | O_APPEND | O_NOFOLLOW | O_CLOEXEC));
+      copy.whole = file.valid() && AppendText(file, HistoryLine(histories_.Of(history.name())));
     }
-    if (!copy.file.valid()) status.Update(Rewrite(copy));
+    if (!copy.whole) status.Update(Rewrite(copy));
   }
   return status;
 }

@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "loader/base/descriptor.h"
 #include "loader/plan/name_history.h"
 
 namespace weightlift {
@@ -25,8 +24,8 @@ class HistoryLog {
  private:
   struct Copy {
     std::string path;
-    // Not valid before the first entry, or after a failed write, which may have left half a line.
-    Descriptor file;
+    // False before the first entry, or after a failed write, which may have left half a line.
+    bool whole = false;
   };
 
   absl::Status Read(const std::string& path);

@@ -122,4 +122,12 @@ absl::Status Loan::Open() {
   return absl::OkStatus();
 }
 
+v1::Timeline Loan::Trace() const {
+  const std::scoped_lock lock(mutex_);
+  if (exchange_ != nullptr) exchange_->EndSpans();
+  v1::Timeline timeline;
+  progress_.recorder->Export(timeline);
+  return timeline;
+}
+
 }  // namespace weightlift

@@ -27,7 +27,8 @@ class Loan {
   // Nothing once it has been dropped and has freed everything.
   std::optional<internal::Loan> State() const;
 
-  const Recorder& recorder() const { return *progress_.recorder; }
+  // What it has done so far.
+  v1::Timeline Trace() const;
 
  private:
   void Run(const std::stop_token& stop);

@@ -154,4 +154,12 @@ std::vector<internal::WorkerMessage> Part::TakeAnswers() {
   return due;
 }
 
+v1::Timeline Part::Trace() const {
+  const std::scoped_lock lock(mutex_);
+  if (exchange_ != nullptr) exchange_->EndSpans();
+  v1::Timeline timeline;
+  progress_.recorder->Export(timeline);
+  return timeline;
+}
+
 }  // namespace weightlift

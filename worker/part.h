@@ -51,7 +51,8 @@ class Part {
   // Nothing once it has been dropped and has freed everything.
   std::optional<internal::Part> State() const;
 
-  const Recorder& recorder() const { return *progress_.recorder; }
+  // What it has done so far.
+  v1::Timeline Trace() const;
 
   // Memory that it has been given and has yet to touch.
   Footprint Promised() const;

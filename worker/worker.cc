@@ -30,11 +30,11 @@ Footprint Larger(Footprint a, const Footprint& b) {
   return a;
 }
 
-internal::WorkerMessage AnswerToTrace(const internal::Command& command, const Recorder& recorder) {
+internal::WorkerMessage AnswerToTrace(const internal::Command& command, v1::Timeline timeline) {
   internal::WorkerMessage answer;
   answer.mutable_traced()->set_load(command.load());
   answer.mutable_traced()->set_of_loan(command.for_loan());
-  recorder.Export(*answer.mutable_traced()->mutable_timeline());
+  *answer.mutable_traced()->mutable_timeline() = std::move(timeline);
   return answer;
 }
 
@@ -60,7 +60,7 @@ void Worker::Handle(std::shared_ptr<const internal::Command> command) {
   if (command->has_describe()) {
     *outbox_.emplace_back().mutable_record() = part->second->record();
   } else if (command->has_trace()) {
-    outbox_.push_back(AnswerToTrace(*command, part->second->recorder()));
+    outbox_.push_back(AnswerToTrace(*command, part->second->Trace()));
   } else {
     // A commit cannot be refused. The next load writes the log again, or fails.
     if (command->has_commit()) history_.Add(HistoryAtCommit(part->second->record())).IgnoreError();
@@ -93,7 +93,7 @@ std::unique_ptr<Part> Worker::NewPart(const internal::Command& command) {
 
 void Worker::HandleLoan(const std::shared_ptr<const internal::Command>& command) {
   if (const auto loan = loans_.find(command->load()); loan != loans_.end()) {
-    if (command->has_trace()) outbox_.push_back(AnswerToTrace(*command, loan->second->recorder()));
+    if (command->has_trace()) outbox_.push_back(AnswerToTrace(*command, loan->second->Trace()));
     loan->second->Handle(*command);
   } else if (command->has_lend()) {
     loans_[command->load()] = std::make_unique<Loan>(

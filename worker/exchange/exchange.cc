@@ -223,6 +223,8 @@ void Exchange::Fail(const absl::Status& status) {
   options_.changed();
 }
 
+void Exchange::EndSpans() { outbox_->EndSpans(); }
+
 absl::Status Exchange::error() const {
   const std::scoped_lock lock(mutex_);
   return error_;

@@ -65,6 +65,8 @@ class Exchange {
   // The first failure to read or to cast. Peers' failures are not this worker's.
   absl::Status error() const;
   internal::ExchangeState State() const;
+  // Comes before the recorder's spans are exported.
+  void EndSpans();
 
  private:
   explicit Exchange(Options options);

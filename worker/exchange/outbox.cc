@@ -63,10 +63,19 @@ void Outbox::Report(internal::Effort& effort) const {
   }
 }
 
-void Outbox::Measure(uint32_t host, const Letter& letter, Clock::time_point sent) {
-  options_.recorder->Note("outbox", "send", sent, letter.payload.size(), host);
+void Outbox::EndSpans() {
+  const std::scoped_lock lock(waits_mutex_);
+  for (const auto& [flight, span] : std::exchange(open_spans_, {})) {
+    options_.recorder->Note("outbox", "send", span.sent, span.bytes, span.host);
+  }
+}
+
+void Outbox::Measure(uint64_t flight, uint32_t host, const Letter& letter, Clock::time_point sent) {
   const Clock::time_point now = Clock::now();
   const std::scoped_lock lock(waits_mutex_);
+  if (open_spans_.erase(flight) > 0) {
+    options_.recorder->Note("outbox", "send", sent, letter.payload.size(), host);
+  }
   Waits& waits = waits_[host];
   waits.since_posted += now - letter.posted;
   waits.in_flight += now - sent;
@@ -110,7 +119,7 @@ void Outbox::Enqueue(uint32_t host, Letter letter) {
 void Outbox::Land(uint64_t flight, const absl::Status& status) {
   auto [host, link_number, sent, letter] = std::move(flights_.extract(flight).mapped());
   Recipient& recipient = recipients_[host];
-  Measure(host, letter, sent);
+  Measure(flight, host, letter, sent);
   const bool abandoned = letter.receipt == nullptr;
   if (link_number == recipient.link_number) {
     recipient.window_bytes -= letter.payload.size();
@@ -185,9 +194,13 @@ void Outbox::Push(uint32_t host) {
     }
     recipient.window_bytes += bytes;
     ++recipient.window_letters;
+    const uint64_t number = ++last_flight_;
+    {
+      const std::scoped_lock lock(waits_mutex_);
+      open_spans_[number] = {host, Clock::now(), bytes};
+    }
     sent_bytes_ += bytes;
     Totals().sent_bytes += bytes;
-    const uint64_t number = ++last_flight_;
     const Flight& flight = flights_[number] = {host, recipient.link_number, Clock::now(),
                                                std::move(recipient.queue.front())};
     recipient.link->Send(flight.letter.label, flight.letter.payload,

@@ -61,6 +61,9 @@ class Outbox {
   uint64_t sent_bytes() const { return sent_bytes_; }
   // Adds the recipients that it has waited for longest.
   void Report(internal::Effort& effort) const;
+  // Ends the spans of the letters whose credit has not come back yet, so that a trace that is taken
+  // now has all of sent_bytes. A load can be over before the last credit arrives.
+  void EndSpans();
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -93,6 +96,13 @@ class Outbox {
     int64_t letters = 0;
   };
 
+  // A send that the trace does not have yet.
+  struct OpenSpan {
+    uint32_t host = 0;
+    Clock::time_point sent;
+    uint64_t bytes = 0;
+  };
+
   // Work for the outbox's thread. Links may add to it for as long as the port is there.
   struct Chores {
     std::mutex mutex;
@@ -107,7 +117,7 @@ class Outbox {
   void Readdress(uint32_t host, std::string address);
   void Enqueue(uint32_t host, Letter letter);
   void Land(uint64_t flight, const absl::Status& status);
-  void Measure(uint32_t host, const Letter& letter, Clock::time_point sent);
+  void Measure(uint64_t flight, uint32_t host, const Letter& letter, Clock::time_point sent);
   void Fail(uint32_t host, const absl::Status& status, Clock::duration waited);
   void Unlink(uint32_t host);
   // Forgets what is due to it.
@@ -121,7 +131,8 @@ class Outbox {
   const std::shared_ptr<Chores> chores_ = std::make_shared<Chores>();
   std::atomic<uint64_t> sent_bytes_ = 0;
   mutable std::mutex waits_mutex_;
-  std::map<uint32_t, Waits> waits_;  // By host.
+  std::map<uint32_t, Waits> waits_;          // By host.
+  std::map<uint64_t, OpenSpan> open_spans_;  // By flight.
 
   std::map<uint64_t, Flight> flights_;
   uint64_t last_flight_ = 0;
