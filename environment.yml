@@ -21,6 +21,7 @@ dependencies:
   - openmpi=5.0.10
   - liburing=2.14
   - simdjson=4.6.11
+  - simdutf=8
   - xxhash=0.8.3
   - zstd=1.5
   - cli11=2.7

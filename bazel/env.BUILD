@@ -146,6 +146,7 @@ toolchain(
     ("prometheus", "-lprometheus-cpp-pull -lprometheus-cpp-core", []),
     ("pugixml", "-lpugixml", []),
     ("simdjson", "-lsimdjson", []),
+    ("simdutf", "-lsimdutf", []),
     ("uring", "-luring", []),
     ("utf8", "-lutf8_validity", []),
     ("xxhash", "-lxxhash", []),
