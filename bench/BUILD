@@ -7,7 +7,7 @@ filegroup(
     srcs = [
         ":read_probe",
         "//tests:attach_probe",
-        "//worker/transport:throughput",
+        "//transport:throughput",
     ],
 )
 

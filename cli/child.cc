@@ -14,11 +14,11 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "base/machine.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "cli/json_log.h"
 #include "cli/signals.h"
-#include "loader/base/machine.h"
-#include "loader/base/status.h"
-#include "loader/base/text.h"
 
 namespace weightlift {
 namespace {

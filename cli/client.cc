@@ -7,6 +7,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "cli/console.h"
 #include "cli/load_events.h"
 #include "cli/report_output.h"
@@ -14,13 +16,11 @@
 #include "cli/signals.h"
 #include "cli/status_output.h"
 #include "cli/trace_file.h"
-#include "loader/base/status.h"
-#include "loader/base/text.h"
 #include "loader/plan/spec.h"
 #include "loader/request/request.h"
 #include "loader/storage/address.h"
 #include "monitor/log_subject.h"
-#include "rpc/client.h"
+#include "transport/grpc/client.h"
 
 namespace weightlift {
 namespace {

@@ -9,11 +9,11 @@
 #include "absl/log/log_sink.h"
 #include "absl/log/log_sink_registry.h"
 #include "absl/strings/str_cat.h"
+#include "base/machine.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "cli/json_log.h"
 #include "cli/log_output.h"
-#include "loader/base/machine.h"
-#include "loader/base/status.h"
-#include "loader/base/text.h"
 
 namespace weightlift {
 namespace {

@@ -5,15 +5,15 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "cli/console.h"
 #include "cli/report_output.h"
 #include "cli/request.h"
 #include "cli/table.h"
-#include "loader/any_storage/any_storage.h"
-#include "loader/base/status.h"
-#include "loader/base/text.h"
 #include "loader/checkpoint/scan.h"
 #include "loader/request/request.h"
+#include "loader/storage/registry.h"
 
 namespace weightlift {
 namespace {

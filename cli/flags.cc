@@ -6,8 +6,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "base/limits.h"
 #include "cli/flags_shared.h"
-#include "loader/base/limits.h"
 #include "loader/storage/address.h"
 
 namespace weightlift {

@@ -8,7 +8,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
-#include "rpc/endpoint.h"
+#include "transport/grpc/endpoint.h"
 
 namespace weightlift {
 

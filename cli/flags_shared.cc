@@ -1,6 +1,6 @@
 #include "cli/flags_shared.h"
 
-#include "loader/base/text.h"
+#include "base/text.h"
 
 namespace weightlift {
 namespace {

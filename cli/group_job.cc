@@ -6,13 +6,13 @@
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "base/clock.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "cli/console.h"
 #include "cli/report_output.h"
 #include "cli/signals.h"
-#include "coordinator/model_view.h"
-#include "loader/base/clock.h"
-#include "loader/base/status.h"
-#include "loader/base/text.h"
+#include "coordinator/load/model_view.h"
 #include "weightlift/internal/group.pb.h"
 
 namespace weightlift {

@@ -3,14 +3,14 @@
 #include <memory>
 #include <optional>
 
+#include "base/waker.h"
 #include "cli/flags.h"
 #include "cli/progress_display.h"
-#include "cli/roll_call.h"
+#include "cli/rendezvous.h"
 #include "cli/trace_file.h"
 #include "coordinator/coordinator.h"
-#include "loader/base/waker.h"
-#include "mpi/group.h"
-#include "worker/transport/mpi_transport.h"
+#include "transport/mpi/group.h"
+#include "transport/mpi/mpi_transport.h"
 #include "worker/worker.h"
 
 namespace weightlift {

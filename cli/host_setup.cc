@@ -4,12 +4,12 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "base/machine.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "cli/console.h"
 #include "cli/request.h"
-#include "loader/base/machine.h"
-#include "loader/base/status.h"
-#include "loader/base/text.h"
-#include "worker/transport/socket_transport.h"
+#include "transport/socket_transport.h"
 
 namespace weightlift {
 

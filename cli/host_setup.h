@@ -11,7 +11,7 @@
 #include "absl/status/statusor.h"
 #include "cli/flags.h"
 #include "loader/device/device.h"
-#include "worker/transport/transport.h"
+#include "transport/transport.h"
 
 namespace weightlift {
 

@@ -19,9 +19,9 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "base/machine.h"
+#include "base/text.h"
 #include "cli/log_output.h"
-#include "loader/base/machine.h"
-#include "loader/base/text.h"
 #include "monitor/log_subject.h"
 
 namespace weightlift {

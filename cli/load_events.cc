@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/clock.h"
 #include "cli/report_output.h"
-#include "loader/base/clock.h"
 
 namespace weightlift {
 

@@ -6,11 +6,11 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "base/clock.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "cli/console.h"
 #include "cli/signals.h"
-#include "loader/base/clock.h"
-#include "loader/base/status.h"
-#include "loader/base/text.h"
 #include "loader/plan/spec.h"
 
 namespace weightlift {

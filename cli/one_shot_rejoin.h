@@ -2,7 +2,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
-#include "loader/base/waker.h"
+#include "base/waker.h"
 #include "weightlift/internal/control.pb.h"
 #include "worker/worker.h"
 

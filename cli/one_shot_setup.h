@@ -10,9 +10,9 @@
 #include "absl/status/statusor.h"
 #include "cli/flags.h"
 #include "loader/device/device.h"
-#include "rpc/endpoint.h"
+#include "transport/grpc/endpoint.h"
+#include "transport/transport.h"
 #include "weightlift/internal/one_shot.pb.h"
-#include "worker/transport/transport.h"
 
 namespace weightlift {
 

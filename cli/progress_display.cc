@@ -8,11 +8,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "base/machine.h"
+#include "base/text.h"
 #include "cli/console.h"
 #include "cli/json_log.h"
 #include "cli/log_output.h"
-#include "loader/base/machine.h"
-#include "loader/base/text.h"
 #include "monitor/log_subject.h"
 
 namespace weightlift {

@@ -8,9 +8,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "base/text.h"
 #include "cli/console.h"
 #include "cli/table.h"
-#include "loader/base/text.h"
 #include "loader/checkpoint/messages.h"
 #include "loader/request/request.h"
 

@@ -4,10 +4,10 @@
 #include <string>
 
 #include "absl/strings/str_cat.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "cli/console.h"
-#include "coordinator/requests.h"
-#include "loader/base/status.h"
-#include "loader/base/text.h"
+#include "coordinator/load/requests.h"
 #include "loader/plan/spec.h"
 #include "loader/request/request.h"
 #include "loader/storage/address.h"

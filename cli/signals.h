@@ -1,6 +1,6 @@
 #pragma once
 
-#include "loader/base/waker.h"
+#include "base/waker.h"
 
 namespace weightlift {
 

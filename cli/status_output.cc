@@ -4,9 +4,9 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "base/text.h"
 #include "cli/console.h"
 #include "cli/table.h"
-#include "loader/base/text.h"
 
 namespace weightlift {
 namespace {

@@ -4,8 +4,8 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "base/text.h"
 #include "cli/console.h"
-#include "loader/base/text.h"
 
 namespace weightlift {
 

@@ -10,8 +10,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "loader/base/status.h"
-#include "loader/base/text.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "loader/request/request.h"
 
 namespace weightlift {

@@ -6,11 +6,11 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "coordinator/model_view.h"
-#include "coordinator/recovery.h"
-#include "coordinator/requests.h"
-#include "loader/base/status.h"
-#include "loader/base/text.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "coordinator/load/model_view.h"
+#include "coordinator/load/recovery.h"
+#include "coordinator/load/requests.h"
 
 namespace weightlift {
 namespace {

@@ -8,10 +8,10 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "coordinator/fleet.h"
-#include "coordinator/registry.h"
-#include "coordinator/scheduler.h"
-#include "coordinator/strays.h"
+#include "coordinator/load/orphans.h"
+#include "coordinator/load/registry.h"
+#include "coordinator/load/scheduler.h"
+#include "coordinator/membership/fleet.h"
 #include "loader/plan/name_history.h"
 #include "weightlift/v1/coordinator.pb.h"
 

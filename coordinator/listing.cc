@@ -4,8 +4,8 @@
 #include <map>
 #include <tuple>
 
-#include "coordinator/membership.h"
-#include "coordinator/model_view.h"
+#include "coordinator/load/model_view.h"
+#include "coordinator/membership/host_choice.h"
 
 namespace weightlift {
 namespace {

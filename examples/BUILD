@@ -5,7 +5,7 @@ cc_binary(
     srcs = ["attach.cc"],
     visibility = ["//tests:__pkg__"],
     deps = [
-        "//loader/base",
+        "//base",
         "//worker/client",
     ],
 )

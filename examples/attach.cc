@@ -6,7 +6,7 @@
 #include <iostream>
 
 #include "absl/strings/str_join.h"
-#include "loader/base/text.h"
+#include "base/text.h"
 
 int main() {
   // The socket, name and version come from the environment. A trainer would pass

@@ -20,9 +20,9 @@ cc_library(
         "//loader/checkpoint:manifest_wire",
         "//loader/family",
         "//loader/layout:testing",
-        "//worker:worker_fixture",
         "//worker/client",
         "//worker/exchange",
+        "//worker/testing:worker_fixture",
     ],
 )
 

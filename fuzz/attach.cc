@@ -10,7 +10,7 @@
 
 #include "absl/log/check.h"
 #include "fuzz/targets.h"
-#include "worker/worker_fixture.h"
+#include "worker/testing/worker_fixture.h"
 
 namespace weightlift {
 namespace {

@@ -21,13 +21,13 @@ from tools.compile_commands import (
 PROGRAM = "//fuzz:seeds_test"
 # The sources that guide the fuzzer and that the sanitizers watch.
 UNDER_TEST = re.compile(
-    r"""(loader/base/text
+    r"""(base/(text|unix_socket)
         |loader/checkpoint/(?!verify|content_hash|hash_cache|no_weights|manifest_wire)\w+
         |loader/(family|layout)/(?!boxes)\w+
-        |loader/plan/(plan|host_plan|fills|read_volume|strided_copy|parcels|wants)
-        |worker/exchange/(envelope|inbox|payload)
-        |worker/client/(attach|shard_table|wire)
-        |worker/(catalog|connection)
+        |loader/plan/(plan|host_plan|fills|read_volume|strided_copy|chunks|wants)
+        |worker/exchange/(chunk_header|inbox|payload)
+        |worker/client/(attach|shard_table)
+        |worker/resident/(catalog|connection)
         )\.cc""",
     re.VERBOSE,
 )

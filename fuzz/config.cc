@@ -2,10 +2,10 @@
 
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
+#include "base/status.h"
 #include "fuzz/memory_storage.h"
 #include "fuzz/plan_checks.h"
 #include "fuzz/targets.h"
-#include "loader/base/status.h"
 #include "loader/family/family.h"
 #include "loader/layout/rules.h"
 #include "loader/layout/testing.h"

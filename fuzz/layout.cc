@@ -1,9 +1,9 @@
 // A rule file, applied to a small checkpoint.
 
 #include "absl/log/check.h"
+#include "base/status.h"
 #include "fuzz/plan_checks.h"
 #include "fuzz/targets.h"
-#include "loader/base/status.h"
 #include "loader/layout/rules.h"
 #include "loader/layout/testing.h"
 

@@ -10,7 +10,7 @@
 
 #include "absl/log/check.h"
 #include "absl/strings/strip.h"
-#include "loader/base/text.h"
+#include "base/text.h"
 #include "loader/storage/storage.h"
 
 namespace weightlift {

@@ -6,8 +6,8 @@
 
 #include "absl/log/check.h"
 #include "absl/numeric/int128.h"
+#include "base/status.h"
 #include "fuzz/targets.h"
-#include "loader/base/status.h"
 #include "loader/plan/host_plan.h"
 #include "loader/plan/spec.h"
 

@@ -7,8 +7,8 @@
 
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
-#include "loader/base/machine.h"
-#include "loader/base/text.h"
+#include "base/machine.h"
+#include "base/text.h"
 
 namespace weightlift {
 

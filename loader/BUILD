@@ -6,10 +6,12 @@ package_group(
         "//bench/...",
         "//cli/...",
         "//fuzz",
+        "//job/...",
         "//loader/...",
         "//python/...",
         "//tests/...",
         "//tools/...",
+        "//transport/...",
         "//worker/...",
     ],
 )

@@ -11,10 +11,11 @@ cc_library(
     visibility = [
         "//cli:__pkg__",
         "//coordinator/server:__pkg__",
+        "//job:__subpackages__",
         "//worker/link:__pkg__",
     ],
     deps = [
-        "//loader/base",
+        "//base",
         "//proto:control",
     ],
 )
@@ -36,7 +37,7 @@ cc_library(
     visibility = ["//cli:__pkg__"],
     deps = [
         ":monitor",
-        "//rpc:endpoint",
+        "//transport/grpc:endpoint",
         "@env//:prometheus",
     ],
 )
@@ -48,6 +49,6 @@ cc_test(
     tags = ["concurrent"],
     deps = [
         ":server",
-        "//loader/base:testing",
+        "//base:testing",
     ],
 )

@@ -3,7 +3,7 @@
 #include <prometheus/text_serializer.h>
 
 #include "absl/strings/str_cat.h"
-#include "loader/base/text.h"
+#include "base/text.h"
 
 namespace weightlift {
 

@@ -1,4 +1,4 @@
-// What real processes cannot be brought to. tests/test_metrics.py has the rest.
+// What real processes cannot be brought to. tests/monitoring/test_metrics.py has the rest.
 #include <arpa/inet.h>
 #include <sys/socket.h>
 
@@ -6,10 +6,10 @@
 #include <string>
 
 #include "absl/strings/str_cat.h"
-#include "loader/base/clock.h"
-#include "loader/base/descriptor.h"
-#include "loader/base/testing.h"
-#include "loader/base/totals.h"
+#include "base/clock.h"
+#include "base/descriptor.h"
+#include "base/testing.h"
+#include "base/totals.h"
 #include "monitor/start_monitor.h"
 #include "monitor/worker_metrics.h"
 #include "weightlift/internal/control.pb.h"

@@ -13,8 +13,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "loader/base/clock.h"
-#include "loader/base/status.h"
+#include "base/clock.h"
+#include "base/status.h"
 
 namespace weightlift {
 namespace {

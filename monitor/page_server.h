@@ -15,9 +15,9 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "loader/base/descriptor.h"
-#include "loader/base/waker.h"
-#include "rpc/endpoint.h"
+#include "base/descriptor.h"
+#include "base/waker.h"
+#include "transport/grpc/endpoint.h"
 
 namespace weightlift {
 

@@ -5,9 +5,9 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "loader/base/clock.h"
-#include "loader/base/status.h"
-#include "loader/base/text.h"
+#include "base/clock.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "monitor/coordinator_metrics.h"
 #include "monitor/page_server.h"
 #include "monitor/worker_metrics.h"

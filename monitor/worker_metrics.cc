@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "loader/base/totals.h"
+#include "base/totals.h"
 #include "monitor/device_use.h"
 
 namespace weightlift {

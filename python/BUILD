@@ -7,15 +7,15 @@ cc_library(
     deps = [
         ":local_load",
         "//coordinator",
-        "//coordinator/server",
-        "//loader/any_storage",
+        "//job/grpc",
         "//loader/device:devices",
         "//loader/request",
+        "//loader/storage:registry",
         "//proto:boxes",
-        "//rpc:pinned_tls",
+        "//transport:socket_transport",
+        "//transport/grpc:pinned_tls",
         "//worker",
         "//worker/link",
-        "//worker/transport:socket_transport",
     ],
 )
 
@@ -32,13 +32,13 @@ cc_library(
         "engine/tensor_stream.h",
     ],
     deps = [
-        "//loader/any_storage",
         "//loader/checkpoint:scan",
         "//loader/device:devices",
         "//loader/device:host_memory",
         "//loader/pipeline",
         "//loader/plan:spec",
         "//loader/request",
+        "//loader/storage:registry",
     ],
 )
 
@@ -64,10 +64,10 @@ cc_binary(
     deps = [
         ":fill_job",
         ":local_load",
+        "//base:fork_lock",
         "//coordinator",
-        "//loader/base:fork_lock",
         "//loader/request",
-        "//rpc:client",
+        "//transport/grpc:client",
         "//worker/client",
         "@env//:python_headers",
         "@env//:re2",

@@ -14,11 +14,11 @@ filegroup(
         "//loader/cast:kernel.ptx",
         "//loader/device/stand_in:libcuda.so.1",
         "//loader/storage:conformance",
-        "//mpi:group_suite",
-        "//mpi:libchecker.so",
         "//tools:gpu_kit_programs",
-        "//worker/transport:throughput",
-        "//worker/transport:transport_suite",
+        "//transport:throughput",
+        "//transport/mpi:group_suite",
+        "//transport/mpi:libchecker.so",
+        "//transport/testing:transport_suite",
     ],
 )
 

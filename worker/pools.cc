@@ -4,7 +4,7 @@
 #include <string>
 
 #include "absl/strings/str_cat.h"
-#include "loader/base/text.h"
+#include "base/text.h"
 #include "loader/device/host_memory.h"
 #include "loader/plan/spec.h"
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "weightlift/internal/control.pb.h"
-#include "worker/holding.h"
+#include "worker/load/host_shards.h"
 
 namespace weightlift {
 

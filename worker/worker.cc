@@ -5,12 +5,12 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "loader/base/text.h"
-#include "worker/catalog.h"
-#include "worker/loan.h"
-#include "worker/part.h"
+#include "base/text.h"
+#include "transport/transport.h"
+#include "worker/load/load_task.h"
+#include "worker/load/peer_transfer.h"
 #include "worker/pools.h"
-#include "worker/transport/transport.h"
+#include "worker/resident/catalog.h"
 
 namespace weightlift {
 namespace {

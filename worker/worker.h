@@ -12,9 +12,9 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "weightlift/internal/control.pb.h"
-#include "worker/history_log.h"
-#include "worker/holding.h"
-#include "worker/residence.h"
+#include "worker/load/host_shards.h"
+#include "worker/resident/history_log.h"
+#include "worker/resident/resident_model.h"
 
 namespace weightlift {
 

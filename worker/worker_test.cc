@@ -1,7 +1,7 @@
 #include <malloc.h>
 
 #include "loader/checkpoint/manifest_wire.h"
-#include "worker/worker_fixture.h"
+#include "worker/testing/worker_fixture.h"
 
 namespace weightlift {
 namespace {

@@ -10,7 +10,7 @@ from bench.cluster.options import Options
 from bench.rig import Rig
 from bench.settings import ROOT
 
-METER = str(ROOT / "bazel-bin/worker/transport/throughput")
+METER = str(ROOT / "bazel-bin/transport/throughput")
 IPERF = "iperf3, one stream"
 LEAST_ROUNDS = 3
 

@@ -8,11 +8,11 @@ cc_binary(
         "workers.cc",
     ],
     deps = [
-        "//loader/any_storage",
         "//loader/checkpoint:manifest_wire",
         "//loader/plan:record",
         "//loader/request",
+        "//loader/storage:registry",
         "//proto:fleet_grpc",
-        "//rpc:connection",
+        "//transport/grpc:connection",
     ],
 )

@@ -4,12 +4,12 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "loader/any_storage/any_storage.h"
-#include "loader/base/clock.h"
-#include "loader/base/units.h"
+#include "base/clock.h"
+#include "base/units.h"
 #include "loader/checkpoint/manifest_wire.h"
 #include "loader/checkpoint/scan.h"
 #include "loader/request/request.h"
+#include "loader/storage/registry.h"
 
 namespace weightlift {
 namespace {

@@ -17,13 +17,13 @@
 
 #include "absl/log/check.h"
 #include "absl/strings/str_format.h"
+#include "base/clock.h"
 #include "bench/fleet/simulated_worker.h"
-#include "loader/base/clock.h"
 #include "loader/checkpoint/manifest_wire.h"
 #include "loader/plan/record.h"
 #include "loader/plan/wants.h"
-#include "rpc/connection.h"
-#include "rpc/frames.h"
+#include "transport/grpc/connection.h"
+#include "transport/grpc/frames.h"
 #include "weightlift/internal/fleet.grpc.pb.h"
 
 namespace weightlift {

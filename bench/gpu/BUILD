@@ -5,7 +5,7 @@ cc_binary(
     srcs = ["copy_probe.cc"],
     visibility = ["//tools:__pkg__"],
     deps = [
-        "//loader/base",
+        "//base",
         "//loader/device:devices",
         "//loader/device:host_memory",
     ],

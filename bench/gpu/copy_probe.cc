@@ -6,9 +6,9 @@
 #include <memory>
 #include <vector>
 
-#include "loader/base/status.h"
-#include "loader/base/text.h"
-#include "loader/base/units.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "base/units.h"
 #include "loader/device/device_spec.h"
 #include "loader/device/host_memory.h"
 

@@ -1,41 +1,34 @@
 load("//bazel:cc.bzl", "cc_library")
 
+package(default_visibility = [
+    "//cli:__subpackages__",
+    "//job:__subpackages__",
+])
+
 cc_library(
     name = "server",
     srcs = [
         "api_service.cc",
-        "census_taker.cc",
-        "census_taker.h",
+        "coordinator_runtime.cc",
         "fleet_service.cc",
         "follow.cc",
-        "follow.h",
-        "hub.cc",
-        "hub.h",
-        "job_server.cc",
-        "one_shot_server.cc",
-        "roster.cc",
+        "metrics_sampler.cc",
         "server.cc",
-        "services.h",
     ],
     hdrs = [
-        "job_server.h",
-        "one_shot_server.h",
-        "roster.h",
+        "coordinator_runtime.h",
+        "follow.h",
+        "metrics_sampler.h",
         "server.h",
-    ],
-    visibility = [
-        "//cli:__pkg__",
-        "//python:__subpackages__",
+        "services.h",
     ],
     deps = [
         "//coordinator",
-        "//loader/storage:address",
         "//monitor",
         "//proto:coordinator_grpc",
         "//proto:fleet_grpc",
         "//proto:health",
-        "//proto:one_shot_grpc",
-        "//rpc:connection",
+        "//transport/grpc:connection",
         "@env//:grpc_reflection",
     ],
 )

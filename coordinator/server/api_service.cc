@@ -1,12 +1,12 @@
 #include <utility>
 
+#include "base/status.h"
 #include "coordinator/listing.h"
-#include "coordinator/model_view.h"
+#include "coordinator/load/model_view.h"
 #include "coordinator/server/follow.h"
 #include "coordinator/server/services.h"
-#include "loader/base/status.h"
 #include "loader/plan/spec.h"
-#include "rpc/connection.h"
+#include "transport/grpc/connection.h"
 #include "weightlift/v1/coordinator.grpc.pb.h"
 
 namespace weightlift {

@@ -4,10 +4,10 @@
 #include <thread>
 #include <utility>
 
+#include "base/status.h"
 #include "coordinator/server/services.h"
-#include "loader/base/status.h"
-#include "rpc/connection.h"
-#include "rpc/frames.h"
+#include "transport/grpc/connection.h"
+#include "transport/grpc/frames.h"
 #include "weightlift/internal/fleet.grpc.pb.h"
 
 namespace weightlift {

@@ -5,8 +5,8 @@
 #include <string>
 #include <utility>
 
-#include "coordinator/model_view.h"
-#include "loader/base/status.h"
+#include "base/status.h"
+#include "coordinator/load/model_view.h"
 
 namespace weightlift {
 namespace {

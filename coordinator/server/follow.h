@@ -3,7 +3,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "coordinator/server/hub.h"
+#include "coordinator/server/coordinator_runtime.h"
 
 namespace weightlift {
 

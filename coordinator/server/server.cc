@@ -9,7 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "coordinator/server/services.h"
-#include "rpc/listening_port.h"
+#include "transport/grpc/listening_port.h"
 
 namespace weightlift {
 namespace {

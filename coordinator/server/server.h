@@ -4,9 +4,9 @@
 #include <string_view>
 
 #include "absl/status/status.h"
-#include "coordinator/load.h"
+#include "coordinator/load/load.h"
 #include "monitor/monitor.h"
-#include "rpc/endpoint.h"
+#include "transport/grpc/endpoint.h"
 
 namespace weightlift {
 

@@ -5,8 +5,8 @@
 
 #include <memory>
 
-#include "coordinator/server/hub.h"
-#include "rpc/listening_port.h"
+#include "coordinator/server/coordinator_runtime.h"
+#include "transport/grpc/listening_port.h"
 
 namespace weightlift {
 

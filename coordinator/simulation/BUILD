@@ -6,8 +6,8 @@ cc_library(
     srcs = [
         "chaos.cc",
         "cluster.cc",
-        "mischief.cc",
-        "mischief.h",
+        "fault_injector.cc",
+        "fault_injector.h",
         "model_sender.cc",
         "model_worker.cc",
         "model_worker_exchange.cc",
@@ -34,11 +34,11 @@ cc_test(
         "coordinator_test.cc",
         "exchange_test.cc",
         "fixture.h",
+        "missing_rank_test.cc",
         "naming_test.cc",
-        "vacancy_test.cc",
     ],
     deps = [
         ":simulation",
-        "//loader/base:testing",
+        "//base:testing",
     ],
 )

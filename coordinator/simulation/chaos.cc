@@ -6,11 +6,11 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "base/status.h"
 #include "coordinator/listing.h"
-#include "coordinator/model_view.h"
+#include "coordinator/load/model_view.h"
 #include "coordinator/simulation/cluster.h"
-#include "coordinator/simulation/mischief.h"
-#include "loader/base/status.h"
+#include "coordinator/simulation/fault_injector.h"
 
 namespace weightlift {
 namespace {

@@ -1,11 +1,11 @@
 #include "coordinator/coordinator.h"
 
 #include "absl/strings/match.h"
+#include "base/testing.h"
 #include "coordinator/listing.h"
-#include "coordinator/model_view.h"
+#include "coordinator/load/model_view.h"
 #include "coordinator/simulation/chaos.h"
 #include "coordinator/simulation/fixture.h"
-#include "loader/base/testing.h"
 
 namespace weightlift {
 namespace {

@@ -5,10 +5,10 @@
 #include <utility>
 
 #include "absl/functional/function_ref.h"
+#include "base/testing.h"
 #include "coordinator/listing.h"
-#include "coordinator/model_view.h"
+#include "coordinator/load/model_view.h"
 #include "coordinator/simulation/cluster.h"
-#include "loader/base/testing.h"
 
 namespace weightlift {
 

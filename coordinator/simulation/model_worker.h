@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "base/units.h"
 #include "coordinator/simulation/model_sender.h"
 #include "coordinator/simulation/model_world.h"
-#include "loader/base/units.h"
 #include "loader/plan/name_history.h"
 #include "weightlift/internal/control.pb.h"
 

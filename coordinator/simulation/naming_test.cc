@@ -1,5 +1,5 @@
 // Which load may take a name, and which number it gets.
-#include "coordinator/requests.h"
+#include "coordinator/load/requests.h"
 #include "coordinator/simulation/fixture.h"
 
 namespace weightlift {

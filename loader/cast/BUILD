@@ -71,6 +71,6 @@ cc_test(
     srcs = ["cast_test.cc"],
     deps = [
         ":cast",
-        "//loader/base:testing",
+        "//base:testing",
     ],
 )

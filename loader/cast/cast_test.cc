@@ -11,7 +11,7 @@
 #include <random>
 #include <vector>
 
-#include "loader/base/testing.h"
+#include "base/testing.h"
 #include "loader/cast/paths.h"
 
 namespace weightlift {

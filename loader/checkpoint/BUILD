@@ -16,7 +16,7 @@ cc_library(
     ],
     visibility = ["//loader:users_of_pure_stages"],
     deps = [
-        "//loader/base",
+        "//base",
         "@env//:absl",
     ],
 )
@@ -31,11 +31,11 @@ cc_library(
         "manifest_wire.h",
         "shared_manifest.h",
     ],
-    implementation_deps = ["//loader/base:fork_lock"],
+    implementation_deps = ["//base:fork_lock"],
     visibility = ["//loader:users_of_pure_stages"],
     deps = [
         ":manifest",
-        "//loader/base",
+        "//base",
         "//proto:manifest",
         "@env//:zstd",
     ],
@@ -67,14 +67,14 @@ cc_library(
         "place.h",
         "selection.h",
     ],
-    implementation_deps = ["//loader/base:static_pattern"],
+    implementation_deps = ["//base:static_pattern"],
     visibility = [
         "//loader/family:__pkg__",
-        "//loader/remote/hub:__pkg__",
+        "//loader/storage/hub:__pkg__",
     ],
     deps = [
         ":manifest",
-        "//loader/base",
+        "//base",
         "//loader/storage",
         "@env//:re2",
         "@env//:simdjson",
@@ -100,7 +100,7 @@ cc_library(
     deps = [
         ":manifest",
         ":scan_steps",
-        "//loader/base",
+        "//base",
         "//loader/storage",
     ],
 )
@@ -112,7 +112,7 @@ cc_library(
     visibility = ["//loader:users_of_pure_stages"],
     deps = [
         ":manifest",
-        "//loader/base:testing",
+        "//base:testing",
     ],
 )
 
@@ -132,6 +132,6 @@ cc_test(
         ":scan",
         ":scan_steps",
         ":testing",
-        "//loader/storage:local_storage",
+        "//loader/storage/local:local_storage",
     ],
 )

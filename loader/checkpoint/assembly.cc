@@ -8,7 +8,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
-#include "loader/base/status.h"
+#include "base/status.h"
 #include "loader/checkpoint/messages.h"
 #include "loader/checkpoint/names.h"
 #include "loader/checkpoint/tiling.h"

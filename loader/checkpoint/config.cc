@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "absl/strings/match.h"
-#include "loader/base/limits.h"
-#include "loader/base/status.h"
+#include "base/limits.h"
+#include "base/status.h"
 #include "loader/checkpoint/header.h"
 #include "loader/checkpoint/index.h"
 #include "loader/checkpoint/json.h"

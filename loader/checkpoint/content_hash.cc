@@ -6,9 +6,9 @@
 #include <atomic>
 #include <optional>
 
-#include "loader/base/parallel.h"
-#include "loader/base/status.h"
-#include "loader/base/units.h"
+#include "base/parallel.h"
+#include "base/status.h"
+#include "base/units.h"
 #include "loader/checkpoint/hash_cache.h"
 #include "loader/checkpoint/header.h"
 

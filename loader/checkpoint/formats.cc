@@ -7,7 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "loader/base/text.h"
+#include "base/text.h"
 
 namespace weightlift {
 namespace {

@@ -10,7 +10,7 @@
 #include <tuple>
 
 #include "absl/strings/str_cat.h"
-#include "loader/base/machine.h"
+#include "base/machine.h"
 
 namespace weightlift {
 namespace {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string_view>
 
-#include "loader/base/descriptor.h"
+#include "base/descriptor.h"
 
 namespace weightlift {
 

@@ -13,9 +13,9 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/match.h"
-#include "loader/base/limits.h"
-#include "loader/base/status.h"
-#include "loader/base/units.h"
+#include "base/limits.h"
+#include "base/status.h"
+#include "base/units.h"
 #include "loader/checkpoint/formats.h"
 #include "loader/checkpoint/messages.h"
 #include "loader/checkpoint/tiling.h"

@@ -2,7 +2,7 @@
 #include <filesystem>
 #include <random>
 
-#include "loader/base/units.h"
+#include "base/units.h"
 #include "loader/checkpoint/manifest_wire.h"
 #include "loader/checkpoint/scan_fixture.h"
 

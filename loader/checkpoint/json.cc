@@ -9,8 +9,8 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
 #include "absl/strings/ascii.h"
-#include "loader/base/limits.h"
-#include "loader/base/status.h"
+#include "base/limits.h"
+#include "base/status.h"
 #include "loader/checkpoint/messages.h"
 
 namespace weightlift {

@@ -8,9 +8,9 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
-#include "loader/base/limits.h"
-#include "loader/base/status.h"
-#include "loader/base/text.h"
+#include "base/limits.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "loader/checkpoint/tiling.h"
 
 namespace weightlift {

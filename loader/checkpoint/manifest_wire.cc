@@ -9,11 +9,11 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "base/limits.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "google/protobuf/io/zero_copy_stream_impl_lite.h"
 #include "google/protobuf/util/delimited_message_util.h"
-#include "loader/base/limits.h"
-#include "loader/base/status.h"
-#include "loader/base/text.h"
 #include "weightlift/internal/manifest.pb.h"
 
 namespace weightlift {

@@ -7,7 +7,7 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
-#include "loader/base/text.h"
+#include "base/text.h"
 
 namespace weightlift {
 

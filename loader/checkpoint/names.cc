@@ -5,7 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
-#include "loader/base/static_pattern.h"
+#include "base/static_pattern.h"
 #include "re2/re2.h"
 
 namespace weightlift {

@@ -5,7 +5,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "loader/base/status.h"
+#include "base/status.h"
 #include "loader/checkpoint/header.h"
 #include "loader/checkpoint/messages.h"
 #include "loader/checkpoint/names.h"

@@ -7,9 +7,9 @@
 #include <span>
 #include <utility>
 
-#include "loader/base/limits.h"
-#include "loader/base/parallel.h"
-#include "loader/base/status.h"
+#include "base/limits.h"
+#include "base/parallel.h"
+#include "base/status.h"
 #include "loader/checkpoint/assembly.h"
 #include "loader/checkpoint/header.h"
 #include "loader/checkpoint/messages.h"

@@ -10,7 +10,7 @@
 #include "absl/strings/match.h"
 #include "loader/checkpoint/scan.h"
 #include "loader/checkpoint/testing.h"
-#include "loader/storage/local_storage.h"
+#include "loader/storage/local/local_storage.h"
 
 namespace weightlift {
 

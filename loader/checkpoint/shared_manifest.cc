@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "absl/base/no_destructor.h"
-#include "loader/base/fork_lock.h"
-#include "loader/base/status.h"
+#include "base/fork_lock.h"
+#include "base/status.h"
 #include "loader/checkpoint/manifest_wire.h"
 
 namespace weightlift {

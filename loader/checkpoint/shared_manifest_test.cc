@@ -1,6 +1,6 @@
 #include "loader/checkpoint/shared_manifest.h"
 
-#include "loader/base/testing.h"
+#include "base/testing.h"
 #include "loader/checkpoint/manifest_wire.h"
 
 namespace weightlift {

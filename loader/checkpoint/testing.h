@@ -8,7 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "loader/base/testing.h"
+#include "base/testing.h"
 #include "loader/checkpoint/dims.h"
 #include "loader/checkpoint/dtype.h"
 

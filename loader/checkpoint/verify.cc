@@ -6,8 +6,8 @@
 #include <string_view>
 
 #include "absl/log/check.h"
-#include "loader/base/parallel.h"
-#include "loader/base/status.h"
+#include "base/parallel.h"
+#include "base/status.h"
 #include "loader/checkpoint/header.h"
 #include "loader/checkpoint/messages.h"
 #include "loader/checkpoint/names.h"

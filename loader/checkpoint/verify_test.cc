@@ -3,7 +3,7 @@
 #include <array>
 #include <filesystem>
 
-#include "loader/base/units.h"
+#include "base/units.h"
 #include "loader/checkpoint/content_hash.h"
 #include "loader/checkpoint/scan_fixture.h"
 

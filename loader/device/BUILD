@@ -5,7 +5,7 @@ cc_library(
     name = "device_kind",
     hdrs = ["device_kind.h"],
     visibility = ["//loader:users_of_pure_stages"],
-    deps = ["//loader/base"],
+    deps = ["//base"],
 )
 
 cc_library(
@@ -14,7 +14,7 @@ cc_library(
     visibility = ["//loader:users"],
     deps = [
         ":device_kind",
-        "//loader/base",
+        "//base",
         "//loader/cast",
     ],
 )
@@ -55,7 +55,7 @@ cc_library(
     name = "shared_host_region",
     srcs = ["shared_host_region.cc"],
     hdrs = ["shared_host_region.h"],
-    visibility = ["//worker/transport:__pkg__"],
+    visibility = ["//transport:__subpackages__"],
     deps = [":host_memory"],
 )
 
@@ -79,7 +79,7 @@ cc_library(
         "//loader/device/stand_in:__pkg__",
         "//worker/client:__pkg__",
     ],
-    deps = ["//loader/base"],
+    deps = ["//base"],
 )
 
 cc_library(

@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "loader/base/units.h"
+#include "base/units.h"
 #include "loader/device/device_spec.h"
 #include "loader/device/host_memory.h"
 #include "loader/device/stand_in/testing.h"

@@ -3,7 +3,7 @@
 #include <cstring>
 #include <optional>
 
-#include "loader/base/parallel.h"
+#include "base/parallel.h"
 #include "loader/device/conformance_fixture.h"
 
 namespace weightlift {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "loader/base/status.h"
-#include "loader/base/units.h"
+#include "base/status.h"
+#include "base/units.h"
 #include "loader/cast/kernel.h"
 #include "loader/device/cuda_region.h"
 

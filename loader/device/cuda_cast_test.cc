@@ -2,8 +2,8 @@
 #include <array>
 
 #include "absl/strings/str_cat.h"
-#include "loader/base/parallel.h"
-#include "loader/base/units.h"
+#include "base/parallel.h"
+#include "base/units.h"
 #include "loader/device/device_spec.h"
 #include "loader/device/stand_in/testing.h"
 

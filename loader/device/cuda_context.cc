@@ -3,7 +3,7 @@
 #include "absl/log/log.h"
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
-#include "loader/base/status.h"
+#include "base/status.h"
 
 namespace weightlift {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
-#include "loader/base/status.h"
+#include "base/status.h"
 #include "loader/device/buffers.h"
 #include "loader/device/cuda_cast.h"
 #include "loader/device/cuda_context.h"

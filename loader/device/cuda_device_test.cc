@@ -4,7 +4,7 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
-#include "loader/base/units.h"
+#include "base/units.h"
 #include "loader/device/cuda_device.h"
 #include "loader/device/cuda_driver.h"
 #include "loader/device/device_spec.h"

@@ -5,7 +5,7 @@
 #include "absl/base/no_destructor.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "loader/base/status.h"
+#include "base/status.h"
 
 namespace weightlift {
 namespace {

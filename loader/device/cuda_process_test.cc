@@ -5,7 +5,7 @@
 
 #include <optional>
 
-#include "loader/base/units.h"
+#include "base/units.h"
 #include "loader/device/device_spec.h"
 #include "loader/device/host_memory.h"
 #include "loader/device/stand_in/testing.h"

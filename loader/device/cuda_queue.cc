@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/log/check.h"
-#include "loader/base/status.h"
+#include "base/status.h"
 
 namespace weightlift {
 namespace {

@@ -7,9 +7,9 @@
 #include "absl/algorithm/container.h"
 #include "absl/log/log.h"
 #include "absl/strings/str_cat.h"
-#include "loader/base/status.h"
-#include "loader/base/text.h"
-#include "loader/base/units.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "base/units.h"
 #include "loader/device/buffers.h"
 
 namespace weightlift {

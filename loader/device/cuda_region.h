@@ -5,7 +5,7 @@
 #include <span>
 
 #include "absl/status/statusor.h"
-#include "loader/base/fallbacks.h"
+#include "base/fallbacks.h"
 #include "loader/device/cuda_context.h"
 #include "loader/device/device.h"
 

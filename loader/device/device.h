@@ -11,8 +11,8 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "loader/base/descriptor.h"
-#include "loader/base/fallbacks.h"
+#include "base/descriptor.h"
+#include "base/fallbacks.h"
 #include "loader/cast/cast.h"
 #include "loader/device/device_kind.h"
 

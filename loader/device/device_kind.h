@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
-#include "loader/base/units.h"
+#include "base/units.h"
 
 namespace weightlift {
 

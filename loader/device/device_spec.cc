@@ -10,8 +10,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "loader/base/status.h"
-#include "loader/base/text.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "loader/device/cuda_device.h"
 #include "loader/device/host_device.h"
 

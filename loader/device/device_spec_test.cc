@@ -1,6 +1,6 @@
 #include "loader/device/device_spec.h"
 
-#include "loader/base/testing.h"
+#include "base/testing.h"
 
 namespace weightlift {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "loader/base/status.h"
+#include "base/status.h"
 #include "loader/device/buffers.h"
 #include "loader/device/host_memory.h"
 #include "loader/device/shared_host_region.h"

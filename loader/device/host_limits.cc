@@ -15,10 +15,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "loader/base/machine.h"
-#include "loader/base/small_file.h"
-#include "loader/base/text.h"
-#include "loader/base/units.h"
+#include "base/machine.h"
+#include "base/small_file.h"
+#include "base/text.h"
+#include "base/units.h"
 
 namespace weightlift {
 namespace {

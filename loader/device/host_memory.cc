@@ -11,9 +11,9 @@
 
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
-#include "loader/base/status.h"
-#include "loader/base/text.h"
-#include "loader/base/units.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "base/units.h"
 #include "loader/device/host_limits.h"
 
 namespace weightlift {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "loader/base/fallbacks.h"
+#include "base/fallbacks.h"
 #include "loader/device/device.h"
 
 namespace weightlift {

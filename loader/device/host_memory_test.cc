@@ -4,8 +4,8 @@
 #include <sys/prctl.h>
 
 #include "absl/strings/str_cat.h"
-#include "loader/base/testing.h"
-#include "loader/base/units.h"
+#include "base/testing.h"
+#include "base/units.h"
 #include "loader/device/host_limits.h"
 
 namespace weightlift {

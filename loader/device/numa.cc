@@ -6,7 +6,7 @@
 #include <string>
 
 #include "absl/strings/str_cat.h"
-#include "loader/base/parallel.h"
+#include "base/parallel.h"
 
 namespace weightlift {
 namespace {

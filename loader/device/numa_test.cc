@@ -1,8 +1,8 @@
 #include "loader/device/numa.h"
 
 #include "absl/strings/str_cat.h"
-#include "loader/base/parallel.h"
-#include "loader/base/testing.h"
+#include "base/parallel.h"
+#include "base/testing.h"
 
 namespace weightlift {
 namespace {

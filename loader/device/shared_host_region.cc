@@ -13,9 +13,9 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "loader/base/status.h"
-#include "loader/base/text.h"
-#include "loader/base/units.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "base/units.h"
 #include "loader/device/host_memory.h"
 
 namespace weightlift {

@@ -14,8 +14,8 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
-#include "loader/base/testing.h"
-#include "loader/base/units.h"
+#include "base/testing.h"
+#include "base/units.h"
 #include "loader/device/device_spec.h"
 
 namespace weightlift {

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <optional>
 
-#include "loader/base/units.h"
+#include "base/units.h"
 #include "loader/device/device_spec.h"
 #include "loader/device/stand_in/testing.h"
 

@@ -14,7 +14,7 @@ cc_library(
     ],
     visibility = ["//loader:users"],
     deps = [
-        "//loader/base",
+        "//base",
         "//proto:exchange",
     ],
 )
@@ -25,7 +25,7 @@ cc_library(
     hdrs = ["verdict.h"],
     visibility = ["//loader:users_of_pure_stages"],
     deps = [
-        "//loader/base",
+        "//base",
         "//proto:exchange",
     ],
 )
@@ -40,6 +40,6 @@ cc_test(
     deps = [
         ":recorder",
         ":verdict",
-        "//loader/base:testing",
+        "//base:testing",
     ],
 )

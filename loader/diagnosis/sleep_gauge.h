@@ -5,7 +5,7 @@
 #include <map>
 #include <optional>
 
-#include "loader/base/descriptor.h"
+#include "base/descriptor.h"
 
 namespace weightlift {
 

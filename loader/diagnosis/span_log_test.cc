@@ -5,8 +5,8 @@
 #include <random>
 
 #include "absl/strings/str_cat.h"
-#include "loader/base/testing.h"
-#include "loader/base/units.h"
+#include "base/testing.h"
+#include "base/units.h"
 #include "weightlift/v1/report.pb.h"
 
 namespace weightlift {

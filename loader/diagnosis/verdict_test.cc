@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "loader/base/testing.h"
+#include "base/testing.h"
 
 namespace weightlift {
 namespace {

@@ -15,9 +15,9 @@ cc_library(
     name = "json_tree",
     srcs = ["json_tree.cc"],
     hdrs = ["json_tree.h"],
-    visibility = ["//loader/remote:__subpackages__"],
+    visibility = ["//loader/storage:__subpackages__"],
     deps = [
-        "//loader/base",
+        "//base",
         "//loader/checkpoint:manifest",
         "@env//:simdjson",
     ],
@@ -47,7 +47,7 @@ cc_library(
     visibility = ["//loader:users"],
     deps = [
         ":json_tree",
-        "//loader/base",
+        "//base",
         "//loader/checkpoint:manifest",
         "//loader/checkpoint:scan_steps",
         "//loader/layout:sharding",

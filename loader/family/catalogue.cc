@@ -8,7 +8,7 @@
 #include "absl/log/check.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
-#include "loader/base/status.h"
+#include "base/status.h"
 #include "loader/checkpoint/messages.h"
 
 namespace weightlift {

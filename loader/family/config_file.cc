@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "loader/base/limits.h"
-#include "loader/base/status.h"
+#include "base/limits.h"
+#include "base/status.h"
 #include "loader/checkpoint/header.h"
 #include "loader/checkpoint/messages.h"
 #include "loader/checkpoint/names.h"

@@ -5,7 +5,7 @@
 #include "absl/log/check.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
-#include "loader/base/status.h"
+#include "base/status.h"
 #include "loader/checkpoint/messages.h"
 
 namespace weightlift {

@@ -10,7 +10,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/log/check.h"
-#include "loader/base/status.h"
+#include "base/status.h"
 #include "loader/checkpoint/messages.h"
 #include "loader/layout/casting.h"
 

@@ -6,8 +6,8 @@
 
 #include "absl/log/check.h"
 #include "absl/strings/str_join.h"
-#include "loader/base/status.h"
-#include "loader/base/units.h"
+#include "base/status.h"
+#include "base/units.h"
 #include "loader/checkpoint/messages.h"
 
 namespace weightlift {

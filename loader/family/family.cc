@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "absl/log/check.h"
-#include "loader/base/limits.h"
-#include "loader/base/status.h"
-#include "loader/base/units.h"
+#include "base/limits.h"
+#include "base/status.h"
+#include "base/units.h"
 #include "loader/checkpoint/messages.h"
 #include "loader/family/catalogue.h"
 #include "loader/family/config_file.h"

@@ -6,8 +6,8 @@
 
 #include "absl/base/no_destructor.h"
 #include "absl/strings/strip.h"
-#include "loader/base/limits.h"
-#include "loader/base/status.h"
+#include "base/limits.h"
+#include "base/status.h"
 #include "loader/checkpoint/messages.h"
 
 namespace weightlift {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "loader/base/status.h"
+#include "base/status.h"
 #include "loader/checkpoint/messages.h"
 #include "loader/family/catalogue.h"
 #include "loader/family/config_file.h"

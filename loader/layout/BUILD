@@ -6,17 +6,17 @@ cc_library(
     name = "sharding",
     srcs = [
         "casting.cc",
-        "cut.cc",
         "mesh.cc",
+        "shard_spec.cc",
     ],
     hdrs = [
         "casting.h",
-        "cut.h",
         "mesh.h",
+        "shard_spec.h",
         "sharding.h",
     ],
     deps = [
-        "//loader/base",
+        "//base",
         "//loader/cast",
         "//loader/checkpoint:manifest",
     ],
@@ -38,7 +38,7 @@ cc_library(
         "apply.h",
         "rules.h",
     ],
-    implementation_deps = ["//loader/base:fork_lock"],
+    implementation_deps = ["//base:fork_lock"],
     deps = [
         ":sharding",
         "//proto:layout",
@@ -76,6 +76,6 @@ cc_test(
         ":boxes",
         ":rules",
         ":testing",
-        "//loader/base:testing",
+        "//base:testing",
     ],
 )

@@ -4,8 +4,8 @@
 #include <span>
 #include <utility>
 
-#include "loader/base/limits.h"
-#include "loader/base/status.h"
+#include "base/limits.h"
+#include "base/status.h"
 #include "loader/checkpoint/messages.h"
 #include "loader/checkpoint/tiling.h"
 

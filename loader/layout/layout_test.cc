@@ -1,5 +1,5 @@
 #include "absl/strings/str_cat.h"
-#include "loader/base/testing.h"
+#include "base/testing.h"
 #include "loader/layout/apply.h"
 #include "loader/layout/boxes.h"
 #include "loader/layout/rule_testing.h"

@@ -8,9 +8,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "loader/base/limits.h"
-#include "loader/base/status.h"
-#include "loader/base/text.h"
+#include "base/limits.h"
+#include "base/status.h"
+#include "base/text.h"
 
 namespace weightlift {
 

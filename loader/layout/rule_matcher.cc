@@ -4,7 +4,7 @@
 
 #include "absl/log/check.h"
 #include "absl/strings/match.h"
-#include "loader/base/units.h"
+#include "base/units.h"
 #include "loader/checkpoint/messages.h"
 #include "loader/layout/rules.h"
 

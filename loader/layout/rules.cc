@@ -15,9 +15,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
-#include "loader/base/fork_lock.h"
-#include "loader/base/limits.h"
-#include "loader/base/status.h"
+#include "base/fork_lock.h"
+#include "base/limits.h"
+#include "base/status.h"
 #include "loader/checkpoint/messages.h"
 #include "loader/layout/casting.h"
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "loader/checkpoint/manifest.h"
-#include "loader/layout/cut.h"
+#include "loader/layout/shard_spec.h"
 
 namespace weightlift {
 

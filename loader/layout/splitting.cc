@@ -8,8 +8,8 @@
 #include "absl/functional/function_ref.h"
 #include "absl/numeric/int128.h"
 #include "absl/strings/str_join.h"
-#include "loader/base/status.h"
-#include "loader/base/units.h"
+#include "base/status.h"
+#include "base/units.h"
 #include "loader/checkpoint/messages.h"
 
 namespace weightlift {

@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "loader/layout/cut.h"
 #include "loader/layout/join.h"
 #include "loader/layout/mesh.h"
+#include "loader/layout/shard_spec.h"
 #include "weightlift/v1/layout.pb.h"
 
 namespace weightlift {

@@ -8,11 +8,11 @@ cc_library(
     srcs = [
         "block_router.cc",
         "digest.cc",
-        "landing.cc",
         "lane.cc",
         "lane.h",
         "pipeline.cc",
         "planes.cc",
+        "scatter_list.cc",
         "slices.cc",
         "slices.h",
         "staging_ring.cc",
@@ -21,10 +21,10 @@ cc_library(
     hdrs = [
         "block_router.h",
         "digest.h",
-        "landing.h",
         "pipeline.h",
         "planes.h",
         "progress.h",
+        "scatter_list.h",
         "staging_ring.h",
         "weights.h",
     ],
@@ -50,7 +50,7 @@ stand_in_cc_test(
     tags = ["concurrent"],
     deps = [
         ":pipeline",
-        "//loader/base:testing",
+        "//base:testing",
         "//loader/device:devices",
         "//loader/layout:rules",
         "//loader/layout:testing",

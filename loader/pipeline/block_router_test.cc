@@ -3,7 +3,7 @@
 #include <random>
 #include <set>
 
-#include "loader/base/testing.h"
+#include "base/testing.h"
 
 namespace weightlift {
 namespace {

@@ -6,9 +6,9 @@
 #include <memory>
 #include <vector>
 
-#include "loader/base/parallel.h"
-#include "loader/base/status.h"
-#include "loader/base/units.h"
+#include "base/parallel.h"
+#include "base/status.h"
+#include "base/units.h"
 
 namespace weightlift {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "loader/base/status.h"
+#include "base/status.h"
 #include "loader/pipeline/slices.h"
 
 namespace weightlift {

@@ -13,8 +13,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "loader/pipeline/landing.h"
 #include "loader/pipeline/pipeline.h"
+#include "loader/pipeline/scatter_list.h"
 #include "loader/pipeline/staging_ring.h"
 
 namespace weightlift {

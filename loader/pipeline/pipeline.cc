@@ -9,9 +9,9 @@
 
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
-#include "loader/base/parallel.h"
-#include "loader/base/status.h"
-#include "loader/base/totals.h"
+#include "base/parallel.h"
+#include "base/status.h"
+#include "base/totals.h"
 #include "loader/device/numa.h"
 #include "loader/pipeline/block_router.h"
 #include "loader/pipeline/lane.h"

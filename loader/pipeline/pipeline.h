@@ -9,7 +9,7 @@
 #include <stop_token>
 
 #include "absl/status/statusor.h"
-#include "loader/base/fallbacks.h"
+#include "base/fallbacks.h"
 #include "loader/pipeline/progress.h"
 #include "loader/pipeline/weights.h"
 #include "loader/storage/storage.h"

@@ -7,7 +7,7 @@
 #include <random>
 
 #include "absl/strings/str_cat.h"
-#include "loader/base/testing.h"
+#include "base/testing.h"
 #include "loader/device/device_spec.h"
 #include "loader/layout/apply.h"
 #include "loader/layout/rules.h"

@@ -10,7 +10,7 @@
 #include <thread>
 #include <utility>
 
-#include "loader/base/status.h"
+#include "base/status.h"
 
 namespace weightlift {
 namespace {

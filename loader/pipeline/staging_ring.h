@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "loader/base/fallbacks.h"
+#include "base/fallbacks.h"
 #include "loader/device/host_memory.h"
 
 namespace weightlift {

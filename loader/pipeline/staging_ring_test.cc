@@ -1,6 +1,6 @@
 #include "loader/pipeline/staging_ring.h"
 
-#include "loader/base/units.h"
+#include "base/units.h"
 #include "loader/device/device_spec.h"
 #include "loader/device/stand_in/testing.h"
 

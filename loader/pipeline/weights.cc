@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "absl/log/check.h"
-#include "loader/base/parallel.h"
-#include "loader/base/status.h"
+#include "base/parallel.h"
+#include "base/status.h"
 
 namespace weightlift {
 namespace {

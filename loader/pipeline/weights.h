@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "loader/base/fallbacks.h"
+#include "base/fallbacks.h"
 #include "loader/device/device.h"
 #include "loader/pipeline/progress.h"
 #include "loader/plan/block_stream.h"

@@ -2,7 +2,7 @@
 
 #include <sys/stat.h>
 
-#include "loader/base/testing.h"
+#include "base/testing.h"
 #include "loader/device/device_spec.h"
 #include "loader/layout/apply.h"
 #include "loader/layout/rules.h"

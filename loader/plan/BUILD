@@ -25,7 +25,7 @@ cc_library(
         "wanted_ranges.h",
     ],
     deps = [
-        "//loader/base",
+        "//base",
         "//loader/checkpoint:manifest",
         "//loader/device:device_kind",
         "//loader/layout:sharding",
@@ -38,7 +38,7 @@ cc_test(
     srcs = ["plan_test.cc"],
     deps = [
         ":plan",
-        "//loader/base:testing",
+        "//base:testing",
         "//loader/layout:rules",
         "//loader/layout:testing",
     ],
@@ -47,19 +47,19 @@ cc_test(
 cc_library(
     name = "exchange",
     srcs = [
-        "duties.cc",
+        "chunks.cc",
         "exchange_plan.cc",
-        "parcels.cc",
+        "read_assignments.cc",
         "replicas.cc",
-        "supplies.cc",
+        "source_map.cc",
         "wants.cc",
     ],
     hdrs = [
-        "duties.h",
+        "chunks.h",
         "exchange_plan.h",
-        "parcels.h",
+        "read_assignments.h",
         "replicas.h",
-        "supplies.h",
+        "source_map.h",
         "wants.h",
     ],
     deps = [":plan"],
@@ -71,7 +71,7 @@ cc_test(
     srcs = ["exchange_test.cc"],
     deps = [
         ":exchange",
-        "//loader/base:testing",
+        "//base:testing",
         "//loader/layout:rules",
         "//loader/layout:testing",
     ],
@@ -119,5 +119,16 @@ cc_library(
         "//loader/layout:rules",
         "//loader/storage:address",
         "//proto:load",
+    ],
+)
+
+cc_test(
+    name = "strategy_test",
+    size = "small",
+    srcs = ["strategy_test.cc"],
+    deps = [
+        ":strategy",
+        "//base:testing",
+        "//loader/layout:testing",
     ],
 )

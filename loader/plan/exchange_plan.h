@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "loader/plan/plan.h"
+#include "loader/plan/source_map.h"
 #include "loader/plan/strided_copy.h"
-#include "loader/plan/supplies.h"
 
 namespace weightlift {
 

@@ -1,12 +1,12 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "loader/base/testing.h"
+#include "base/testing.h"
 #include "loader/layout/apply.h"
 #include "loader/layout/rules.h"
 #include "loader/layout/testing.h"
-#include "loader/plan/duties.h"
-#include "loader/plan/parcels.h"
+#include "loader/plan/chunks.h"
+#include "loader/plan/read_assignments.h"
 
 namespace weightlift {
 namespace {

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "loader/checkpoint/manifest.h"
-#include "loader/layout/cut.h"
+#include "loader/layout/shard_spec.h"
 #include "loader/plan/strided_copy.h"
 
 namespace weightlift {

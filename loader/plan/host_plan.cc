@@ -6,8 +6,8 @@
 
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
-#include "loader/base/status.h"
-#include "loader/base/text.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "loader/plan/fills.h"
 #include "loader/plan/read_volume.h"
 

@@ -7,7 +7,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
-#include "loader/base/text.h"
+#include "base/text.h"
 #include "loader/checkpoint/messages.h"
 
 namespace weightlift {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "loader/base/units.h"
+#include "base/units.h"
 #include "loader/checkpoint/manifest.h"
 #include "loader/device/device_kind.h"
 #include "loader/layout/casting.h"

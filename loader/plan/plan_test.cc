@@ -2,7 +2,7 @@
 #include <random>
 
 #include "absl/strings/str_cat.h"
-#include "loader/base/testing.h"
+#include "base/testing.h"
 #include "loader/layout/apply.h"
 #include "loader/layout/rules.h"
 #include "loader/layout/testing.h"

@@ -3,7 +3,7 @@
 #include <utility>
 #include <vector>
 
-#include "loader/base/status.h"
+#include "base/status.h"
 #include "loader/layout/boxes.h"
 #include "loader/plan/spec.h"
 

@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "loader/plan/plan.h"
-#include "loader/plan/supplies.h"
+#include "loader/plan/source_map.h"
 #include "weightlift/internal/control.pb.h"
 
 namespace weightlift {

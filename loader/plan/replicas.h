@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "loader/layout/cut.h"
+#include "loader/layout/shard_spec.h"
 #include "loader/plan/strided_copy.h"
 
 namespace weightlift {

@@ -5,9 +5,9 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "loader/base/limits.h"
-#include "loader/base/status.h"
-#include "loader/base/text.h"
+#include "base/limits.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "loader/checkpoint/messages.h"
 #include "loader/layout/apply.h"
 #include "loader/layout/rules.h"

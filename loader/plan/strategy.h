@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "loader/plan/duties.h"
 #include "loader/plan/exchange_plan.h"
+#include "loader/plan/read_assignments.h"
 #include "weightlift/v1/report.pb.h"
 
 namespace weightlift {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "loader/base/units.h"
+#include "base/units.h"
 
 namespace weightlift {
 namespace {

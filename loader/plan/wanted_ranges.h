@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "loader/base/units.h"
+#include "base/units.h"
 #include "loader/plan/strided_copy.h"
 
 namespace weightlift {

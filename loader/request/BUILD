@@ -8,12 +8,13 @@ cc_library(
         "request.cc",
     ],
     hdrs = ["request.h"],
-    implementation_deps = ["//loader/base:fork_lock"],
+    implementation_deps = ["//base:fork_lock"],
     visibility = [
         "//bench/fleet:__pkg__",
         "//cli:__pkg__",
+        "//job:__subpackages__",
         "//python:__pkg__",
-        "//worker:__pkg__",
+        "//worker:__subpackages__",
     ],
     deps = [
         "//loader/checkpoint:scan",

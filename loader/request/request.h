@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "loader/base/status.h"
+#include "base/status.h"
 #include "loader/checkpoint/scan.h"
 #include "loader/device/device_spec.h"
 #include "loader/plan/plan.h"

@@ -6,11 +6,11 @@
 #include <set>
 #include <vector>
 
-#include "loader/any_storage/any_storage.h"
-#include "loader/base/machine.h"
-#include "loader/base/parallel.h"
-#include "loader/base/testing.h"
-#include "loader/base/units.h"
+#include "base/machine.h"
+#include "base/parallel.h"
+#include "base/testing.h"
+#include "base/units.h"
+#include "loader/storage/registry.h"
 
 namespace weightlift {
 namespace {

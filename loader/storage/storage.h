@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "loader/base/fallbacks.h"
+#include "base/fallbacks.h"
 
 namespace weightlift {
 

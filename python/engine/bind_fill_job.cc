@@ -1,5 +1,5 @@
 // _engine.FillJob.
-#include "loader/base/status.h"
+#include "base/status.h"
 #include "python/engine/closable.h"
 #include "python/engine/fill_job.h"
 

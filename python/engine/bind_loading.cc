@@ -1,6 +1,6 @@
 // What _engine offers for loads within this process.
-#include "loader/base/status.h"
-#include "loader/base/text.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "python/engine/closable.h"
 #include "python/engine/local_load.h"
 #include "python/engine/tensor_stream.h"

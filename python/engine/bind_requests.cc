@@ -3,15 +3,15 @@
 
 #include <mutex>
 
-#include "coordinator/requests.h"
-#include "loader/any_storage/any_storage.h"
-#include "loader/base/status.h"
-#include "loader/base/text.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "coordinator/load/requests.h"
 #include "loader/layout/rules.h"
 #include "loader/plan/spec.h"
 #include "loader/request/request.h"
 #include "loader/storage/address.h"
-#include "rpc/client.h"
+#include "loader/storage/registry.h"
+#include "transport/grpc/client.h"
 
 namespace weightlift {
 namespace {

@@ -5,19 +5,19 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "base/clock.h"
+#include "base/status.h"
 #include "coordinator/coordinator.h"
-#include "coordinator/model_view.h"
-#include "coordinator/server/job_server.h"
-#include "loader/any_storage/any_storage.h"
-#include "loader/base/clock.h"
-#include "loader/base/status.h"
+#include "coordinator/load/model_view.h"
+#include "job/grpc/job_server.h"
 #include "loader/device/device_spec.h"
 #include "loader/request/request.h"
 #include "loader/storage/address.h"
-#include "rpc/tls_identity.h"
+#include "loader/storage/registry.h"
+#include "transport/grpc/tls_identity.h"
+#include "transport/peer_address.h"
+#include "transport/socket_transport.h"
 #include "worker/link/link.h"
-#include "worker/transport/peer_address.h"
-#include "worker/transport/socket_transport.h"
 
 namespace weightlift {
 namespace {

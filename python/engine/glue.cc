@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "absl/strings/match.h"
-#include "loader/base/text.h"
+#include "base/text.h"
 
 namespace weightlift {
 namespace {

@@ -25,7 +25,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "loader/base/fork_lock.h"
+#include "base/fork_lock.h"
 #include "python/engine/memory.h"
 
 namespace weightlift {

@@ -4,9 +4,8 @@
 
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
-#include "loader/any_storage/any_storage.h"
-#include "loader/base/status.h"
-#include "loader/base/text.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "loader/checkpoint/verify.h"
 #include "loader/device/device_spec.h"
 #include "loader/family/precision.h"
@@ -14,6 +13,7 @@
 #include "loader/plan/spec.h"
 #include "loader/request/request.h"
 #include "loader/storage/address.h"
+#include "loader/storage/registry.h"
 
 namespace weightlift {
 namespace {

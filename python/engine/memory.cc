@@ -11,8 +11,8 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "loader/base/status.h"
-#include "loader/base/text.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "loader/device/device_spec.h"
 #include "loader/device/host_memory.h"
 

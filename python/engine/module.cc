@@ -1,6 +1,6 @@
 // The extension module. python/weightlift/_engine.pyi describes it.
 #include "absl/log/globals.h"
-#include "loader/base/machine.h"
+#include "base/machine.h"
 #include "python/engine/glue.h"
 #include "re2/re2.h"
 

@@ -11,7 +11,7 @@
 #include <cstdint>
 #include <thread>
 
-#include "loader/base/fork_lock.h"
+#include "base/fork_lock.h"
 
 namespace {
 

@@ -8,12 +8,12 @@
 
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
-#include "loader/base/no_thread.h"
-#include "loader/base/parallel.h"
-#include "loader/base/status.h"
-#include "loader/base/text.h"
+#include "base/no_thread.h"
+#include "base/parallel.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "loader/device/numa.h"
-#include "loader/pipeline/landing.h"
+#include "loader/pipeline/scatter_list.h"
 #include "loader/plan/spec.h"
 
 namespace weightlift {

@@ -23,8 +23,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "loader/base/clock.h"
-#include "loader/base/status.h"
+#include "base/clock.h"
+#include "base/status.h"
 #include "loader/device/device_spec.h"
 #include "worker/client/attach.h"
 

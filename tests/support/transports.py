@@ -2,5 +2,5 @@
 
 from tests.support.command import BUILT
 
-SUITE = BUILT / "worker/transport/transport_suite"
+SUITE = BUILT / "transport/testing/transport_suite"
 OVER_TCP = ["--mca", "pml", "ob1", "--mca", "btl", "tcp,self", "--mca", "btl_tcp_if_include", "lo"]

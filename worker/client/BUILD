@@ -2,14 +2,6 @@ load("//bazel:cc.bzl", "cc_library")
 load("//loader/device/stand_in:test.bzl", "stand_in_cc_test")
 
 cc_library(
-    name = "wire",
-    srcs = ["wire.cc"],
-    hdrs = ["wire.h"],
-    visibility = ["//worker:__subpackages__"],
-    deps = ["//loader/base"],
-)
-
-cc_library(
     name = "client",
     srcs = [
         "attach.cc",
@@ -21,7 +13,7 @@ cc_library(
     hdrs = ["attach.h"],
     visibility = ["//visibility:public"],
     deps = [
-        ":wire",
+        "//base:unix_socket",
         "//loader/checkpoint:manifest",
         "//loader/device:cuda_device",
         "//loader/device:devices",
@@ -34,7 +26,6 @@ stand_in_cc_test(
     srcs = [
         "attach_test.cc",
         "scripted_worker.h",
-        "wire_test.cc",
     ],
     tags = ["concurrent"],
     deps = [

@@ -8,15 +8,15 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "loader/base/clock.h"
-#include "loader/base/machine.h"
-#include "loader/base/status.h"
-#include "loader/base/text.h"
+#include "base/clock.h"
+#include "base/machine.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "base/unix_socket.h"
 #include "loader/device/device_spec.h"
 #include "weightlift/v1/attach.pb.h"
 #include "worker/client/device_choice.h"
 #include "worker/client/shard_table.h"
-#include "worker/client/wire.h"
 
 namespace weightlift {
 namespace {

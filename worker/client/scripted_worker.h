@@ -10,10 +10,10 @@
 #include <vector>
 
 #include "absl/log/check.h"
-#include "loader/base/units.h"
+#include "base/units.h"
+#include "base/unix_socket.h"
 #include "loader/device/device_spec.h"
 #include "weightlift/v1/attach.pb.h"
-#include "worker/client/wire.h"
 
 namespace weightlift {
 

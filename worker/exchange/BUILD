@@ -9,12 +9,12 @@ package(default_visibility = [
 cc_library(
     name = "exchange",
     srcs = [
-        "agenda.cc",
-        "envelope.cc",
+        "chunk_header.cc",
         "exchange.cc",
         "inbox.cc",
         "outbox.cc",
         "payload.cc",
+        "read_schedule.cc",
         "readers.cc",
         "rebuilder.cc",
         "resident_source.cc",
@@ -22,14 +22,14 @@ cc_library(
         "storage_source.cc",
     ],
     hdrs = [
-        "agenda.h",
         "block_source.h",
-        "envelope.h",
+        "chunk_header.h",
         "exchange.h",
         "inbox.h",
         "outbox.h",
         "overflows.h",
         "payload.h",
+        "read_schedule.h",
         "readers.h",
         "rebuilder.h",
         "resident_source.h",
@@ -40,7 +40,7 @@ cc_library(
         "//loader/pipeline",
         "//loader/plan:exchange",
         "//proto:exchange",
-        "//worker/transport",
+        "//transport",
     ],
 )
 
@@ -56,7 +56,7 @@ stand_in_cc_test(
         "//loader/device:devices",
         "//loader/layout:rules",
         "//loader/layout:testing",
-        "//worker:faulty_storage",
-        "//worker/transport:fake_transport",
+        "//transport/testing:fake_transport",
+        "//worker/testing:faulty_storage",
     ],
 )

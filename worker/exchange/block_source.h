@@ -11,7 +11,7 @@
 #include "loader/diagnosis/recorder.h"
 #include "loader/plan/wants.h"
 #include "weightlift/v1/report.pb.h"
-#include "worker/exchange/agenda.h"
+#include "worker/exchange/read_schedule.h"
 
 namespace weightlift {
 

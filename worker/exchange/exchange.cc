@@ -5,13 +5,13 @@
 #include <system_error>
 #include <utility>
 
-#include "loader/base/no_thread.h"
-#include "loader/base/status.h"
+#include "base/no_thread.h"
+#include "base/status.h"
 #include "loader/device/numa.h"
 #include "loader/pipeline/planes.h"
 #include "loader/pipeline/staging_ring.h"
-#include "loader/plan/parcels.h"
-#include "worker/exchange/envelope.h"
+#include "loader/plan/chunks.h"
+#include "worker/exchange/chunk_header.h"
 #include "worker/exchange/inbox.h"
 #include "worker/exchange/outbox.h"
 #include "worker/exchange/readers.h"

@@ -13,11 +13,11 @@
 #include "absl/status/statusor.h"
 #include "loader/pipeline/weights.h"
 #include "loader/plan/exchange_plan.h"
+#include "transport/transport.h"
 #include "weightlift/internal/exchange.pb.h"
 #include "worker/exchange/block_source.h"
 #include "worker/exchange/overflows.h"
 #include "worker/exchange/slots.h"
-#include "worker/transport/transport.h"
 
 namespace weightlift {
 

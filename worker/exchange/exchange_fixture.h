@@ -5,18 +5,18 @@
 #include <future>
 #include <random>
 
-#include "loader/base/testing.h"
+#include "base/testing.h"
 #include "loader/device/device_spec.h"
 #include "loader/layout/apply.h"
 #include "loader/layout/rules.h"
 #include "loader/layout/testing.h"
 #include "loader/pipeline/pipeline.h"
-#include "loader/plan/duties.h"
+#include "loader/plan/read_assignments.h"
+#include "transport/testing/fake_transport.h"
 #include "worker/exchange/exchange.h"
 #include "worker/exchange/resident_source.h"
 #include "worker/exchange/storage_source.h"
-#include "worker/faulty_storage.h"
-#include "worker/transport/fake_transport.h"
+#include "worker/testing/faulty_storage.h"
 
 namespace weightlift {
 

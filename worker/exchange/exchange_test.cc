@@ -3,7 +3,7 @@
 
 #include "loader/device/stand_in/testing.h"
 #include "loader/pipeline/staging_ring.h"
-#include "worker/exchange/envelope.h"
+#include "worker/exchange/chunk_header.h"
 #include "worker/exchange/exchange_fixture.h"
 
 namespace weightlift {

@@ -5,11 +5,11 @@
 
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
-#include "loader/base/parallel.h"
-#include "loader/base/status.h"
-#include "loader/base/totals.h"
+#include "base/parallel.h"
+#include "base/status.h"
+#include "base/totals.h"
 #include "loader/pipeline/pipeline.h"
-#include "loader/plan/parcels.h"
+#include "loader/plan/chunks.h"
 #include "worker/exchange/payload.h"
 
 namespace weightlift {

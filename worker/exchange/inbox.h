@@ -18,7 +18,7 @@
 #include "loader/pipeline/weights.h"
 #include "loader/plan/wants.h"
 #include "weightlift/internal/exchange.pb.h"
-#include "worker/exchange/envelope.h"
+#include "worker/exchange/chunk_header.h"
 #include "worker/exchange/overflows.h"
 #include "worker/exchange/readers.h"
 

@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "loader/base/text.h"
-#include "loader/base/totals.h"
+#include "base/text.h"
+#include "base/totals.h"
 #include "weightlift/internal/exchange.pb.h"
 
 namespace weightlift {

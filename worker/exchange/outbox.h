@@ -15,9 +15,9 @@
 #include <thread>
 #include <vector>
 
-#include "loader/base/fallbacks.h"
+#include "base/fallbacks.h"
 #include "loader/diagnosis/recorder.h"
-#include "worker/transport/transport.h"
+#include "transport/transport.h"
 
 namespace weightlift {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "loader/base/status.h"
+#include "base/status.h"
 #include "loader/pipeline/planes.h"
 
 namespace weightlift {

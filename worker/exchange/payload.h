@@ -6,7 +6,7 @@
 #include "absl/status/status.h"
 #include "loader/device/device.h"
 #include "loader/plan/strided_copy.h"
-#include "worker/exchange/envelope.h"
+#include "worker/exchange/chunk_header.h"
 
 namespace weightlift {
 

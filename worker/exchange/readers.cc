@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "loader/base/status.h"
+#include "base/status.h"
 
 namespace weightlift {
 namespace {

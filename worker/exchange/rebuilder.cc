@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "loader/base/status.h"
+#include "base/status.h"
 
 namespace weightlift {
 namespace {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
-#include "loader/base/status.h"
+#include "base/status.h"
 #include "loader/pipeline/planes.h"
 #include "worker/exchange/rebuilder.h"
 

@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "loader/base/status.h"
+#include "base/status.h"
 #include "loader/pipeline/pipeline.h"
 
 namespace weightlift {

@@ -6,12 +6,13 @@ cc_library(
     hdrs = ["link.h"],
     visibility = [
         "//cli:__pkg__",
+        "//job:__subpackages__",
         "//python:__subpackages__",
     ],
     deps = [
         "//monitor",
         "//proto:fleet_grpc",
-        "//rpc:connection",
+        "//transport/grpc:connection",
         "//worker",
     ],
 )

@@ -7,11 +7,11 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "loader/base/clock.h"
-#include "loader/base/status.h"
+#include "base/clock.h"
+#include "base/status.h"
 #include "monitor/log_subject.h"
-#include "rpc/connection.h"
-#include "rpc/frames.h"
+#include "transport/grpc/connection.h"
+#include "transport/grpc/frames.h"
 #include "weightlift/internal/fleet.grpc.pb.h"
 
 namespace weightlift {

@@ -5,9 +5,9 @@
 #include <string>
 #include <string_view>
 
-#include "loader/base/waker.h"
+#include "base/waker.h"
 #include "monitor/monitor.h"
-#include "rpc/endpoint.h"
+#include "transport/grpc/endpoint.h"
 #include "worker/worker.h"
 
 namespace weightlift {

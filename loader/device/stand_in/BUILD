@@ -33,7 +33,7 @@ cc_library(
     name = "testing",
     hdrs = ["testing.h"],
     visibility = ["//loader:users"],
-    deps = ["//loader/base:testing"],
+    deps = ["//base:testing"],
 )
 
 stand_in_cc_test(

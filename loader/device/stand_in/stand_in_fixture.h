@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "loader/base/units.h"
+#include "base/units.h"
 #include "loader/device/cuda_driver.h"
 #include "loader/device/stand_in/testing.h"
 

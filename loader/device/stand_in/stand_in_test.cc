@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "loader/base/descriptor.h"
-#include "loader/base/units.h"
+#include "base/descriptor.h"
+#include "base/units.h"
 #include "loader/device/cuda_driver.h"
 #include "loader/device/stand_in/stand_in_fixture.h"
 

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "absl/log/check.h"
-#include "loader/base/testing.h"
+#include "base/testing.h"
 
 namespace weightlift {
 

@@ -1,0 +1,161 @@
+#include "cli/heartbeat.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "base/clock.h"
+#include "base/status.h"
+#include "cli/console.h"
+#include "coordinator/load/requests.h"
+#include "loader/plan/spec.h"
+#include "worker/link/link.h"
+
+namespace weightlift {
+namespace {
+
+constexpr absl::Duration kCallAgain = absl::Milliseconds(250);
+// Host 0 may be gone for as long as the command runs, and each try is a DNS query.
+constexpr absl::Duration kCallAgainWhileRunning = absl::Seconds(2);
+// Host 0 listens before it dials itself, so a first call that keeps failing is a fault in the TLS
+// files.
+constexpr absl::Duration kWaitForSelf = absl::Seconds(3);
+
+void PauseUnlessStopped(absl::Duration pause, const std::stop_token& stop) {
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any().wait_for(lock, stop, absl::ToChronoNanoseconds(pause),
+                                         [] { return false; });
+}
+
+}  // namespace
+
+Attendant::Attendant(const HostRole& role, Worker& worker, const Waker& worker_waker,
+                     const Waker& on_outcome, Monitor* monitor)
+    : role_(role),
+      worker_(worker),
+      worker_waker_(worker_waker),
+      on_outcome_(on_outcome),
+      monitor_(monitor),
+      thread_([this](const std::stop_token& stop) { Run(stop); }) {}
+
+std::optional<absl::StatusOr<internal::LoadRecord>> Attendant::outcome() const {
+  const std::scoped_lock lock(mutex_);
+  return outcome_;
+}
+
+void Attendant::Run(const std::stop_token& stop) {
+  if (role_.index() == 0 && role_.request.workers_size() > 1 &&
+      !role_.coordinator.address.IsLoopback()) {
+    lookout_ = std::jthread([this](const std::stop_token& own) { LookForOtherHostZero(own); });
+  }
+  const absl::StatusOr<internal::LoadRecord> outcome = AwaitOutcome(stop);
+  lookout_.request_stop();
+  link_ = {};
+  if (attendance_.informed()) {
+    // Before this process may exit, since host 0 stays until it has heard this from all.
+    if (outcome.ok()) *attendance_.mutable_loaded() = *outcome;
+    client_.Attend(attendance_, stop).IgnoreError();
+  }
+  Publish(outcome);
+  if (outcome.ok()) KeepIndex(*outcome, stop);
+}
+
+void Attendant::Publish(absl::StatusOr<internal::LoadRecord> outcome) {
+  const std::scoped_lock lock(mutex_);
+  outcome_ = std::move(outcome);
+  on_outcome_.Wake();
+}
+
+absl::StatusOr<internal::LoadRecord> Attendant::AwaitOutcome(const std::stop_token& stop) {
+  const std::string host_zero = absl::StrCat("host 0 at ", role_.dialed.address.ToString());
+  absl::Duration wait = role_.index() == 0 ? kWaitForSelf : WaitOf(role_.request);
+  std::optional<absl::Time> lost;
+  while (!stop.stop_requested()) {
+    {
+      const std::scoped_lock lock(mutex_);
+      WL_RETURN_IF_ERROR(other_host_zero_);
+    }
+    absl::StatusOr<internal::Notice> notice = client_.Attend(attendance_, stop);
+    if (stop.stop_requested()) break;
+    if (monitor_ != nullptr) monitor_->ObserveConnection(notice.ok());
+    if (absl::IsUnavailable(notice.status())) {
+      const std::string_view why = notice.status().message();
+      if (!lost.has_value()) Say(absl::StrCat("waiting for ", host_zero, " (", why, ")"));
+      lost = lost.value_or(SteadyNow());
+      if (SteadyNow() - *lost >= wait) {
+        return absl::DeadlineExceededError(absl::StrCat(
+            "cannot reach ", host_zero, " after ", absl::FormatDuration(wait),
+            ": it has not started, has ended, or does not match the TLS flags (", why, ")"));
+      }
+      PauseUnlessStopped(kCallAgain, stop);
+      continue;
+    }
+    WL_RETURN_IF_ERROR(notice.status());
+    lost.reset();
+    wait = WaitOf(role_.request);
+    switch (notice->state()) {
+      case internal::Notice::LOADING:
+        KeepLinked(notice->coordinator());
+        break;
+      case internal::Notice::LOADED:
+        attendance_.set_informed(true);
+        return std::move(*notice->mutable_loaded());
+      case internal::Notice::FAILED:
+        attendance_.set_informed(true);
+        WL_RETURN_IF_ERROR(FromError(notice->error()));
+        return absl::UnknownError("host 0 says that the load has failed, but not why");
+      default:
+        PauseUnlessStopped(kCallAgain, stop);
+    }
+  }
+  return absl::CancelledError("interrupted");
+}
+
+void Attendant::KeepLinked(uint64_t coordinator) {
+  if (linked_ && linked_to_ == coordinator) return;
+  link_ = {};
+  if (std::exchange(linked_to_, coordinator) != coordinator && role_.index() != 0) {
+    Say(absl::StrCat(attendance_.label(), " has joined the job"));
+  }
+  linked_ = true;
+  link_ = std::jthread([this](const std::stop_token& stop) {
+    worker_.Reconnected();
+    // The next notice starts another, and host 0 gives up on a worker that never gets through.
+    ServeOnce(worker_, worker_waker_, role_.dialed, stop, monitor_).IgnoreError();
+    linked_ = false;
+  });
+}
+
+void Attendant::KeepIndex(const internal::LoadRecord& loaded, const std::stop_token& stop) {
+  attendance_.clear_loaded();
+  while (!stop.stop_requested()) {
+    const absl::StatusOr<internal::Notice> notice = client_.Attend(attendance_, stop);
+    if (monitor_ != nullptr) monitor_->ObserveConnection(notice.ok());
+    if (notice.ok() && notice->state() == internal::Notice::LOADED) {
+      attendance_.clear_loaded();
+      continue;
+    }
+    const bool has_news =
+        notice.ok() && notice->state() == internal::Notice::LOADING && !attendance_.has_loaded();
+    *attendance_.mutable_loaded() = loaded;
+    if (!has_news) PauseUnlessStopped(kCallAgainWhileRunning, stop);
+  }
+}
+
+// Host 0 dials itself without its name. If that name leads to another process, this one would wait
+// in vain.
+void Attendant::LookForOtherHostZero(const std::stop_token& stop) {
+  OneShotClient by_name(role_.coordinator);
+  for (; !stop.stop_requested(); PauseUnlessStopped(kCallAgainWhileRunning, stop)) {
+    const absl::Status status = by_name.Attend(role_.attendance, stop).status();
+    if (status.ok()) return;
+    if (!absl::IsAlreadyExists(status)) continue;
+    const std::scoped_lock lock(mutex_);
+    other_host_zero_ = status;
+    return;
+  }
+}
+
+}  // namespace weightlift

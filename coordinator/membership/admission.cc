@@ -1,0 +1,81 @@
+#include "coordinator/membership/admission.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "base/status.h"
+#include "base/text.h"
+
+namespace weightlift {
+
+uint64_t BytesIn(const PoolBytes& bytes, const std::string& key) {
+  const auto entry = bytes.find(key);
+  return entry == bytes.end() ? 0 : entry->second;
+}
+
+void AddPlanned(const internal::WorkerState& worker, const v1::HostReport& host, PoolBytes& bytes) {
+  for (const std::string& key : worker.staging_pools()) bytes[key] += host.staging_bytes();
+  for (int i = 0; i < std::min(worker.devices_size(), host.devices_size()); ++i) {
+    for (const std::string& key : worker.devices(i).pools()) {
+      bytes[key] += host.devices(i).bytes() + host.devices(i).scratch_bytes();
+    }
+  }
+}
+
+void AddHeld(const internal::WorkerState& worker, const internal::Part& part, PoolBytes& bytes) {
+  for (int i = 0; i < std::min(worker.devices_size(), part.device_bytes_size()); ++i) {
+    for (const std::string& key : worker.devices(i).pools()) bytes[key] += part.device_bytes(i);
+  }
+}
+
+PoolBytes Available(const Fleet& fleet, const Ledger& ledger) {
+  struct Supply {
+    uint64_t arrival = 0;
+    uint64_t free = 0;
+    uint64_t promised = 0;
+  };
+  std::map<std::string, Supply> supplies;
+  for (const auto& [id, member] : fleet.members()) {
+    if (!member.connected()) continue;
+    for (const internal::Pool& pool : member.state.pools()) {
+      Supply& supply = supplies[pool.key()];
+      supply.promised += pool.promised_bytes();
+      // Of the workers that share a pool, the one heard last knows best what is free.
+      if (member.arrival < supply.arrival) continue;
+      supply.arrival = member.arrival;
+      supply.free = pool.free_bytes();
+    }
+  }
+  PoolBytes available;
+  for (const auto& [key, supply] : supplies) {
+    const uint64_t there = supply.free + BytesIn(ledger.replaced, key);
+    available[key] = there - std::min(there, supply.promised + BytesIn(ledger.reserved, key));
+  }
+  return available;
+}
+
+absl::Status CheckFit(const v1::Report& plan, const Fleet& fleet, const Ledger& ledger) {
+  PoolBytes needed;
+  for (const v1::HostReport& host : plan.hosts()) {
+    AddPlanned(fleet.Find(host.worker_id())->state, host, needed);
+  }
+  const PoolBytes available = Available(fleet, ledger);
+  for (const v1::HostReport& host : plan.hosts()) {
+    for (const internal::Pool& pool : fleet.Find(host.worker_id())->state.pools()) {
+      const uint64_t need = BytesIn(needed, pool.key());
+      const uint64_t free = BytesIn(available, pool.key());
+      if (need <= free) continue;
+      const bool shared = BytesIn(ledger.reserved, pool.key()) + pool.promised_bytes() > 0;
+      return Annotate(absl::ResourceExhaustedError(absl::StrCat(
+                          "the load does not fit in ", Printable(pool.description()), ": it needs ",
+                          FormatBytes(need), " and ", FormatBytes(free), " is free",
+                          shared ? " beside other running loads" : "", ", a shortfall of ",
+                          FormatBytes(need - free), " (", need - free,
+                          " bytes); free some memory, or shard over more devices or machines")),
+                      fleet.LabelOf(host.worker_id()));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace weightlift

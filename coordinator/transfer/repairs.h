@@ -1,0 +1,39 @@
+// Finds out what one host of an exchange still lacks once all tasks are done, and has it sent.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "coordinator/transfer/task_board.h"
+
+namespace weightlift {
+
+class HostRepair {
+ public:
+  // For a host that is present and READING. `quiet` says that no task is left and that every sender
+  // knows who is present; `all_here`, that no host is absent. An error means that it cannot be made
+  // whole, and does not name it.
+  absl::Status Advance(TaskBoard& board, uint32_t host, const internal::Part& part, bool quiet,
+                       bool all_here, absl::Time now);
+
+ private:
+  // Returns a file that nobody can send, if there is one.
+  std::optional<uint32_t> AssignTasks(TaskBoard& board, uint32_t host,
+                                      const internal::ExchangeState& state);
+  std::optional<uint32_t> ChooseSender(const TaskBoard& board, uint32_t host, uint32_t supply,
+                                       uint32_t file) const;
+
+  bool asked_ = false;
+  absl::Time next_survey_ = absl::InfinitePast();
+  uint64_t done_bytes_ = 0;
+  // At the last round: what it had, what it lacked, and which other host was to send first.
+  uint64_t had_bytes_ = 0;
+  uint64_t lacked_blocks_ = UINT64_MAX;
+  std::optional<uint32_t> last_sender_;
+  uint32_t rounds_ = 0;
+  uint32_t fruitless_rounds_ = 0;
+};
+
+}  // namespace weightlift

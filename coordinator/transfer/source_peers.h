@@ -1,0 +1,28 @@
+// Which resident load, if any, a new one takes its bytes from.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "coordinator/membership/fleet.h"
+#include "loader/plan/plan.h"
+#include "loader/plan/source_map.h"
+
+namespace weightlift {
+
+struct LenderChoice {
+  // Both are empty if nothing can be lent.
+  internal::Lending lending;
+  std::optional<Resident> resident;
+  uint64_t lent_bytes = 0;
+};
+
+// Of the `committed` loads with this fingerprint, the first that leaves least to storage. `plan` is
+// of `manifest`.
+LenderChoice ChooseLenders(const Plan& plan, const std::shared_ptr<const Manifest>& manifest,
+                           const std::string& fingerprint,
+                           std::span<const internal::LoadRecord* const> committed,
+                           const Fleet& fleet);
+
+}  // namespace weightlift

@@ -1,0 +1,66 @@
+// Where each host of a load gets its bytes from, from the plan until the commit.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "coordinator/membership/fleet.h"
+#include "coordinator/membership/ranks.h"
+#include "coordinator/transfer/file_proofs.h"
+#include "coordinator/transfer/transfer_scheduler.h"
+#include "loader/plan/read_assignments.h"
+
+namespace weightlift {
+
+class Sourcing {
+ public:
+  // `plan` is of `manifest`. The fleet and the seats outlive this.
+  Sourcing(Fleet& fleet, const Seats& seats, std::shared_ptr<const Manifest> manifest, Plan plan,
+           uint32_t scanner, internal::StorageView scanner_view);
+  Sourcing(const Sourcing&) = delete;
+  Sourcing& operator=(const Sourcing&) = delete;
+
+  FileProofs& proofs() { return proofs_; }
+
+  // Takes a host's answer to Prepare, which may come after the choice.
+  absl::Status SetView(uint32_t host, const internal::StorageView& view);
+
+  // Chooses the strategy, the lenders among the `committed` loads, and the hashes to take, and
+  // writes the choice into MeasurePlan's `report`. Returns false and changes nothing if it
+  // `may_wait` and a peer address that is missing would change the choice.
+  absl::StatusOr<bool> Choose(const internal::LoadRecord& record,
+                              std::span<const internal::LoadRecord* const> committed, bool may_wait,
+                              v1::Report& report);
+
+  // The rest is for after the choice.
+
+  // Whether a host whose hashes are settled can get its whole part, as far as can be told.
+  absl::Status CheckHost(uint32_t host) const;
+  const std::shared_ptr<const internal::Command>& StageCommand(uint32_t host) const;
+  // Null unless it is an exchange.
+  std::unique_ptr<Director> NewDirector(const Timeouts& timeouts,
+                                        const internal::LoadRecord& record, absl::Time now);
+
+ private:
+  void PlanExchange(const std::optional<Resident>& resident);
+  void RequireAllHashes(uint32_t host);
+
+  Fleet& fleet_;
+  const Seats& seats_;
+  std::shared_ptr<const Manifest> manifest_;
+  Plan plan_;
+  internal::StorageView scanner_view_;
+  FileProofs proofs_;
+
+  std::shared_ptr<const internal::Command> stage_;  // Null before the choice.
+  std::shared_ptr<const internal::Command> stage_through_cache_;
+  std::vector<bool> through_cache_;
+  std::unique_ptr<ExchangePlan> exchange_;
+  Duties duties_;
+};
+
+}  // namespace weightlift

@@ -1,0 +1,124 @@
+// Who is to send which blocks of an exchange, and how far each has come.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "coordinator/transfer/block_runs.h"
+#include "coordinator/transfer/file_proofs.h"
+#include "loader/plan/read_assignments.h"
+
+namespace weightlift {
+
+// Senders are numbered: first the load's hosts, then the resident load's.
+class TaskBoard {
+ public:
+  // As in exchange.proto.
+  struct Task {
+    uint32_t supply = kStorageSupply;
+    BlockRuns runs;
+    std::optional<uint32_t> only_for;
+    // How often its blocks were taken from a sender that was stuck.
+    int takeovers = 0;
+    uint64_t id = 0;
+    uint64_t started = 0;
+    uint64_t done = 0;
+
+    // One for the same hosts, with these blocks.
+    Task With(BlockRuns blocks) const { return {supply, std::move(blocks), only_for, takeovers}; }
+  };
+
+  struct Sender {
+    // Unfinished ones, by id.
+    std::vector<Task> tasks;
+    // Of its orders.
+    uint64_t version = 1;
+    uint64_t survey = 0;
+
+    bool present = false;
+    // It is present, and has seen those orders.
+    bool current = false;
+    uint32_t reads = 0;
+    // It has lost tasks for not moving, and is given more only if nobody else can do them.
+    bool hung = false;
+    // Blocks are being handed over to it.
+    bool expecting = false;
+    absl::Duration stuck_for;
+    absl::Duration idle_for;
+    // The blocks that it has done and the time that it has had tasks, the distant past counting
+    // for less.
+    double recent_blocks = 0;
+    double recent_seconds = 0;
+
+    uint64_t CountUnstarted() const;
+    uint64_t CountUndone() const;
+    bool IsIdle() const {
+      return current && !hung && !expecting && reads == 0 && CountUnstarted() == 0;
+    }
+  };
+
+  // `plan` and `proofs` outlive the board.
+  TaskBoard(const ExchangePlan& plan, const FileProofs& proofs, uint32_t lenders,
+            const Duties& duties);
+
+  const ExchangePlan& plan() const { return plan_; }
+  uint32_t hosts() const { return plan_.plan().hosts().size(); }
+  uint32_t size() const { return senders_.size(); }
+  const Sender& operator[](uint32_t sender) const { return senders_[sender]; }
+  uint64_t reassigned_blocks() const { return reassigned_blocks_; }
+  // Whether no task is left, with a sender or without.
+  bool IsClear() const;
+
+  bool IsLender(uint32_t sender) const { return sender >= hosts(); }
+  bool CanSend(uint32_t sender, uint32_t supply, uint32_t file) const;
+
+  // Takes in what a sender that is present has reported, if anything. `elapsed` is the time since
+  // the last call that it could have worked in. Returns whether it has finished blocks.
+  bool Observe(uint32_t index, const internal::ExchangeState* state, absl::Duration elapsed);
+  // Takes all tasks from a sender that is not.
+  void MarkAbsent(uint32_t index);
+  // Whatever held the senders up was not their fault.
+  void Excuse();
+
+  void Assign(uint32_t index, Task task);
+  // Cuts a task off at `block`. Once its sender has seen that, `to` gets what it has not started,
+  // so that no block is read twice.
+  void Split(uint32_t index, size_t which, uint64_t block, uint32_t to);
+  // Takes what is not done of a task from a sender that is stuck.
+  void TakeOver(uint32_t index, size_t which);
+  // Finds senders for the tasks that have lost theirs. Those that find none wait if a host is
+  // absent, and are otherwise left to the surveys.
+  void PlaceOrphans();
+  void WithdrawAll();
+  void RaiseSurvey(uint32_t host);
+
+ private:
+  struct Handover {
+    uint32_t from = 0;
+    uint32_t to = 0;
+    // Of the task that was cut, and of the orders that say so.
+    uint64_t id = 0;
+    uint64_t version = 0;
+    Task tail;
+  };
+
+  // Completes those from this sender that it has seen. With no state, since it is absent, all.
+  void HandOver(uint32_t from, const internal::ExchangeState* state);
+  // The holders that are well or, failing those, the hosts that may read the file.
+  std::vector<uint32_t> Candidates(uint32_t supply, uint32_t file) const;
+  // Returns the blocks that nobody can send.
+  BlockRuns Place(const Task& task, std::vector<uint64_t>& backlogs);
+
+  const ExchangePlan& plan_;
+  const FileProofs& proofs_;
+  std::vector<Sender> senders_;
+  std::vector<Handover> handovers_;
+  std::vector<Task> orphans_;
+  bool orphans_tried_ = false;  // With the senders that are present now.
+  uint64_t next_id_ = 1;
+  uint64_t reassigned_blocks_ = 0;
+};
+
+}  // namespace weightlift

@@ -1,0 +1,141 @@
+#include "coordinator/transfer/work_stealing.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <optional>
+#include <ranges>
+#include <utility>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+
+namespace weightlift {
+namespace {
+
+using Sender = TaskBoard::Sender;
+using Task = TaskBoard::Task;
+
+// A sender that will have started all its blocks within this time is left alone.
+constexpr double kSlowSeconds = 0.5;
+// How long it takes to learn a rate, and at most for a state to come and new orders to go back.
+constexpr double kLagSeconds = 0.25;
+// Blocks that a sender keeps beyond that, so that it is not left idle itself.
+constexpr uint64_t kMarginBlocks = 2;
+constexpr size_t kTriesPerSender = 8;
+constexpr int kMostDoublings = 10;
+
+// In blocks a second. One that has finished none yet may be about to.
+double RateOf(const Sender& sender) {
+  return (sender.recent_blocks + 0.5) / std::max(sender.recent_seconds, 1e-3);
+}
+
+class Relief {
+ public:
+  Relief(TaskBoard& board, absl::Duration patience, uint64_t turn)
+      : board_(board), patience_(patience), turn_(turn) {}
+
+  void Run() {
+    std::vector<std::pair<double, uint32_t>> laggards;
+    for (uint32_t i = 0; i < board_.size(); ++i) {
+      const Sender& sender = board_[i];
+      if (sender.IsIdle()) (board_.IsLender(i) ? idle_lenders_ : idle_hosts_).push_back(i);
+      const double seconds = static_cast<double>(sender.CountUnstarted()) / RateOf(sender);
+      if (sender.stuck_for >= patience_ || seconds > kSlowSeconds)
+        laggards.emplace_back(seconds, i);
+    }
+    if (laggards.empty()) return;
+    tries_ = kTriesPerSender * board_.size() / laggards.size();
+    std::ranges::sort(laggards, std::greater());
+    for (const auto& [seconds, laggard] : laggards) {
+      if (!TakeOverFrom(laggard)) ShareOut(laggard);
+    }
+  }
+
+ private:
+  // Lenders come first, since they cost storage nothing.
+  std::optional<uint32_t> FindIdle(uint32_t supply, bool hosts_too,
+                                   absl::FunctionRef<bool(uint32_t)> suits) {
+    for (const std::vector<uint32_t>* idle : {&idle_lenders_, &idle_hosts_}) {
+      if (idle == &idle_lenders_ ? supply == kStorageSupply : !hosts_too) continue;
+      for (size_t i = 0; i < std::min(tries_, idle->size()); ++i) {
+        const uint32_t sender = (*idle)[(turn_ * tries_ + cursor_ + i) % idle->size()];
+        if (!board_[sender].IsIdle() || !suits(sender)) continue;
+        cursor_ += i + 1;
+        return sender;
+      }
+    }
+    return std::nullopt;
+  }
+
+  bool TakeOverFrom(uint32_t laggard) {
+    const absl::Duration stuck_for = board_[laggard].stuck_for;
+    bool taken = false;
+    for (size_t i = board_[laggard].tasks.size(); i-- > 0;) {
+      const Task& task = board_[laggard].tasks[i];
+      // Else, where every read takes longer than that, two senders would pass it back and forth.
+      const absl::Duration patience = patience_ * (1 << std::min(task.takeovers, kMostDoublings));
+      if (stuck_for < patience) continue;
+      const uint32_t file = board_.plan().FileOf(task.runs.From(task.done).first());
+      const auto suits = [&](uint32_t sender) {
+        return board_[sender].idle_for >= patience && board_.CanSend(sender, task.supply, file);
+      };
+      if (!FindIdle(task.supply, /*hosts_too=*/true, suits).has_value()) continue;
+      board_.TakeOver(laggard, i);
+      taken = true;
+    }
+    return taken;
+  }
+
+  void ShareOut(uint32_t laggard) {
+    const Sender& slow = board_[laggard];
+    const double rate = RateOf(slow);
+    const uint64_t unstarted = slow.CountUnstarted();
+    const uint64_t margin = kMarginBlocks + static_cast<uint64_t>(std::ceil(rate * kLagSeconds));
+    if (!slow.current || slow.recent_seconds < kLagSeconds || unstarted <= margin ||
+        static_cast<double>(unstarted) / rate <= kSlowSeconds) {
+      return;
+    }
+    // The last in line. A repair stays where it is: its sender was chosen for what it can reach.
+    size_t which = slow.tasks.size();
+    BlockRuns spare;
+    while (which > 0 && spare.empty()) {
+      const Task& task = slow.tasks[--which];
+      if (!task.only_for.has_value()) spare = task.runs.From(task.started).Last(unstarted - margin);
+    }
+    if (spare.empty()) return;
+    const uint32_t supply = slow.tasks[which].supply;
+    const uint32_t last_file = board_.plan().FileOf(spare.limit() - 1);
+    // Storage stands in for a lender that has failed, not for one that is slow.
+    const std::optional<uint32_t> helper =
+        FindIdle(supply, /*hosts_too=*/!board_.IsLender(laggard),
+                 [&](uint32_t sender) { return board_.CanSend(sender, supply, last_file); });
+    if (!helper.has_value()) return;
+
+    const double own_rate = board_[*helper].recent_seconds > 0 ? RateOf(board_[*helper]) : rate;
+    spare = spare.Last(static_cast<uint64_t>(static_cast<double>(slow.CountUndone()) * own_rate /
+                                             (own_rate + rate)));
+    if (spare.empty()) return;
+    uint64_t cut = spare.first();
+    for (const auto& [file, runs] : spare.ByFile(board_.plan())) {
+      if (!board_.CanSend(*helper, supply, file)) cut = runs.limit();
+    }
+    board_.Split(laggard, which, cut, *helper);
+  }
+
+  TaskBoard& board_;
+  const absl::Duration patience_;
+  const uint64_t turn_;
+  std::vector<uint32_t> idle_hosts_;
+  std::vector<uint32_t> idle_lenders_;
+  size_t tries_ = 0;
+  size_t cursor_ = 0;
+};
+
+}  // namespace
+
+void RelieveSenders(TaskBoard& board, absl::Duration patience, uint64_t turn) {
+  Relief(board, patience, turn).Run();
+}
+
+}  // namespace weightlift

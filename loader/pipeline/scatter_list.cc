@@ -1,0 +1,101 @@
+#include "loader/pipeline/scatter_list.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "base/status.h"
+#include "loader/pipeline/planes.h"
+
+namespace weightlift {
+namespace {
+
+// Below this, a span of its own costs more than the copy that it saves.
+constexpr uint64_t kShortestSpot = 16 * kKiB;
+
+}  // namespace
+
+Landing::Landing(Block block, Route route, std::byte* slot, DeviceKind kind,
+                 std::span<const Address> regions)
+    : block_(std::move(block)),
+      route_(route),
+      slot_(slot),
+      kind_(kind),
+      regions_(regions),
+      window_(block_.range) {
+  if (route == Route::kDirect) {
+    window_ = {RoundDown(window_.begin, kPageBytes), RoundUp(window_.end, kPageBytes)};
+  }
+  uint64_t covered = window_.begin;
+  for (const Spot& spot : FindFinalSpots()) {
+    const Range range{.begin = std::max(spot.range.begin, covered), .end = spot.range.end};
+    if (range.end < range.begin + kShortestSpot || scatter_.size() + 3 > kMaxScatter) continue;
+    Append({covered, range.begin}, InSlot(covered));
+    Append(range, spot.memory + (range.begin - spot.range.begin));
+    in_place_bytes_ += range.size();
+    covered = range.end;
+  }
+  Append({covered, window_.end}, InSlot(covered));
+}
+
+std::vector<Landing::Spot> Landing::FindFinalSpots() const {
+  std::vector<Spot> spots;
+  if (kind_ != DeviceKind::kCpu) return spots;
+  const uint64_t alignment = route_ == Route::kDirect ? kPageBytes : 1;
+  for (const Put& put : block_.puts) {
+    const StridedCopy& copy = put.copy;
+    const Address to = regions_[put.device] + copy.to;
+    if (!IsPlain(copy) || copy.run_bytes < kShortestSpot) continue;
+    if (to % alignment != copy.from % alignment) continue;
+    const Range range{.begin = RoundUp(copy.from, alignment),
+                      .end = RoundDown(copy.from + copy.run_bytes, alignment)};
+    const bool needed_in_slot = std::ranges::any_of(block_.puts, [&](const Put& other) {
+      const Range hull = other.copy.SourceHull();
+      return !IsPlain(other.copy) && hull.begin < range.end && range.begin < hull.end;
+    });
+    if (needed_in_slot) continue;
+    spots.push_back({range, std::bit_cast<std::byte*>(to + (range.begin - copy.from))});
+  }
+  std::ranges::stable_sort(spots, {}, [](const Spot& spot) { return spot.range.begin; });
+  return spots;
+}
+
+void Landing::Append(Range range, std::byte* memory) {
+  if (range.empty()) return;
+  scatter_.emplace_back(memory, range.size());
+  ends_.push_back(range.end);
+}
+
+std::byte* Landing::InSlot(uint64_t offset) const {
+  return slot_ + (offset - RoundDown(window_.begin, kPageBytes));
+}
+
+absl::Status Landing::ForEachPlane(PlaneSink sink) const {
+  for (const Put& put : block_.puts) {
+    WL_RETURN_IF_ERROR(IsPlain(put.copy) ? CopyRun(put, sink) : CopyFromSlot(put, sink));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Landing::CopyRun(const Put& put, PlaneSink sink) const {
+  const Range run = put.copy.SourceHull();
+  size_t span = std::ranges::upper_bound(ends_, run.begin) - ends_.begin();
+  for (uint64_t at = run.begin; at < run.end; at = ends_[span++]) {
+    const Plane plane{.from = scatter_[span].last(ends_[span] - at).data(),
+                      .to = regions_[put.device] + put.copy.to + (at - run.begin),
+                      .row_bytes = std::min(run.end, ends_[span]) - at};
+    if (kind_ == DeviceKind::kCpu && std::bit_cast<Address>(plane.from) == plane.to) continue;
+    WL_RETURN_IF_ERROR(sink(put.device, plane));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Landing::CopyFromSlot(const Put& put, PlaneSink sink) const {
+  return ForEachPlaneOf(put.copy, InSlot(put.copy.from), regions_[put.device] + put.copy.to,
+                        [&](Plane plane) {
+                          plane.label = put.target;
+                          return sink(put.device, plane);
+                        });
+}
+
+}  // namespace weightlift

@@ -1,0 +1,198 @@
+#include "loader/plan/read_assignments.h"
+
+#include <algorithm>
+#include <optional>
+#include <ranges>
+#include <utility>
+
+#include "absl/log/check.h"
+#include "loader/plan/chunks.h"
+#include "loader/plan/wants.h"
+
+namespace weightlift {
+namespace {
+
+using MayRead = absl::FunctionRef<bool(uint32_t host, uint32_t file)>;
+
+bool IsWantedBy(const Portion& portion, uint32_t host) {
+  return std::ranges::binary_search(portion.want->hosts, host);
+}
+
+uint64_t BytesToRead(const Plan& plan, std::span<const Portion> portions) {
+  uint64_t bytes = 0;
+  for (const Range& range : RangesToRead(portions, plan.max_gap())) bytes += range.size();
+  return bytes;
+}
+
+// Divides the blocks that come from storage among the hosts.
+class Division {
+ public:
+  Division(const ExchangePlan& plan, MayRead may_read, std::vector<Traffic>& traffic)
+      : plan_(plan),
+        may_read_(may_read),
+        wants_(plan, kStorageSupply, plan.AllDevices(), Wants::Detail::kHosts),
+        traffic_(traffic) {}
+
+  std::vector<Duty> Divide() {
+    uint64_t total = 0;
+    for (uint64_t block = plan_.NextWithSource(0); block < plan_.blocks();
+         block = plan_.NextWithSource(block + 1)) {
+      const std::vector<Portion> portions = wants_.In(block);
+      if (portions.empty()) continue;
+      choices_.push_back({block, BytesToRead(plan_.plan(), portions), FreedomOf(block, portions)});
+      total += choices_.back().bytes;
+    }
+    const uint64_t share = CeilDiv(total, std::max<uint64_t>(Readers(), 1));
+    // Those that leave the least choice come first, so that the others can even out the shares.
+    for (const Freedom freedom : {Freedom::kOneHost, Freedom::kSomeHosts, Freedom::kAnyHost}) {
+      std::optional<uint32_t> current;
+      for (Choice& choice : choices_) {
+        if (choice.freedom != freedom) continue;
+        const std::vector<Portion> portions = wants_.In(choice.block);
+        current = choice.host = Choose(choice, portions, current, share);
+        traffic_[choice.host].storage_bytes += choice.bytes;
+        Count(choice.host, portions);
+      }
+    }
+    return AsDuties();
+  }
+
+ private:
+  enum class Freedom : uint8_t { kOneHost, kSomeHosts, kAnyHost };
+
+  struct Choice {
+    uint64_t block = 0;
+    uint64_t bytes = 0;  // To read.
+    Freedom freedom = Freedom::kAnyHost;
+    uint32_t host = 0;
+  };
+
+  Freedom FreedomOf(uint64_t block, std::span<const Portion> portions) const {
+    const uint32_t file = plan_.FileOf(block);
+    std::vector<bool> takes(traffic_.size());
+    size_t takers = 0;
+    for (const Portion& portion : portions) {
+      if (portion.want->hosts.size() == traffic_.size()) return Freedom::kAnyHost;
+      for (const uint32_t host : portion.want->hosts) {
+        if (takes[host] || !may_read_(host, file)) continue;
+        takes[host] = true;
+        ++takers;
+      }
+    }
+    if (takers == 0 || takers == traffic_.size()) return Freedom::kAnyHost;
+    return takers == 1 ? Freedom::kOneHost : Freedom::kSomeHosts;
+  }
+
+  std::vector<Duty> AsDuties() const {
+    std::vector<Duty> duties(traffic_.size());
+    std::optional<uint32_t> previous;
+    for (const auto& [block, bytes, freedom, host] : choices_) {
+      std::vector<Range>& runs = duties[host].runs;
+      const bool goes_on = std::exchange(previous, host) == host &&
+                           runs.back().end >= plan_.BlocksOf(plan_.FileOf(block)).begin;
+      if (!goes_on) runs.push_back({.begin = block});
+      runs.back().end = block + 1;
+      duties[host].sender = host;
+    }
+    std::erase_if(duties, [](const Duty& duty) { return duty.runs.empty(); });
+    return duties;
+  }
+
+  uint64_t Readers() const {
+    const auto files = std::views::iota(size_t{0}, plan_.plan().manifest().files().size());
+    uint64_t readers = 0;
+    for (uint32_t host = 0; host < traffic_.size(); ++host) {
+      readers += std::ranges::any_of(files, [&](size_t file) { return may_read_(host, file); });
+    }
+    return readers;
+  }
+
+  uint32_t Choose(const Choice& choice, std::span<const Portion> portions,
+                  std::optional<uint32_t> current, uint64_t share) const {
+    const uint32_t file = plan_.FileOf(choice.block);
+    const bool may_go_on = current.has_value() && may_read_(*current, file) &&
+                           traffic_[*current].storage_bytes + choice.bytes / 2 <= share;
+    if (may_go_on && std::ranges::any_of(portions, [&](const Portion& portion) {
+          return IsWantedBy(portion, *current);
+        })) {
+      return *current;
+    }
+    std::optional<uint32_t> idlest;
+    const auto consider = [&](uint32_t host) {
+      const bool idler =
+          !idlest.has_value() || traffic_[host].storage_bytes < traffic_[*idlest].storage_bytes;
+      if (idler && may_read_(host, file)) idlest = host;
+    };
+    for (const Portion& portion : portions) std::ranges::for_each(portion.want->hosts, consider);
+    if (idlest.has_value()) return *idlest;
+    if (may_go_on) return *current;
+    for (uint32_t host = 0; host < traffic_.size(); ++host) consider(host);
+    CHECK(idlest.has_value()) << "no host may read file " << file;
+    return *idlest;
+  }
+
+  void Count(uint32_t host, std::span<const Portion> portions) {
+    Traffic& traffic = traffic_[host];
+    for (const Portion& portion : portions) {
+      const uint64_t kept = IsWantedBy(portion, host) ? WireBytes(portion.copy) : 0;
+      traffic.sent_bytes += WireBytes(portion.copy) * portion.want->hosts.size() - kept;
+      traffic.received_bytes -= kept;
+    }
+  }
+
+  const ExchangePlan& plan_;
+  const MayRead may_read_;
+  const Wants wants_;
+  std::vector<Traffic>& traffic_;
+  std::vector<Choice> choices_;  // For each block that has bytes of the supply, in order.
+};
+
+// As if each host read nothing itself.
+std::vector<Traffic> AllReceived(const ExchangePlan& plan) {
+  std::vector<std::pair<const Plan::Source*, uint64_t>> uses(plan.plan().forms().size());
+  for (const Plan::Source& source : plan.plan().sources()) {
+    uses[source.form] = {&source, uses[source.form].second + 1};
+  }
+  std::vector<Traffic> traffic(plan.plan().hosts().size());
+  const Wants wants(plan, std::nullopt, plan.AllDevices());
+  for (const auto& [source, count] : uses) {
+    for (const Want& want : wants.Of(*source)) {
+      for (const uint32_t host : want.hosts) {
+        traffic[host].received_bytes += count * WireBytes(want.copy);
+      }
+    }
+  }
+  return traffic;
+}
+
+// Its holders take equal stretches of the blocks that it lies in.
+void AddLoans(const ExchangePlan& plan, uint32_t supply, std::vector<Duty>& duties) {
+  const Supplies& supplies = plan.supplies();
+  Range blocks{.begin = plan.blocks()};
+  for (const Plan::Source& source : plan.plan().sources()) {
+    if (supplies.BoxesOf(supply, supplies.KindOf(source.target))->empty()) continue;
+    const Range own = plan.BlocksOf(source);
+    blocks = {std::min(blocks.begin, own.begin), own.end};
+  }
+  const std::span<const uint32_t> holders = supplies.HoldersOf(supply);
+  for (size_t i = 0; i < holders.size() && !blocks.empty(); ++i) {
+    const Range run{blocks.begin + blocks.size() * i / holders.size(),
+                    blocks.begin + blocks.size() * (i + 1) / holders.size()};
+    if (!run.empty()) duties.push_back({.supply = supply, .sender = holders[i], .runs = {run}});
+  }
+}
+
+}  // namespace
+
+Duties AssignDuties(const ExchangePlan& plan, MayRead may_read) {
+  Duties result{.traffic = AllReceived(plan)};
+  if (plan.supplies().BytesOf(kStorageSupply) > 0) {
+    result.duties = Division(plan, may_read, result.traffic).Divide();
+  }
+  for (uint32_t supply = kStorageSupply + 1; supply < plan.supplies().size(); ++supply) {
+    AddLoans(plan, supply, result.duties);
+  }
+  return result;
+}
+
+}  // namespace weightlift

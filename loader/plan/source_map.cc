@@ -1,0 +1,101 @@
+#include "loader/plan/source_map.h"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "absl/container/flat_hash_map.h"
+#include "loader/plan/replicas.h"
+
+namespace weightlift {
+namespace {
+
+std::vector<uint32_t> HostOfEachDevice(const std::vector<HostShape>& hosts) {
+  std::vector<uint32_t> host_of;
+  for (uint32_t host = 0; host < hosts.size(); ++host) {
+    host_of.insert(host_of.end(), hosts[host].devices, host);
+  }
+  return host_of;
+}
+
+std::vector<uint32_t> Common(const std::vector<uint32_t>& a, const std::vector<uint32_t>& b) {
+  std::vector<uint32_t> both;
+  std::ranges::set_intersection(a, b, std::back_inserter(both));
+  return both;
+}
+
+bool SamePlace(const Piece& a, const Piece& b) {
+  return a.file == b.file && a.offset == b.offset && a.origin == b.origin;
+}
+
+// Whether what is held can give what is wanted, bit for bit.
+bool CanLend(const Plan& plan, uint32_t target, const Resident& resident, const Target& held) {
+  const StoredTensor& wanted = plan.TensorOf(target);
+  const StoredTensor& has = held.In(plan.manifest());
+  const Cast cast = CastBetween(has.dtype, resident.sharding.cuts[held.cut].dtype);
+  if (resident.overflowed && !cast.none()) return false;
+  return CanRebuild(cast, plan.CastOf(target)) && wanted.shape == has.shape &&
+         std::ranges::equal(wanted.pieces, has.pieces, SamePlace);
+}
+
+}  // namespace
+
+// A tensor's kind is its cut in the resident load. The last kind is of those that it cannot lend.
+Supplies::Supplies(const Plan& plan, const std::optional<Resident>& resident)
+    : holders_(1), bytes_(1) {
+  const uint32_t cuts = resident.has_value() ? resident->sharding.cuts.size() : 0;
+  boxes_.emplace_back(cuts);
+  std::vector<const Target*> held_by_tensor(plan.manifest().tensors().size());
+  if (resident.has_value()) {
+    for (const Target& held : resident->sharding.targets) held_by_tensor[held.tensor] = &held;
+  }
+  std::vector<uint64_t> bits(cuts);  // Of one stored element of each tensor of the kind.
+  for (uint32_t target = 0; target < plan.sharding().targets.size(); ++target) {
+    const Target* held = held_by_tensor[plan.sharding().targets[target].tensor];
+    if (resident.has_value() && held != nullptr && CanLend(plan, target, *resident, *held)) {
+      bits[kinds_.emplace_back(held->cut)] += DTypeBits(plan.TensorOf(target).dtype);
+    } else {
+      kinds_.push_back(cuts);
+      bytes_[kStorageSupply] += plan.TensorOf(target).bytes();
+    }
+  }
+  if (!resident.has_value()) return;
+
+  const std::vector<uint32_t> host_of = HostOfEachDevice(resident->hosts);
+  absl::flat_hash_map<uint32_t, uint32_t> supply_of_host;
+  const auto supply_of = [&](const std::vector<uint32_t>& lenders) {
+    if (lenders.empty()) return kStorageSupply;
+    const auto [known, is_new] = supply_of_host.try_emplace(lenders.front(), size());
+    if (is_new) {
+      holders_.push_back(lenders);
+      bytes_.push_back(0);
+      boxes_.emplace_back(cuts);
+    }
+    holders_[known->second] = Common(holders_[known->second], lenders);
+    return known->second;
+  };
+  for (uint32_t kind = 0; kind < cuts; ++kind) {
+    if (bits[kind] == 0) continue;
+    const Cut& cut = resident->sharding.cuts[kind];
+    for (const auto& [fill, shape, devices] : ReplicasOf(cut, {0, host_of.size()})) {
+      std::vector<uint32_t> lenders;
+      for (const uint32_t device : devices) {
+        const uint32_t host = host_of[device];
+        if (resident->lends[host] && (lenders.empty() || lenders.back() != host)) {
+          lenders.push_back(host);
+        }
+      }
+      const uint32_t supply = supply_of(lenders);
+      bytes_[supply] += bits[kind] * ElementCount(fill.extent) / 8;
+      boxes_[supply][kind].push_back({fill.from, fill.extent});
+    }
+  }
+}
+
+const std::vector<TensorBox>* Supplies::BoxesOf(uint32_t supply, uint32_t kind) const {
+  static const auto* const none = new std::vector<TensorBox>;
+  if (kind < boxes_[supply].size()) return &boxes_[supply][kind];
+  return supply == kStorageSupply ? nullptr : none;
+}
+
+}  // namespace weightlift

@@ -1,0 +1,61 @@
+// Files and folders, made of the flat keys of buckets.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "loader/storage/cloud/renewing.h"
+#include "loader/storage/http/object_store.h"
+
+namespace weightlift {
+
+struct BucketKey {
+  // As it was asked for, fit for a message.
+  std::string shown;
+  std::string bucket;
+  std::string key;
+};
+
+// As in a path, a "." between slashes means nothing. A ".." is refused: a proxy may resolve it.
+absl::StatusOr<BucketKey> ParseBucketAddress(std::string_view address);
+
+struct KeyPage {
+  // Whole keys, and prefixes up to and with their next slash.
+  std::vector<std::string> keys;
+  // Empty on the last page.
+  std::string next;
+};
+
+// The two calls of a cloud's API. Thread-safe. Errors begin with BucketKey::shown.
+class BucketApi {
+ public:
+  virtual ~BucketApi() = default;
+
+  // The key is not empty.
+  virtual absl::StatusOr<std::shared_ptr<const RemoteObject>> Look(const BucketKey& object) = 0;
+
+  // Up to `most` of what begins with the key. NOT_FOUND only if the bucket is missing.
+  virtual absl::StatusOr<KeyPage> ListPage(const BucketKey& prefix, const std::string& token,
+                                           int most) = 0;
+};
+
+// A folder of more names is refused. The second limit is for one written with a final slash, as
+// FindPlace writes the folder around a named file: it can do without that listing, and a file at
+// the top of a huge bucket should not wait for it.
+inline constexpr size_t kMaxFolderNames = 100'000;
+inline constexpr size_t kMaxNeighbourNames = 5'000;
+
+std::unique_ptr<ObjectStore> NewBucketStore(std::shared_ptr<BucketApi> api);
+
+// Errors that read the same for every cloud. `answer` is from DescribeAnswer.
+absl::Status NoSuchObject(const BucketKey& where);
+absl::Status NoSuchBucket(const BucketKey& where);
+absl::Status NoPermission(const BucketKey& where, const Credential& used, std::string_view answer);
+absl::Status BadCredentials(const BucketKey& where, const Credential& used,
+                            std::string_view answer);
+absl::Status UnexpectedAnswer(const BucketKey& where, int status, std::string_view answer);
+
+}  // namespace weightlift

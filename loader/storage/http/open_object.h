@@ -1,0 +1,90 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "absl/time/time.h"
+#include "loader/storage/http/http_try.h"
+#include "loader/storage/http/object_store.h"
+
+namespace weightlift {
+
+// An object that is open, and the target of its redirects, which its ranges share because those who
+// redirect also limit how often they are asked. Only a scout, a request with no Range, may find
+// that target: the Hub signs its redirects for the range that was asked for. Thread-safe.
+class OpenObject {
+ public:
+  OpenObject(std::string address, std::shared_ptr<const RemoteObject> object)
+      : address_(std::move(address)), object_(std::move(object)) {}
+
+  const std::string& address() const { return address_; }
+  const RemoteObject& object() const { return *object_; }
+  const std::shared_ptr<const HttpSettings>& settings() const { return settings_; }
+
+  struct Way {
+    Redirect target;
+    bool scout = false;
+  };
+
+  // How to send the next request. Nothing while a scout is out.
+  std::optional<Way> NextWay(absl::Time now) {
+    const std::scoped_lock lock(mutex_);
+    if (!redirects_ || !scouting_) return Way{.target = target_};
+    if (now < scouted_until_) return std::nullopt;
+    scouted_until_ = now + kScoutPatience;
+    return Way{.target = target_, .scout = true};
+  }
+
+  void ScoutRedirected(const Redirect& from, const Redirect& to) {
+    const std::scoped_lock lock(mutex_);
+    if (target_.url != from.url) return;
+    target_ = to;
+    redirects_ = false;
+  }
+
+  // If it was `served` where it was sent, there is no target to find.
+  void ScoutEnded(bool served) {
+    const std::scoped_lock lock(mutex_);
+    scouted_until_ = absl::InfinitePast();
+    scouting_ &= !served;
+  }
+
+  void RangeRedirected(const Redirect& from) {
+    const std::scoped_lock lock(mutex_);
+    redirects_ |= target_.url == from.url;
+  }
+
+  // Unless it has been renewed already.
+  void Forget(const Redirect& target) {
+    const std::scoped_lock lock(mutex_);
+    if (target.url.empty() || target_.url != target.url) return;
+    target_ = {};
+    redirects_ = true;
+  }
+
+  // From now on each request follows redirects of its own.
+  void StopSharing() {
+    const std::scoped_lock lock(mutex_);
+    target_ = {};
+    scouting_ = false;
+  }
+
+ private:
+  static constexpr absl::Duration kScoutPatience = absl::Seconds(1);
+
+  const std::string address_;
+  const std::shared_ptr<const RemoteObject> object_;
+  const std::shared_ptr<const HttpSettings> settings_ =
+      std::make_shared<const HttpSettings>(HttpSettings::FromEnvironment());
+  std::mutex mutex_;
+  Redirect target_;
+  // Whether a request to `target_` is expected to be redirected.
+  bool redirects_ = object_->facts().redirects;
+  bool scouting_ = true;
+  absl::Time scouted_until_ = absl::InfinitePast();
+};
+
+}  // namespace weightlift

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "loader/storage/hub/documents.h"
+#include "loader/storage/hub/hub_address.h"
+
+namespace weightlift {
+
+// What huggingface_hub's cache has of one model at one revision. It is only ever read, and what
+// cannot be read counts as absent.
+class HubCache {
+ public:
+  // `root` may be empty, for no cache. Of `address`, the path is ignored.
+  HubCache(const std::string& root, const HubAddress& address);
+
+  // The commit that the revision stood for when it was last downloaded.
+  std::optional<std::string> Commit() const;
+
+  // The rest require that the revision is a commit.
+
+  // All files of the commit, fetched or not. Only recent versions of huggingface_hub record that.
+  std::optional<HubFiles> Listing() const;
+  // The files that were fetched, as they are now. A link to nothing has size 0.
+  HubFiles Fetched() const;
+
+  std::string PathOf(const std::string& file) const;
+  std::optional<uint64_t> SizeOf(const std::string& file) const;
+
+ private:
+  std::string folder_;
+  std::string revision_;
+};
+
+}  // namespace weightlift

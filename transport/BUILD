@@ -1,0 +1,62 @@
+load("//bazel:cc.bzl", "cc_binary", "cc_library")
+
+package(default_visibility = [
+    "//bench:__subpackages__",
+    "//cli:__subpackages__",
+    "//job:__subpackages__",
+    "//python:__subpackages__",
+    "//transport:__subpackages__",
+    "//worker:__subpackages__",
+])
+
+cc_library(
+    name = "transport",
+    hdrs = ["transport.h"],
+    deps = ["//base"],
+)
+
+cc_library(
+    name = "port_core",
+    srcs = ["port_core.cc"],
+    hdrs = ["port_core.h"],
+    visibility = ["//transport:__subpackages__"],
+    deps = [
+        ":transport",
+        "//loader/device:host_memory",
+    ],
+)
+
+cc_library(
+    name = "peer_address",
+    srcs = ["peer_address.cc"],
+    hdrs = ["peer_address.h"],
+    visibility = [
+        "//job:__subpackages__",
+        "//transport:__subpackages__",
+    ],
+    deps = [
+        "//base",
+        "@env//:crypto",
+    ],
+)
+
+# Shared memory within a machine, and gRPC between machines.
+cc_library(
+    name = "socket_transport",
+    srcs = ["socket_transport.cc"],
+    hdrs = ["socket_transport.h"],
+    deps = [
+        "//transport/grpc:grpc_transport",
+        "//transport/shm",
+    ],
+)
+
+cc_binary(
+    name = "throughput",
+    srcs = ["throughput.cc"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":socket_transport",
+        "//transport/mpi:mpi_transport",
+    ],
+)

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <functional>
+#include <stop_token>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "transport/grpc/endpoint.h"
+#include "weightlift/v1/coordinator.pb.h"
+
+namespace weightlift {
+
+// Calls a coordinator, as coordinator.proto describes. A call that finds it unreachable is tried
+// again for a few seconds.
+class CoordinatorClient {
+ public:
+  explicit CoordinatorClient(Endpoint endpoint) : endpoint_(std::move(endpoint)) {}
+
+  absl::StatusOr<v1::Report> Plan(const v1::PlanRequest& request) const;
+  absl::StatusOr<v1::ListResponse> List() const;
+  absl::StatusOr<v1::Model> Cancel(const std::string& name) const;
+  absl::StatusOr<v1::Model> Unload(const std::string& name) const;
+
+  struct Observer {
+    std::function<void(const v1::LoadEvent&)> on_event;
+    // The stream broke, and will start over when the coordinator is back.
+    std::function<void()> on_lost;
+  };
+
+  // Rides out a restart of the coordinator, so `request` must have an id. `stop` ends only the
+  // watching, with CANCELLED.
+  absl::Status Load(const v1::LoadRequest& request, const Observer& observer,
+                    const std::stop_token& stop) const;
+
+ private:
+  Endpoint endpoint_;
+};
+
+}  // namespace weightlift

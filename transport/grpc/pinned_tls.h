@@ -1,0 +1,16 @@
+#pragma once
+
+#include <grpcpp/security/credentials.h>
+
+#include <memory>
+#include <string>
+
+#include "transport/grpc/tls_identity.h"
+
+namespace weightlift {
+
+// For a client that accepts only the server certificate with this pin, and shows `own` if asked.
+std::shared_ptr<grpc::ChannelCredentials> PinnedCredentials(const TlsIdentity& own,
+                                                            const std::string& pin);
+
+}  // namespace weightlift

@@ -1,0 +1,93 @@
+// The messages that are on their way between this rank and others.
+//
+// A payload is announced by a note and sent at once, under a tag of its own. MPI holds it back
+// until the receiver, once it has a slot, posts the receive. Another note returns the credit.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "absl/functional/any_invocable.h"
+#include "base/waker.h"
+#include "transport/mpi/mpi_library.h"
+#include "transport/port_core.h"
+
+namespace weightlift {
+
+// For the thread that joined the group, except where it says otherwise.
+class MpiTraffic : public std::enable_shared_from_this<MpiTraffic> {
+ public:
+  // All ranks make one.
+  explicit MpiTraffic(const MpiLibrary& mpi);
+
+  // These are for any thread.
+  PortTable& ports() { return ports_; }
+  const Waker& waker() const { return waker_; }
+  void Send(int to, uint64_t load, const Label& label, std::span<const std::byte> payload,
+            PeerLink::Done done);
+
+  // Does what can be done without waiting. False if nothing came of it.
+  bool Turn();
+
+  // Whether MPI may have bytes to move.
+  bool IsMoving() const { return !requests_.empty(); }
+
+  // Ends all traffic, together with the other ranks.
+  void Leave();
+
+ private:
+  struct Note {
+    enum Kind : uint32_t { kPayload, kCredit, kNoSuchPort, kOversize };
+
+    Kind kind = kPayload;
+    int tag = 0;
+    uint64_t load = 0;
+    uint64_t bytes = 0;
+    Label label{};
+  };
+  // Done when both the request and the credit have let go of it.
+  struct Flight {
+    ~Flight() { done(status); }
+
+    PeerLink::Done done;
+    absl::Status status;
+  };
+  using Task = absl::AnyInvocable<void()>;
+
+  // From any thread. After Leave the task is dropped.
+  void Post(Task task);
+  MPI_Request* NewRequest(Task on_complete);
+  void Tell(int rank, const Note& note);
+  void Hear(int from, const Note& note);
+  void Receive(int from, const Note& note, const std::shared_ptr<PortCore>& port,
+               const PortCore::Slot& slot);
+  void Drop(int from, const Note& note, Note::Kind why);
+  void StartDrops();
+  void Answer(int rank, int tag, Note::Kind kind);
+
+  const MpiLibrary& mpi_;
+  MPI_Comm communicator_ = nullptr;
+  PortTable ports_;
+  const Waker waker_;
+
+  std::vector<MPI_Request> requests_;
+  std::vector<Task> completions_;                   // Of `requests_`.
+  std::map<int, std::shared_ptr<Flight>> flights_;  // Without their credit, by tag.
+  std::map<std::pair<int, int>, Note> announced_;   // Without a slot, by rank and tag.
+  std::deque<Task> waiting_drops_;
+  int running_drops_ = 0;
+  int last_tag_ = 0;
+  bool leaving_ = false;
+
+  std::mutex mutex_;
+  std::vector<Task> tasks_;
+  bool left_ = false;
+};
+
+}  // namespace weightlift

@@ -1,0 +1,32 @@
+// The transport between the ranks of mpirun. Payloads go from one port's memory into another's by
+// non-blocking calls, so Open MPI picks the way: RDMA, its shared memory or TCP.
+#pragma once
+
+#include <memory>
+
+#include "absl/time/time.h"
+#include "base/waker.h"
+#include "transport/mpi/group.h"
+#include "transport/transport.h"
+
+namespace weightlift {
+
+// Makes all of the transport's MPI calls. For the thread that joined the group.
+class MpiPump {
+ public:
+  // All ranks call it. Null for a process that is alone.
+  static std::unique_ptr<MpiPump> Join(const Group& group);
+
+  // All ranks do this too, before they leave the group, and it waits for them. What is still on its
+  // way is dropped, and fails at its sender only when that rank gets here. Later sends fail at
+  // once.
+  virtual ~MpiPump() = default;
+
+  // Call it once. The result may outlive the pump.
+  virtual std::unique_ptr<Transport> NewTransport() = 0;
+
+  // Like `waker.Wait(timeout)`. Messages move only during this call.
+  virtual void Wait(const Waker& waker, absl::Duration timeout) = 0;
+};
+
+}  // namespace weightlift

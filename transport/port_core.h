@@ -1,0 +1,114 @@
+// What the ports of all transports have in common: memory, room for arrivals, and an end to
+// callbacks.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/functional/any_invocable.h"
+#include "absl/functional/function_ref.h"
+#include "transport/transport.h"
+
+namespace weightlift {
+
+struct PortMemory {
+  // In huge pages where the system grants them.
+  static absl::StatusOr<PortMemory> Private(uint64_t bytes, Fallbacks& fallbacks);
+
+  std::span<std::byte> bytes;
+  std::shared_ptr<void> owner;
+  // If other processes can map it, a sealed memfd that `owner` keeps open.
+  int fd = -1;
+};
+
+// Thread-safe. Links and messages keep it, and so its memory, past the port.
+class PortCore : public std::enable_shared_from_this<PortCore> {
+ public:
+  // Room for one inbound message, by its number. Letting go of it may run a waiter, so hold no lock
+  // then.
+  using Slot = std::shared_ptr<const uint32_t>;
+  using Fragments = std::vector<std::span<const std::byte>>;
+
+  PortCore(PortOptions options, PortMemory memory);
+
+  const PortOptions& options() const { return options_; }
+  const PortMemory& memory() const { return memory_; }
+
+  // First come, first served: perhaps at once, else on the thread that frees a slot. A port that
+  // closes gives null.
+  void AwaitSlot(std::function<void(Slot)> waiter);
+
+  // Lets a sender dispatch one message without a slot, for as long as the result exists. Null while
+  // anyone waits for a slot, and beyond one for each slot.
+  std::shared_ptr<void> TryLend();
+
+  // Makes an Arrival. `on_gone` is called when that is destroyed, or with false if the port has
+  // closed, and should own what `payload` points into.
+  void Deliver(Slot slot, const Label& label, Fragments payload,
+               absl::AnyInvocable<void(bool delivered)> on_gone);
+
+  // Checks Send's preconditions. The result calls `done` unless the port has closed, and keeps the
+  // payload mapped.
+  PeerLink::Done Outbound(std::span<const std::byte> payload, PeerLink::Done done);
+
+  // Waits for the callbacks that are running.
+  void Close();
+
+ private:
+  void Serve(std::unique_lock<std::mutex> lock);
+  void IfOpen(absl::FunctionRef<void()> callback);
+
+  const PortOptions options_;
+  const PortMemory memory_;
+  std::atomic<uint32_t> lent_ = 0;
+  std::mutex mutex_;
+  std::condition_variable quiet_;
+  std::vector<uint32_t> free_;
+  std::deque<std::function<void(Slot)>> waiters_;
+  bool serving_ = false;
+  bool closed_ = false;
+  int callbacks_ = 0;
+};
+
+// One transport's ports. Thread-safe, and it outlives them.
+class PortTable {
+ public:
+  using Connector = std::function<std::unique_ptr<PeerLink>(const std::shared_ptr<PortCore>& from,
+                                                            const std::string& address)>;
+
+  // ALREADY_EXISTS for a second receiving port of a load.
+  absl::StatusOr<std::unique_ptr<Port>> Open(PortOptions options, PortMemory memory,
+                                             Connector connect);
+
+  // The load's receiving port, or null.
+  std::shared_ptr<PortCore> Find(uint64_t load) const;
+
+ private:
+  class Entry;
+
+  mutable std::mutex mutex_;
+  std::map<uint64_t, std::shared_ptr<PortCore>> receiving_;
+};
+
+absl::Status NoSuchPortError();
+absl::Status LinkClosedError();
+absl::Status OversizeError();
+absl::Status GarbledAddressError();
+
+// Fails every message with `error`.
+std::unique_ptr<PeerLink> NewFailedLink(absl::Status error);
+
+// Within one process, so that Arrivals point at the very payloads. `to` may be null.
+std::unique_ptr<PeerLink> NewInnerLink(std::shared_ptr<PortCore> from,
+                                       std::shared_ptr<PortCore> to);
+
+}  // namespace weightlift

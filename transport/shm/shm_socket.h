@@ -1,0 +1,105 @@
+// The Unix sockets between workers on one machine, and the thread that serves them.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string_view>
+#include <thread>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "base/descriptor.h"
+#include "base/waker.h"
+#include "transport/transport.h"
+
+namespace weightlift {
+
+struct NeighbourPacket {
+  enum Kind : uint64_t {
+    // From the sender, first: `id` is the load, `bytes` the size of its memory and `label` the
+    // token. The memory's descriptor follows by itself.
+    kHello,
+    // From the sender: a payload lies at `offset` in that memory.
+    kMessage,
+    kCredit,
+    // From the receiver, which will deliver no more.
+    kWrongToken,
+    kNoSuchPort,
+    kOversize,
+    kCannotMap,
+    kNonsense,
+  };
+
+  Kind kind = kHello;
+  uint64_t id = 0;
+  uint64_t offset = 0;
+  uint64_t bytes = 0;
+  Label label{};
+};
+
+// Sockets of packets, with abstract names, that do not block. Both ends must be one user's.
+absl::StatusOr<Descriptor> ListenForNeighbours(std::string_view name);
+// NOT_FOUND if nothing listens there, and PERMISSION_DENIED if another user does.
+absl::StatusOr<Descriptor> ConnectToNeighbour(std::string_view name);
+
+// One end of a connection. Thread-safe.
+class NeighbourSocket {
+ public:
+  NeighbourSocket(Descriptor socket, std::shared_ptr<Waker> loop)
+      : socket_(std::move(socket)), loop_(std::move(loop)) {}
+  virtual ~NeighbourSocket() = default;
+
+  int fd() const { return socket_.get(); }
+
+  // Does not wait. A failure shows at the reading side.
+  void Post(const NeighbourPacket& packet);
+
+  // Whether packets are left over, for want of room.
+  bool Flush();
+
+  // Called by the loop, which lets go of the socket after false.
+  virtual bool OnReadable() = 0;
+
+ protected:
+  enum class Heard : uint8_t { kPacket, kNothing, kNonsense, kEnd };
+  Heard Receive(NeighbourPacket& packet) const;
+
+ private:
+  const Descriptor socket_;
+  const std::shared_ptr<Waker> loop_;
+  std::mutex mutex_;
+  std::deque<NeighbourPacket> outbox_;
+};
+
+class NeighbourLoop {
+ public:
+  using Greeter =
+      std::function<std::shared_ptr<NeighbourSocket>(Descriptor, std::shared_ptr<Waker>)>;
+
+  // `greet` is given each connection that this user makes to `listener`.
+  NeighbourLoop(Descriptor listener, Greeter greet);
+  ~NeighbourLoop();
+
+  const std::shared_ptr<Waker>& waker() const { return waker_; }
+
+  // Thread-safe.
+  void Add(std::shared_ptr<NeighbourSocket> socket);
+
+ private:
+  void Run(const std::stop_token& stop);
+  // False if there are no descriptors left.
+  bool Accept();
+
+  const Descriptor listener_;
+  const Greeter greet_;
+  const std::shared_ptr<Waker> waker_ = std::make_shared<Waker>();
+  std::mutex mutex_;
+  std::vector<std::shared_ptr<NeighbourSocket>> added_;
+  std::jthread thread_;
+};
+
+}  // namespace weightlift

@@ -1,0 +1,41 @@
+#include "worker/exchange/chunk_header.h"
+
+#include <bit>
+#include <string_view>
+
+namespace weightlift {
+namespace {
+
+struct Sealed {
+  Envelope envelope;
+  // Of the payload and then the envelope, so that a payload for many hosts is summed once.
+  uint64_t crc = 0;
+};
+
+static_assert(std::has_unique_object_representations_v<Sealed>);
+static_assert(std::endian::native == std::endian::little);
+
+absl::crc32c_t Extend(absl::crc32c_t crc, std::span<const std::byte> bytes) {
+  return absl::ExtendCrc32c(crc, {reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+}
+
+}  // namespace
+
+absl::crc32c_t CrcOf(Fragments payload) {
+  absl::crc32c_t crc{0};
+  for (const std::span<const std::byte> fragment : payload) crc = Extend(crc, fragment);
+  return crc;
+}
+
+Label Seal(const Envelope& envelope, absl::crc32c_t payload_crc) {
+  const absl::crc32c_t crc = Extend(payload_crc, std::as_bytes(std::span(&envelope, 1)));
+  return std::bit_cast<Label>(Sealed{envelope, static_cast<uint32_t>(crc)});
+}
+
+Envelope EnvelopeIn(const Label& label) { return std::bit_cast<Sealed>(label).envelope; }
+
+bool IsIntact(const Label& label, Fragments payload) {
+  return Seal(EnvelopeIn(label), CrcOf(payload)) == label;
+}
+
+}  // namespace weightlift

@@ -1,0 +1,152 @@
+#include "worker/load/host_shards.h"
+
+#include <algorithm>
+#include <chrono>
+#include <sstream>
+#include <utility>
+
+#include "base/small_file.h"
+#include "base/status.h"
+#include "loader/pipeline/pipeline.h"
+#include "loader/plan/record.h"
+#include "worker/exchange/exchange.h"
+#include "worker/exchange/storage_source.h"
+#include "worker/load/description.h"
+
+namespace weightlift {
+namespace {
+
+// Not from getrusage, which counts the peak of whatever process started this one.
+uint64_t PeakMemoryBytes() {
+  std::istringstream status(ReadSmallFile("/proc/self/status").value_or(""));
+  for (std::string word; status >> word && word != "VmHWM:";) {
+  }
+  uint64_t kibibytes = 0;
+  status >> kibibytes;
+  return kibibytes * kKiB;
+}
+
+}  // namespace
+
+Holding::Holding(const Host& host, uint64_t load, uint32_t index, std::unique_ptr<const Plan> plan,
+                 HostPlan host_plan, Progress& progress)
+    : host_(host),
+      load_(load),
+      index_(index),
+      plan_(std::move(plan)),
+      host_plan_(std::move(host_plan)),
+      progress_(progress),
+      descriptions_(host.devices.size()) {}
+
+absl::StatusOr<std::unique_ptr<Holding>> Holding::Prepare(
+    const Host& host, const internal::LoadRecord& record,
+    const std::shared_ptr<const Manifest>& manifest, Progress& progress) {
+  const auto index = static_cast<int>(std::ranges::find(record.workers(), host.worker_id) -
+                                      record.workers().begin());
+  if (record.hosts_size() != record.workers_size() || index >= record.hosts_size() ||
+      record.hosts(index).devices() != host.devices.size() ||
+      record.hosts(index).cuda() != (host.devices.front()->info().kind == DeviceKind::kCuda)) {
+    return absl::AbortedError("the load was planned for other devices than this worker has");
+  }
+
+  WL_ASSIGN_OR_RETURN(Plan made, PlanOfRecord(manifest, record));
+  auto plan = std::make_unique<const Plan>(std::move(made));
+  WL_ASSIGN_OR_RETURN(HostPlan host_plan, HostPlan::Create(*plan, index));
+  std::unique_ptr<Holding> holding(
+      new Holding(host, record.id(), index, std::move(plan), std::move(host_plan), progress));
+  holding->files_ =
+      std::make_shared<HostFiles>(*host.storage, host.CheckpointOf(record), manifest, progress);
+  const bool may_lack = record.hosts_size() > 1 && record.request().spec().strategy() != "local";
+  WL_RETURN_IF_ERROR(holding->files_->Open(holding->host_plan_.files(), may_lack));
+  return holding;
+}
+
+absl::StatusOr<std::unique_ptr<Exchange>> Holding::JoinExchange(
+    const internal::Command::Stage& stage, std::function<void()> changed) {
+  if (host_.transport == nullptr) {
+    return absl::FailedPreconditionError("this worker cannot reach others; use --strategy local");
+  }
+  WL_ASSIGN_OR_RETURN(const auto resident, ResidentOf(files_->manifest(), stage.lending()));
+  ExchangePlan plan(*plan_, resident);
+  exchange_staging_bytes_ = plan.staging().bytes();
+  return Exchange::Open(
+      {.load = load_,
+       .plan = std::move(plan),
+       .host = index_,
+       .addresses = {stage.addresses().begin(), stage.addresses().end()},
+       .transport = *host_.transport,
+       .source = NewStorageSource(*host_.storage, std::bind_front(&HostFiles::Get, files_)),
+       .progress = progress_,
+       .changed = std::move(changed),
+       .devices = host_.devices});
+}
+
+absl::StatusOr<Footprint> Holding::Allocate(const std::stop_token& stop) {
+  started_ = std::chrono::steady_clock::now();
+  Footprint footprint{.staging_bytes =
+                          exchange_staging_bytes_.value_or(host_plan_.staging().bytes())};
+  for (const DeviceNeeds& needs : host_plan_.devices()) {
+    footprint.device_bytes.push_back(needs.bytes);
+    footprint.scratch_bytes.push_back(needs.scratch_bytes);
+    footprint.total_bytes += needs.weight_bytes;
+  }
+  // An exchange reads meanwhile anyway.
+  const auto pages =
+      exchange_staging_bytes_.has_value() ? Weights::Pages::kAtOnce : Weights::Pages::kByBlock;
+  const auto allocate = [&] {
+    return plan_->options().callers_memory
+               ? BorrowDestinations(host_plan_, host_.devices, host_.destinations)
+               : Weights::Allocate(host_plan_, host_.devices, host_.sharing, fallbacks_, progress_,
+                                   stop, pages);
+  };
+  WL_ASSIGN_OR_RETURN(Weights weights,
+                      progress_.recorder->SetUp("allocate", footprint.total_bytes, allocate));
+  weights_ = std::make_unique<Weights>(std::move(weights));
+  footprint.lazy = host_plan_.kind() == DeviceKind::kCpu &&
+                   (host_.sharing == Sharing::kPrivate || weights_->lacks_pages());
+  if (!exchange_staging_bytes_.has_value()) footprint.total_bytes = host_plan_.storage_bytes();
+  return footprint;
+}
+
+absl::StatusOr<v1::HostReport> Holding::Read(bool through_cache, const std::stop_token& stop,
+                                             std::function<void(const absl::Status&)> on_error) {
+  for (const uint32_t file : host_plan_.files()) WL_RETURN_IF_ERROR(files_->Get(file).status());
+  WL_ASSIGN_OR_RETURN(const ReadCounts counts,
+                      RunPipeline({*host_.storage, files_->all(), *weights_, progress_, fallbacks_,
+                                   stop, std::move(on_error), through_cache}));
+  v1::HostReport report = Conclude();
+  report.set_storage_bytes(counts.total());
+  report.set_cached_bytes(counts.cached);
+  report.set_direct_bytes(counts.direct);
+  report.set_buffered_bytes(counts.buffered);
+  report.set_in_place_bytes(counts.in_place);
+  for (const uint32_t target : counts.overflowed) {
+    report.add_overflowed_tensors(plan_->TensorOf(target).name);
+  }
+  return report;
+}
+
+absl::StatusOr<v1::HostReport> Holding::Receive(Exchange& exchange, const std::stop_token& stop) {
+  WL_RETURN_IF_ERROR(exchange.Fill(*weights_, stop));
+  return Conclude();
+}
+
+v1::HostReport Holding::Conclude() {
+  origins_ = std::exchange(files_, nullptr)->Origins();
+  v1::HostReport report;
+  report.set_seconds(
+      std::chrono::duration<double>(std::chrono::steady_clock::now() - started_).count());
+  report.set_peak_memory_bytes(PeakMemoryBytes());
+  for (std::string& note : fallbacks_.notes()) report.add_fallbacks(std::move(note));
+  return report;
+}
+
+const std::string& Holding::Describe(uint32_t device) const {
+  Description& description = descriptions_[device];
+  std::call_once(description.once, [&] {
+    description.bytes = DescribeDevice(host_plan_, weights_->placement(), device);
+  });
+  return description.bytes;
+}
+
+}  // namespace weightlift

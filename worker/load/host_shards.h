@@ -1,0 +1,130 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <stop_token>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "loader/device/device.h"
+#include "loader/pipeline/progress.h"
+#include "loader/pipeline/weights.h"
+#include "loader/storage/storage.h"
+#include "weightlift/internal/control.pb.h"
+#include "worker/load/destinations.h"
+#include "worker/load/host_files.h"
+
+namespace weightlift {
+
+class Exchange;
+class Transport;
+struct Scan;
+
+// What a worker loads with. The storage, the devices and the transport outlive all who use this.
+struct Host {
+  std::string worker_id;
+  Storage* storage = nullptr;
+  // At least one, all of a kind.
+  std::vector<Device*> devices;
+  // If set, the path by which this host reaches the checkpoint, whatever the request calls it.
+  std::string own_checkpoint;
+  // Programs can attach only to shareable weights.
+  Sharing sharing = Sharing::kPrivate;
+  // Without one, it takes part in no exchange.
+  Transport* transport = nullptr;
+  // For a load with boxes.
+  Destinations destinations;
+  // If set, the answer to a command to scan, from a caller that has looked already.
+  std::optional<absl::StatusOr<std::shared_ptr<const Scan>>> earlier_scan;
+
+  const std::string& CheckpointOf(const internal::LoadRecord& record) const {
+    const std::string& named = record.request().spec().checkpoint();
+    if (!own_checkpoint.empty() && own_checkpoint != named) return own_checkpoint;
+    return record.pinned_checkpoint().empty() ? named : record.pinned_checkpoint();
+  }
+};
+
+// The memory that a part takes.
+struct Footprint {
+  std::vector<uint64_t> device_bytes;
+  // By device. Like staging, it is taken when first used, and freed when the load ends.
+  std::vector<uint64_t> scratch_bytes;
+  uint64_t staging_bytes = 0;
+  // What Progress::bytes counts up to.
+  uint64_t total_bytes = 0;
+  // Whether the devices' memory is taken only as it is filled.
+  bool lazy = false;
+};
+
+// One host's plan, files and weights for one load. Its steps come in the order given here.
+class Holding {
+ public:
+  // Works out the host's part, and opens and checks its files. Takes no device memory.
+  static absl::StatusOr<std::unique_ptr<Holding>> Prepare(
+      const Host& host, const internal::LoadRecord& record,
+      const std::shared_ptr<const Manifest>& manifest, Progress& progress);
+
+  // Until it is filled.
+  HostFiles& files() { return *files_; }
+
+  // If the load has one. It must end before the holding does.
+  absl::StatusOr<std::unique_ptr<Exchange>> JoinExchange(const internal::Command::Stage& stage,
+                                                         std::function<void()> changed);
+
+  absl::StatusOr<Footprint> Allocate(const std::stop_token& stop);
+
+  // Either of these fills the weights and lets go of the files. They return the measured fields of
+  // the host's report.
+  absl::StatusOr<v1::HostReport> Read(bool through_cache, const std::stop_token& stop,
+                                      std::function<void(const absl::Status&)> on_error);
+  absl::StatusOr<v1::HostReport> Receive(Exchange& exchange, const std::stop_token& stop);
+
+  const Weights& weights() const { return *weights_; }
+
+  std::unique_ptr<Region> TakeRegion(uint32_t device) { return weights_->TakeRegion(device); }
+
+  // The rest are thread-safe, once the regions are taken.
+
+  const HostPlan& plan() const { return host_plan_; }
+  // Among the load's hosts.
+  uint32_t index() const { return index_; }
+
+  // A serialized v1::AttachResponse with the device's place in the job and its shards. It is built
+  // on first use.
+  const std::string& Describe(uint32_t device) const;
+
+  // To load one of this host's devices afresh.
+  const FileOrigins& origins() const { return origins_; }
+
+ private:
+  struct Description {
+    std::once_flag once;
+    std::string bytes;
+  };
+
+  Holding(const Host& host, uint64_t load, uint32_t index, std::unique_ptr<const Plan> plan,
+          HostPlan host_plan, Progress& progress);
+
+  v1::HostReport Conclude();
+
+  const Host& host_;
+  const uint64_t load_;
+  const uint32_t index_;
+  std::unique_ptr<const Plan> plan_;
+  HostPlan host_plan_;
+  Progress& progress_;
+  Fallbacks fallbacks_;
+  std::shared_ptr<HostFiles> files_;
+  FileOrigins origins_;
+  std::optional<uint64_t> exchange_staging_bytes_;
+  std::unique_ptr<Weights> weights_;
+  mutable std::vector<Description> descriptions_;
+  std::chrono::steady_clock::time_point started_;
+};
+
+}  // namespace weightlift

@@ -1,0 +1,165 @@
+// What a part is told, and what it reports.
+#include "worker/load/load_task.h"
+
+#include <algorithm>
+#include <system_error>
+#include <utility>
+
+#include "base/no_thread.h"
+#include "base/text.h"
+#include "loader/plan/spec.h"
+#include "worker/exchange/exchange.h"
+#include "worker/resident/catalog.h"
+
+namespace weightlift {
+
+using internal::Command;
+using internal::WorkerMessage;
+
+Part::Part(Context context, uint64_t load, internal::LoadRecord record, absl::Status refusal)
+    : host_(context.host),
+      catalog_(context.catalog),
+      load_(load),
+      changed_(std::move(context.changed)),
+      residence_(std::make_shared<Residence>(host_, record, context.patience, changed_)),
+      record_(std::move(record)) {
+  if (record_.request().spec().trace()) {
+    progress_.recorder->KeepSpans(MaxSpansFor(record_.workers_size()));
+  }
+  if (refusal.ok()) {
+    try {
+      thread_ = std::jthread([this](const std::stop_token& stop) { Run(stop); });
+      catalog_.Add(load_, residence_);
+      return;
+    } catch (const std::system_error& error) {
+      refusal = NoThread(error);
+    }
+  }
+  error_ = std::move(refusal);
+  phase_ = internal::Part::FAILED;
+}
+
+Part::~Part() {
+  Abandon();
+  catalog_.Remove(load_);
+}
+
+void Part::Abandon() {
+  residence_->Abandon();
+  thread_.request_stop();
+}
+
+internal::LoadRecord Part::record() const {
+  const std::scoped_lock lock(mutex_);
+  return record_;
+}
+
+void Part::Handle(std::shared_ptr<const Command> command) {
+  {
+    const std::scoped_lock lock(mutex_);
+    switch (command->action_case()) {
+      case Command::kScan:
+        wanted_.insert(WorkerMessage::kScanned);
+        scan_ = std::move(command);
+        break;
+      case Command::kPrepare:
+        wanted_.insert(WorkerMessage::kPrepared);
+        if (phase_ > internal::Part::SCANNED) break;
+        record_ = command->prepare().record();
+        record_.set_id(load_);
+        prepare_ = std::move(command);
+        break;
+      case Command::kHash:
+        hash_ = std::move(command);
+        break;
+      case Command::kStage:
+        wanted_.insert(WorkerMessage::kStaged);
+        if (phase_ <= internal::Part::PREPARED) stage_ = std::move(command);
+        break;
+      case Command::kPeers:
+        if (exchange_ != nullptr) exchange_->Follow(command->peers());
+        break;
+      case Command::kOrders:
+        if (exchange_ != nullptr) exchange_->Follow(command->orders());
+        break;
+      case Command::kCommit:
+        if (phase_ != internal::Part::STAGED) break;
+        phase_ = internal::Part::COMMITTED;
+        if (const auto& workers = command->commit().workers(); !workers.empty()) {
+          *record_.mutable_workers() = workers;
+        }
+        record_.set_overflowed(command->commit().overflowed());
+        residence_->Commit(record_);
+        break;
+      case Command::kDrop:
+        phase_ = internal::Part::DROPPING;
+        gone_ = gone_ || !thread_.joinable();
+        residence_->Drop();
+        break;
+      default:
+        break;
+    }
+    if (phase_ < internal::Part::DROPPING) return commanded_.notify_all();
+  }
+  thread_.request_stop();
+}
+
+std::optional<internal::Part> Part::State() const {
+  const std::scoped_lock lock(mutex_);
+  if (gone_) return std::nullopt;
+  const Residence::Usage usage =
+      residence_->usage().value_or(Residence::Usage{.device_bytes = footprint_.device_bytes});
+  internal::Part state;
+  state.set_load(load_);
+  state.set_phase(usage.retired ? internal::Part::RETIRED : phase_);
+  absl::Status error = error_;
+  if (exchange_ != nullptr && phase_ < internal::Part::COMMITTED) {
+    error.Update(exchange_->error());
+    *state.mutable_exchange() = exchange_->State();
+  }
+  if (!error.ok()) *state.mutable_error() = ToError(error);
+  state.set_done_bytes(progress_.bytes);
+  state.set_steps(progress_.steps);
+  state.mutable_device_bytes()->Assign(usage.device_bytes.begin(), usage.device_bytes.end());
+  state.set_clients(usage.clients);
+  state.set_dirty(usage.dirty);
+  state.set_reload_error(Printable(usage.reload_error));
+  return state;
+}
+
+Footprint Part::Promised() const {
+  const std::scoped_lock lock(mutex_);
+  if (std::optional<Residence::Usage> usage = residence_->usage())
+    return std::move(usage->promised);
+  if (phase_ != internal::Part::READING || footprint_.total_bytes == 0) return {};
+  const double done =
+      static_cast<double>(progress_.bytes) / static_cast<double>(footprint_.total_bytes);
+  const auto untouched = [&](uint64_t bytes) {
+    return static_cast<uint64_t>(static_cast<double>(bytes) * std::max(0.0, 1 - done));
+  };
+  Footprint promised{.staging_bytes = untouched(footprint_.staging_bytes)};
+  for (size_t i = 0; i < footprint_.device_bytes.size(); ++i) {
+    const uint64_t weights = footprint_.lazy ? footprint_.device_bytes[i] : 0;
+    promised.device_bytes.push_back(untouched(weights + footprint_.scratch_bytes[i]));
+  }
+  return promised;
+}
+
+std::vector<internal::WorkerMessage> Part::TakeAnswers() {
+  const std::scoped_lock lock(mutex_);
+  std::vector<WorkerMessage> due;
+  for (const auto& [kind, answer] : answers_) {
+    if (wanted_.erase(kind) > 0) due.push_back(answer);
+  }
+  return due;
+}
+
+v1::Timeline Part::Trace() const {
+  const std::scoped_lock lock(mutex_);
+  if (exchange_ != nullptr) exchange_->EndSpans();
+  v1::Timeline timeline;
+  progress_.recorder->Export(timeline);
+  return timeline;
+}
+
+}  // namespace weightlift

@@ -1,0 +1,107 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "loader/checkpoint/shared_manifest.h"
+#include "loader/pipeline/progress.h"
+#include "weightlift/internal/control.pb.h"
+#include "worker/load/host_shards.h"
+#include "worker/resident/resident_model.h"
+
+namespace weightlift {
+
+class Catalog;
+
+// A worker's share of one load. A thread of its own takes it through the phases of
+// internal::Part as the coordinator's commands allow. Thread-safe.
+class Part {
+ public:
+  struct Context {
+    const Host& host;
+    // The part is listed here for as long as it exists.
+    Catalog& catalog;
+    Patience patience;
+    // Called from any thread when there is something new to report.
+    std::function<void()> changed;
+  };
+
+  // Unless `refusal` is OK, the part has failed with it from the start.
+  Part(Context context, uint64_t load, internal::LoadRecord record, absl::Status refusal);
+  // Frees everything, whoever is attached, and so waits for the reads in flight.
+  ~Part();
+
+  // Starts what destruction waits for.
+  void Abandon();
+
+  // As it was last told.
+  internal::LoadRecord record() const;
+
+  // A command that comes again, early or late does no harm.
+  void Handle(std::shared_ptr<const internal::Command> command);
+
+  // Nothing once it has been dropped and has freed everything.
+  std::optional<internal::Part> State() const;
+
+  // What it has done so far.
+  v1::Timeline Trace() const;
+
+  // Memory that it has been given and has yet to touch.
+  Footprint Promised() const;
+
+  // The answers that are ready and were asked for since the last call.
+  std::vector<internal::WorkerMessage> TakeAnswers();
+
+ private:
+  using Phase = internal::Part::Phase;
+
+  // On the part's thread, in part_steps.cc.
+  void Run(const std::stop_token& stop);
+  absl::Status Load(const std::stop_token& stop);
+  absl::Status Scan(const internal::LoadRecord& record);
+  absl::Status Prepare(const internal::Command::Prepare& prepare, const std::stop_token& stop);
+  absl::Status HashFiles(const internal::Command::Hash& hash, const std::stop_token& stop);
+  absl::Status Stage(const internal::Command::Stage& stage, const std::stop_token& stop);
+  void SetExchange(std::unique_ptr<Exchange> exchange);
+  absl::Status Await(const std::stop_token& stop, const std::function<bool()>& condition);
+  void Enter(Phase phase, std::optional<internal::WorkerMessage> answer = std::nullopt);
+
+  const Host& host_;
+  Catalog& catalog_;
+  const uint64_t load_;
+  const std::function<void()> changed_;
+  const std::shared_ptr<Residence> residence_;
+  Progress progress_;
+
+  // Only for the part's thread.
+  std::optional<OfferedManifest> scanned_;  // From its own scan until it prepares.
+  std::unique_ptr<Holding> holding_;        // Until the residence adopts it.
+  std::vector<Claim> bars_;                 // On the parts that this one replaces.
+
+  mutable std::mutex mutex_;
+  std::condition_variable_any commanded_;
+  std::shared_ptr<const internal::Command> scan_;
+  std::shared_ptr<const internal::Command> prepare_;
+  std::shared_ptr<const internal::Command> hash_;
+  std::shared_ptr<const internal::Command> stage_;
+  internal::LoadRecord record_;
+  std::unique_ptr<Exchange> exchange_;  // Only the part's thread changes it.
+  Phase phase_ = internal::Part::SCANNING;
+  absl::Status error_;
+  Footprint footprint_;
+  bool gone_ = false;
+  std::map<internal::WorkerMessage::BodyCase, internal::WorkerMessage> answers_;
+  std::set<internal::WorkerMessage::BodyCase> wanted_;
+
+  std::jthread thread_;  // Last: it uses all of the above.
+};
+
+}  // namespace weightlift

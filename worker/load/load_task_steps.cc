@@ -1,0 +1,257 @@
+// What a part's own thread does.
+#include <malloc.h>
+
+#include <algorithm>
+#include <new>
+#include <numeric>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "base/machine.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "loader/checkpoint/scan.h"
+#include "loader/checkpoint/verify.h"
+#include "loader/family/precision.h"
+#include "loader/pipeline/digest.h"
+#include "loader/plan/spec.h"
+#include "loader/request/request.h"
+#include "worker/exchange/exchange.h"
+#include "worker/load/load_task.h"
+#include "worker/resident/catalog.h"
+
+namespace weightlift {
+
+using internal::Command;
+
+namespace {
+
+// Shows a step in the trace. It is no part of the verdict, which is about moving the bytes.
+[[nodiscard]] auto TraceStep(Progress& progress, std::string_view step) {
+  return absl::Cleanup([&progress, step, begin = std::chrono::steady_clock::now()] {
+    progress.recorder->Note(kMainTrack, step, begin, 0);
+  });
+}
+
+absl::StatusOr<std::shared_ptr<const Scan>> ScanOn(const Host& host,
+                                                   const internal::LoadRecord& record,
+                                                   Progress& progress) {
+  if (host.earlier_scan.has_value()) return *host.earlier_scan;
+  ScanOptions options = ScanOptionsOf(record.request().spec());
+  options.on_progress = [&] { ++progress.steps; };
+  WL_ASSIGN_OR_RETURN(Scan scan, ScanCheckpoint(*host.storage, host.CheckpointOf(record), options));
+  return std::make_shared<const Scan>(std::move(scan));
+}
+
+// DATA_LOSS if a file that this host has scanned is another by now.
+absl::Status CheckStillScanned(const Host& host, const internal::LoadRecord& record,
+                               const Manifest& manifest) {
+  std::vector<uint32_t> all(manifest.files().size());
+  std::iota(all.begin(), all.end(), 0);
+  const absl::Status status =
+      OpenVerified(*host.storage, host.CheckpointOf(record), manifest, all, {.scanned_here = true})
+          .status();
+  return absl::IsDataLoss(status) ? status : absl::OkStatus();
+}
+
+}  // namespace
+
+void Part::Run(const std::stop_token& stop) {
+  absl::Status status;
+  try {
+    status = Load(stop);
+  } catch (const std::bad_alloc&) {
+    status = absl::ResourceExhaustedError("the worker is out of memory");
+  }
+  SetExchange(nullptr);  // Before the weights go, which it may be writing to.
+  if (!status.ok()) {
+    scanned_.reset();
+    holding_.reset();
+    bars_.clear();
+    residence_->Drop();
+    {
+      const std::scoped_lock lock(mutex_);
+      if (!stop.stop_requested()) error_ = std::move(status);
+      footprint_ = {};
+    }
+    Enter(internal::Part::FAILED);
+  }
+  Await(stop, [] { return false; }).IgnoreError();
+  bars_.clear();
+  residence_->Release();
+  // Each part has a new thread, and so its plan would linger in yet another of malloc's arenas.
+  malloc_trim(0);
+  {
+    const std::scoped_lock lock(mutex_);
+    gone_ = true;
+  }
+  changed_();
+}
+
+absl::Status Part::Load(const std::stop_token& stop) {
+  std::shared_ptr<const Command> command;
+  WL_RETURN_IF_ERROR(
+      Await(stop, [&] { return (command = prepare_ ? prepare_ : scan_) != nullptr; }));
+  if (command->has_scan()) {
+    WL_RETURN_IF_ERROR(Scan(command->scan().record()));
+    WL_RETURN_IF_ERROR(Await(stop, [&] { return (command = prepare_) != nullptr; }));
+  }
+  Enter(internal::Part::PREPARING);
+  WL_RETURN_IF_ERROR(Prepare(command->prepare(), stop));
+  while (true) {
+    WL_RETURN_IF_ERROR(Await(stop, [&] {
+      return (command = stage_ ? stage_ : std::exchange(hash_, nullptr)) != nullptr;
+    }));
+    if (command->has_stage()) return Stage(command->stage(), stop);
+    WL_RETURN_IF_ERROR(HashFiles(command->hash(), stop));
+  }
+}
+
+absl::Status Part::Scan(const internal::LoadRecord& record) {
+  const auto step = TraceStep(progress_, "scan");
+  const v1::LoadSpec& spec = record.request().spec();
+  const auto outcome = ScanOn(host_, record, progress_);
+  internal::WorkerMessage answer;
+  internal::WorkerMessage::Scanned& scanned = *answer.mutable_scanned();
+  scanned.set_load(load_);
+  if (absl::IsNotFound(outcome.status())) {
+    *scanned.mutable_not_found() = ToError(outcome.status());
+  } else {
+    WL_RETURN_IF_ERROR(outcome.status());
+    const weightlift::Scan* found = outcome->get();
+    WL_ASSIGN_OR_RETURN(*scanned.mutable_family_rules(),
+                        FamilyRulesFor(*host_.storage, *found, spec));
+    WL_ASSIGN_OR_RETURN(
+        const std::vector<std::string> keep_f32,
+        NamesKeptInF32(*host_.storage, found->checkpoint, found->manifest, spec.dtype()));
+    scanned.mutable_keep_f32()->Assign(keep_f32.begin(), keep_f32.end());
+    if (host_.CheckpointOf(record) == spec.checkpoint() && found->checkpoint != spec.checkpoint()) {
+      scanned.set_pinned_checkpoint(found->checkpoint);
+    }
+    scanned_.emplace(std::shared_ptr<const Manifest>(*outcome, &found->manifest));
+    scanned.set_manifest(scanned_->encoded());
+    for (const std::string& warning : found->warnings) scanned.add_warnings(Printable(warning));
+    scanned.set_fingerprint(found->fingerprint);
+    scanned.mutable_view()->set_shared(found->shared);
+    scanned.mutable_view()->set_cached(found->cached);
+    scanned.mutable_view()->set_machine(MachineId());
+  }
+  Enter(internal::Part::SCANNED, std::move(answer));
+  return absl::OkStatus();
+}
+
+absl::Status Part::Prepare(const Command::Prepare& prepare, const std::stop_token& stop) {
+  const auto step = TraceStep(progress_, "prepare");
+  WL_ASSIGN_OR_RETURN(const auto manifest, SharedManifest(prepare.manifest()));
+  const bool scanned_here = scanned_.has_value();
+  scanned_.reset();
+  auto holding = Holding::Prepare(host_, prepare.record(), manifest, progress_);
+  if (scanned_here && absl::IsFailedPrecondition(holding.status())) {
+    WL_RETURN_IF_ERROR(CheckStillScanned(host_, prepare.record(), *manifest));
+  }
+  WL_ASSIGN_OR_RETURN(holding_, std::move(holding));
+  // This host's address for the checkpoint may be another than the one that was scanned.
+  for (const std::unique_ptr<File>& file : holding_->files().all()) {
+    if (file == nullptr || prepare.record().request().spec().allow_unversioned()) continue;
+    WL_RETURN_IF_ERROR(CheckVersioned(*file));
+  }
+  const std::vector<uint64_t> replaces(prepare.replaces().begin(), prepare.replaces().end());
+  if (std::ranges::count(replaces, load_) > 0) {
+    return absl::InvalidArgumentError("a load cannot replace itself");
+  }
+  // Last, so that a bad checkpoint keeps nobody from the old version.
+  WL_ASSIGN_OR_RETURN(bars_, catalog_.Bar(replaces, stop));
+  internal::WorkerMessage answer;
+  answer.mutable_prepared()->set_load(load_);
+  *answer.mutable_prepared()->mutable_view() = holding_->files().view();
+  Enter(internal::Part::PREPARED, std::move(answer));
+  return absl::OkStatus();
+}
+
+absl::Status Part::HashFiles(const Command::Hash& hash, const std::stop_token& stop) {
+  const auto step = TraceStep(progress_, "hash");
+  WL_ASSIGN_OR_RETURN(const std::vector<uint64_t> hashes,
+                      holding_->files().Hash(hash.files(), stop));
+  internal::WorkerMessage answer;
+  internal::WorkerMessage::Hashed& hashed = *answer.mutable_hashed();
+  hashed.set_load(load_);
+  *hashed.mutable_files() = hash.files();
+  hashed.mutable_hashes()->Assign(hashes.begin(), hashes.end());
+  {
+    const std::scoped_lock lock(mutex_);
+    wanted_.insert(answer.body_case());
+  }
+  Enter(internal::Part::PREPARED, std::move(answer));
+  return absl::OkStatus();
+}
+
+absl::Status Part::Stage(const Command::Stage& stage, const std::stop_token& stop) {
+  malloc_trim(0);  // Scanning and planning have freed far more than they keep.
+  if (stage.exchange()) {
+    const auto step = TraceStep(progress_, "join exchange");
+    // First, so that storage is being read while the memory is allocated.
+    WL_ASSIGN_OR_RETURN(auto exchange, holding_->JoinExchange(stage, changed_));
+    SetExchange(std::move(exchange));
+  }
+  WL_ASSIGN_OR_RETURN(Footprint footprint, holding_->Allocate(stop));
+  {
+    const std::scoped_lock lock(mutex_);
+    footprint_ = std::move(footprint);
+  }
+  Enter(internal::Part::READING);
+  internal::WorkerMessage answer;
+  internal::WorkerMessage::Staged& staged = *answer.mutable_staged();
+  staged.set_load(load_);
+  const auto tell_early = [&](const absl::Status& error) {
+    {
+      const std::scoped_lock lock(mutex_);
+      error_ = error;
+    }
+    changed_();
+  };
+  WL_ASSIGN_OR_RETURN(*staged.mutable_report(),
+                      stage.exchange() ? holding_->Receive(*exchange_, stop)
+                                       : holding_->Read(stage.through_cache(), stop, tell_early));
+  if (!stage.exchange()) progress_.recorder->Report(*staged.mutable_effort());
+  if (record().request().spec().digest()) {
+    const auto step = TraceStep(progress_, "digest");
+    Enter(internal::Part::DIGESTING);
+    WL_ASSIGN_OR_RETURN(*staged.mutable_digests(),
+                        DigestShards(holding_->weights(), progress_, stop));
+  }
+  residence_->Adopt(std::move(holding_));
+  Enter(internal::Part::STAGED, std::move(answer));
+  // Until the commit, others may still need what it can read.
+  Await(stop, [&] { return phase_ > internal::Part::STAGED; }).IgnoreError();
+  return absl::OkStatus();
+}
+
+void Part::SetExchange(std::unique_ptr<Exchange> exchange) {
+  {
+    const std::scoped_lock lock(mutex_);
+    exchange_.swap(exchange);
+  }
+  changed_();
+}
+
+absl::Status Part::Await(const std::stop_token& stop, const std::function<bool()>& condition) {
+  std::unique_lock lock(mutex_);
+  commanded_.wait(lock, stop, condition);
+  return stop.stop_requested() ? absl::CancelledError("the load was dropped") : absl::OkStatus();
+}
+
+void Part::Enter(Phase phase, std::optional<internal::WorkerMessage> answer) {
+  {
+    const std::scoped_lock lock(mutex_);
+    phase_ = std::max(phase_, phase);
+    if (answer.has_value()) answers_[answer->body_case()].Swap(&*answer);
+    // Both hold the whole manifest.
+    if (phase_ > internal::Part::SCANNED) {
+      prepare_.reset();
+      answers_.erase(internal::WorkerMessage::kScanned);
+    }
+  }
+  changed_();
+}
+
+}  // namespace weightlift

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "weightlift/internal/control.pb.h"
+#include "worker/resident/resident_model.h"
+
+namespace weightlift {
+
+// A worker's lending of resident weights to another load's exchange. It has a thread of its own,
+// and none of its calls waits. Thread-safe.
+class Loan {
+ public:
+  // `command` is a Lend. `residence` is of the load that it names, or null if that is not here.
+  // `changed` is called from any thread when there is something new to report.
+  Loan(const Host& host, std::shared_ptr<Residence> residence,
+       std::shared_ptr<const internal::Command> command, std::function<void()> changed);
+  ~Loan();
+
+  void Handle(const internal::Command& command);
+
+  // Nothing once it has been dropped and has freed everything.
+  std::optional<internal::Loan> State() const;
+
+  // What it has done so far.
+  v1::Timeline Trace() const;
+
+ private:
+  void Run(const std::stop_token& stop);
+  absl::Status Open();
+
+  const Host& host_;
+  const std::shared_ptr<Residence> residence_;
+  const std::shared_ptr<const internal::Command> command_;
+  const std::function<void()> changed_;
+  Progress progress_;
+  std::unique_ptr<const Plan> plan_;  // Of the load that borrows. Only for the loan's thread.
+
+  mutable std::mutex mutex_;
+  std::condition_variable_any dropped_;
+  std::unique_ptr<Exchange> exchange_;
+  absl::Status error_;
+  bool gone_ = false;
+
+  std::jthread thread_;  // Last: it uses all of the above.
+};
+
+}  // namespace weightlift

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <stop_token>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "weightlift/v1/attach.pb.h"
+#include "worker/resident/resident_model.h"
+
+namespace weightlift {
+
+// A worker's residences: which one a request means. Thread-safe, and may outlive the worker.
+class Catalog {
+ public:
+  explicit Catalog(const Host& host);
+
+  // Of the worker's GPUs, in order. Empty for host memory.
+  const std::vector<std::string>& uuids() const { return uuids_; }
+
+  void Add(uint64_t load, std::shared_ptr<Residence> residence);
+  void Remove(uint64_t load);
+  // Null if it is not here.
+  std::shared_ptr<Residence> Find(uint64_t load) const;
+
+  // The errors are those of attach.proto. It may wait: see Residence::Attach.
+  absl::StatusOr<Grant> Attach(const v1::AttachRequest& request, const Peer& peer,
+                               const std::stop_token& stop) const;
+
+  // Bars those of these loads that are here, or none: see Residence::Bar.
+  absl::StatusOr<std::vector<Claim>> Bar(const std::vector<uint64_t>& loads,
+                                         const std::stop_token& stop) const;
+
+ private:
+  using Residences = std::vector<std::shared_ptr<Residence>>;
+
+  absl::StatusOr<uint32_t> DeviceOf(const v1::AttachRequest& request) const;
+  // Oldest first.
+  Residences Named(const std::string& name) const;
+  absl::Status NotHere(const v1::AttachRequest& request) const;
+
+  const size_t devices_;
+  const Sharing sharing_;
+  std::vector<std::string> uuids_;
+
+  mutable std::mutex mutex_;
+  std::map<uint64_t, std::shared_ptr<Residence>> residences_;
+};
+
+}  // namespace weightlift
