@@ -31,8 +31,8 @@ void PauseUnlessStopped(absl::Duration pause, const std::stop_token& stop) {
 
 }  // namespace
 
-Attendant::Attendant(const HostRole& role, Worker& worker, const Waker& worker_waker,
-                     const Waker& on_outcome, Monitor* monitor)
+HeartbeatClient::HeartbeatClient(const HostRole& role, Worker& worker, const Waker& worker_waker,
+                                 const Waker& on_outcome, Monitor* monitor)
     : role_(role),
       worker_(worker),
       worker_waker_(worker_waker),
@@ -40,12 +40,12 @@ Attendant::Attendant(const HostRole& role, Worker& worker, const Waker& worker_w
       monitor_(monitor),
       thread_([this](const std::stop_token& stop) { Run(stop); }) {}
 
-std::optional<absl::StatusOr<internal::LoadRecord>> Attendant::outcome() const {
+std::optional<absl::StatusOr<internal::LoadRecord>> HeartbeatClient::outcome() const {
   const std::scoped_lock lock(mutex_);
   return outcome_;
 }
 
-void Attendant::Run(const std::stop_token& stop) {
+void HeartbeatClient::Run(const std::stop_token& stop) {
   if (role_.index() == 0 && role_.request.workers_size() > 1 &&
       !role_.coordinator.address.IsLoopback()) {
     lookout_ = std::jthread([this](const std::stop_token& own) { LookForOtherHostZero(own); });
@@ -53,22 +53,22 @@ void Attendant::Run(const std::stop_token& stop) {
   const absl::StatusOr<internal::LoadRecord> outcome = AwaitOutcome(stop);
   lookout_.request_stop();
   link_ = {};
-  if (attendance_.informed()) {
+  if (heartbeat_.informed()) {
     // Before this process may exit, since host 0 stays until it has heard this from all.
-    if (outcome.ok()) *attendance_.mutable_loaded() = *outcome;
-    client_.Attend(attendance_, stop).IgnoreError();
+    if (outcome.ok()) *heartbeat_.mutable_loaded() = *outcome;
+    client_.Heartbeat(heartbeat_, stop).IgnoreError();
   }
   Publish(outcome);
   if (outcome.ok()) KeepIndex(*outcome, stop);
 }
 
-void Attendant::Publish(absl::StatusOr<internal::LoadRecord> outcome) {
+void HeartbeatClient::Publish(absl::StatusOr<internal::LoadRecord> outcome) {
   const std::scoped_lock lock(mutex_);
   outcome_ = std::move(outcome);
   on_outcome_.Wake();
 }
 
-absl::StatusOr<internal::LoadRecord> Attendant::AwaitOutcome(const std::stop_token& stop) {
+absl::StatusOr<internal::LoadRecord> HeartbeatClient::AwaitOutcome(const std::stop_token& stop) {
   const std::string host_zero = absl::StrCat("host 0 at ", role_.dialed.address.ToString());
   absl::Duration wait = role_.index() == 0 ? kWaitForSelf : WaitOf(role_.request);
   std::optional<absl::Time> lost;
@@ -77,11 +77,11 @@ absl::StatusOr<internal::LoadRecord> Attendant::AwaitOutcome(const std::stop_tok
       const std::scoped_lock lock(mutex_);
       WL_RETURN_IF_ERROR(other_host_zero_);
     }
-    absl::StatusOr<internal::Notice> notice = client_.Attend(attendance_, stop);
+    absl::StatusOr<internal::HeartbeatResponse> response = client_.Heartbeat(heartbeat_, stop);
     if (stop.stop_requested()) break;
-    if (monitor_ != nullptr) monitor_->ObserveConnection(notice.ok());
-    if (absl::IsUnavailable(notice.status())) {
-      const std::string_view why = notice.status().message();
+    if (monitor_ != nullptr) monitor_->ObserveConnection(response.ok());
+    if (absl::IsUnavailable(response.status())) {
+      const std::string_view why = response.status().message();
       if (!lost.has_value()) Say(absl::StrCat("waiting for ", host_zero, " (", why, ")"));
       lost = lost.value_or(SteadyNow());
       if (SteadyNow() - *lost >= wait) {
@@ -92,19 +92,19 @@ absl::StatusOr<internal::LoadRecord> Attendant::AwaitOutcome(const std::stop_tok
       PauseUnlessStopped(kCallAgain, stop);
       continue;
     }
-    WL_RETURN_IF_ERROR(notice.status());
+    WL_RETURN_IF_ERROR(response.status());
     lost.reset();
     wait = WaitOf(role_.request);
-    switch (notice->state()) {
-      case internal::Notice::LOADING:
-        KeepLinked(notice->coordinator());
+    switch (response->state()) {
+      case internal::HeartbeatResponse::LOADING:
+        KeepLinked(response->coordinator());
         break;
-      case internal::Notice::LOADED:
-        attendance_.set_informed(true);
-        return std::move(*notice->mutable_loaded());
-      case internal::Notice::FAILED:
-        attendance_.set_informed(true);
-        WL_RETURN_IF_ERROR(FromError(notice->error()));
+      case internal::HeartbeatResponse::LOADED:
+        heartbeat_.set_informed(true);
+        return std::move(*response->mutable_loaded());
+      case internal::HeartbeatResponse::FAILED:
+        heartbeat_.set_informed(true);
+        WL_RETURN_IF_ERROR(FromError(response->error()));
         return absl::UnknownError("host 0 says that the load has failed, but not why");
       default:
         PauseUnlessStopped(kCallAgain, stop);
@@ -113,11 +113,11 @@ absl::StatusOr<internal::LoadRecord> Attendant::AwaitOutcome(const std::stop_tok
   return absl::CancelledError("interrupted");
 }
 
-void Attendant::KeepLinked(uint64_t coordinator) {
+void HeartbeatClient::KeepLinked(uint64_t coordinator) {
   if (linked_ && linked_to_ == coordinator) return;
   link_ = {};
   if (std::exchange(linked_to_, coordinator) != coordinator && role_.index() != 0) {
-    Say(absl::StrCat(attendance_.label(), " has joined the job"));
+    Say(absl::StrCat(heartbeat_.label(), " has joined the job"));
   }
   linked_ = true;
   link_ = std::jthread([this](const std::stop_token& stop) {
@@ -128,28 +128,30 @@ void Attendant::KeepLinked(uint64_t coordinator) {
   });
 }
 
-void Attendant::KeepIndex(const internal::LoadRecord& loaded, const std::stop_token& stop) {
-  attendance_.clear_loaded();
+void HeartbeatClient::KeepIndex(const internal::LoadRecord& loaded, const std::stop_token& stop) {
+  heartbeat_.clear_loaded();
   while (!stop.stop_requested()) {
-    const absl::StatusOr<internal::Notice> notice = client_.Attend(attendance_, stop);
-    if (monitor_ != nullptr) monitor_->ObserveConnection(notice.ok());
-    if (notice.ok() && notice->state() == internal::Notice::LOADED) {
-      attendance_.clear_loaded();
+    const absl::StatusOr<internal::HeartbeatResponse> response =
+        client_.Heartbeat(heartbeat_, stop);
+    if (monitor_ != nullptr) monitor_->ObserveConnection(response.ok());
+    if (response.ok() && response->state() == internal::HeartbeatResponse::LOADED) {
+      heartbeat_.clear_loaded();
       continue;
     }
-    const bool has_news =
-        notice.ok() && notice->state() == internal::Notice::LOADING && !attendance_.has_loaded();
-    *attendance_.mutable_loaded() = loaded;
+    const bool has_news = response.ok() &&
+                          response->state() == internal::HeartbeatResponse::LOADING &&
+                          !heartbeat_.has_loaded();
+    *heartbeat_.mutable_loaded() = loaded;
     if (!has_news) PauseUnlessStopped(kCallAgainWhileRunning, stop);
   }
 }
 
 // Host 0 dials itself without its name. If that name leads to another process, this one would wait
 // in vain.
-void Attendant::LookForOtherHostZero(const std::stop_token& stop) {
+void HeartbeatClient::LookForOtherHostZero(const std::stop_token& stop) {
   OneShotClient by_name(role_.coordinator);
   for (; !stop.stop_requested(); PauseUnlessStopped(kCallAgainWhileRunning, stop)) {
-    const absl::Status status = by_name.Attend(role_.attendance, stop).status();
+    const absl::Status status = by_name.Heartbeat(role_.heartbeat, stop).status();
     if (status.ok()) return;
     if (!absl::IsAlreadyExists(status)) continue;
     const std::scoped_lock lock(mutex_);

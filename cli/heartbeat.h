@@ -18,12 +18,12 @@ namespace weightlift {
 // A host's dealings with host 0, through any restarts of it. It lends the worker to the coordinator
 // until the load is over. After that it only keeps the host's index, so that nothing from the
 // network can touch the weights.
-class Attendant {
+class HeartbeatClient {
  public:
   // All outlive it. The worker wakes `worker_waker`, and this wakes `on_outcome`. `monitor` may be
   // null.
-  Attendant(const HostRole& role, Worker& worker, const Waker& worker_waker,
-            const Waker& on_outcome, Monitor* monitor);
+  HeartbeatClient(const HostRole& role, Worker& worker, const Waker& worker_waker,
+                  const Waker& on_outcome, Monitor* monitor);
 
   // Once there is one, the worker is the caller's again.
   std::optional<absl::StatusOr<internal::LoadRecord>> outcome() const;
@@ -42,7 +42,7 @@ class Attendant {
   const Waker& on_outcome_;
   Monitor* const monitor_;
   OneShotClient client_{role_.dialed};
-  internal::Attendance attendance_ = role_.attendance;
+  internal::HeartbeatRequest heartbeat_ = role_.heartbeat;
 
   mutable std::mutex mutex_;
   std::optional<absl::StatusOr<internal::LoadRecord>> outcome_;

@@ -32,9 +32,9 @@ constexpr int kUnfinishedLineMilliseconds = 100;
 constexpr size_t kLongestStrayLine = 16 << 10;
 
 struct JsonLog {
-  // The real stderr. Descriptor 2 is a pipe, and `strays` its other end.
+  // The real stderr. Descriptor 2 is a pipe, and `orphans` its other end.
   int out = STDERR_FILENO;
-  int strays = -1;
+  int orphans = -1;
   // Some bytes have left the pipe, and have yet to be logged.
   std::atomic<bool> relaying = false;
   std::mutex mutex;  // For `worker`.
@@ -73,12 +73,12 @@ void RelayStrays() {
   };
   std::string text;
   for (bool open = true; open; json_log->relaying = !text.empty()) {
-    pollfd input{.fd = json_log->strays, .events = POLLIN};
+    pollfd input{.fd = json_log->orphans, .events = POLLIN};
     const int ready = poll(&input, 1, text.empty() ? -1 : kUnfinishedLineMilliseconds);
     if (ready > 0) {
       json_log->relaying = true;
       std::array<char, 4096> bytes{};
-      const ssize_t got = read(json_log->strays, bytes.data(), bytes.size());
+      const ssize_t got = read(json_log->orphans, bytes.data(), bytes.size());
       if (got > 0) text.append(bytes.data(), got);
       open = got != 0;
     }
@@ -93,7 +93,7 @@ void RelayStrays() {
 void AwaitRelay() {
   for (int turn = 0; turn < 1000; ++turn) {
     int unread = 0;
-    ioctl(json_log->strays, FIONREAD, &unread);
+    ioctl(json_log->orphans, FIONREAD, &unread);
     if (unread == 0 && !json_log->relaying) break;
     poll(nullptr, 0, 1);
   }
@@ -110,7 +110,7 @@ void StartJsonLog() {
   json_log->out = out;
   SetLogDescriptor(out);
   if (pipe2(ends.data(), O_CLOEXEC) != 0) return;
-  json_log->strays = ends[0];
+  json_log->orphans = ends[0];
   dup2(ends[1], STDERR_FILENO);
   close(ends[1]);
   std::thread(RelayStrays).detach();

@@ -44,10 +44,10 @@ absl::Status Agree(Group& group, const absl::Status& own) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Station> OpenStation(const Flags& flags, int rank, const Assignment& own,
-                                    MpiPump* pump, const Waker& waker) {
+absl::StatusOr<WorkerRuntime> OpenRuntime(const Flags& flags, int rank, const Assignment& own,
+                                          MpiPump* pump, const Waker& waker) {
   if (!flags.command.empty()) WL_RETURN_IF_ERROR(CheckProgram(flags.command.front()));
-  return Station::OpenForJob(
+  return WorkerRuntime::OpenForJob(
       flags, pump == nullptr ? nullptr : pump->NewTransport(), own.devices,
       {.host = {.worker_id = absl::StrCat(rank), .own_checkpoint = flags.checkpoint},
        .label = own.label},
@@ -56,21 +56,21 @@ absl::StatusOr<Station> OpenStation(const Flags& flags, int rank, const Assignme
 
 // An error is the same on all ranks, and has not been printed.
 absl::StatusOr<int> RunJob(std::unique_ptr<Group>& group, const Flags& flags) {
-  WL_ASSIGN_OR_RETURN(const Assignment own, RollCall(*group, flags));
+  WL_ASSIGN_OR_RETURN(const Assignment own, Rendezvous(*group, flags));
   if (group->rank() == 0) WarnOfNarrowBinding();
   const Waker& waker = CatchSignals();
   std::unique_ptr<MpiPump> pump = MpiPump::Join(*group);
-  absl::StatusOr<Station> station = OpenStation(flags, group->rank(), own, pump.get(), waker);
-  WL_RETURN_IF_ERROR(Agree(*group, Annotate(station.status(), own.label)));
+  absl::StatusOr<WorkerRuntime> runtime = OpenRuntime(flags, group->rank(), own, pump.get(), waker);
+  WL_RETURN_IF_ERROR(Agree(*group, Annotate(runtime.status(), own.label)));
 
-  const int exit_status = GroupJob(*group, pump.get(), *station->worker, waker, flags).Run(own);
+  const int exit_status = GroupJob(*group, pump.get(), *runtime->worker, waker, flags).Run(own);
   if (exit_status != 0) ExitSoonWhateverHappens(exit_status);
   pump.reset();
   if (exit_status != 0 || flags.command.empty()) return exit_status;
 
   // From here on each rank is by itself, and MPI is the command's to use.
   group.reset();
-  const absl::StatusOr<int> ended = station->RunCommand(flags.command, own.name, /*version=*/1);
+  const absl::StatusOr<int> ended = runtime->RunCommand(flags.command, own.name, /*version=*/1);
   return ended.ok() ? *ended : Finish(Annotate(ended.status(), own.label));
 }
 

@@ -20,8 +20,8 @@ namespace weightlift {
 namespace {
 
 constexpr size_t kMaxQueuedLogBytes = 256 << 10;
-constexpr std::chrono::milliseconds kFlushPatience(1000);
-constexpr std::chrono::milliseconds kFinalLinePatience(5000);
+constexpr std::chrono::milliseconds kFlushTimeout(1000);
+constexpr std::chrono::milliseconds kFinalLineTimeout(5000);
 
 int log_descriptor = STDERR_FILENO;
 std::atomic<uint64_t> dropped_log_lines = 0;
@@ -59,8 +59,8 @@ class LogQueue {
   // The reader gets its whole patience again.
   void RestartClock() { moved_at_ = std::chrono::steady_clock::now(); }
 
-  void AwaitEmpty(std::chrono::milliseconds patience) const {
-    while (bytes_ > 0 && std::chrono::steady_clock::now() - moved_at_.load() < patience) {
+  void AwaitEmpty(std::chrono::milliseconds timeout) const {
+    while (bytes_ > 0 && std::chrono::steady_clock::now() - moved_at_.load() < timeout) {
       poll(nullptr, 0, 1);
     }
   }
@@ -110,10 +110,10 @@ class LogQueue {
 // Never freed, since threads log until the process ends.
 std::atomic<LogQueue*> log_queue = nullptr;
 
-void AwaitReader(std::chrono::milliseconds patience) {
+void AwaitReader(std::chrono::milliseconds timeout) {
   if (LogQueue* queue = log_queue) {
     queue->RestartClock();
-    queue->AwaitEmpty(patience);
+    queue->AwaitEmpty(timeout);
   }
 }
 
@@ -137,24 +137,24 @@ void StartLogThread(std::string (*describe_gap)(uint64_t lines)) {
     return;
   }
   log_queue = queue;
-  std::atexit([] { AwaitReader(kFlushPatience); });
+  std::atexit([] { AwaitReader(kFlushTimeout); });
 }
 
 void WriteLogLine(std::string line) { Log(std::move(line), /*may_drop=*/true); }
 
 void WriteFinalLogLine(std::string line) {
   Log(std::move(line), /*may_drop=*/false);
-  AwaitReader(kFinalLinePatience);
+  AwaitReader(kFinalLineTimeout);
 }
 
 void WriteLogLastWords(std::string_view line) {
-  AwaitReader(kFlushPatience);
+  AwaitReader(kFlushTimeout);
   pollfd room{.fd = log_descriptor, .events = POLLOUT};
-  if (poll(&room, 1, static_cast<int>(kFinalLinePatience.count())) != 0) WriteLogBytes(line);
+  if (poll(&room, 1, static_cast<int>(kFinalLineTimeout.count())) != 0) WriteLogBytes(line);
 }
 
 void FlushLog() {
-  if (const LogQueue* queue = log_queue) queue->AwaitEmpty(kFlushPatience);
+  if (const LogQueue* queue = log_queue) queue->AwaitEmpty(kFlushTimeout);
 }
 
 uint64_t DroppedLogLines() { return dropped_log_lines; }

@@ -51,7 +51,7 @@ class OneShotHost {
   // The others, and a successor, must not have to wait for the worker's reads.
   ~OneShotHost() {
     conductor_ = {};
-    attendant_.reset();
+    heartbeat_.reset();
     server_.reset();
   }
 
@@ -62,14 +62,14 @@ class OneShotHost {
     absl::Status reported = server_ == nullptr ? absl::OkStatus() : Report(loaded);
     WL_RETURN_IF_ERROR(loaded.status());
     WL_RETURN_IF_ERROR(Annotate(
-        EnsurePart(*station_->worker, worker_waker_, *loaded, flags_.stall_timeout), label()));
+        EnsurePart(*runtime_->worker, worker_waker_, *loaded, flags_.stall_timeout), label()));
     NoteReady();
     if (flags_.command.empty()) return Finish(std::move(reported));
     // The other hosts' commands are starting, and would wait for this one.
     if (!reported.ok()) Warn(reported.message());
     std::fflush(stdout);
     const absl::StatusOr<int> ended =
-        station_->RunCommand(flags_.command, role_.request.name(), loaded->version());
+        runtime_->RunCommand(flags_.command, role_.request.name(), loaded->version());
     CatchSignals();
     return ended.ok() ? ended : Annotate(ended.status(), label());
   }
@@ -82,8 +82,8 @@ class OneShotHost {
     WL_ASSIGN_OR_RETURN(role_, RoleFrom(flags_));
     NameWorkerInLog(role_.worker_id());
     if (role_.listening.has_value()) WL_RETURN_IF_ERROR(Listen());
-    WL_RETURN_IF_ERROR(Annotate(OpenStation(), label()));
-    attendant_.emplace(role_, *station_->worker, worker_waker_, signals_, monitor_.get());
+    WL_RETURN_IF_ERROR(Annotate(OpenRuntime(), label()));
+    heartbeat_.emplace(role_, *runtime_->worker, worker_waker_, signals_, monitor_.get());
     if (server_ == nullptr) return absl::OkStatus();
     conductor_ = std::jthread([this](const std::stop_token& stop) {
       server_->Conduct({.on_event = [&](const v1::LoadEvent& event) { events_.Add(event); },
@@ -100,7 +100,7 @@ class OneShotHost {
   absl::Status Listen() {
     WL_ASSIGN_OR_RETURN(server_, OneShotServer::Start({.endpoint = *role_.listening,
                                                        .request = role_.request,
-                                                       .host_zero = role_.attendance,
+                                                       .host_zero = role_.heartbeat,
                                                        .stall_timeout = flags_.stall_timeout,
                                                        .warn = Warn,
                                                        .monitor = monitor_.get()}));
@@ -110,20 +110,21 @@ class OneShotHost {
     return absl::OkStatus();
   }
 
-  absl::Status OpenStation() {
+  absl::Status OpenRuntime() {
     WL_ASSIGN_OR_RETURN(auto transport, OpenHostTransport(flags_, role_));
     Worker::Options options{.host = {.worker_id = role_.worker_id(),
                                      .own_checkpoint = role_.request.spec().checkpoint()},
                             .label = label(),
                             .host_index = role_.index()};
-    WL_ASSIGN_OR_RETURN(station_, Station::OpenForJob(flags_, std::move(transport), role_.devices,
-                                                      std::move(options), worker_waker_));
+    WL_ASSIGN_OR_RETURN(runtime_,
+                        WorkerRuntime::OpenForJob(flags_, std::move(transport), role_.devices,
+                                                  std::move(options), worker_waker_));
     return absl::OkStatus();
   }
 
   absl::StatusOr<internal::LoadRecord> AwaitLoad() {
     std::optional<absl::StatusOr<internal::LoadRecord>> outcome;
-    while (CaughtSignal() == 0 && !(outcome = attendant_->outcome()).has_value()) {
+    while (CaughtSignal() == 0 && !(outcome = heartbeat_->outcome()).has_value()) {
       signals_.Wait(absl::Hours(1));
     }
     conductor_ = {};
@@ -158,11 +159,12 @@ class OneShotHost {
 
   // After the load, when no coordinator hears of the worker any more.
   void Observe() {
-    station_->worker->Reconnected();
-    const internal::WorkerMessage message = station_->worker->Collect(SteadyNow()).front();
+    runtime_->worker->Reconnected();
+    const internal::WorkerMessage message = runtime_->worker->Collect(SteadyNow()).front();
     std::string lost;
-    for (const internal::Part& part : message.state().parts()) {
-      if (!part.reload_error().empty()) lost = "the model is incomplete: " + part.reload_error();
+    for (const internal::LoadTaskState& load_task : message.state().load_tasks()) {
+      if (!load_task.reload_error().empty())
+        lost = "the model is incomplete: " + load_task.reload_error();
     }
     if (std::exchange(lost_, lost) != lost && !lost.empty()) Warn(lost);
     if (monitor_ == nullptr) return;
@@ -187,15 +189,15 @@ class OneShotHost {
     }
   }
 
-  const std::string& label() const { return role_.attendance.label(); }
+  const std::string& label() const { return role_.heartbeat.label(); }
 
   const Flags& flags_;
   const Waker& signals_ = CatchSignals();
   const Waker worker_waker_;
   std::unique_ptr<Monitor> monitor_;
   HostRole role_;
-  std::optional<Station> station_;
-  std::optional<Attendant> attendant_;
+  std::optional<WorkerRuntime> runtime_;
+  std::optional<HeartbeatClient> heartbeat_;
   std::string lost_;       // Why the model cannot be attached to, as last logged.
   std::jthread observer_;  // Keeps the metrics fresh once the load is over.
 

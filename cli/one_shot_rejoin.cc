@@ -26,8 +26,8 @@ class Rejoin {
   absl::Status Run() {
     worker_.Reconnected();
     const internal::WorkerState state = worker_.Collect(SteadyNow()).front().state();
-    if (const internal::Part* part = PartIn(state); part != nullptr) {
-      if (part->phase() == internal::Part::COMMITTED) return absl::OkStatus();
+    if (const internal::LoadTaskState* load_task = PartIn(state); load_task != nullptr) {
+      if (load_task->phase() == internal::LoadTaskState::COMMITTED) return absl::OkStatus();
       return absl::AbortedError("this host's part of the load is not committed");
     }
     Say("the job has loaded already; reading this host's part from storage");
@@ -40,9 +40,10 @@ class Rejoin {
  private:
   using Message = internal::WorkerMessage;
 
-  const internal::Part* PartIn(const internal::WorkerState& state) const {
-    const auto part = std::ranges::find(state.parts(), record_.id(), &internal::Part::load);
-    return part == state.parts().end() ? nullptr : &*part;
+  const internal::LoadTaskState* PartIn(const internal::WorkerState& state) const {
+    const auto load_task =
+        std::ranges::find(state.load_tasks(), record_.id(), &internal::LoadTaskState::load);
+    return load_task == state.load_tasks().end() ? nullptr : &*load_task;
   }
 
   absl::Status CheckDevices(const internal::WorkerState& state) const {
@@ -80,8 +81,9 @@ class Rejoin {
     WL_RETURN_IF_ERROR(Ask(command, Message::kStaged).status());
     command.mutable_commit()->set_overflowed(record_.overflowed());
     WL_ASSIGN_OR_RETURN(const Message last, Ask(command, Message::kState));
-    const internal::Part* part = PartIn(last.state());
-    if (part != nullptr && part->phase() == internal::Part::COMMITTED) return absl::OkStatus();
+    const internal::LoadTaskState* load_task = PartIn(last.state());
+    if (load_task != nullptr && load_task->phase() == internal::LoadTaskState::COMMITTED)
+      return absl::OkStatus();
     return absl::AbortedError("its part could not be committed");
   }
 
@@ -95,9 +97,11 @@ class Rejoin {
       const absl::Time last_turn = std::exchange(turn, SteadyNow());
       idle += std::min(turn - last_turn, Worker::kPollInterval);
       for (Message& message : worker_.Collect(turn)) {
-        if (const internal::Part* part = PartIn(message.state()); part != nullptr) {
-          WL_RETURN_IF_ERROR(FromError(part->error()));
-          if (std::exchange(steps, part->steps()) != part->steps()) idle = absl::ZeroDuration();
+        if (const internal::LoadTaskState* load_task = PartIn(message.state());
+            load_task != nullptr) {
+          WL_RETURN_IF_ERROR(FromError(load_task->error()));
+          if (std::exchange(steps, load_task->steps()) != load_task->steps())
+            idle = absl::ZeroDuration();
         }
         if (message.body_case() == answer) return std::move(message);
       }

@@ -56,8 +56,8 @@ absl::StatusOr<v1::LoadRequest> JobRequestFrom(const Flags& flags) {
 }
 
 // By reflection, so that no later option is forgotten.
-void ListOptions(const v1::LoadRequest& request, internal::Attendance& attendance) {
-  auto& options = *attendance.mutable_options();
+void ListOptions(const v1::LoadRequest& request, internal::HeartbeatRequest& heartbeat) {
+  auto& options = *heartbeat.mutable_options();
   options["--hosts"] = absl::StrCat(request.workers_size());
   options["--name"] = Quote(request.name());
   const v1::LoadSpec& spec = request.spec();
@@ -167,14 +167,14 @@ absl::StatusOr<HostRole> RoleFrom(const Flags& flags) {
   HostRole role;
   WL_ASSIGN_OR_RETURN(const uint32_t index, CheckedIndex(flags));
   std::random_device random;
-  role.attendance.set_index(index);
-  role.attendance.set_process(uint64_t{random()} << 32 | random());
-  role.attendance.set_label(absl::StrCat("host ", index, " on ", Printable(HostName())));
+  role.heartbeat.set_index(index);
+  role.heartbeat.set_process(uint64_t{random()} << 32 | random());
+  role.heartbeat.set_label(absl::StrCat("host ", index, " on ", Printable(HostName())));
   WL_ASSIGN_OR_RETURN(role.request, JobRequestFrom(flags));
-  ListOptions(role.request, role.attendance);
+  ListOptions(role.request, role.heartbeat);
   if (!flags.job_id.empty()) {
     WL_RETURN_IF_ERROR(CheckName("job id", flags.job_id));
-    (*role.attendance.mutable_options())[Roster::kJobId] = Quote(flags.job_id);
+    (*role.heartbeat.mutable_options())[Membership::kJobId] = Quote(flags.job_id);
   }
   if (!flags.command.empty()) WL_RETURN_IF_ERROR(CheckProgram(flags.command.front()));
   WL_RETURN_IF_ERROR(SetEndpoints(flags, role));
@@ -182,7 +182,7 @@ absl::StatusOr<HostRole> RoleFrom(const Flags& flags) {
   WL_ASSIGN_OR_RETURN(const DeviceSpec spec, DevicesFrom(flags, /*aloud=*/true));
   WL_ASSIGN_OR_RETURN(role.devices, ShareOfDevices(flags, spec));
   // A host that finds no GPU must not quietly take host memory while the others take GPUs.
-  (*role.attendance.mutable_options())["the kind of device"] = DeviceKindName(spec.kind);
+  (*role.heartbeat.mutable_options())["the kind of device"] = DeviceKindName(spec.kind);
   return role;
 }
 

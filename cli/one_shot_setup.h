@@ -17,12 +17,12 @@
 namespace weightlift {
 
 struct HostRole {
-  uint32_t index() const { return attendance.index(); }
+  uint32_t index() const { return heartbeat.index(); }
   const std::string& worker_id() const { return request.workers(static_cast<int>(index())); }
 
   // The same on all hosts.
   v1::LoadRequest request;
-  internal::Attendance attendance;
+  internal::HeartbeatRequest heartbeat;
   std::vector<DeviceInfo> devices;
   // Host 0 by the address that all were given.
   Endpoint coordinator;

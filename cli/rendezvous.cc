@@ -80,7 +80,7 @@ DeviceOffer OfferOf(const internal::Hello& hello) {
 
 }  // namespace
 
-absl::StatusOr<Assignment> RollCall(Group& group, const Flags& flags) {
+absl::StatusOr<Assignment> Rendezvous(Group& group, const Flags& flags) {
   Assignment own;
   if (group.size() > 1)
     own.label = absl::StrCat("rank ", group.rank(), " on ", Printable(HostName()));

@@ -23,6 +23,6 @@ struct Assignment {
 
 // All ranks call it, also those whose flags are wrong, and all get an error if any has one: the
 // same error, so that one of them can print it.
-absl::StatusOr<Assignment> RollCall(Group& group, const Flags& flags);
+absl::StatusOr<Assignment> Rendezvous(Group& group, const Flags& flags);
 
 }  // namespace weightlift

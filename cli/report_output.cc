@@ -138,15 +138,15 @@ void PrintTraffic(const v1::Report& report, bool loaded) {
     corrupt += host.corrupt_messages();
   }
   uint64_t lent = 0;
-  std::vector<std::string> lenders;
-  for (const v1::HostReport& lender : report.lenders()) {
-    lent += lender.sent_bytes();
-    lenders.push_back(Printable(lender.worker_id()));
+  std::vector<std::string> source_peers;
+  for (const v1::HostReport& source_peer : report.lenders()) {
+    lent += source_peer.sent_bytes();
+    source_peers.push_back(Printable(source_peer.worker_id()));
   }
   Print(absl::StrCat("Hosts ", loaded ? "received " : "would receive ", FormatBytes(received),
                      " from peers.\n"));
-  if (!lenders.empty()) {
-    Print(absl::StrCat("Resident weights on ", ListSome(lenders), " gave ", FormatBytes(lent),
+  if (!source_peers.empty()) {
+    Print(absl::StrCat("Resident weights on ", ListSome(source_peers), " gave ", FormatBytes(lent),
                        ".\n"));
   }
   if (report.reassigned_blocks() > 0) {

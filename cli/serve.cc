@@ -99,13 +99,14 @@ absl::Status RunWorker(const Flags& flags) {
 
   const Waker& waker = StartServing();
   WL_ASSIGN_OR_RETURN(auto transport, OpenTransport(flags, coordinator));
-  WL_ASSIGN_OR_RETURN(Station station, Station::Open(std::move(storage), std::move(transport),
-                                                     devices, std::move(options), waker));
+  WL_ASSIGN_OR_RETURN(WorkerRuntime runtime,
+                      WorkerRuntime::Open(std::move(storage), std::move(transport), devices,
+                                          std::move(options), waker));
   WL_ASSIGN_OR_RETURN(
-      station.share_server,
-      ShareServer::Start(*station.worker, {.path = flags.socket, .group = flags.socket_group}));
-  WL_RETURN_IF_ERROR(KeepVersionNumbers(*station.worker, flags.socket));
-  ServeCoordinator(*station.worker, waker,
+      runtime.share_server,
+      ShareServer::Start(*runtime.worker, {.path = flags.socket, .group = flags.socket_group}));
+  WL_RETURN_IF_ERROR(KeepVersionNumbers(*runtime.worker, flags.socket));
+  ServeCoordinator(*runtime.worker, waker,
                    {.coordinator = std::move(coordinator),
                     .worker_id = id,
                     .log = Say,

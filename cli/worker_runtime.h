@@ -14,19 +14,19 @@
 namespace weightlift {
 
 // A worker with all that it needs, torn down in the right order.
-struct Station {
+struct WorkerRuntime {
   // Fills in the storage, transport, devices and waking of `options`. `transport` may be null.
-  static absl::StatusOr<Station> Open(std::unique_ptr<Storage> storage,
-                                      std::unique_ptr<Transport> transport,
-                                      const std::vector<DeviceInfo>& devices,
-                                      Worker::Options options, const Waker& waker);
-
-  // For a host of a job. With a command in `flags`, the weights are shareable, and whatever would
-  // keep that command from attaching is an error now and not after the load.
-  static absl::StatusOr<Station> OpenForJob(const Flags& flags,
+  static absl::StatusOr<WorkerRuntime> Open(std::unique_ptr<Storage> storage,
                                             std::unique_ptr<Transport> transport,
                                             const std::vector<DeviceInfo>& devices,
                                             Worker::Options options, const Waker& waker);
+
+  // For a host of a job. With a command in `flags`, the weights are shareable, and whatever would
+  // keep that command from attaching is an error now and not after the load.
+  static absl::StatusOr<WorkerRuntime> OpenForJob(const Flags& flags,
+                                                  std::unique_ptr<Transport> transport,
+                                                  const std::vector<DeviceInfo>& devices,
+                                                  Worker::Options options, const Waker& waker);
 
   // Serves the weights in a private folder, and runs the command as RunChild does. Until then there
   // is no file, so a load that ends abruptly leaves none behind.

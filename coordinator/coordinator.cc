@@ -187,9 +187,9 @@ void Coordinator::Receive(const std::string& worker, internal::WorkerMessage mes
 }
 
 void Coordinator::Adopt(const std::string& worker, internal::LoadRecord record, absl::Time now) {
-  const internal::Part* part = fleet_.PartOn(worker, record.id());
+  const internal::LoadTaskState* load_task = fleet_.LoadTaskOn(worker, record.id());
   const bool doubtful =
-      record.request().workers().empty() && (part == nullptr || !WasCommitted(*part));
+      record.request().workers().empty() && (load_task == nullptr || !WasCommitted(*load_task));
   LoadEntry* entry = registry_.Find(record.id());
   if (entry == nullptr) {
     entry = Add(record, now).get();
@@ -206,7 +206,7 @@ std::vector<Outgoing> Coordinator::Advance(absl::Time now) {
   if (const absl::Duration pause = now - std::exchange(advanced_, now); pause > kLongPause) {
     fleet_.Excuse(pause, now);
   }
-  strays_.AskAboutParts(now);
+  orphans_.AskAboutLoadTasks(now);
   // One load's step may be what another waits for.
   for (bool moved = true; moved;) {
     moved = false;
@@ -218,7 +218,7 @@ std::vector<Outgoing> Coordinator::Advance(absl::Time now) {
       moved = moved || before != std::pair(entry->load.phase(), entry->was_whole);
     }
   }
-  strays_.Drop(now);
+  orphans_.Drop(now);
   registry_.Prune(fleet_);
   ForgetOldWorkers(now);
   return fleet_.TakeOutbox();

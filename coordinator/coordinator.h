@@ -70,7 +70,7 @@ class Coordinator {
   Registry registry_;
   NameHistories histories_;
   Scheduler scheduler_{registry_, fleet_, timeouts_, histories_};
-  Strays strays_{registry_, fleet_, timeouts_};
+  Orphans orphans_{registry_, fleet_, timeouts_};
   absl::Time advanced_ = absl::InfiniteFuture();
 };
 

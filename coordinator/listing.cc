@@ -24,9 +24,9 @@ v1::Worker Describe(const Member& member, const PoolBytes& available) {
     device.set_name(known.name());
     device.set_uuid(known.uuid());
     if (!member.connected()) continue;
-    for (const internal::Part& part : state.parts()) {
-      if (local >= part.device_bytes_size()) continue;
-      device.set_resident_bytes(device.resident_bytes() + part.device_bytes(local));
+    for (const internal::LoadTaskState& load_task : state.load_tasks()) {
+      if (local >= load_task.device_bytes_size()) continue;
+      device.set_resident_bytes(device.resident_bytes() + load_task.device_bytes(local));
     }
     uint64_t free = known.pools().empty() ? 0 : UINT64_MAX;
     for (const std::string& key : known.pools()) free = std::min(free, BytesIn(available, key));

@@ -28,7 +28,7 @@ constexpr uint32_t kFuzzedHost = 1;
 // One message, as the input describes it.
 struct Delivery {
   // Sealed as they are. The payload is that block's parcel, if there is one.
-  Envelope envelope{.load = kFuzzedLoad, .host = kFuzzedHost};
+  ChunkHeader chunk_header{.load = kFuzzedLoad, .host = kFuzzedHost};
   // The sizes of the first fragments.
   std::array<uint16_t, 4> fragments{};
   // Bytes added to the payload before it is sealed.
@@ -46,7 +46,7 @@ class Message final : public Arrival {
   Message(const Delivery& delivery, Bytes bytes, std::latch& taken) : taken_(taken) {
     bytes.resize(std::max<int64_t>(0, std::ssize(bytes) + delivery.growth));
     const std::span<const std::byte> whole(bytes);
-    label_ = Seal(delivery.envelope, CrcOf({&whole, 1}));
+    label_ = EncodeChunkHeader(delivery.chunk_header, CrcOf({&whole, 1}));
     const size_t at = delivery.flip_at % (label_.size() + bytes.size());
     (at < label_.size() ? label_[at] : bytes[at - label_.size()]) ^= std::byte{delivery.flips};
     std::span<const std::byte> rest = whole;
@@ -72,20 +72,21 @@ class Message final : public Arrival {
 // The second of three hosts with two devices each, in an exchange of blocks of a page or two.
 class Receiver {
  public:
-  Receiver(std::string_view splits, std::string_view dtype, uint64_t header_bytes, bool lenders)
+  Receiver(std::string_view splits, std::string_view dtype, uint64_t header_bytes,
+           bool source_peers)
       : plan_(PlanOf(splits, dtype, header_bytes)),
         host_(HostPlan::Create(plan_, kFuzzedHost).value()),
-        exchange_(plan_, lenders ? std::optional(Lenders(header_bytes)) : std::nullopt) {
+        exchange_(plan_, source_peers ? std::optional(SourcePeers(header_bytes)) : std::nullopt) {
     Bytes file(plan_.manifest().files()[0].size + exchange_.staging().block_bytes);
     std::minstd_rand random(1);
     for (std::byte& byte : file) byte = static_cast<std::byte>(random() >> 8);
-    for (uint32_t supply = 0; supply < exchange_.supplies().size(); ++supply) {
-      const Wants wants(exchange_, supply, exchange_.DevicesOf(kFuzzedHost));
+    for (uint32_t source_id = 0; source_id < exchange_.source_map().size(); ++source_id) {
+      const Wants wants(exchange_, source_id, exchange_.DevicesOf(kFuzzedHost));
       for (uint64_t block = 0; block < exchange_.blocks(); ++block) {
-        const std::vector<Portion> portions = wants.In(block);
-        if (portions.empty()) continue;
-        parcels_[{supply, block}] =
-            Pack(portions, std::span(file).subspan(exchange_.RangeOf(block).begin));
+        const std::vector<BlockCopy> block_copies = wants.In(block);
+        if (block_copies.empty()) continue;
+        chunks_[{source_id, block}] =
+            Pack(block_copies, std::span(file).subspan(exchange_.RangeOf(block).begin));
       }
     }
     expected_ = Receive({}).first;
@@ -95,8 +96,8 @@ class Receiver {
   // not a whole, sealed parcel for this host and load has been counted as corrupt.
   absl::Status Take(const std::vector<Delivery>& deliveries) const {
     const uint64_t bad = std::ranges::count_if(deliveries, [&](const Delivery& delivery) {
-      const auto [load, block, supply, host] = delivery.envelope;
-      return load != kFuzzedLoad || host != kFuzzedHost || !parcels_.contains({supply, block}) ||
+      const auto [load, block, source_id, host] = delivery.chunk_header;
+      return load != kFuzzedLoad || host != kFuzzedHost || !chunks_.contains({source_id, block}) ||
              delivery.growth != 0 || delivery.flips != 0;
     });
     const auto [shards, corrupt] = Receive(deliveries);
@@ -122,28 +123,28 @@ class Receiver {
         .value();
   }
 
-  static Resident Lenders(uint64_t header_bytes) {
+  static Resident SourcePeers(uint64_t header_bytes) {
     const Plan earlier = PlanOf(R"({"axes":["a"]})", "", header_bytes);
     return {earlier.sharding(), earlier.hosts(), {true, false, true}};
   }
 
-  Bytes Pack(const std::vector<Portion>& portions, std::span<const std::byte> block) const {
-    const Parcel parcel = Consign(portions).front().parcel;
-    const auto hull = block.subspan(parcel.hull().begin, parcel.hull().size());
-    if (parcel.is_stretch()) return {hull.begin(), hull.end()};
-    Bytes packed(parcel.bytes());
+  Bytes Pack(const std::vector<BlockCopy>& block_copies, std::span<const std::byte> block) const {
+    const Chunk chunk = SplitIntoChunks(block_copies).front().chunk;
+    const auto hull = block.subspan(chunk.hull().begin, chunk.hull().size());
+    if (chunk.is_stretch()) return {hull.begin(), hull.end()};
+    Bytes packed(chunk.bytes());
     const auto queue = device_->NewQueue().value();
-    for (const Portion& portion : parcel.Packing()) {
+    for (const BlockCopy& block_copy : chunk.Packing()) {
       CHECK_OK(Payload({&block, 1})
-                   .Put(portion.copy, 0, reinterpret_cast<Address>(packed.data()), *queue));
+                   .Put(block_copy.copy, 0, reinterpret_cast<Address>(packed.data()), *queue));
     }
     return packed;
   }
 
   // Delivers these and then all parcels. Returns the shards and the count of corrupt messages.
   std::pair<std::deque<Bytes>, uint64_t> Receive(std::vector<Delivery> deliveries) const {
-    for (const auto& [key, parcel] : parcels_) {
-      deliveries.push_back({.envelope = {kFuzzedLoad, key.second, key.first, kFuzzedHost}});
+    for (const auto& [key, chunk] : chunks_) {
+      deliveries.push_back({.chunk_header = {kFuzzedLoad, key.second, key.first, kFuzzedHost}});
     }
     std::deque<Bytes> shards;
     std::vector<std::vector<uint64_t>> addresses(host_.devices().size());
@@ -162,9 +163,10 @@ class Receiver {
     {
       Inbox inbox({exchange_, kFuzzedLoad, kFuzzedHost, progress, overflows, [] {}});
       for (const Delivery& delivery : deliveries) {
-        const auto parcel = parcels_.find({delivery.envelope.supply, delivery.envelope.block});
+        const auto chunk =
+            chunks_.find({delivery.chunk_header.source_id, delivery.chunk_header.block});
         inbox.Add(std::make_unique<Message>(
-            delivery, parcel == parcels_.end() ? Bytes() : parcel->second, taken));
+            delivery, chunk == chunks_.end() ? Bytes() : chunk->second, taken));
       }
       CHECK_OK(inbox.Fill(weights, /*gather_slots=*/nullptr, {}));
       taken.wait();
@@ -177,7 +179,7 @@ class Receiver {
   const Plan plan_;
   const HostPlan host_;
   const ExchangePlan exchange_;
-  std::map<std::pair<uint32_t, uint64_t>, Bytes> parcels_;  // By supply and block.
+  std::map<std::pair<uint32_t, uint64_t>, Bytes> chunks_;  // By supply and block.
   std::deque<Bytes> expected_;
 };
 
@@ -206,8 +208,8 @@ std::vector<std::string> ExchangeSeeds() {
                                       {.fragments = {1, 0, 2, 301}},
                                       {.fragments = {1001, 3, 50}},
                                       {.fragments = {7}}};
-  deliveries[3].envelope.block = 1;
-  deliveries[4].envelope.supply = 1;
+  deliveries[3].chunk_header.block = 1;
+  deliveries[4].chunk_header.source_id = 1;
   const std::string script(reinterpret_cast<const char*>(deliveries.data()),
                            deliveries.size() * sizeof(Delivery));
   std::vector<std::string> seeds;

@@ -22,14 +22,14 @@ void CheckBoxWithin(const Dims& origin, const Dims& extent, const Dims& shape) {
   }
 }
 
-void CheckCut(const Cut& cut, uint32_t devices) {
+void CheckShardSpec(const ShardSpec& spec, uint32_t devices) {
   // Boxes of a cut are equal or disjoint, so the distinct ones add up to the tensor.
   std::set<std::pair<Dims, Dims>> boxes;
   for (uint32_t device = 0; device < devices; ++device) {
-    const Shard shard = cut.ShardOn(device);
+    const Shard shard = spec.ShardOn(device);
     uint64_t filled = 0;
     for (const Fill& fill : shard.fills) {
-      CheckBoxWithin(fill.from, fill.extent, cut.shape);
+      CheckBoxWithin(fill.from, fill.extent, spec.shape);
       CheckBoxWithin(fill.to, fill.extent, shard.shape);
       filled += ElementCount(fill.extent);
       boxes.emplace(fill.from, fill.extent);
@@ -38,7 +38,7 @@ void CheckCut(const Cut& cut, uint32_t devices) {
   }
   absl::uint128 given = 0;
   for (const auto& [origin, extent] : boxes) given += ElementCount(extent);
-  CHECK_EQ(given, ElementCount(cut.shape));
+  CHECK_EQ(given, ElementCount(spec.shape));
 }
 
 void CheckPuts(const HostPlan& host) {
@@ -74,11 +74,12 @@ absl::Status PlanAndCheck(std::shared_ptr<const Manifest> manifest, v1::LoadSpec
   for (uint32_t target = 0; target < plan.sharding().targets.size(); ++target) {
     const StoredTensor& tensor = plan.TensorOf(target);
     CHECK(names.insert(tensor.name).second);
-    CHECK(tensor.shape == plan.CutOf(target).shape);
+    CHECK(tensor.shape == plan.ShardSpecOf(target).shape);
     bytes += tensor.bytes();
   }
   CHECK(plan.sharding().skipped > 0 || bytes == plan.manifest().bytes());
-  for (const Cut& cut : plan.sharding().cuts) CheckCut(cut, hosts.size() * devices_each);
+  for (const ShardSpec& spec : plan.sharding().shard_specs)
+    CheckShardSpec(spec, hosts.size() * devices_each);
   for (uint32_t index = 0; index < hosts.size(); ++index) {
     WL_ASSIGN_OR_RETURN(const HostPlan host, HostPlan::Create(plan, index));
     CheckPuts(host);

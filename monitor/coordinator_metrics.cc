@@ -7,39 +7,39 @@
 namespace weightlift {
 namespace {
 
-void AddByWorker(const Census& census, uint64_t DeviceUse::* bytes, Exposition& out) {
-  for (const auto& [worker, devices] : census.workers) {
+void AddByWorker(const FleetSnapshot& snapshot, uint64_t DeviceUse::* bytes, Exposition& out) {
+  for (const auto& [worker, devices] : snapshot.workers) {
     for (const auto& [device, use] : devices) {
       out.Add(use.*bytes, {{"worker", worker}, {"device", device}});
     }
   }
 }
 
-void AddCensus(const Census& census, Exposition& out) {
+void AddSnapshot(const FleetSnapshot& snapshot, Exposition& out) {
   out.Gauge("coordinator_running_loads", "Loads that are waiting or under way.")
-      .Add(census.running_loads);
+      .Add(snapshot.running_loads);
   out.Gauge("coordinator_workers", "The workers that it knows of.");
-  for (const auto& [state, count] : census.workers_by_state) out.Add(count, {{"state", state}});
-  AddByWorker(census, &DeviceUse::resident_bytes,
+  for (const auto& [state, count] : snapshot.workers_by_state) out.Add(count, {{"state", state}});
+  AddByWorker(snapshot, &DeviceUse::resident_bytes,
               out.Gauge("coordinator_resident_bytes", "Device memory held by committed versions."));
-  AddByWorker(census, &DeviceUse::reserved_bytes,
+  AddByWorker(snapshot, &DeviceUse::reserved_bytes,
               out.Gauge("coordinator_reserved_bytes",
                         "Device memory admitted or taken for loads that have yet to commit."));
   out.Gauge("coordinator_models", "Versions of models that are loading or hold memory.");
-  for (const auto& [state, count] : census.versions_by_state) out.Add(count, {{"state", state}});
+  for (const auto& [state, count] : snapshot.versions_by_state) out.Add(count, {{"state", state}});
   out.Gauge("coordinator_model_ready",
             "1 if some version of the model is ready on all of its hosts.");
-  for (const auto& [name, model] : census.models) out.Add(model.ready, {{"model", name}});
+  for (const auto& [name, model] : snapshot.models) out.Add(model.ready, {{"model", name}});
   out.Gauge("coordinator_model_bytes", "Device memory that the model's versions hold.");
-  for (const auto& [name, model] : census.models) out.Add(model.bytes, {{"model", name}});
+  for (const auto& [name, model] : snapshot.models) out.Add(model.bytes, {{"model", name}});
 }
 
 }  // namespace
 
-void CoordinatorMetrics::Observe(Census census) {
-  auto shared = std::make_shared<const Census>(std::move(census));
+void CoordinatorMetrics::Observe(FleetSnapshot snapshot) {
+  auto shared = std::make_shared<const FleetSnapshot>(std::move(snapshot));
   const std::scoped_lock lock(mutex_);
-  census_.swap(shared);
+  snapshot_.swap(shared);
 }
 
 void CoordinatorMetrics::Observe(const EndedLoad& load) {
@@ -70,11 +70,11 @@ void CoordinatorMetrics::Observe(const EndedLoad& load) {
 
 void CoordinatorMetrics::AddTo(Exposition& out) const {
   std::unique_lock lock(mutex_);
-  const std::shared_ptr<const Census> census = census_;
-  if (census == nullptr) return;
+  const std::shared_ptr<const FleetSnapshot> snapshot = snapshot_;
+  if (snapshot == nullptr) return;
   AddLoads(out);
   lock.unlock();
-  AddCensus(*census, out);
+  AddSnapshot(*snapshot, out);
 }
 
 void CoordinatorMetrics::AddLoads(Exposition& out) const {

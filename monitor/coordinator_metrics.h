@@ -14,7 +14,7 @@ namespace weightlift {
 // A coordinator's metrics. Thread-safe.
 class CoordinatorMetrics {
  public:
-  void Observe(Census census);
+  void Observe(FleetSnapshot snapshot);
   void Observe(const EndedLoad& load);
 
   // Adds nothing before the first census.
@@ -25,7 +25,7 @@ class CoordinatorMetrics {
 
   mutable std::mutex mutex_;
   // Shared, so that a large fleet is written out without the lock.
-  std::shared_ptr<const Census> census_;
+  std::shared_ptr<const FleetSnapshot> snapshot_;
   std::map<std::string, uint64_t> by_outcome_ = {{"succeeded", 0}, {"failed", 0}, {"cancelled", 0}};
   std::map<std::string, uint64_t> by_limit_ = {
       {"storage", 0}, {"network", 0}, {"cpu", 0}, {"device_copy", 0}};

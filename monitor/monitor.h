@@ -29,7 +29,7 @@ struct DeviceUse {
 using DeviceUses = std::map<std::string, DeviceUse>;
 
 // What a coordinator knows at one moment.
-struct Census {
+struct FleetSnapshot {
   struct Model {
     uint64_t bytes = 0;
     bool ready = false;
@@ -72,7 +72,7 @@ class Monitor {
   virtual void ObserveWorker(const internal::WorkerMessage& message) = 0;
   virtual void ObserveConnection(bool registered) = 0;
 
-  virtual void ObserveCensus(Census census) = 0;
+  virtual void ObserveSnapshot(FleetSnapshot snapshot) = 0;
   // Once for each load.
   virtual void ObserveLoad(const EndedLoad& load) = 0;
 };

@@ -70,7 +70,7 @@ TEST_F(MonitorTest, ReadinessIsOneRolesToSay) {
 }
 
 TEST_F(MonitorTest, AnyNameStaysInItsLabel) {
-  monitor_->ObserveCensus({.workers = {{"w", {{"a\"b\nc\xff", {.resident_bytes = 7}}}}}});
+  monitor_->ObserveSnapshot({.workers = {{"w", {{"a\"b\nc\xff", {.resident_bytes = 7}}}}}});
   EXPECT_THAT(Get("/metrics"), HasSubstr(R"({worker="w",device="a\"b\\x0ac\\xff"} 7)"));
 }
 
@@ -98,7 +98,7 @@ TEST(WorkerMetricsTest, TheRateIsOfTheLastSeconds) {
 TEST(WorkerMetricsTest, ARepeatedAnswerIsOneLoad) {
   WorkerMetrics metrics;
   internal::WorkerMessage state;
-  state.mutable_state()->add_parts()->set_load(5);
+  state.mutable_state()->add_load_tasks()->set_load(5);
   internal::WorkerMessage staged;
   staged.mutable_staged()->set_load(5);
   for (const auto* message : {&state, &staged, &state, &staged}) metrics.Observe(*message, {});

@@ -20,7 +20,7 @@ namespace weightlift {
 namespace {
 
 constexpr size_t kMaxRequestBytes = 16 << 10;
-constexpr absl::Duration kClientPatience = absl::Seconds(30);
+constexpr absl::Duration kClientTimeout = absl::Seconds(30);
 constexpr int kSweepMilliseconds = 1000;
 
 bool MayTryAgain() { return errno == EAGAIN || errno == EINTR; }
@@ -95,7 +95,7 @@ void PageServer::Accept() {
   Descriptor socket(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
   if (socket.valid()) {
     if (clients_.size() == kMaxClients) clients_.pop_front();
-    clients_.push_back({.socket = std::move(socket), .deadline = SteadyNow() + kClientPatience});
+    clients_.push_back({.socket = std::move(socket), .deadline = SteadyNow() + kClientTimeout});
   } else if (!MayTryAgain() && errno != ECONNABORTED) {
     // Out of descriptors or memory. The listener stays readable, so this must not spin.
     clients_.empty() ? absl::SleepFor(absl::Milliseconds(50)) : clients_.pop_front();

@@ -51,7 +51,9 @@ class HttpMonitor final : public Monitor {
     worker_.Observe(message, SteadyNow());
   }
   void ObserveConnection(bool registered) override { worker_.ObserveConnection(registered); }
-  void ObserveCensus(Census census) override { coordinator_.Observe(std::move(census)); }
+  void ObserveSnapshot(FleetSnapshot snapshot) override {
+    coordinator_.Observe(std::move(snapshot));
+  }
   void ObserveLoad(const EndedLoad& load) override { coordinator_.Observe(load); }
 
  private:

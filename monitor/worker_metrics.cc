@@ -27,12 +27,12 @@ void WorkerMetrics::Observe(const internal::WorkerMessage& message, absl::Time n
     seconds_.Observe(message.staged().report().seconds());
   }
   if (!message.has_state()) return;
-  const auto& parts = message.state().parts();
+  const auto& load_tasks = message.state().load_tasks();
   devices_ = DeviceUsesOf(message.state());
   programs_ = 0;
-  for (const internal::Part& part : parts) programs_ += part.clients();
+  for (const internal::LoadTaskState& load_task : load_tasks) programs_ += load_task.clients();
   std::erase_if(timed_, [&](uint64_t load) {
-    return std::ranges::count(parts, load, &internal::Part::load) == 0;
+    return std::ranges::count(load_tasks, load, &internal::LoadTaskState::load) == 0;
   });
   readings_.push_back({.time = now, .bytes = BytesTakenIn().Sum()});
   while (readings_.size() > 1 && readings_[1].time < now - kRateWindow) readings_.pop_front();

@@ -69,7 +69,7 @@ class SocketTransport final : public Transport {
       WL_ASSIGN_OR_RETURN(identity_, TlsIdentity::New());
       own_.pin = PinOf(identity_->certificate);
     }
-    if (options_.shared_memory && !options_.advertise.has_value()) JoinNeighbourhood();
+    if (options_.shared_memory && !options_.advertise.has_value()) OpenSharedMemory();
     if (options_.listen.has_value()) WL_RETURN_IF_ERROR(Listen(*options_.listen));
     publisher_ = std::jthread([this](const std::stop_token& stop) { KeepTrying(stop); });
     // So that a worker usually has its address when it first registers.
@@ -92,12 +92,12 @@ class SocketTransport final : public Transport {
   }
 
  private:
-  void JoinNeighbourhood() {
+  void OpenSharedMemory() {
     const std::string name = NewSecret();
-    absl::StatusOr<Descriptor> socket = ListenForNeighbours(name);
-    no_neighbourhood_ = socket.status();
+    absl::StatusOr<Descriptor> socket = ListenForLocalPeers(name);
+    no_shared_memory_ = socket.status();
     if (!socket.ok()) return;
-    neighbourhood_.emplace(*std::move(socket), own_.token, ports_);
+    shared_memory_.emplace(*std::move(socket), own_.token, ports_);
     own_.socket = name;
   }
 
@@ -135,7 +135,7 @@ class SocketTransport final : public Transport {
     }
   }
 
-  bool IsNeighbour(const PeerAddress& peer) const {
+  bool IsLocalPeer(const PeerAddress& peer) const {
     return options_.shared_memory && !options_.advertise.has_value() && !peer.socket.empty() &&
            peer.scope == own_.scope && peer.user == own_.user && peer.token != own_.token;
   }
@@ -143,11 +143,11 @@ class SocketTransport final : public Transport {
   absl::StatusOr<PortMemory> MemoryFor(const PortOptions& options, Fallbacks& fallbacks) const {
     if (options.outbound_bytes > 0 && std::ranges::any_of(options.peers, [&](const auto& address) {
           const std::optional<PeerAddress> peer = PeerAddress::Parse(address);
-          return peer.has_value() && IsNeighbour(*peer);
+          return peer.has_value() && IsLocalPeer(*peer);
         })) {
       absl::StatusOr<PortMemory> shared =
-          neighbourhood_.has_value() ? NewSharedPortMemory(options.outbound_bytes, fallbacks)
-                                     : no_neighbourhood_;
+          shared_memory_.has_value() ? NewSharedPortMemory(options.outbound_bytes, fallbacks)
+                                     : no_shared_memory_;
       if (shared.ok()) return shared;
       fallbacks.Add(absl::StrCat("shared memory refused (", shared.status().message(),
                                  "); using gRPC within the machine"));
@@ -160,8 +160,8 @@ class SocketTransport final : public Transport {
     const std::optional<PeerAddress> peer = PeerAddress::Parse(address);
     if (!peer.has_value()) return NewFailedLink(GarbledAddressError());
     if (peer->token == own_.token) return NewInnerLink(port, ports_.Find(port->options().load));
-    if (IsNeighbour(*peer) && port->memory().fd >= 0) {
-      absl::StatusOr<std::unique_ptr<PeerLink>> link = neighbourhood_->Connect(port, *peer);
+    if (IsLocalPeer(*peer) && port->memory().fd >= 0) {
+      absl::StatusOr<std::unique_ptr<PeerLink>> link = shared_memory_->Connect(port, *peer);
       if (link.ok()) return *std::move(link);
       // Its port is free too then, and any user of the machine could be listening there.
       if (absl::IsNotFound(link.status()) || absl::IsPermissionDenied(link.status())) {
@@ -193,8 +193,8 @@ class SocketTransport final : public Transport {
   PeerAddress own_ = PeerAddress::New();
   std::optional<TlsIdentity> identity_;
   PortTable ports_;
-  std::optional<Neighbourhood> neighbourhood_;
-  absl::Status no_neighbourhood_;
+  std::optional<SharedMemoryTransport> shared_memory_;
+  absl::Status no_shared_memory_;
   std::unique_ptr<GrpcListener> listener_;
 
   mutable std::mutex mutex_;

@@ -56,8 +56,8 @@ void AddPromises(const Footprint& promised, internal::WorkerState& state) {
 void AddLimitPools(uint64_t limit, internal::WorkerState& state) {
   for (int i = 0; i < state.devices_size(); ++i) {
     uint64_t held = 0;
-    for (const internal::Part& part : state.parts()) {
-      if (i < part.device_bytes_size()) held += part.device_bytes(i);
+    for (const internal::LoadTaskState& task : state.load_tasks()) {
+      if (i < task.device_bytes_size()) held += task.device_bytes(i);
     }
     const MemoryPool pool{.key = absl::StrCat("limit:", state.id(), ":", i),
                           .description = absl::StrCat("the --memory-limit of ", FormatBytes(limit),

@@ -33,7 +33,7 @@ Footprint Larger(Footprint a, const Footprint& b) {
 internal::WorkerMessage AnswerToTrace(const internal::Command& command, v1::Timeline timeline) {
   internal::WorkerMessage answer;
   answer.mutable_traced()->set_load(command.load());
-  answer.mutable_traced()->set_of_loan(command.for_loan());
+  answer.mutable_traced()->set_of_peer_transfer(command.for_peer_transfer());
   *answer.mutable_traced()->mutable_timeline() = std::move(timeline);
   return answer;
 }
@@ -46,29 +46,30 @@ Worker::Worker(Options options)
       catalog_(std::make_shared<Catalog>(options_.host)) {}
 
 Worker::~Worker() {
-  for (const auto& [id, part] : parts_) part->Abandon();
+  for (const auto& [id, task] : load_tasks_) task->Abandon();
 }
 
 void Worker::Handle(std::shared_ptr<const internal::Command> command) {
   changed_ = true;
-  if (command->has_lend() || command->for_loan()) return HandleLoan(command);
-  auto part = parts_.find(command->load());
-  if (part == parts_.end()) {
+  if (command->has_send_resident() || command->for_peer_transfer())
+    return HandlePeerTransfer(command);
+  auto task = load_tasks_.find(command->load());
+  if (task == load_tasks_.end()) {
     if (!command->has_scan() && !command->has_prepare()) return;
-    part = parts_.emplace(command->load(), NewPart(*command)).first;
+    task = load_tasks_.emplace(command->load(), NewLoadTask(*command)).first;
   }
   if (command->has_describe()) {
-    *outbox_.emplace_back().mutable_record() = part->second->record();
+    *outbox_.emplace_back().mutable_record() = task->second->record();
   } else if (command->has_trace()) {
-    outbox_.push_back(AnswerToTrace(*command, part->second->Trace()));
+    outbox_.push_back(AnswerToTrace(*command, task->second->Trace()));
   } else {
     // A commit cannot be refused. The next load writes the log again, or fails.
-    if (command->has_commit()) history_.Add(HistoryAtCommit(part->second->record())).IgnoreError();
-    part->second->Handle(std::move(command));
+    if (command->has_commit()) history_.Add(HistoryAtCommit(task->second->record())).IgnoreError();
+    task->second->Handle(std::move(command));
   }
 }
 
-std::unique_ptr<Part> Worker::NewPart(const internal::Command& command) {
+std::unique_ptr<LoadTask> Worker::NewLoadTask(const internal::Command& command) {
   internal::LoadRecord record =
       command.has_scan() ? command.scan().record() : command.prepare().record();
   absl::Status refusal;
@@ -86,19 +87,21 @@ std::unique_ptr<Part> Worker::NewPart(const internal::Command& command) {
                                               " may be pinned to other weights; load again"));
   }
   if (refusal.ok()) refusal = history_.Add(HistoryAtStart(record));
-  return std::make_unique<Part>(
-      Part::Context{options_.host, *catalog_, options_.patience, OnChange()}, command.load(),
+  return std::make_unique<LoadTask>(
+      LoadTask::Context{options_.host, *catalog_, options_.timeouts, OnChange()}, command.load(),
       std::move(record), std::move(refusal));
 }
 
-void Worker::HandleLoan(const std::shared_ptr<const internal::Command>& command) {
-  if (const auto loan = loans_.find(command->load()); loan != loans_.end()) {
-    if (command->has_trace()) outbox_.push_back(AnswerToTrace(*command, loan->second->Trace()));
-    loan->second->Handle(*command);
-  } else if (command->has_lend()) {
-    loans_[command->load()] = std::make_unique<Loan>(
-        options_.host, catalog_->Find(command->lend().lending().record().id()), command,
-        OnChange());
+void Worker::HandlePeerTransfer(const std::shared_ptr<const internal::Command>& command) {
+  if (const auto peer_transfer = peer_transfers_.find(command->load());
+      peer_transfer != peer_transfers_.end()) {
+    if (command->has_trace())
+      outbox_.push_back(AnswerToTrace(*command, peer_transfer->second->Trace()));
+    peer_transfer->second->Handle(*command);
+  } else if (command->has_send_resident()) {
+    peer_transfers_[command->load()] = std::make_unique<PeerTransfer>(
+        options_.host, catalog_->Find(command->send_resident().resident_source().record().id()),
+        command, OnChange());
   }
 }
 
@@ -114,13 +117,14 @@ std::vector<internal::WorkerMessage> Worker::Collect(absl::Time now) {
   std::vector<internal::WorkerMessage> messages;
   const internal::WorkerState& state = *messages.emplace_back().mutable_state() = State();
   const bool busy =
-      !state.loans().empty() || std::ranges::any_of(state.parts(), [](const internal::Part& part) {
-        return part.phase() < internal::Part::STAGED || part.has_exchange();
+      !state.peer_transfers().empty() ||
+      std::ranges::any_of(state.load_tasks(), [](const internal::LoadTaskState& task) {
+        return task.phase() < internal::LoadTaskState::STAGED || task.has_exchange();
       });
   next_state_ = now + (busy ? kPollInterval / 2 : kIdleInterval);
   std::ranges::move(std::exchange(outbox_, {}), std::back_inserter(messages));
-  for (const auto& [id, part] : parts_) {
-    std::ranges::move(part->TakeAnswers(), std::back_inserter(messages));
+  for (const auto& [id, task] : load_tasks_) {
+    std::ranges::move(task->TakeAnswers(), std::back_inserter(messages));
   }
   return messages;
 }
@@ -129,9 +133,9 @@ void Worker::Drain() { changed_ = draining_ = true; }
 
 // A part that is being dropped may be waiting for storage that never answers.
 bool Worker::IsBusy() const {
-  return !loans_.empty() || std::ranges::any_of(parts_, [](const auto& entry) {
-    const std::optional<internal::Part> part = entry.second->State();
-    return part.has_value() && part->phase() < internal::Part::COMMITTED;
+  return !peer_transfers_.empty() || std::ranges::any_of(load_tasks_, [](const auto& entry) {
+    const std::optional<internal::LoadTaskState> task = entry.second->State();
+    return task.has_value() && task->phase() < internal::LoadTaskState::COMMITTED;
   });
 }
 
@@ -148,15 +152,15 @@ internal::WorkerState Worker::State() {
   if (std::exchange(history_due_, false)) {
     for (const auto& [name, history] : history_.histories().all()) *state.add_histories() = history;
   }
-  std::erase_if(parts_, [&](const auto& entry) {
-    std::optional<internal::Part> part = entry.second->State();
-    if (part.has_value()) *state.add_parts() = *part;
-    return !part.has_value();
+  std::erase_if(load_tasks_, [&](const auto& entry) {
+    std::optional<internal::LoadTaskState> task = entry.second->State();
+    if (task.has_value()) *state.add_load_tasks() = *task;
+    return !task.has_value();
   });
-  std::erase_if(loans_, [&](const auto& entry) {
-    std::optional<internal::Loan> loan = entry.second->State();
-    if (loan.has_value()) *state.add_loans() = *loan;
-    return !loan.has_value();
+  std::erase_if(peer_transfers_, [&](const auto& entry) {
+    std::optional<internal::PeerTransferState> peer_transfer = entry.second->State();
+    if (peer_transfer.has_value()) *state.add_peer_transfers() = *peer_transfer;
+    return !peer_transfer.has_value();
   });
   if (options_.host.transport != nullptr)
     state.set_peer_address(options_.host.transport->address());
@@ -173,8 +177,8 @@ internal::WorkerState Worker::State() {
 
 Footprint Worker::Promised() const {
   Footprint total{.device_bytes = std::vector<uint64_t>(options_.host.devices.size())};
-  for (const auto& [id, part] : parts_) {
-    const Footprint promised = part->Promised();
+  for (const auto& [id, task] : load_tasks_) {
+    const Footprint promised = task->Promised();
     total.staging_bytes += promised.staging_bytes;
     for (size_t i = 0; i < promised.device_bytes.size(); ++i) {
       total.device_bytes[i] += promised.device_bytes[i];

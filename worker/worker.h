@@ -19,8 +19,8 @@
 namespace weightlift {
 
 class Catalog;
-class Loan;
-class Part;
+class PeerTransfer;
+class LoadTask;
 
 // One host of a job: it obeys the coordinator and reports to it. It knows no transport; an adapter
 // hands it commands and sends what it collects. Its calls are for one thread, and none waits
@@ -37,7 +37,7 @@ class Worker {
     // Called from any thread when Collect has something new. It must neither call the worker nor
     // wait for a thread that does.
     std::function<void()> wake;
-    Patience patience;
+    AttachTimeouts timeouts;
   };
 
   explicit Worker(Options options);
@@ -67,8 +67,8 @@ class Worker {
   std::shared_ptr<const Catalog> catalog() const { return catalog_; }
 
  private:
-  std::unique_ptr<Part> NewPart(const internal::Command& command);
-  void HandleLoan(const std::shared_ptr<const internal::Command>& command);
+  std::unique_ptr<LoadTask> NewLoadTask(const internal::Command& command);
+  void HandlePeerTransfer(const std::shared_ptr<const internal::Command>& command);
   std::function<void()> OnChange();
   internal::WorkerState State();
   Footprint Promised() const;
@@ -83,8 +83,9 @@ class Worker {
   absl::Time next_state_ = absl::InfinitePast();
   std::atomic<bool> changed_ = false;
   std::vector<internal::WorkerMessage> outbox_;
-  std::map<uint64_t, std::unique_ptr<Part>> parts_;
-  std::map<uint64_t, std::unique_ptr<Loan>> loans_;  // By the load that they lend to.
+  std::map<uint64_t, std::unique_ptr<LoadTask>> load_tasks_;
+  std::map<uint64_t, std::unique_ptr<PeerTransfer>>
+      peer_transfers_;  // By the load that they lend to.
 };
 
 }  // namespace weightlift

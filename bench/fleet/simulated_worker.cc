@@ -15,7 +15,7 @@ namespace weightlift {
 namespace {
 
 using internal::Command;
-using internal::Part;
+using internal::LoadTaskState;
 
 constexpr uint64_t kGpuBytes = 140 * kGiB;
 constexpr size_t kPeerAddressBytes = 200;
@@ -70,35 +70,37 @@ void SimulatedWorker::Handle(const Command& command) {
   const std::scoped_lock lock(mutex_);
   if (command.action_case() == Command::ACTION_NOT_SET) return Mark("registered");
   Mark(Command::descriptor()->FindFieldByNumber(command.action_case())->name());
-  Part& part = state_.parts().empty() ? *state_.add_parts() : *state_.mutable_parts(0);
-  part.set_load(command.load());
+  LoadTaskState& load_task =
+      state_.load_tasks().empty() ? *state_.add_load_tasks() : *state_.mutable_load_tasks(0);
+  load_task.set_load(command.load());
   internal::WorkerMessage answer;
-  if (command.has_scan() && part.phase() < Part::SCANNED) {
-    part.set_phase(Part::SCANNING);
+  if (command.has_scan() && load_task.phase() < LoadTaskState::SCANNED) {
+    load_task.set_phase(LoadTaskState::SCANNING);
     SendState();
     ScanInto(command.scan().record().request().spec(), *answer.mutable_scanned());
-    answer.mutable_scanned()->set_load(part.load());
-    part.set_phase(Part::SCANNED);
+    answer.mutable_scanned()->set_load(load_task.load());
+    load_task.set_phase(LoadTaskState::SCANNED);
     Mark("scanned");
-  } else if (command.has_prepare() && part.phase() < Part::PREPARED) {
-    answer.mutable_prepared()->set_load(part.load());
+  } else if (command.has_prepare() && load_task.phase() < LoadTaskState::PREPARED) {
+    answer.mutable_prepared()->set_load(load_task.load());
     *answer.mutable_prepared()->mutable_view() = SharedView();
-    part.set_phase(Part::PREPARED);
-  } else if (command.has_stage() && part.phase() < Part::READING) {
-    part.set_phase(Part::READING);
-    part.mutable_device_bytes()->Resize(state_.devices_size(), kGiB);
+    load_task.set_phase(LoadTaskState::PREPARED);
+  } else if (command.has_stage() && load_task.phase() < LoadTaskState::READING) {
+    load_task.set_phase(LoadTaskState::READING);
+    load_task.mutable_device_bytes()->Resize(state_.devices_size(), kGiB);
     if (!command.stage().exchange()) began_ = SteadyNow();
     for (int host = 0; command.stage().exchange() && host < kRecipientsReported; ++host) {
-      part.mutable_exchange()->mutable_effort()->add_recipients()->set_waited_seconds(1e-3);
+      load_task.mutable_exchange()->mutable_stage_times()->add_recipients()->set_waited_seconds(
+          1e-3);
     }
   } else if (command.has_peers()) {
-    part.mutable_exchange()->set_peers_version(command.peers().version());
+    load_task.mutable_exchange()->set_peers_version(command.peers().version());
     began_ = std::min(began_, SteadyNow());
   } else if (command.has_orders()) {
     Follow(command.orders());
   } else if (command.has_commit()) {
-    part.set_phase(Part::COMMITTED);
-    part.clear_exchange();
+    load_task.set_phase(LoadTaskState::COMMITTED);
+    load_task.clear_exchange();
   }
   SendState();
   if (answer.body_case() != internal::WorkerMessage::BODY_NOT_SET) send_(answer);
@@ -117,11 +119,11 @@ void SimulatedWorker::Follow(const internal::Orders& orders) {
 }
 
 void SimulatedWorker::Work() {
-  Part& part = *state_.mutable_parts(0);
+  LoadTaskState& load_task = *state_.mutable_load_tasks(0);
   const double share = std::max(0.0, absl::FDivDuration(SteadyNow() - began_, staging_));
-  part.set_steps(part.steps() + (part.phase() == Part::READING ? 1 : 0));
-  if (!part.has_exchange()) return;
-  internal::ExchangeState& exchange = *part.mutable_exchange();
+  load_task.set_steps(load_task.steps() + (load_task.phase() == LoadTaskState::READING ? 1 : 0));
+  if (!load_task.has_exchange()) return;
+  internal::ExchangeState& exchange = *load_task.mutable_exchange();
   exchange.set_orders_version(orders_.version());
   exchange.set_survey(orders_.survey());
   exchange.clear_tasks();
@@ -144,15 +146,17 @@ void SimulatedWorker::Work() {
 void SimulatedWorker::Tick() {
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock.owns_lock()) return;
-  const Part::Phase phase = state_.parts().empty() ? Part::COMMITTED : state_.parts(0).phase();
-  const bool busy = phase < Part::STAGED || (phase == Part::STAGED && orders_.version() > 0);
-  if (phase == Part::READING || phase == Part::STAGED) Work();
-  const bool done = phase == Part::READING && SteadyNow() - began_ >= staging_;
-  if (done) state_.mutable_parts(0)->set_phase(Part::STAGED);
+  const LoadTaskState::Phase phase =
+      state_.load_tasks().empty() ? LoadTaskState::COMMITTED : state_.load_tasks(0).phase();
+  const bool busy =
+      phase < LoadTaskState::STAGED || (phase == LoadTaskState::STAGED && orders_.version() > 0);
+  if (phase == LoadTaskState::READING || phase == LoadTaskState::STAGED) Work();
+  const bool done = phase == LoadTaskState::READING && SteadyNow() - began_ >= staging_;
+  if (done) state_.mutable_load_tasks(0)->set_phase(LoadTaskState::STAGED);
   if (busy || SteadyNow() - said_ >= absl::Seconds(1)) SendState();
   if (!done) return;
   internal::WorkerMessage answer;
-  answer.mutable_staged()->set_load(state_.parts(0).load());
+  answer.mutable_staged()->set_load(state_.load_tasks(0).load());
   send_(answer);
   Mark("staged");
 }

@@ -41,7 +41,7 @@ void PrintPeers(const internal::Command::Prepare& prepare, const std::vector<Con
       std::make_shared<const Manifest>(DecodeManifest(prepare.manifest()).value());
   const Plan plan = PlanOfRecord(manifest, prepare.record()).value();
   const ExchangePlan exchange(plan);
-  const Wants wants(exchange, kStorageSupply, exchange.AllDevices(), Wants::Detail::kHosts);
+  const Wants wants(exchange, kStorageSource, exchange.AllDevices(), Wants::Detail::kHosts);
   std::vector<size_t> senders(fleet.size());
   size_t most_recipients = 0;
   for (uint32_t sender = 0; sender < fleet.size(); ++sender) {
@@ -50,7 +50,7 @@ void PrintPeers(const internal::Command::Prepare& prepare, const std::vector<Con
       const auto& runs = task.blocks().runs();
       for (int i = 0; i < runs.size(); i += 2) {
         for (uint64_t block = runs[i]; block < runs[i + 1]; ++block) {
-          for (const Portion& portion : wants.In(block)) served.insert(portion.want);
+          for (const BlockCopy& block_copy : wants.In(block)) served.insert(block_copy.want);
         }
       }
     }

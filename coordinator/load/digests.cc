@@ -27,12 +27,12 @@ void Digests::ForEach(absl::FunctionRef<bool(const v1::ShardReport&)> visit) con
   v1::ShardReport shard;
   for (uint32_t device = 0; device < hashes_.size(); ++device) {
     for (uint32_t target = 0; target < plan_.sharding().targets.size(); ++target) {
-      const Cut& cut = plan_.CutOf(target);
-      if (!cut.IsOn(device)) continue;
-      const Dims shape = cut.ShardOn(device).shape;
+      const ShardSpec& spec = plan_.ShardSpecOf(target);
+      if (!spec.IsOn(device)) continue;
+      const Dims shape = spec.ShardOn(device).shape;
       shard.set_name(plan_.TensorOf(target).name);
       shard.set_global_device(device);
-      shard.set_dtype(DTypeName(cut.dtype));
+      shard.set_dtype(DTypeName(spec.dtype));
       shard.mutable_shape()->Assign(shape.begin(), shape.end());
       shard.set_sha256(absl::BytesToHexString(
           std::string_view(hashes_[device]).substr(target * kDigestBytes, kDigestBytes)));

@@ -19,7 +19,7 @@ namespace weightlift {
 namespace {
 
 using internal::Command;
-using internal::Part;
+using internal::LoadTaskState;
 
 // Between tries to choose a strategy, which takes a walk over the plan.
 constexpr absl::Duration kChoiceInterval = absl::Milliseconds(100);
@@ -81,7 +81,7 @@ Load::Load(Fleet& fleet, const Timeouts& timeouts, internal::LoadRecord record, 
       timeouts_(timeouts),
       record_(std::move(record)),
       phase_since_(now),
-      seats_(fleet, record_.id()) {
+      ranks_(fleet, record_.id()) {
   if (request().spec().trace())
     tracer_ = std::make_unique<Tracer>(fleet, timeouts, record_.id(), now);
 }
@@ -96,13 +96,13 @@ void Load::Enter(Phase phase, absl::Time now) {
   phase_ = phase;
   phase_since_ = now;
   if (phase < Phase::kCommitting) return;
-  director_.reset();
+  transfer_scheduler_.reset();
   sourcing_.reset();
   prepare_.reset();
 }
 
 void Load::Fail(uint32_t host, const absl::Status& error, absl::Time now) {
-  if (!error.ok()) Release(Annotate(error, seats_.LabelOf(host)), now);
+  if (!error.ok()) Release(Annotate(error, ranks_.LabelOf(host)), now);
 }
 
 void Load::Start(const std::vector<std::string>& workers, const internal::NameHistory& history,
@@ -113,7 +113,7 @@ void Load::Start(const std::vector<std::string>& workers, const internal::NameHi
   record_.set_first_weights(history.first_weights());
   record_.set_order(order);
   for (const std::string& worker : workers) {
-    seats_.Give(seats_.size(), worker, now);
+    ranks_.Give(ranks_.size(), worker, now);
     record_.add_workers(worker);
   }
   std::shared_ptr<Command> scan = CommandFor(record_);
@@ -127,8 +127,8 @@ void Load::Adopt(internal::LoadRecord record, absl::Time now) {
   record_ = std::move(record);
   tracer_.reset();  // Its first part was lost with the coordinator before this one.
   records_differ_ = request().workers().empty();
-  seats_ = Seats(fleet_, record_.id());
-  for (const std::string& worker : record_.workers()) seats_.Give(seats_.size(), worker, now);
+  ranks_ = Ranks(fleet_, record_.id());
+  for (const std::string& worker : record_.workers()) ranks_.Give(ranks_.size(), worker, now);
   Enter(Phase::kRecovering, now);
 }
 
@@ -136,21 +136,21 @@ void Load::Receive(const std::string& worker, const internal::WorkerMessage& ans
                    absl::Time now) {
   if (answer.has_traced() && tracer_ != nullptr)
     return tracer_->Receive(worker, answer.traced(), now);
-  const std::optional<uint32_t> host = seats_.HostOf(worker);
-  if (!host.has_value() || seats_.Occupant(*host) == nullptr) return;
+  const std::optional<uint32_t> host = ranks_.HostOf(worker);
+  if (!host.has_value() || ranks_.WorkerOf(*host) == nullptr) return;
   if (answer.has_scanned() && phase_ == Phase::kScanning && *host == scanner_) {
     return TakeScanned(answer.scanned(), now);
   }
-  if (!reseating()) return;
-  Seat& seat = seats_[*host];
+  if (!can_replace_ranks()) return;
+  Rank& rank = ranks_[*host];
   if (answer.has_prepared() && sourcing_->proofs().ViewOf(*host) == nullptr) {
     Fail(*host, sourcing_->SetView(*host, answer.prepared().view()), now);
   } else if (answer.has_hashed()) {
     const auto mismatch = sourcing_->proofs().Receive(*host, answer.hashed());
     if (mismatch.has_value()) Fail(mismatch->host, mismatch->error, now);
-  } else if (answer.has_staged() && phase_ == Phase::kStaging && !seat.staged.has_value()) {
-    seat.staged = answer.staged().report();
-    seat.effort = answer.staged().effort();
+  } else if (answer.has_staged() && phase_ == Phase::kStaging && !rank.staged.has_value()) {
+    rank.staged = answer.staged().report();
+    rank.stage_times = answer.staged().stage_times();
     if (digests_ != nullptr) Fail(*host, digests_->Set(*host, answer.staged().digests()), now);
   }
 }
@@ -158,7 +158,7 @@ void Load::Receive(const std::string& worker, const internal::WorkerMessage& ans
 void Load::TakeScanned(const internal::WorkerMessage::Scanned& scanned, absl::Time now) {
   if (const absl::Status missing = FromError(scanned.not_found()); !missing.ok()) {
     first_not_found_.Update(missing);
-    if (request().spec().strategy() == "local" || ++scanner_ == seats_.size()) {
+    if (request().spec().strategy() == "local" || ++scanner_ == ranks_.size()) {
       Fail(0, first_not_found_, now);
     }
   } else if (absl::Status planned = PlanFrom(scanned); !planned.ok()) {
@@ -172,7 +172,7 @@ absl::Status Load::PlanFrom(const internal::WorkerMessage::Scanned& scanned) {
   record_.set_fingerprint(scanned.fingerprint());
   *record_.mutable_family_rules() = scanned.family_rules();
   *record_.mutable_keep_f32() = scanned.keep_f32();
-  record_.set_pinned_checkpoint(scanned.pinned_checkpoint());
+  record_.set_resolved_checkpoint(scanned.resolved_checkpoint());
   for (const std::string& worker : record_.workers()) {
     const auto& devices = fleet_.Find(worker)->state.devices();
     internal::LoadRecord::Host& host = *record_.add_hosts();
@@ -187,8 +187,8 @@ absl::Status Load::PlanFrom(const internal::WorkerMessage::Scanned& scanned) {
                                                 OptionsOf(record_), record_.family_rules()));
   WL_ASSIGN_OR_RETURN(report_,
                       MeasurePlan(plan, {scanned.warnings().begin(), scanned.warnings().end()}));
-  for (uint32_t host = 0; host < seats_.size() && imagined_.empty(); ++host) {
-    WL_RETURN_IF_ERROR(Annotate(DescribeHost(host), seats_.LabelOf(host)));
+  for (uint32_t host = 0; host < ranks_.size() && imagined_.empty(); ++host) {
+    WL_RETURN_IF_ERROR(Annotate(DescribeHost(host), ranks_.LabelOf(host)));
   }
   if (request().name().empty()) {
     return ImagineStrategy(plan, request().spec().strategy(), scanned.view().shared(),
@@ -198,18 +198,18 @@ absl::Status Load::PlanFrom(const internal::WorkerMessage::Scanned& scanned) {
   report_.set_version(record_.version());
   report_.clear_strategy();
   if (request().spec().digest()) digests_ = std::make_shared<Digests>(plan);
-  sourcing_ = std::make_unique<Sourcing>(fleet_, seats_, std::move(manifest), std::move(plan),
+  sourcing_ = std::make_unique<Sourcing>(fleet_, ranks_, std::move(manifest), std::move(plan),
                                          scanner_, scanned.view());
   prepare_ = CommandFor(record_);
   *prepare_->mutable_prepare()->mutable_record() = record_;
   prepare_->mutable_prepare()->set_manifest(
-      seats_.size() > kFewHosts ? CompressManifest(scanned.manifest()) : scanned.manifest());
+      ranks_.size() > kFewHosts ? CompressManifest(scanned.manifest()) : scanned.manifest());
   return absl::OkStatus();
 }
 
 absl::Status Load::DescribeHost(uint32_t host) {
   v1::HostReport& report = *report_.mutable_hosts(static_cast<int>(host));
-  report.set_worker_id(seats_[host].worker);
+  report.set_worker_id(ranks_[host].worker);
   for (int local = 0; local < report.devices_size(); ++local) {
     const internal::Device& device = fleet_.Find(report.worker_id())->state.devices(local);
     WL_RETURN_IF_ERROR(FromError(device.error()));
@@ -251,7 +251,7 @@ void Load::Hash(absl::Time now) {
 
 void Load::Stage(absl::Time now) {
   CHECK(phase_ == Phase::kVerified);
-  director_ = sourcing_->NewDirector(timeouts_, record_, now);
+  transfer_scheduler_ = sourcing_->NewTransferScheduler(timeouts_, record_, now);
   Enter(Phase::kStaging, now);
 }
 
@@ -267,15 +267,15 @@ void Load::Commit(absl::Time now) {
 }
 
 void Load::AddMeasurements() {
-  std::vector<internal::Effort> efforts;
-  if (director_ != nullptr) efforts = director_->AddCounts(report_);
+  std::vector<internal::StageTimes> all_stage_times;
+  if (transfer_scheduler_ != nullptr) all_stage_times = transfer_scheduler_->AddCounts(report_);
   for (int host = 0; host < report_.hosts_size(); ++host) {
-    const Seat& seat = seats_[host];
-    if (seat.staged.has_value()) report_.mutable_hosts(host)->MergeFrom(*seat.staged);
-    report_.mutable_hosts(host)->set_worker_id(seat.worker);
-    if (director_ == nullptr) efforts.push_back(seat.effort);
+    const Rank& rank = ranks_[host];
+    if (rank.staged.has_value()) report_.mutable_hosts(host)->MergeFrom(*rank.staged);
+    report_.mutable_hosts(host)->set_worker_id(rank.worker);
+    if (transfer_scheduler_ == nullptr) all_stage_times.push_back(rank.stage_times);
   }
-  Diagnose(efforts, report_);
+  Diagnose(all_stage_times, report_);
   if (tracer_ == nullptr) return;
   if (std::string gap = tracer_->Close(TraceSources()); !gap.empty()) {
     report_.add_warnings(std::move(gap));
@@ -293,16 +293,16 @@ void Load::Release(absl::Status outcome, absl::Time now) {
   Enter(Phase::kReleasing, now);
 }
 
-void Load::Reseat(uint32_t host, const std::string& worker, absl::Time now) {
-  CHECK(reseating() && seats_[host].vacant());
-  if (worker != seats_[host].worker) {
+void Load::ReplaceRank(uint32_t host, const std::string& worker, absl::Time now) {
+  CHECK(can_replace_ranks() && ranks_[host].missing());
+  if (worker != ranks_[host].worker) {
     records_differ_ = true;
     record_.set_workers(static_cast<int>(host), worker);
     // A copy, since the old one may be on its way.
     prepare_ = std::make_shared<Command>(*prepare_);
     *prepare_->mutable_prepare()->mutable_record() = record_;
   }
-  seats_.Give(host, worker, now);
+  ranks_.Give(host, worker, now);
   sourcing_->proofs().Forget(host);
   report_.clear_seconds();
   Fail(host, DescribeHost(host), now);
@@ -310,11 +310,12 @@ void Load::Reseat(uint32_t host, const std::string& worker, absl::Time now) {
 
 void Load::ForEachReservation(absl::FunctionRef<void(const v1::HostReport&)> visit) const {
   if (!admitted_ || phase_ == Phase::kEnded) return;
-  for (uint32_t host = 0; host < seats_.size(); ++host) {
-    if (seats_[host].vacant() && seats_.Occupant(host) == nullptr) continue;
-    const Part::Phase phase = seats_.PhaseOf(host);
+  for (uint32_t host = 0; host < ranks_.size(); ++host) {
+    if (ranks_[host].missing() && ranks_.WorkerOf(host) == nullptr) continue;
+    const LoadTaskState::Phase phase = ranks_.PhaseOf(host);
     // A load that is releasing may still have a command to allocate on its way.
-    if (phase_ < Phase::kCommitting ? phase < Part::READING : phase == Part::PREPARED) {
+    if (phase_ < Phase::kCommitting ? phase < LoadTaskState::READING
+                                    : phase == LoadTaskState::PREPARED) {
       visit(report_.hosts(static_cast<int>(host)));
     }
   }

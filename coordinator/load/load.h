@@ -19,7 +19,7 @@
 
 namespace weightlift {
 
-class Director;
+class TransferScheduler;
 class Sourcing;
 
 // load.cc has what others tell it, and load_advance.cc what it does by itself.
@@ -54,7 +54,7 @@ class Load {
   absl::Time phase_since() const { return phase_since_; }
   const internal::LoadRecord& record() const { return record_; }
   const v1::LoadRequest& request() const { return record_.request(); }
-  const Seats& seats() const { return seats_; }
+  const Ranks& ranks() const { return ranks_; }
   // From kPlanned on, the plan; from kChosen on, with its strategy; from kCommitting on, with what
   // the hosts measured.
   const v1::Report& report() const { return report_; }
@@ -65,9 +65,11 @@ class Load {
   // Why it is releasing or has ended. OK if it was unloaded.
   const absl::Status& outcome() const { return outcome_; }
   // Whether seats may be vacant now.
-  bool reseating() const { return phase_ >= Phase::kPreparing && phase_ <= Phase::kStaging; }
+  bool can_replace_ranks() const {
+    return phase_ >= Phase::kPreparing && phase_ <= Phase::kStaging;
+  }
   // Whether loans to it are of use.
-  bool exchanging() const { return director_ != nullptr; }
+  bool exchanging() const { return transfer_scheduler_ != nullptr; }
   // From kChosen on: whether the strategy takes more staging on some host than Admit was shown.
   bool staging_grew() const { return staging_grew_; }
 
@@ -89,8 +91,8 @@ class Load {
   void Release(absl::Status outcome, absl::Time now);
 
   // Gives a vacant seat to a connected worker with the right devices, or notes why not.
-  void Reseat(uint32_t host, const std::string& worker, absl::Time now);
-  void NoteRefusal(uint32_t host, std::string why) { seats_[host].refusal = std::move(why); }
+  void ReplaceRank(uint32_t host, const std::string& worker, absl::Time now);
+  void NoteRefusal(uint32_t host, std::string why) { ranks_[host].refusal = std::move(why); }
 
   // Takes an answer to Scan, Prepare, Hash, Stage or `trace`.
   void Receive(const std::string& worker, const internal::WorkerMessage& answer, absl::Time now);
@@ -103,7 +105,7 @@ class Load {
 
  private:
   // What the load needs next from a host.
-  enum class Step : uint8_t { kNothing, kPatience, kScan, kPrepare, kHash, kStage, kConclude };
+  enum class Step : uint8_t { kNothing, kWait, kScan, kPrepare, kHash, kStage, kConclude };
 
   void Enter(Phase phase, absl::Time now);
   void Fail(uint32_t host, const absl::Status& error, absl::Time now);
@@ -134,7 +136,7 @@ class Load {
   absl::Time started_;
   absl::Time advanced_ = absl::InfiniteFuture();
   absl::Time next_choice_ = absl::InfinitePast();
-  Seats seats_;
+  Ranks ranks_;
   std::vector<HostShape> imagined_;
   uint32_t scanner_ = 0;
   absl::Status first_not_found_;
@@ -147,7 +149,7 @@ class Load {
   // These three last until the commit.
   std::shared_ptr<internal::Command> prepare_;
   std::unique_ptr<Sourcing> sourcing_;
-  std::unique_ptr<Director> director_;
+  std::unique_ptr<TransferScheduler> transfer_scheduler_;
   v1::Report report_;
   std::shared_ptr<Digests> digests_;
   std::unique_ptr<Tracer> tracer_;

@@ -9,26 +9,26 @@
 namespace weightlift {
 
 using internal::Command;
-using internal::Part;
+using internal::LoadTaskState;
 
 void Load::Advance(absl::Time now) {
   if (const absl::Duration pause = now - std::exchange(advanced_, now); pause > kLongPause) {
-    for (Seat& seat : seats_) seat.progressed = std::min(seat.progressed + pause, now);
+    for (Rank& rank : ranks_) rank.progressed = std::min(rank.progressed + pause, now);
   }
   WatchHosts(now);
   if (tracer_ != nullptr && phase_ <= Phase::kStaging) tracer_->WatchClocks();
-  if (director_ != nullptr) {
-    if (absl::Status status = director_->Advance(now); !status.ok())
+  if (transfer_scheduler_ != nullptr) {
+    if (absl::Status status = transfer_scheduler_->Advance(now); !status.ok())
       Release(std::move(status), now);
   }
 
   bool all_done = true;
   bool all_read = phase_ == Phase::kStaging;
-  for (uint32_t host = 0; host < seats_.size(); ++host) {
-    all_read = all_read && seats_[host].phase > Part::READING && !seats_[host].vacant();
+  for (uint32_t host = 0; host < ranks_.size(); ++host) {
+    all_read = all_read && ranks_[host].phase > LoadTaskState::READING && !ranks_[host].missing();
     const Step step = StepOf(host, now);
     all_done = all_done && step == Step::kNothing;
-    if (step > Step::kPatience) Remind(host, step, now);
+    if (step > Step::kWait) Remind(host, step, now);
   }
   if (all_read && report_.seconds() == 0) {
     report_.set_seconds(absl::ToDoubleSeconds(now - started_));
@@ -48,7 +48,7 @@ void Load::FinishPhase(absl::Time now) {
       sourcing_->proofs().Close();
       return Enter(Phase::kVerified, now);
     case Phase::kStaging:
-      if (director_ != nullptr && !director_->IsFinal()) return;
+      if (transfer_scheduler_ != nullptr && !transfer_scheduler_->IsFinal()) return;
       // Before the commit, which ends the loans.
       if (tracer_ == nullptr || tracer_->Gather(TraceSources(), now)) Commit(now);
       return;
@@ -63,45 +63,46 @@ void Load::FinishPhase(absl::Time now) {
 
 std::vector<Tracer::Source> Load::TraceSources() const {
   std::vector<Tracer::Source> sources;
-  for (const Seat& seat : seats_) sources.push_back({.worker = seat.worker});
-  if (director_ == nullptr) return sources;
-  for (std::string& worker : director_->Lenders()) {
-    sources.push_back({.worker = std::move(worker), .lender = true});
+  for (const Rank& rank : ranks_) sources.push_back({.worker = rank.worker});
+  if (transfer_scheduler_ == nullptr) return sources;
+  for (std::string& worker : transfer_scheduler_->SourcePeers()) {
+    sources.push_back({.worker = std::move(worker), .source_peer = true});
   }
   return sources;
 }
 
 void Load::WatchHosts(absl::Time now) {
-  for (uint32_t host = 0; host < seats_.size() && phase_ < Phase::kRecovering; ++host) {
-    Fail(host, seats_.Watch(host, timeouts_.reconnect, now), now);
-    if (!reseating()) Fail(host, seats_[host].vacancy, now);
+  for (uint32_t host = 0; host < ranks_.size() && phase_ < Phase::kRecovering; ++host) {
+    Fail(host, ranks_.Watch(host, timeouts_.reconnect, now), now);
+    if (!can_replace_ranks()) Fail(host, ranks_[host].why_missing, now);
   }
-  if (reseating() && seats_.CountVacant() == seats_.size()) Fail(0, seats_[0].vacancy, now);
+  if (can_replace_ranks() && ranks_.CountMissing() == ranks_.size())
+    Fail(0, ranks_[0].why_missing, now);
   if (phase_ == Phase::kHashing) {
     const auto at_hand = [&](uint32_t host) {
-      return !seats_[host].vacant() && sourcing_->proofs().ViewOf(host) != nullptr;
+      return !ranks_[host].missing() && sourcing_->proofs().ViewOf(host) != nullptr;
     };
     bool expected = false;
-    for (uint32_t host = 0; host < seats_.size(); ++host) expected = expected || !at_hand(host);
-    sourcing_->proofs().CallWitnesses(at_hand, expected);
+    for (uint32_t host = 0; host < ranks_.size(); ++host) expected = expected || !at_hand(host);
+    sourcing_->proofs().RequestReferenceHashes(at_hand, expected);
   }
-  for (uint32_t host = 0; host < seats_.size() && phase_ < Phase::kRecovering; ++host) {
+  for (uint32_t host = 0; host < ranks_.size() && phase_ < Phase::kRecovering; ++host) {
     Fail(host, CheckHost(host, now), now);
   }
 }
 
 absl::Status Load::CheckHost(uint32_t host, absl::Time now) {
-  Seat& seat = seats_[host];
-  if (phase_ >= Phase::kHashing && !seat.cleared && !seat.vacant() &&
+  Rank& rank = ranks_[host];
+  if (phase_ >= Phase::kHashing && !rank.cleared && !rank.missing() &&
       sourcing_->proofs().IsSettled(host)) {
     WL_RETURN_IF_ERROR(sourcing_->CheckHost(host));
-    seat.cleared = true;
+    rank.cleared = true;
   }
   // There, a host may be waiting for another, and the director knows for which.
   if (exchanging()) return absl::OkStatus();
   const Step step = StepOf(host, now);
-  if (step <= Step::kPatience) seat.progressed = now;
-  if (now - seat.progressed <= timeouts_.stall) return absl::OkStatus();
+  if (step <= Step::kWait) rank.progressed = now;
+  if (now - rank.progressed <= timeouts_.stall) return absl::OkStatus();
   return StalledError(timeouts_.stall, step == Step::kStage ? "loading" : "checking files");
 }
 
@@ -110,23 +111,24 @@ Load::Step Load::StepOf(uint32_t host, absl::Time now) const {
     return HasConcluded(host, now) ? Step::kNothing : Step::kConclude;
   }
   if (phase_ == Phase::kScanning && host == scanner_) return Step::kScan;
-  if (!reseating()) return Step::kNothing;
-  const Seat& seat = seats_[host];
-  if (seat.vacant()) return phase_ == Phase::kStaging ? Step::kPatience : Step::kNothing;
+  if (!can_replace_ranks()) return Step::kNothing;
+  const Rank& rank = ranks_[host];
+  if (rank.missing()) return phase_ == Phase::kStaging ? Step::kWait : Step::kNothing;
   const FileProofs& proofs = sourcing_->proofs();
   if (proofs.ViewOf(host) == nullptr) return Step::kPrepare;
   if (phase_ < Phase::kHashing) return Step::kNothing;
   if (!proofs.Unhashed(host).empty()) return Step::kHash;
-  if (!seat.cleared) return Step::kPatience;
+  if (!rank.cleared) return Step::kWait;
   if (phase_ != Phase::kStaging) return Step::kNothing;
-  return seat.phase == Part::STAGED && seat.staged.has_value() && seats_.Occupant(host) != nullptr
+  return rank.phase == LoadTaskState::STAGED && rank.staged.has_value() &&
+                 ranks_.WorkerOf(host) != nullptr
              ? Step::kNothing
              : Step::kStage;
 }
 
 bool Load::HasConcluded(uint32_t host, absl::Time now) const {
-  const Part::Phase phase = seats_.PhaseOf(host);
-  const Member* member = fleet_.Find(seats_[host].worker);
+  const LoadTaskState::Phase phase = ranks_.PhaseOf(host);
+  const Member* member = fleet_.Find(ranks_[host].worker);
   switch (phase_) {
     case Phase::kCommitting:
       // A host that is away gets a while to come back, also after a restart of the coordinator.
@@ -135,38 +137,39 @@ bool Load::HasConcluded(uint32_t host, absl::Time now) const {
       [[fallthrough]];
     case Phase::kResident:
       // A part that is gone cannot hold up the others: it shows as missing.
-      return phase != Part::STAGED;
+      return phase != LoadTaskState::STAGED;
     default:
-      return phase == Part::PHASE_UNSPECIFIED || phase == Part::RETIRED || !member->connected();
+      return phase == LoadTaskState::PHASE_UNSPECIFIED || phase == LoadTaskState::RETIRED ||
+             !member->connected();
   }
 }
 
 bool Load::IsBusy(uint32_t host, Step step) const {
-  const Part* part = seats_.PartOf(host);
-  if (part == nullptr) return false;
+  const LoadTaskState* load_task = ranks_.LoadTaskOf(host);
+  if (load_task == nullptr) return false;
   switch (step) {
     case Step::kScan:
-      return part->phase() == Part::SCANNING;
+      return load_task->phase() == LoadTaskState::SCANNING;
     case Step::kPrepare:
-      return part->phase() == Part::PREPARING;
+      return load_task->phase() == LoadTaskState::PREPARING;
     case Step::kStage:
-      return part->phase() < Part::STAGED &&
-             (part->phase() >= Part::READING || part->has_exchange());
+      return load_task->phase() < LoadTaskState::STAGED &&
+             (load_task->phase() >= LoadTaskState::READING || load_task->has_exchange());
     default:
-      return part->phase() == Part::DROPPING;
+      return load_task->phase() == LoadTaskState::DROPPING;
   }
 }
 
 void Load::Remind(uint32_t host, Step step, absl::Time now) {
-  Seat& seat = seats_[host];
-  if (IsBusy(host, step) || fleet_.FindConnected(seat.worker) == nullptr) return;
+  Rank& rank = ranks_[host];
+  if (IsBusy(host, step) || fleet_.FindConnected(rank.worker) == nullptr) return;
   std::shared_ptr<const Command> command = command_;
   if (step == Step::kPrepare) command = prepare_;
   if (step == Step::kStage) command = sourcing_->StageCommand(host);
   const Command::ActionCase action = step == Step::kHash ? Command::kHash : command->action_case();
-  if (std::exchange(seat.action, action) == action && now < seat.commanded + timeouts_.retry)
+  if (std::exchange(rank.action, action) == action && now < rank.commanded + timeouts_.retry)
     return;
-  seat.commanded = now;
+  rank.commanded = now;
   if (step == Step::kHash) {
     auto hash = std::make_shared<Command>();
     hash->set_load(record_.id());
@@ -174,7 +177,7 @@ void Load::Remind(uint32_t host, Step step, absl::Time now) {
     hash->mutable_hash()->mutable_files()->Assign(files.begin(), files.end());
     command = std::move(hash);
   }
-  fleet_.Send(seat.worker, std::move(command));
+  fleet_.Send(rank.worker, std::move(command));
 }
 
 }  // namespace weightlift

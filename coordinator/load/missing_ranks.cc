@@ -42,60 +42,61 @@ absl::Status CheckCandidate(const Load& load, uint32_t host, const internal::Wor
     WL_RETURN_IF_ERROR(Annotate(FromError(device.error()), label));
   }
   std::vector<std::string> workers = {candidate.id()};
-  for (const Seat& seat : load.seats()) {
-    if (!seat.vacant()) workers.push_back(seat.worker);
+  for (const Rank& rank : load.ranks()) {
+    if (!rank.missing()) workers.push_back(rank.worker);
   }
   WL_RETURN_IF_ERROR(CheckGpusDistinct(workers, fleet));
-  v1::Report part;
-  *part.add_hosts() = load.report().hosts(static_cast<int>(host));
-  part.mutable_hosts(0)->set_worker_id(candidate.id());
-  return CheckFit(part, fleet, {.reserved = reserved()});
+  v1::Report load_task;
+  *load_task.add_hosts() = load.report().hosts(static_cast<int>(host));
+  load_task.mutable_hosts(0)->set_worker_id(candidate.id());
+  return CheckFit(load_task, fleet, {.reserved = reserved()});
 }
 
 absl::Status CheckHope(const Load& load, uint32_t host, absl::Time now) {
-  const Seat& seat = load.seats()[host];
+  const Rank& rank = load.ranks()[host];
   const absl::Duration wait = WaitOf(load.request());
-  if (!seat.vacant() || now - seat.vacant_since < wait) return absl::OkStatus();
+  if (!rank.missing() || now - rank.missing_since < wait) return absl::OkStatus();
   return absl::DeadlineExceededError(
-      absl::StrCat(seat.vacancy.message(), ", and no worker has replaced it within ",
-                   absl::FormatDuration(wait), seat.refusal.empty() ? "" : ": ", seat.refusal));
+      absl::StrCat(rank.why_missing.message(), ", and no worker has replaced it within ",
+                   absl::FormatDuration(wait), rank.refusal.empty() ? "" : ": ", rank.refusal));
 }
 
 }  // namespace
 
-void Vacancies::Fill(Load& load, const Fleet& fleet, absl::FunctionRef<PoolBytes()> reserved,
-                     absl::Time now) {
-  const Seats& seats = load.seats();
-  if (seats.CountVacant() == 0) return;
+void MissingRanks::Fill(Load& load, const Fleet& fleet, absl::FunctionRef<PoolBytes()> reserved,
+                        absl::Time now) {
+  const Ranks& ranks = load.ranks();
+  if (ranks.CountMissing() == 0) return;
   std::erase_if(refused_, [&](const auto& entry) { return now >= entry.second; });
   // A worker that was evicted counts again once it has dropped its part.
   const auto is_free = [&](const Member* member) {
     return member->connected() && !member->state.draining() &&
-           member->PartOf(load.record().id()) == nullptr && !refused_.contains(member->state.id());
+           member->LoadTaskOf(load.record().id()) == nullptr &&
+           !refused_.contains(member->state.id());
   };
   std::map<Profile, std::vector<const Member*>> spares;  // The first in order is last.
   if (load.request().workers().empty()) {
     const std::vector<const Member*> members = InOrder(fleet);
     for (const Member* member : std::views::reverse(members)) {
-      if (!is_free(member) || seats.HostOf(member->state.id()).has_value()) continue;
+      if (!is_free(member) || ranks.HostOf(member->state.id()).has_value()) continue;
       spares[ProfileOf(member->state)].push_back(member);
     }
   }
 
   int tries = 0;
-  for (uint32_t host = 0; host < seats.size() && load.reseating(); ++host) {
-    const Seat& seat = seats[host];
-    if (!seat.vacant()) continue;
-    if (seat.predecessors >= kMostReplacements) {
+  for (uint32_t host = 0; host < ranks.size() && load.can_replace_ranks(); ++host) {
+    const Rank& rank = ranks[host];
+    if (!rank.missing()) continue;
+    if (rank.predecessors >= kMostReplacements) {
       return load.Release(
-          absl::AbortedError(absl::StrCat(seats.LabelOf(host), ": ", seat.vacancy.message(),
+          absl::AbortedError(absl::StrCat(ranks.LabelOf(host), ": ", rank.why_missing.message(),
                                           ", after ", kMostReplacements, " replacements")),
           now);
     }
-    const Member* candidate = fleet.Find(seat.worker);
+    const Member* candidate = fleet.Find(rank.worker);
     if (!is_free(candidate)) {
       const internal::LoadRecord::Host& shape = load.record().hosts(static_cast<int>(host));
-      std::vector<const Member*>& alike = spares[{seat.host_index, shape.cuda(), shape.devices()}];
+      std::vector<const Member*>& alike = spares[{rank.host_index, shape.cuda(), shape.devices()}];
       candidate = alike.empty() ? nullptr : alike.back();
       if (candidate != nullptr) alike.pop_back();
     }
@@ -103,14 +104,14 @@ void Vacancies::Fill(Load& load, const Fleet& fleet, absl::FunctionRef<PoolBytes
       if (++tries > kMostTriesAtOnce) return;
       const absl::Status verdict = CheckCandidate(load, host, candidate->state, fleet, reserved);
       if (verdict.ok()) {
-        load.Reseat(host, candidate->state.id(), now);
+        load.ReplaceRank(host, candidate->state.id(), now);
       } else {
         refused_[candidate->state.id()] = now + kRetryInterval;
         load.NoteRefusal(host, std::string(verdict.message()));
       }
     }
     if (const absl::Status hope = CheckHope(load, host, now); !hope.ok()) {
-      load.Release(Annotate(hope, seats.LabelOf(host)), now);
+      load.Release(Annotate(hope, ranks.LabelOf(host)), now);
     }
   }
 }

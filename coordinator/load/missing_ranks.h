@@ -12,7 +12,7 @@
 
 namespace weightlift {
 
-class Vacancies {
+class MissingRanks {
  public:
   // Seats whoever qualifies, or ends the load if a seat has been vacant for too long or too often.
   // `reserved` gives what all loads have yet to allocate.

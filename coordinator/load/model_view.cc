@@ -14,15 +14,17 @@ namespace {
 std::string Defect(const Load& load, const Fleet& fleet, const std::string& worker) {
   const Member* member = fleet.FindConnected(worker);
   if (member == nullptr) return "is not connected";
-  const internal::Part* part = member->PartOf(load.record().id());
-  if (part == nullptr || part->phase() > internal::Part::COMMITTED) return "has lost its part";
-  if (!part->reload_error().empty()) {
-    return "could not load its part afresh: " + Printable(part->reload_error());
+  const internal::LoadTaskState* load_task = member->LoadTaskOf(load.record().id());
+  if (load_task == nullptr || load_task->phase() > internal::LoadTaskState::COMMITTED)
+    return "has lost its part";
+  if (!load_task->reload_error().empty()) {
+    return "could not load its part afresh: " + Printable(load_task->reload_error());
   }
-  return part->phase() == internal::Part::COMMITTED ? "" : "has stalled before its commit";
+  return load_task->phase() == internal::LoadTaskState::COMMITTED ? ""
+                                                                  : "has stalled before its commit";
 }
 
-// What the host's Part.done_bytes counts towards.
+// What the host's LoadTaskState.done_bytes counts towards.
 uint64_t BytesToDo(const v1::Report& report, const v1::HostReport& host) {
   if (report.strategy() != "exchange") return host.storage_bytes();
   uint64_t bytes = 0;
@@ -87,20 +89,20 @@ v1::Model ViewOf(const LoadEntry& entry, const Fleet& fleet) {
   for (const std::string& worker : load.record().workers()) {
     v1::Model::Host& host = *model.add_hosts();
     host.set_worker_id(worker);
-    const internal::Part* part = fleet.PartOn(worker, entry.id());
-    if (part == nullptr) continue;
-    host.set_bytes(std::reduce(part->device_bytes().begin(), part->device_bytes().end()));
-    host.set_clients(part->clients());
-    host.set_dirty(part->dirty());
-    model.set_done_bytes(model.done_bytes() + part->done_bytes());
+    const internal::LoadTaskState* load_task = fleet.LoadTaskOn(worker, entry.id());
+    if (load_task == nullptr) continue;
+    host.set_bytes(std::reduce(load_task->device_bytes().begin(), load_task->device_bytes().end()));
+    host.set_clients(load_task->clients());
+    host.set_dirty(load_task->dirty());
+    model.set_done_bytes(model.done_bytes() + load_task->done_bytes());
   }
   if (model.state() == v1::Model::READY) model.set_total_bytes(model.done_bytes());
   if (model.state() == v1::Model::INCOMPLETE) model.set_detail(DescribeDefects(load, fleet));
   if (model.state() == v1::Model::WAITING && !entry.missing.empty()) {
     model.set_detail(absl::StrCat("waiting for ", entry.missing));
   }
-  if (load.reseating() && load.seats().CountVacant() > 0) {
-    model.set_detail(absl::StrCat("waiting for ", load.seats().DescribeVacancies()));
+  if (load.can_replace_ranks() && load.ranks().CountMissing() > 0) {
+    model.set_detail(absl::StrCat("waiting for ", load.ranks().DescribeMissingRanks()));
   }
   return model;
 }

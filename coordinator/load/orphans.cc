@@ -8,56 +8,60 @@
 namespace weightlift {
 
 using internal::Command;
-using internal::Part;
+using internal::LoadTaskState;
 
-void Strays::AskAboutParts(absl::Time now) {
+void Orphans::AskAboutLoadTasks(absl::Time now) {
   std::erase_if(asked_, [&](const auto& asked) { return now - asked.second > timeouts_.retry; });
   for (const auto& [id, member] : fleet_.members()) {
     if (!member.connected()) continue;
-    for (const Part& part : member.state.parts()) {
-      if (const LoadEntry* entry = registry_.Find(part.load()); entry != nullptr) {
-        if (!entry->doubtful || !WasCommitted(part)) continue;
-        if (entry->abandoned() && !entry->unloaded && part.phase() == Part::COMMITTED) {
+    for (const LoadTaskState& load_task : member.state.load_tasks()) {
+      if (const LoadEntry* entry = registry_.Find(load_task.load()); entry != nullptr) {
+        if (!entry->doubtful || !WasCommitted(load_task)) continue;
+        if (entry->abandoned() && !entry->unloaded &&
+            load_task.phase() == LoadTaskState::COMMITTED) {
           // It was given up on the word of workers that had been replaced.
-          registry_.Remove(part.load());
+          registry_.Remove(load_task.load());
         } else if (entry->load.phase() != Load::Phase::kRecovering) {
           continue;
         }
       }
-      if (!asked_.emplace(std::pair(part.load(), WasCommitted(part)), now).second) continue;
+      if (!asked_.emplace(std::pair(load_task.load(), WasCommitted(load_task)), now).second)
+        continue;
       auto describe = std::make_shared<Command>();
-      describe->set_load(part.load());
+      describe->set_load(load_task.load());
       describe->mutable_describe();
       fleet_.Send(id, std::move(describe));
     }
   }
 }
 
-void Strays::Drop(absl::Time now) {
+void Orphans::Drop(absl::Time now) {
   std::erase_if(dropped_, [&](const auto& sent) { return now - sent.second > timeouts_.retry; });
   for (const auto& [id, member] : fleet_.members()) {
     if (!member.connected()) continue;
-    for (const Part& part : member.state.parts()) {
-      const LoadEntry* entry = registry_.Find(part.load());
+    for (const LoadTaskState& load_task : member.state.load_tasks()) {
+      const LoadEntry* entry = registry_.Find(load_task.load());
       if (entry != nullptr && entry->load.phase() != Load::Phase::kRecovering &&
-          part.phase() < Part::DROPPING && !entry->load.seats().HostOf(id).has_value()) {
-        SendDrop(id, part.load(), /*for_loan=*/false, now);
+          load_task.phase() < LoadTaskState::DROPPING &&
+          !entry->load.ranks().HostOf(id).has_value()) {
+        SendDrop(id, load_task.load(), /*for_peer_transfer=*/false, now);
       }
     }
-    for (const internal::Loan& loan : member.state.loans()) {
-      const LoadEntry* entry = registry_.Find(loan.load());
+    for (const internal::PeerTransferState& peer_transfer : member.state.peer_transfers()) {
+      const LoadEntry* entry = registry_.Find(peer_transfer.load());
       if (entry == nullptr || !entry->load.exchanging()) {
-        SendDrop(id, loan.load(), /*for_loan=*/true, now);
+        SendDrop(id, peer_transfer.load(), /*for_peer_transfer=*/true, now);
       }
     }
   }
 }
 
-void Strays::SendDrop(const std::string& worker, uint64_t load, bool for_loan, absl::Time now) {
-  if (!dropped_.emplace(std::tuple(worker, load, for_loan), now).second) return;
+void Orphans::SendDrop(const std::string& worker, uint64_t load, bool for_peer_transfer,
+                       absl::Time now) {
+  if (!dropped_.emplace(std::tuple(worker, load, for_peer_transfer), now).second) return;
   auto drop = std::make_shared<Command>();
   drop->set_load(load);
-  drop->set_for_loan(for_loan);
+  drop->set_for_peer_transfer(for_peer_transfer);
   drop->mutable_drop();
   fleet_.Send(worker, std::move(drop));
 }

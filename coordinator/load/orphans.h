@@ -12,20 +12,20 @@
 
 namespace weightlift {
 
-class Strays {
+class Orphans {
  public:
   // All outlive this.
-  Strays(Registry& registry, Fleet& fleet, const Timeouts& timeouts)
+  Orphans(Registry& registry, Fleet& fleet, const Timeouts& timeouts)
       : registry_(registry), fleet_(fleet), timeouts_(timeouts) {}
 
   // Asks for the records of loads that are unknown or doubtful. Call it before the loads advance.
-  void AskAboutParts(absl::Time now);
+  void AskAboutLoadTasks(absl::Time now);
 
   // Drops the parts of workers that have lost their seats, and loans that are of no more use.
   void Drop(absl::Time now);
 
  private:
-  void SendDrop(const std::string& worker, uint64_t load, bool for_loan, absl::Time now);
+  void SendDrop(const std::string& worker, uint64_t load, bool for_peer_transfer, absl::Time now);
 
   Registry& registry_;
   Fleet& fleet_;

@@ -2,10 +2,11 @@
 
 namespace weightlift {
 
-using internal::Part;
+using internal::LoadTaskState;
 
-bool WasCommitted(const Part& part) {
-  return part.phase() == Part::COMMITTED || part.phase() == Part::RETIRED;
+bool WasCommitted(const LoadTaskState& load_task) {
+  return load_task.phase() == LoadTaskState::COMMITTED ||
+         load_task.phase() == LoadTaskState::RETIRED;
 }
 
 void Recover(LoadEntry& entry, const Fleet& fleet, const Timeouts& timeouts, absl::Time now) {
@@ -14,8 +15,8 @@ void Recover(LoadEntry& entry, const Fleet& fleet, const Timeouts& timeouts, abs
     if (now - load.phase_since() < timeouts.late) return;
     // Its record has been asked for.
     for (const auto& [id, member] : fleet.members()) {
-      const Part* part = member.connected() ? member.PartOf(entry.id()) : nullptr;
-      if (part != nullptr && WasCommitted(*part)) return;
+      const LoadTaskState* load_task = member.connected() ? member.LoadTaskOf(entry.id()) : nullptr;
+      if (load_task != nullptr && WasCommitted(*load_task)) return;
     }
   }
   bool unheard = false;
@@ -24,11 +25,12 @@ void Recover(LoadEntry& entry, const Fleet& fleet, const Timeouts& timeouts, abs
   bool dropped = false;
   for (const std::string& worker : load.record().workers()) {
     unheard = unheard || fleet.FindConnected(worker) == nullptr;
-    const Part* part = fleet.PartOn(worker, load.record().id());
-    if (part == nullptr) continue;
-    unstaged = unstaged || part->phase() < Part::STAGED || part->phase() == Part::FAILED;
-    committed = committed || WasCommitted(*part);
-    dropped = dropped || part->phase() >= Part::DROPPING;
+    const LoadTaskState* load_task = fleet.LoadTaskOn(worker, load.record().id());
+    if (load_task == nullptr) continue;
+    unstaged = unstaged || load_task->phase() < LoadTaskState::STAGED ||
+               load_task->phase() == LoadTaskState::FAILED;
+    committed = committed || WasCommitted(*load_task);
+    dropped = dropped || load_task->phase() >= LoadTaskState::DROPPING;
   }
   if (committed) return dropped ? load.Release(absl::OkStatus(), now) : load.Commit(now);
   // A host that is still away may be the one that had committed.

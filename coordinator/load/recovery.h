@@ -12,7 +12,7 @@
 namespace weightlift {
 
 // Only a part that was committed can have had programs attached, and so be retired.
-bool WasCommitted(const internal::Part& part);
+bool WasCommitted(const internal::LoadTaskState& load_task);
 
 // Moves a load in kRecovering on, once its hosts' states tell how far it had come. A commit or a
 // drop that any host has seen is finished on all. A load that none had committed is dropped, since

@@ -14,7 +14,7 @@ constexpr size_t kRememberedLoads = 64;
 bool MayBeHeld(const Load& load, const Fleet& fleet) {
   return std::ranges::any_of(load.record().workers(), [&](const std::string& worker) {
     const Member* member = fleet.Find(worker);
-    return member != nullptr && member->PartOf(load.record().id()) != nullptr;
+    return member != nullptr && member->LoadTaskOf(load.record().id()) != nullptr;
   });
 }
 
@@ -60,7 +60,7 @@ void Registry::Prune(const Fleet& fleet) {
 
 bool IsHeld(const Load& load, const Fleet& fleet) {
   return std::ranges::any_of(load.record().workers(), [&](const std::string& worker) {
-    return fleet.PartOn(worker, load.record().id()) != nullptr;
+    return fleet.LoadTaskOn(worker, load.record().id()) != nullptr;
   });
 }
 

@@ -23,7 +23,7 @@ struct LoadEntry {
   bool recovered = false;
   // Recovered from a record whose workers may since have been replaced: see recovery.h.
   bool doubtful = false;
-  Vacancies vacancies;
+  MissingRanks missing_ranks;
   // While it waits: the hosts that are missing.
   std::string missing;
   // It has been ready at some time.

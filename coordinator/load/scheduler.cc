@@ -30,8 +30,8 @@ absl::Status CheckMayDisplace(const LoadEntry& entry, const LoadEntry& holder) {
 }  // namespace
 
 void Scheduler::Decide(LoadEntry& entry, absl::Time now) const {
-  if (entry.load.reseating()) {
-    entry.vacancies.Fill(entry.load, fleet_, [this] { return Reserved(); }, now);
+  if (entry.load.can_replace_ranks()) {
+    entry.missing_ranks.Fill(entry.load, fleet_, [this] { return Reserved(); }, now);
   }
   switch (entry.load.phase()) {
     case Phase::kWaiting:
@@ -72,15 +72,16 @@ void Scheduler::Start(LoadEntry& entry, absl::Time now) const {
 
   // After a restart, what the hosts already hold must be known and settled first: it may be this
   // very request. A default name may be taken on any worker.
-  const auto has_unknown_part = [&](const std::string& worker) {
+  const auto has_unknown_load = [&](const std::string& worker) {
     const Member* member = fleet_.FindConnected(worker);
-    return member != nullptr && std::ranges::any_of(member->state.parts(), [&](const auto& part) {
-             return registry_.Find(part.load()) == nullptr;
+    return member != nullptr &&
+           std::ranges::any_of(member->state.load_tasks(), [&](const auto& load_task) {
+             return registry_.Find(load_task.load()) == nullptr;
            });
   };
   if (request.name_is_default()
-          ? std::ranges::any_of(std::views::keys(fleet_.members()), has_unknown_part)
-          : std::ranges::any_of(choice.workers, has_unknown_part)) {
+          ? std::ranges::any_of(std::views::keys(fleet_.members()), has_unknown_load)
+          : std::ranges::any_of(choice.workers, has_unknown_load)) {
     return;
   }
   uint64_t order = absl::ToUnixMicros(now);
@@ -147,8 +148,8 @@ Ledger Scheduler::LedgerFor(const LoadEntry& entry) const {
   Ledger ledger{.reserved = Reserved(&entry)};
   for (const std::shared_ptr<LoadEntry>& old : Replaced(entry)) {
     for (const std::string& worker : old->load.record().workers()) {
-      const internal::Part* part = fleet_.PartOn(worker, old->id());
-      if (part != nullptr) AddHeld(fleet_.Find(worker)->state, *part, ledger.replaced);
+      const internal::LoadTaskState* load_task = fleet_.LoadTaskOn(worker, old->id());
+      if (load_task != nullptr) AddHeld(fleet_.Find(worker)->state, *load_task, ledger.replaced);
     }
   }
   return ledger;
@@ -162,8 +163,8 @@ void Scheduler::Refuse(Load& load, absl::Status verdict, absl::Time now) const {
         const Phase phase = other->load.phase();
         return phase == Phase::kStaging || phase == Phase::kReleasing;
       });
-  const absl::Duration patience = in_flux ? timeouts_.release : timeouts_.news;
-  if (now - load.phase_since() >= patience) load.Release(std::move(verdict), now);
+  const absl::Duration timeout = in_flux ? timeouts_.release : timeouts_.news;
+  if (now - load.phase_since() >= timeout) load.Release(std::move(verdict), now);
 }
 
 void Scheduler::Stage(LoadEntry& entry, absl::Time now) const {
@@ -177,8 +178,8 @@ void Scheduler::Stage(LoadEntry& entry, absl::Time now) const {
     for (const std::shared_ptr<LoadEntry>& old : registry_.Named(entry.name())) {
       if (old.get() == &entry) continue;
       for (const std::string& worker : old->load.record().workers()) {
-        const internal::Part* part = fleet_.PartOn(worker, old->id());
-        if (part != nullptr && part->phase() != internal::Part::RETIRED) return;
+        const internal::LoadTaskState* load_task = fleet_.LoadTaskOn(worker, old->id());
+        if (load_task != nullptr && load_task->phase() != internal::LoadTaskState::RETIRED) return;
       }
     }
   }
@@ -214,12 +215,12 @@ LoadEntries Scheduler::Replaced(const LoadEntry& entry) const {
 absl::Status Scheduler::CheckUnattached(const LoadEntries& replaced) const {
   for (const std::shared_ptr<LoadEntry>& old : replaced) {
     for (const std::string& worker : old->load.record().workers()) {
-      const internal::Part* part = fleet_.PartOn(worker, old->id());
-      if (part == nullptr || part->clients() == 0) continue;
+      const internal::LoadTaskState* load_task = fleet_.LoadTaskOn(worker, old->id());
+      if (load_task == nullptr || load_task->clients() == 0) continue;
       return absl::FailedPreconditionError(absl::StrCat(
           "cannot replace version ", old->load.record().version(), " of ", Quote(old->name()),
-          ": it is attached by ", Count(part->clients(), "program"), " on ", fleet_.LabelOf(worker),
-          "; end them, or load without --replace"));
+          ": it is attached by ", Count(load_task->clients(), "program"), " on ",
+          fleet_.LabelOf(worker), "; end them, or load without --replace"));
     }
   }
   return absl::OkStatus();

@@ -32,21 +32,22 @@ void Tracer::WatchClocks() {
 
 bool Tracer::Gather(std::span<const Source> sources, absl::Time now) {
   // Time for one repeat of the command, and for the answer to that.
-  const absl::Duration patience = timeouts_.retry + timeouts_.silence;
+  const absl::Duration timeout = timeouts_.retry + timeouts_.silence;
   bool done = true;
   for (const Source& source : sources) {
     const Member* member = fleet_.FindConnected(source.worker);
-    if (member == nullptr || (source.lender && member->LoanTo(load_) == nullptr)) continue;
-    const Key key(member->state.incarnation(), source.lender);
+    if (member == nullptr || (source.source_peer && member->PeerTransferTo(load_) == nullptr))
+      continue;
+    const Key key(member->state.incarnation(), source.source_peer);
     Question& question = questions_.try_emplace(key, Question{.first_asked = now}).first->second;
     if (question.answer != nullptr) continue;
-    if (now - std::max(question.first_asked, last_answer_) > patience) continue;
+    if (now - std::max(question.first_asked, last_answer_) > timeout) continue;
     done = false;
     if (now < question.again) continue;
     question.again = now + timeouts_.retry;
     auto command = std::make_shared<internal::Command>();
     command->set_load(load_);
-    command->set_for_loan(source.lender);
+    command->set_for_peer_transfer(source.source_peer);
     command->mutable_trace();
     fleet_.Send(source.worker, std::move(command));
   }
@@ -57,7 +58,7 @@ void Tracer::Receive(const std::string& worker, const internal::WorkerMessage::T
                      absl::Time now) {
   const Member* member = fleet_.Find(worker);
   if (member == nullptr) return;
-  const auto question = questions_.find({member->state.incarnation(), traced.of_loan()});
+  const auto question = questions_.find({member->state.incarnation(), traced.of_peer_transfer()});
   if (question == questions_.end() || question->second.answer != nullptr) return;
   question->second.answer = std::make_shared<v1::Timeline>(traced.timeline());
   last_answer_ = now;
@@ -66,13 +67,14 @@ void Tracer::Receive(const std::string& worker, const internal::WorkerMessage::T
 std::string Tracer::Close(std::span<const Source> sources) {
   std::vector<std::string> missing;
   for (size_t i = 0; i < sources.size(); ++i) {
-    const auto& [worker, lender] = sources[i];
+    const auto& [worker, source_peer] = sources[i];
     const std::string label = fleet_.LabelOf(worker);
-    const std::string name = absl::StrCat(lender ? "lender" : absl::StrCat("host ", i),
+    const std::string name = absl::StrCat(source_peer ? "lender" : absl::StrCat("host ", i),
                                           label.empty() ? "" : absl::StrCat(" (", label, ")"));
     const Member* member = fleet_.Find(worker);
     const uint64_t incarnation = member == nullptr ? 0 : member->state.incarnation();
-    std::shared_ptr<v1::Timeline> timeline = std::move(questions_[{incarnation, lender}].answer);
+    std::shared_ptr<v1::Timeline> timeline =
+        std::move(questions_[{incarnation, source_peer}].answer);
     if (timeline == nullptr) {
       missing.push_back(name);
       continue;

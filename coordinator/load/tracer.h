@@ -23,7 +23,7 @@ class Tracer {
   // A host of the load, or a lender.
   struct Source {
     std::string worker;
-    bool lender = false;
+    bool source_peer = false;
   };
 
   // The fleet and the timeouts outlive it. All times in the trace count from `now`.

@@ -22,34 +22,36 @@ void AddPlanned(const internal::WorkerState& worker, const v1::HostReport& host,
   }
 }
 
-void AddHeld(const internal::WorkerState& worker, const internal::Part& part, PoolBytes& bytes) {
-  for (int i = 0; i < std::min(worker.devices_size(), part.device_bytes_size()); ++i) {
-    for (const std::string& key : worker.devices(i).pools()) bytes[key] += part.device_bytes(i);
+void AddHeld(const internal::WorkerState& worker, const internal::LoadTaskState& load_task,
+             PoolBytes& bytes) {
+  for (int i = 0; i < std::min(worker.devices_size(), load_task.device_bytes_size()); ++i) {
+    for (const std::string& key : worker.devices(i).pools())
+      bytes[key] += load_task.device_bytes(i);
   }
 }
 
 PoolBytes Available(const Fleet& fleet, const Ledger& ledger) {
-  struct Supply {
+  struct PoolState {
     uint64_t arrival = 0;
     uint64_t free = 0;
     uint64_t promised = 0;
   };
-  std::map<std::string, Supply> supplies;
+  std::map<std::string, PoolState> pool_states;
   for (const auto& [id, member] : fleet.members()) {
     if (!member.connected()) continue;
     for (const internal::Pool& pool : member.state.pools()) {
-      Supply& supply = supplies[pool.key()];
-      supply.promised += pool.promised_bytes();
+      PoolState& pool_state = pool_states[pool.key()];
+      pool_state.promised += pool.promised_bytes();
       // Of the workers that share a pool, the one heard last knows best what is free.
-      if (member.arrival < supply.arrival) continue;
-      supply.arrival = member.arrival;
-      supply.free = pool.free_bytes();
+      if (member.arrival < pool_state.arrival) continue;
+      pool_state.arrival = member.arrival;
+      pool_state.free = pool.free_bytes();
     }
   }
   PoolBytes available;
-  for (const auto& [key, supply] : supplies) {
-    const uint64_t there = supply.free + BytesIn(ledger.replaced, key);
-    available[key] = there - std::min(there, supply.promised + BytesIn(ledger.reserved, key));
+  for (const auto& [key, pool_state] : pool_states) {
+    const uint64_t there = pool_state.free + BytesIn(ledger.replaced, key);
+    available[key] = there - std::min(there, pool_state.promised + BytesIn(ledger.reserved, key));
   }
   return available;
 }

@@ -21,7 +21,8 @@ uint64_t BytesIn(const PoolBytes& bytes, const std::string& key);
 void AddPlanned(const internal::WorkerState& worker, const v1::HostReport& host, PoolBytes& bytes);
 
 // Adds what a part holds.
-void AddHeld(const internal::WorkerState& worker, const internal::Part& part, PoolBytes& bytes);
+void AddHeld(const internal::WorkerState& worker, const internal::LoadTaskState& load_task,
+             PoolBytes& bytes);
 
 struct Ledger {
   // Admitted for other loads, and not yet allocated.

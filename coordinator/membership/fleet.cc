@@ -7,16 +7,16 @@
 
 namespace weightlift {
 
-const internal::Part* Member::PartOf(uint64_t load) const {
-  for (const internal::Part& part : state.parts()) {
-    if (part.load() == load) return &part;
+const internal::LoadTaskState* Member::LoadTaskOf(uint64_t load) const {
+  for (const internal::LoadTaskState& load_task : state.load_tasks()) {
+    if (load_task.load() == load) return &load_task;
   }
   return nullptr;
 }
 
-const internal::Loan* Member::LoanTo(uint64_t load) const {
-  for (const internal::Loan& loan : state.loans()) {
-    if (loan.load() == load) return &loan;
+const internal::PeerTransferState* Member::PeerTransferTo(uint64_t load) const {
+  for (const internal::PeerTransferState& peer_transfer : state.peer_transfers()) {
+    if (peer_transfer.load() == load) return &peer_transfer;
   }
   return nullptr;
 }
@@ -49,9 +49,9 @@ const Member* Fleet::FindConnected(const std::string& id) const {
   return member != nullptr && member->connected() ? member : nullptr;
 }
 
-const internal::Part* Fleet::PartOn(const std::string& id, uint64_t load) const {
+const internal::LoadTaskState* Fleet::LoadTaskOn(const std::string& id, uint64_t load) const {
   const Member* member = FindConnected(id);
-  return member == nullptr ? nullptr : member->PartOf(load);
+  return member == nullptr ? nullptr : member->LoadTaskOf(load);
 }
 
 std::string Fleet::LabelOf(const std::string& id) const {

@@ -26,8 +26,8 @@ struct Member {
   bool connected() const { return !lost.has_value(); }
   absl::Duration LostFor(absl::Time now) const { return now - lost.value_or(now); }
   // Null if it has none of that load.
-  const internal::Part* PartOf(uint64_t load) const;
-  const internal::Loan* LoanTo(uint64_t load) const;
+  const internal::LoadTaskState* LoadTaskOf(uint64_t load) const;
+  const internal::PeerTransferState* PeerTransferTo(uint64_t load) const;
 };
 
 struct Outgoing {
@@ -52,7 +52,7 @@ class Fleet {
   // Null too if it is not connected.
   const Member* FindConnected(const std::string& id) const;
   // Null unless the worker is connected and has one.
-  const internal::Part* PartOn(const std::string& id, uint64_t load) const;
+  const internal::LoadTaskState* LoadTaskOn(const std::string& id, uint64_t load) const;
   // For messages.
   std::string LabelOf(const std::string& id) const;
 

@@ -9,78 +9,81 @@
 
 namespace weightlift {
 
-using internal::Part;
+using internal::LoadTaskState;
 
-void Seats::Give(uint32_t host, const std::string& worker, absl::Time now) {
-  Seat seat{.worker = worker, .progressed = now};
+void Ranks::Give(uint32_t host, const std::string& worker, absl::Time now) {
+  Rank rank{.worker = worker, .progressed = now};
   if (const Member* member = fleet_->Find(worker); member != nullptr) {
-    seat.incarnation = member->state.incarnation();
-    if (member->state.has_host_index()) seat.host_index = member->state.host_index();
+    rank.incarnation = member->state.incarnation();
+    if (member->state.has_host_index()) rank.host_index = member->state.host_index();
   }
   if (host == size()) {
-    seats_.emplace_back();
+    ranks_.emplace_back();
   } else {
-    seat.predecessors = seats_[host].predecessors + 1;
-    hosts_.erase(seats_[host].worker);
+    rank.predecessors = ranks_[host].predecessors + 1;
+    hosts_.erase(ranks_[host].worker);
   }
   hosts_[worker] = host;
-  seats_[host] = std::move(seat);
+  ranks_[host] = std::move(rank);
 }
 
-absl::Status Seats::Watch(uint32_t host, absl::Duration reconnect, absl::Time now) {
-  Seat& seat = seats_[host];
-  const Member& member = *fleet_->Find(seat.worker);
-  const bool restarted = member.state.incarnation() != seat.incarnation;
-  if (const Part* part = member.PartOf(load_); part != nullptr && !restarted) {
-    WL_RETURN_IF_ERROR(FromError(part->error()));
-    if (part->phase() >= Part::FAILED) return absl::AbortedError("it gave up its part");
-    if (part->phase() != seat.phase || part->steps() != seat.steps) seat.progressed = now;
-    seat.phase = part->phase();
-    seat.steps = part->steps();
+absl::Status Ranks::Watch(uint32_t host, absl::Duration reconnect, absl::Time now) {
+  Rank& rank = ranks_[host];
+  const Member& member = *fleet_->Find(rank.worker);
+  const bool restarted = member.state.incarnation() != rank.incarnation;
+  if (const LoadTaskState* load_task = member.LoadTaskOf(load_);
+      load_task != nullptr && !restarted) {
+    WL_RETURN_IF_ERROR(FromError(load_task->error()));
+    if (load_task->phase() >= LoadTaskState::FAILED)
+      return absl::AbortedError("it gave up its part");
+    if (load_task->phase() != rank.phase || load_task->steps() != rank.steps) rank.progressed = now;
+    rank.phase = load_task->phase();
+    rank.steps = load_task->steps();
   }
   if (restarted || member.LostFor(now) > reconnect) {
-    if (!seat.vacant()) seat.vacant_since = now;
-    seat.vacancy = absl::AbortedError(restarted ? "it restarted during the load"
-                                                : "its connection was lost during the load");
-  } else if (seat.vacant() && member.connected()) {
-    seat.vacancy = absl::OkStatus();
-    seat.refusal.clear();
-    seat.progressed = now;
+    if (!rank.missing()) rank.missing_since = now;
+    rank.why_missing = absl::AbortedError(restarted ? "it restarted during the load"
+                                                    : "its connection was lost during the load");
+  } else if (rank.missing() && member.connected()) {
+    rank.why_missing = absl::OkStatus();
+    rank.refusal.clear();
+    rank.progressed = now;
   }
   return absl::OkStatus();
 }
 
-uint32_t Seats::CountVacant() const { return std::ranges::count_if(seats_, &Seat::vacant); }
+uint32_t Ranks::CountMissing() const { return std::ranges::count_if(ranks_, &Rank::missing); }
 
-std::string Seats::DescribeVacancies() const {
-  std::vector<std::string> vacancies;
-  for (const Seat& seat : seats_) {
-    if (!seat.vacant()) continue;
-    vacancies.push_back(absl::StrCat(fleet_->LabelOf(seat.worker), " (", seat.vacancy.message(),
-                                     seat.refusal.empty() ? "" : "; ", seat.refusal, ")"));
+std::string Ranks::DescribeMissingRanks() const {
+  std::vector<std::string> missing_ranks;
+  for (const Rank& rank : ranks_) {
+    if (!rank.missing()) continue;
+    missing_ranks.push_back(absl::StrCat(fleet_->LabelOf(rank.worker), " (",
+                                         rank.why_missing.message(),
+                                         rank.refusal.empty() ? "" : "; ", rank.refusal, ")"));
   }
-  return vacancies.empty() ? "" : absl::StrCat("a replacement for ", ListSome(vacancies));
+  return missing_ranks.empty() ? "" : absl::StrCat("a replacement for ", ListSome(missing_ranks));
 }
 
-std::optional<uint32_t> Seats::HostOf(const std::string& worker) const {
+std::optional<uint32_t> Ranks::HostOf(const std::string& worker) const {
   const auto found = hosts_.find(worker);
   return found == hosts_.end() ? std::nullopt : std::optional(found->second);
 }
 
-const Member* Seats::Occupant(uint32_t host) const {
-  const Member* member = fleet_->FindConnected(seats_[host].worker);
-  return member != nullptr && member->state.incarnation() == seats_[host].incarnation ? member
+const Member* Ranks::WorkerOf(uint32_t host) const {
+  const Member* member = fleet_->FindConnected(ranks_[host].worker);
+  return member != nullptr && member->state.incarnation() == ranks_[host].incarnation ? member
                                                                                       : nullptr;
 }
 
-const Part* Seats::PartOf(uint32_t host) const {
-  const Member* member = fleet_->Find(seats_[host].worker);
-  return member == nullptr ? nullptr : member->PartOf(load_);
+const LoadTaskState* Ranks::LoadTaskOf(uint32_t host) const {
+  const Member* member = fleet_->Find(ranks_[host].worker);
+  return member == nullptr ? nullptr : member->LoadTaskOf(load_);
 }
 
-Part::Phase Seats::PhaseOf(uint32_t host) const {
-  const Part* part = PartOf(host);
-  return part == nullptr ? Part::PHASE_UNSPECIFIED : part->phase();
+LoadTaskState::Phase Ranks::PhaseOf(uint32_t host) const {
+  const LoadTaskState* load_task = LoadTaskOf(host);
+  return load_task == nullptr ? LoadTaskState::PHASE_UNSPECIFIED : load_task->phase();
 }
 
 }  // namespace weightlift

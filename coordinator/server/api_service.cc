@@ -18,7 +18,8 @@ using Ticket = Coordinator::Ticket;
 
 class ApiService final : public v1::Coordinator::Service {
  public:
-  ApiService(Hub& hub, const ListeningPort& port) : hub_(hub), port_(port) {}
+  ApiService(CoordinatorRuntime& runtime, const ListeningPort& port)
+      : runtime_(runtime), port_(port) {}
 
   grpc::Status Plan(ServerContext* call, const v1::PlanRequest* request,
                     v1::Report* report) override {
@@ -53,7 +54,7 @@ class ApiService final : public v1::Coordinator::Service {
   grpc::Status List(ServerContext* call, const v1::ListRequest* /*request*/,
                     v1::ListResponse* list) override {
     const absl::Status admitted = Admit(*call);
-    if (admitted.ok()) hub_.Look([&](const Coordinator& c) { *list = ListAll(c); });
+    if (admitted.ok()) runtime_.Look([&](const Coordinator& c) { *list = ListAll(c); });
     return ToGrpc(admitted);
   }
 
@@ -75,14 +76,15 @@ class ApiService final : public v1::Coordinator::Service {
 
   absl::Status Admit(ServerContext& call) const {
     WL_RETURN_IF_ERROR(port_.Authenticate(call));
-    hub_.AwaitReturningWorkers();
+    runtime_.AwaitReturningWorkers();
     return absl::OkStatus();
   }
 
   absl::StatusOr<Ticket> Begin(ServerContext& call, Action action) {
     WL_RETURN_IF_ERROR(Admit(call));
     absl::StatusOr<Ticket> ticket;
-    hub_.Act([&](Coordinator& coordinator, absl::Time now) { ticket = action(coordinator, now); });
+    runtime_.Act(
+        [&](Coordinator& coordinator, absl::Time now) { ticket = action(coordinator, now); });
     return ticket;
   }
 
@@ -90,27 +92,29 @@ class ApiService final : public v1::Coordinator::Service {
     absl::StatusOr<Ticket> ticket = Begin(call, action);
     if (!ticket.ok()) return ToGrpc(ticket.status());
     return ToGrpc(StreamLoad(
-        hub_, *std::move(ticket), [&] { return call.IsCancelled(); },
+        runtime_, *std::move(ticket), [&] { return call.IsCancelled(); },
         [&](const v1::LoadEvent& event) { return events.Write(event); }));
   }
 
   grpc::Status Conclude(ServerContext& call, v1::Model& model, Action action) {
     const absl::StatusOr<Ticket> ticket = Begin(call, action);
     if (!ticket.ok()) return ToGrpc(ticket.status());
-    absl::StatusOr<v1::Model> ended = AwaitEnd(hub_, *ticket, [&] { return call.IsCancelled(); });
+    absl::StatusOr<v1::Model> ended =
+        AwaitEnd(runtime_, *ticket, [&] { return call.IsCancelled(); });
     if (!ended.ok()) return ToGrpc(ended.status());
     model = *std::move(ended);
     return grpc::Status::OK;
   }
 
-  Hub& hub_;
+  CoordinatorRuntime& runtime_;
   const ListeningPort& port_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> NewApiService(Hub& hub, const ListeningPort& port) {
-  return std::make_unique<ApiService>(hub, port);
+std::unique_ptr<grpc::Service> NewApiService(CoordinatorRuntime& runtime,
+                                             const ListeningPort& port) {
+  return std::make_unique<ApiService>(runtime, port);
 }
 
 }  // namespace weightlift

@@ -26,16 +26,17 @@ constexpr absl::Duration kReturnTime = absl::Milliseconds(600);
 
 }  // namespace
 
-Hub::Hub(Timeouts timeouts, Log log, Monitor* monitor)
+CoordinatorRuntime::CoordinatorRuntime(Timeouts timeouts, Log log, Monitor* monitor)
     : log_(std::move(log)),
       monitor_(monitor),
       started_(SteadyNow()),
       coordinator_(timeouts, absl::ToUnixNanos(started_)),
-      census_(monitor == nullptr ? std::nullopt
-                                 : std::optional(CensusTaker(coordinator_, *monitor))),
+      snapshot_(monitor == nullptr ? std::nullopt
+                                   : std::optional(MetricsSampler(coordinator_, *monitor))),
       thread_([this](const std::stop_token& stop) { Run(stop); }) {}
 
-absl::StatusOr<std::shared_ptr<Hub::Link>> Hub::Connect(internal::WorkerMessage first) {
+absl::StatusOr<std::shared_ptr<CoordinatorRuntime::Link>> CoordinatorRuntime::Connect(
+    internal::WorkerMessage first) {
   const internal::WorkerState& state = first.state();
   WL_RETURN_IF_ERROR(CheckName("worker id", state.id()));
   if (state.devices().empty()) return absl::InvalidArgumentError("the worker has no devices");
@@ -61,18 +62,18 @@ absl::StatusOr<std::shared_ptr<Hub::Link>> Hub::Connect(internal::WorkerMessage 
   return link;
 }
 
-void Hub::Receive(const Link& link, internal::WorkerMessage message) {
+void CoordinatorRuntime::Receive(const Link& link, internal::WorkerMessage message) {
   const std::scoped_lock lock(mutex_);
   if (link.closed) return;
   coordinator_.Receive(link.worker, std::move(message), SteadyNow());
   NoteNews();
 }
 
-void Hub::NoteNews() {
+void CoordinatorRuntime::NoteNews() {
   if (!std::exchange(news_, true)) has_news_.notify_one();
 }
 
-std::shared_ptr<const std::string> Hub::NextCommand(Link& link) {
+std::shared_ptr<const std::string> CoordinatorRuntime::NextCommand(Link& link) {
   std::unique_lock lock(mutex_);
   link.changed.wait(lock, [&] { return link.closed || !link.commands.empty(); });
   if (link.closed) return nullptr;
@@ -81,7 +82,7 @@ std::shared_ptr<const std::string> Hub::NextCommand(Link& link) {
   return command;
 }
 
-void Hub::Close(Link& link) {
+void CoordinatorRuntime::Close(Link& link) {
   const std::scoped_lock lock(mutex_);
   if (link.closed) return;
   link.Close();
@@ -91,7 +92,7 @@ void Hub::Close(Link& link) {
   NoteNews();
 }
 
-void Hub::Evict(const std::string& worker) {
+void CoordinatorRuntime::Evict(const std::string& worker) {
   std::unique_lock lock(mutex_);
   const auto held = links_.find(worker);
   if (held == links_.end()) return;
@@ -100,31 +101,34 @@ void Hub::Evict(const std::string& worker) {
   Close(*link);
 }
 
-void Hub::CloseAll() {
+void CoordinatorRuntime::CloseAll() {
   const std::scoped_lock lock(mutex_);
   for (const auto& [worker, link] : std::exchange(links_, {})) link->Close();
 }
 
-void Hub::Look(absl::FunctionRef<void(const Coordinator&)> look) {
+void CoordinatorRuntime::Look(absl::FunctionRef<void(const Coordinator&)> look) {
   const std::scoped_lock lock(mutex_);
   look(coordinator_);
 }
 
-void Hub::Act(absl::FunctionRef<void(Coordinator&, absl::Time)> action) {
+void CoordinatorRuntime::Act(absl::FunctionRef<void(Coordinator&, absl::Time)> action) {
   const std::scoped_lock lock(mutex_);
   action(coordinator_, SteadyNow());
   Advance();
 }
 
-bool Hub::Await(absl::Duration timeout, absl::FunctionRef<bool(const Coordinator&)> look) {
+bool CoordinatorRuntime::Await(absl::Duration timeout,
+                               absl::FunctionRef<bool(const Coordinator&)> look) {
   std::unique_lock lock(mutex_);
   return advanced_.wait_for(lock, absl::ToChronoNanoseconds(timeout),
                             [&] { return look(coordinator_); });
 }
 
-void Hub::AwaitReturningWorkers() const { absl::SleepFor(started_ + kReturnTime - SteadyNow()); }
+void CoordinatorRuntime::AwaitReturningWorkers() const {
+  absl::SleepFor(started_ + kReturnTime - SteadyNow());
+}
 
-void Hub::Run(const std::stop_token& stop) {
+void CoordinatorRuntime::Run(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
   std::chrono::nanoseconds last_pass(0);
   while (!stop.stop_requested()) {
@@ -143,7 +147,7 @@ void Hub::Run(const std::stop_token& stop) {
   if (monitor_ != nullptr) monitor_->NoteTurn(MonitorRole::kCoordinator, absl::InfiniteFuture());
 }
 
-void Hub::Advance() {
+void CoordinatorRuntime::Advance() {
   news_ = false;
   std::map<const internal::Command*, std::shared_ptr<const std::string>> encodings;
   for (const Outgoing& out : coordinator_.Advance(SteadyNow())) {
@@ -159,17 +163,17 @@ void Hub::Advance() {
     commands.push_back({out.command, encoded});
     link->second->changed.notify_all();
   }
-  if (census_.has_value()) census_->Update(SteadyNow());
+  if (snapshot_.has_value()) snapshot_->Update(SteadyNow());
   LogChanges();
   advanced_.notify_all();
 }
 
-void Hub::LogOfWorker(std::string_view worker, std::string_view event) const {
+void CoordinatorRuntime::LogOfWorker(std::string_view worker, std::string_view event) const {
   const LogSubject subject({.worker = worker});
   log_(absl::StrCat("worker ", worker, " ", event));
 }
 
-void Hub::LogChanges() {
+void CoordinatorRuntime::LogChanges() {
   const Registry& registry = coordinator_.registry();
   std::erase_if(logged_,
                 [&](const auto& logged) { return registry.Find(logged.first) == nullptr; });

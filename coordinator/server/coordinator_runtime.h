@@ -19,7 +19,7 @@
 namespace weightlift {
 
 // A Coordinator for many threads: it adds the lock, the clock and a queue for each worker.
-class Hub {
+class CoordinatorRuntime {
  public:
   using Log = std::function<void(std::string_view)>;
 
@@ -44,7 +44,7 @@ class Hub {
   };
 
   // The monitor, if there is one, outlives the hub.
-  Hub(Timeouts timeouts, Log log, Monitor* monitor = nullptr);
+  CoordinatorRuntime(Timeouts timeouts, Log log, Monitor* monitor = nullptr);
 
   // Closes any earlier link of the same process. ALREADY_EXISTS if another process has its id.
   absl::StatusOr<std::shared_ptr<Link>> Connect(internal::WorkerMessage first);
@@ -83,7 +83,7 @@ class Hub {
   const absl::Time started_;
   std::mutex mutex_;
   Coordinator coordinator_;
-  std::optional<CensusTaker> census_;
+  std::optional<MetricsSampler> snapshot_;
   std::map<std::string, std::shared_ptr<Link>> links_;
   std::map<uint64_t, v1::Model::State> logged_;
   bool news_ = false;

@@ -17,7 +17,8 @@ class FleetService final : public internal::Fleet::Service {
  public:
   using Stream = grpc::ServerReaderWriter<internal::Frame, internal::Frame>;
 
-  FleetService(Hub& hub, const ListeningPort& port) : hub_(hub), port_(port) {}
+  FleetService(CoordinatorRuntime& runtime, const ListeningPort& port)
+      : runtime_(runtime), port_(port) {}
 
   grpc::Status Join(grpc::ServerContext* call, Stream* stream) override {
     return ToGrpc(Serve(*call, *stream));
@@ -30,7 +31,8 @@ class FleetService final : public internal::Fleet::Service {
     if (!ReadFramed(stream, message) || !message.has_state()) {
       return absl::InvalidArgumentError("a worker must begin with its state");
     }
-    WL_ASSIGN_OR_RETURN(const std::shared_ptr<Hub::Link> link, hub_.Connect(message));
+    WL_ASSIGN_OR_RETURN(const std::shared_ptr<CoordinatorRuntime::Link> link,
+                        runtime_.Connect(message));
     std::jthread writer;
     try {
       writer = std::jthread([&] {
@@ -38,27 +40,28 @@ class FleetService final : public internal::Fleet::Service {
         // The empty command tells the worker that it is registered.
         auto command = std::make_shared<const std::string>();
         while (command != nullptr && WriteFramed(stream, *command))
-          command = hub_.NextCommand(*link);
+          command = runtime_.NextCommand(*link);
         call.TryCancel();
       });
     } catch (const std::system_error&) {
-      hub_.Close(*link);
+      runtime_.Close(*link);
       return absl::ResourceExhaustedError("the coordinator cannot start another thread");
     }
-    while (ReadFramed(stream, message)) hub_.Receive(*link, std::exchange(message, {}));
-    hub_.Close(*link);
+    while (ReadFramed(stream, message)) runtime_.Receive(*link, std::exchange(message, {}));
+    runtime_.Close(*link);
     call.TryCancel();
     return absl::OkStatus();
   }
 
-  Hub& hub_;
+  CoordinatorRuntime& runtime_;
   const ListeningPort& port_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> NewFleetService(Hub& hub, const ListeningPort& port) {
-  return std::make_unique<FleetService>(hub, port);
+std::unique_ptr<grpc::Service> NewFleetService(CoordinatorRuntime& runtime,
+                                               const ListeningPort& port) {
+  return std::make_unique<FleetService>(runtime, port);
 }
 
 }  // namespace weightlift

@@ -43,7 +43,7 @@ absl::Status SendDigests(const Digests& digests,
 
 }  // namespace
 
-absl::Status StreamLoad(Hub& hub, Coordinator::Ticket ticket, IsGone is_gone,
+absl::Status StreamLoad(CoordinatorRuntime& runtime, Coordinator::Ticket ticket, IsGone is_gone,
                         absl::FunctionRef<bool(const v1::LoadEvent&)> send) {
   std::optional<Phase> seen;
   std::string sent;
@@ -51,14 +51,14 @@ absl::Status StreamLoad(Hub& hub, Coordinator::Ticket ticket, IsGone is_gone,
   std::optional<std::string> sent_strategy;
   while (true) {
     bool settled = false;
-    hub.Await(kProgressInterval, [&](const Coordinator& coordinator) {
+    runtime.Await(kProgressInterval, [&](const Coordinator& coordinator) {
       return ticket->load.phase() != seen || IsSettled(*ticket, coordinator.registry());
     });
     v1::LoadEvent event;
     std::shared_ptr<const Digests> digests;
     Timelines timelines;
     bool changed = false;
-    hub.Look([&](const Coordinator& coordinator) {
+    runtime.Look([&](const Coordinator& coordinator) {
       if (ticket->same_as != nullptr) ticket = Coordinator::Ticket(ticket->same_as);
       const Load& load = ticket->load;
       seen = load.phase();
@@ -88,15 +88,16 @@ absl::Status StreamLoad(Hub& hub, Coordinator::Ticket ticket, IsGone is_gone,
   }
 }
 
-absl::StatusOr<v1::Model> AwaitEnd(Hub& hub, const Coordinator::Ticket& ticket, IsGone is_gone) {
+absl::StatusOr<v1::Model> AwaitEnd(CoordinatorRuntime& runtime, const Coordinator::Ticket& ticket,
+                                   IsGone is_gone) {
   v1::Model model;
-  while (!hub.Await(kProgressInterval, [&](const Coordinator& coordinator) {
+  while (!runtime.Await(kProgressInterval, [&](const Coordinator& coordinator) {
     if (!IsSettled(*ticket, coordinator.registry())) return false;
     model = ViewWithReport(*ticket, coordinator.fleet());
     return true;
   })) {
     if (!is_gone()) continue;
-    hub.Act(
+    runtime.Act(
         [&](Coordinator& coordinator, absl::Time now) { coordinator.AbandonPlan(ticket, now); });
     return Gone();
   }

@@ -12,10 +12,11 @@ using IsGone = absl::FunctionRef<bool()>;
 
 // Sends a load's events as coordinator.proto describes, and returns its result. `send` is called
 // outside the lock, so a client that does not read holds up only itself.
-absl::Status StreamLoad(Hub& hub, Coordinator::Ticket ticket, IsGone is_gone,
+absl::Status StreamLoad(CoordinatorRuntime& runtime, Coordinator::Ticket ticket, IsGone is_gone,
                         absl::FunctionRef<bool(const v1::LoadEvent&)> send);
 
 // The model, with its report, once it is resident or has ended.
-absl::StatusOr<v1::Model> AwaitEnd(Hub& hub, const Coordinator::Ticket& ticket, IsGone is_gone);
+absl::StatusOr<v1::Model> AwaitEnd(CoordinatorRuntime& runtime, const Coordinator::Ticket& ticket,
+                                   IsGone is_gone);
 
 }  // namespace weightlift

@@ -10,49 +10,49 @@
 namespace weightlift {
 namespace {
 
-constexpr absl::Duration kCensusInterval = absl::Milliseconds(250);
+constexpr absl::Duration kSnapshotInterval = absl::Milliseconds(250);
 
 std::string StateLabel(int state) { return absl::AsciiStrToLower(v1::Model::State_Name(state)); }
 
-void CountWorkers(const Fleet& fleet, Census& census) {
-  census.workers_by_state = {{"ready", 0}, {"draining", 0}, {"disconnected", 0}};
+void CountWorkers(const Fleet& fleet, FleetSnapshot& snapshot) {
+  snapshot.workers_by_state = {{"ready", 0}, {"draining", 0}, {"disconnected", 0}};
   for (const auto& [id, member] : fleet.members()) {
     if (member.connected()) {
-      ++census.workers_by_state[member.state.draining() ? "draining" : "ready"];
-      census.workers[id] = DeviceUsesOf(member.state);
+      ++snapshot.workers_by_state[member.state.draining() ? "draining" : "ready"];
+      snapshot.workers[id] = DeviceUsesOf(member.state);
     } else {
-      ++census.workers_by_state["disconnected"];
+      ++snapshot.workers_by_state["disconnected"];
     }
   }
 }
 
-void CountModel(const LoadEntry& entry, const Fleet& fleet, Census& census) {
+void CountModel(const LoadEntry& entry, const Fleet& fleet, FleetSnapshot& snapshot) {
   const v1::Model view = ViewOf(entry, fleet);
-  census.running_loads += entry.running() ? 1 : 0;
-  ++census.versions_by_state[StateLabel(view.state())];
-  Census::Model& model = census.models[entry.name()];
+  snapshot.running_loads += entry.running() ? 1 : 0;
+  ++snapshot.versions_by_state[StateLabel(view.state())];
+  FleetSnapshot::Model& model = snapshot.models[entry.name()];
   model.ready = model.ready || view.state() == v1::Model::READY;
   for (const v1::Model::Host& host : view.hosts()) model.bytes += host.bytes();
   entry.load.ForEachReservation([&](const v1::HostReport& host) {
-    const auto worker = census.workers.find(host.worker_id());
-    if (worker == census.workers.end()) return;
+    const auto worker = snapshot.workers.find(host.worker_id());
+    if (worker == snapshot.workers.end()) return;
     for (const v1::DeviceReport& device : host.devices()) {
       worker->second[device.name()].reserved_bytes += device.bytes();
     }
   });
 }
 
-Census TakeCensus(const Coordinator& coordinator) {
-  Census census;
-  CountWorkers(coordinator.fleet(), census);
+FleetSnapshot TakeSnapshot(const Coordinator& coordinator) {
+  FleetSnapshot snapshot;
+  CountWorkers(coordinator.fleet(), snapshot);
   for (int state = v1::Model::WAITING; state <= v1::Model::State_MAX; ++state) {
-    census.versions_by_state[StateLabel(state)] = 0;
+    snapshot.versions_by_state[StateLabel(state)] = 0;
   }
   for (const auto& [id, entry] : coordinator.registry().all()) {
     if (entry->name().empty() || entry->same_as != nullptr) continue;
-    if (IsListed(*entry, coordinator.fleet())) CountModel(*entry, coordinator.fleet(), census);
+    if (IsListed(*entry, coordinator.fleet())) CountModel(*entry, coordinator.fleet(), snapshot);
   }
-  return census;
+  return snapshot;
 }
 
 LoadOutcome OutcomeOf(const LoadEntry& entry) {
@@ -65,13 +65,13 @@ LoadOutcome OutcomeOf(const LoadEntry& entry) {
 
 }  // namespace
 
-void CensusTaker::Update(absl::Time now) {
+void MetricsSampler::Update(absl::Time now) {
   if (!CountEndedLoads() && now < due_) return;
-  due_ = now + kCensusInterval;
-  monitor_.ObserveCensus(TakeCensus(coordinator_));
+  due_ = now + kSnapshotInterval;
+  monitor_.ObserveSnapshot(TakeSnapshot(coordinator_));
 }
 
-bool CensusTaker::CountEndedLoads() {
+bool MetricsSampler::CountEndedLoads() {
   const Registry& registry = coordinator_.registry();
   for (const auto& [id, entry] : registry.all()) loads_.try_emplace(id, entry);
   bool any = false;
@@ -80,7 +80,7 @@ bool CensusTaker::CountEndedLoads() {
     // Not dry runs, nor what an earlier coordinator loaded.
     if (!entry->name().empty() && !entry->recovered && entry->same_as == nullptr) {
       uint64_t replaced = 0;
-      for (const Seat& seat : entry->load.seats()) replaced += seat.predecessors;
+      for (const Rank& rank : entry->load.ranks()) replaced += rank.predecessors;
       monitor_.ObserveLoad({.outcome = OutcomeOf(*entry),
                             .report = entry->load.report(),
                             .remote = IsAddress(entry->load.request().spec().checkpoint()),

@@ -10,10 +10,10 @@
 namespace weightlift {
 
 // Tells a monitor how a coordinator stands, and how each of its loads ended. Not thread-safe.
-class CensusTaker {
+class MetricsSampler {
  public:
   // Both outlive it.
-  CensusTaker(const Coordinator& coordinator, Monitor& monitor)
+  MetricsSampler(const Coordinator& coordinator, Monitor& monitor)
       : coordinator_(coordinator), monitor_(monitor) {}
 
   // Call it after each Coordinator::Advance. The census is taken a few times a second, and at once

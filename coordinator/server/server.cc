@@ -26,10 +26,10 @@ bool IsIdle(const Coordinator& coordinator) {
 }  // namespace
 
 absl::Status RunCoordinatorServer(const ServerOptions& options) {
-  Hub hub(options.timeouts, options.log, options.monitor);
+  CoordinatorRuntime runtime(options.timeouts, options.log, options.monitor);
   ListeningPort port(options.endpoint);
-  const std::unique_ptr<grpc::Service> api = NewApiService(hub, port);
-  const std::unique_ptr<grpc::Service> fleet = NewFleetService(hub, port);
+  const std::unique_ptr<grpc::Service> api = NewApiService(runtime, port);
+  const std::unique_ptr<grpc::Service> fleet = NewFleetService(runtime, port);
 
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
@@ -53,14 +53,14 @@ absl::Status RunCoordinatorServer(const ServerOptions& options) {
 
   options.await_stop();
   // First, so that no load is taken after a probe has said that none will be.
-  hub.Act([](Coordinator& coordinator, absl::Time now) { coordinator.Drain(now); });
+  runtime.Act([](Coordinator& coordinator, absl::Time now) { coordinator.Drain(now); });
   set_readiness("draining");
   server->GetHealthCheckService()->Shutdown();
   options.log("draining: finishing the running loads");
-  while (!hub.Await(absl::Minutes(1), IsIdle)) {
+  while (!runtime.Await(absl::Minutes(1), IsIdle)) {
   }
   // Clients get a while to read their results. Workers would never hang up by themselves.
-  hub.CloseAll();
+  runtime.CloseAll();
   server->Shutdown(std::chrono::system_clock::now() + std::chrono::seconds(10));
   return absl::OkStatus();
 }

@@ -11,9 +11,11 @@
 namespace weightlift {
 
 // weightlift.v1.Coordinator, for clients.
-std::unique_ptr<grpc::Service> NewApiService(Hub& hub, const ListeningPort& port);
+std::unique_ptr<grpc::Service> NewApiService(CoordinatorRuntime& runtime,
+                                             const ListeningPort& port);
 
 // weightlift.internal.Fleet, for workers.
-std::unique_ptr<grpc::Service> NewFleetService(Hub& hub, const ListeningPort& port);
+std::unique_ptr<grpc::Service> NewFleetService(CoordinatorRuntime& runtime,
+                                               const ListeningPort& port);
 
 }  // namespace weightlift

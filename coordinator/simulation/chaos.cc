@@ -15,7 +15,7 @@
 namespace weightlift {
 namespace {
 
-using internal::Part;
+using internal::LoadTaskState;
 
 constexpr int kWorkers = 4;
 constexpr uint64_t kCapacityMiB = 16;
@@ -23,10 +23,10 @@ constexpr uint64_t kCapacityMiB = 16;
 class Chaos {
  public:
   Chaos(uint64_t seed, const std::function<void(internal::Command&)>& sabotage)
-      : cluster_(seed, kWorkers, kCapacityMiB * kMiB), mischief_(cluster_) {
+      : cluster_(seed, kWorkers, kCapacityMiB * kMiB), fault_injector_(cluster_) {
     cluster_.on_command = [this, sabotage](const ModelWorker& worker, internal::Command& command) {
       if (sabotage != nullptr) sabotage(command);
-      if (!command.for_loan()) Inspect(worker, command);
+      if (!command.for_peer_transfer()) Inspect(worker, command);
       return true;
     };
   }
@@ -34,10 +34,10 @@ class Chaos {
   absl::Status Run() {
     for (int tick = 0; tick < 300 && broken_.ok(); ++tick) {
       if (cluster_.Chance(0.07)) Request();
-      mischief_.Disturb(std::exchange(committing_, false));
+      fault_injector_.Disturb(std::exchange(committing_, false));
       Step();
     }
-    mischief_.Heal();
+    fault_injector_.Heal();
     Settle();
     CheckHealed();
     CheckNothingLeaked();
@@ -97,12 +97,12 @@ class Chaos {
   }
 
   void Inspect(const ModelWorker& worker, const internal::Command& command) {
-    const auto part = worker.parts().find(command.load());
-    if (part == worker.parts().end()) return;
+    const auto load_task = worker.load_tasks().find(command.load());
+    if (load_task == worker.load_tasks().end()) return;
     Truth& truth = truths_[command.load()];
-    truth.record = part->second.record;
-    const Part::Phase phase = part->second.phase;
-    if (command.has_commit() && phase == Part::STAGED) {
+    truth.record = load_task->second.record;
+    const LoadTaskState::Phase phase = load_task->second.phase;
+    if (command.has_commit() && phase == LoadTaskState::STAGED) {
       Require(std::cmp_equal(truth.staged.size(), truth.record.workers_size()),
               "a host committed before all had staged");
       committing_ = truth.committed.empty();
@@ -110,7 +110,7 @@ class Chaos {
       const LoadEntry* entry = cluster_.coordinator().registry().Find(command.load());
       if (entry != nullptr && entry->recovered) Note("commit finished after a restart");
     }
-    if (command.has_drop() && phase == Part::COMMITTED && truth.was_ready) {
+    if (command.has_drop() && phase == LoadTaskState::COMMITTED && truth.was_ready) {
       Require(MayBeDropped(truth), "a ready model was lost");
     }
   }
@@ -138,9 +138,9 @@ class Chaos {
     Require(cluster_.world.verdict().ok(), cluster_.world.verdict().message());
     for (const SimulatedCluster::Host& host : cluster_.hosts()) {
       Require(host.worker.used_bytes() <= host.worker.machine.capacity, "a host was overcommitted");
-      for (const auto& [id, part] : host.worker.parts()) {
-        if (part.phase != Part::STAGED) continue;
-        truths_[id].staged[part.host].emplace(host.worker.id(), host.worker.incarnation());
+      for (const auto& [id, load_task] : host.worker.load_tasks()) {
+        if (load_task.phase != LoadTaskState::STAGED) continue;
+        truths_[id].staged[load_task.host].emplace(host.worker.id(), host.worker.incarnation());
       }
     }
     const Coordinator& coordinator = cluster_.coordinator();
@@ -155,18 +155,18 @@ class Chaos {
       }
       if (StateOf(entry->load, coordinator.fleet()) != v1::Model::READY) continue;
       if (!std::exchange(truths_[id].was_ready, true)) Note("ready");
-      for (uint32_t host = 0; host < entry->load.seats().size(); ++host) {
+      for (uint32_t host = 0; host < entry->load.ranks().size(); ++host) {
         Require(Holds(entry->load.record(), host), "a model is ready with a part missing");
       }
     }
   }
 
   void CheckCommit(const Load& load) {
-    for (uint32_t host = 0; host < load.seats().size(); ++host) {
-      const Seat& seat = load.seats()[host];
-      Require(truths_[load.record().id()].staged[host].contains({seat.worker, seat.incarnation}),
+    for (uint32_t host = 0; host < load.ranks().size(); ++host) {
+      const Rank& rank = load.ranks()[host];
+      Require(truths_[load.record().id()].staged[host].contains({rank.worker, rank.incarnation}),
               "a commit began before every host had all its blocks");
-      if (seat.predecessors > 0) Note("committed with a replacement");
+      if (rank.predecessors > 0) Note("committed with a replacement");
     }
     if (load.report().strategy() == "exchange") Note("committed an exchange");
     if (load.report().reassigned_blocks() > 0) Note("committed with blocks reassigned");
@@ -174,10 +174,10 @@ class Chaos {
 
   bool Holds(const internal::LoadRecord& record, uint32_t host) {
     const std::string& worker = record.workers(static_cast<int>(host));
-    const auto& parts = cluster_.hosts()[std::stoi(worker.substr(1))].worker.parts();
-    const auto part = parts.find(record.id());
-    return part != parts.end() && part->second.phase == Part::COMMITTED &&
-           part->second.host == host;
+    const auto& load_tasks = cluster_.hosts()[std::stoi(worker.substr(1))].worker.load_tasks();
+    const auto load_task = load_tasks.find(record.id());
+    return load_task != load_tasks.end() && load_task->second.phase == LoadTaskState::COMMITTED &&
+           load_task->second.host == host;
   }
 
   // Until the coordinator has been at rest for a while.
@@ -197,10 +197,11 @@ class Chaos {
   void CheckHealed() {
     Require(cluster_.coordinator().Reserved().empty(), "a reservation leaked");
     for (const SimulatedCluster::Host& host : cluster_.hosts()) {
-      Require(host.worker.loans().empty(), "a loan was left");
-      for (const auto& [id, part] : host.worker.parts()) {
+      Require(host.worker.peer_transfers().empty(), "a loan was left");
+      for (const auto& [id, load_task] : host.worker.load_tasks()) {
         const LoadEntry* entry = cluster_.coordinator().registry().Find(id);
-        Require(entry != nullptr && part.phase == (entry->live() ? Part::COMMITTED : Part::RETIRED),
+        Require(entry != nullptr && load_task.phase == (entry->live() ? LoadTaskState::COMMITTED
+                                                                      : LoadTaskState::RETIRED),
                 "a host kept a part that is neither resident nor attached");
       }
     }
@@ -215,7 +216,7 @@ class Chaos {
     for (SimulatedCluster::Host& host : cluster_.hosts()) host.worker.DetachAll();
     Settle();
     for (const SimulatedCluster::Host& host : cluster_.hosts()) {
-      Require(host.worker.parts().empty(), "memory leaked");
+      Require(host.worker.load_tasks().empty(), "memory leaked");
     }
     for (SimulatedCluster::Host& host : cluster_.hosts()) host.worker.machine.files = {};
     const auto last = cluster_.coordinator().Submit(
@@ -228,7 +229,7 @@ class Chaos {
   void Note(const char* event) { ++cluster_.world.counts[event]; }
 
   SimulatedCluster cluster_;
-  Mischief mischief_;
+  FaultInjector fault_injector_;
   absl::Status broken_;
   std::map<uint64_t, Truth> truths_;
   std::map<std::string, absl::Time> let_go_;  // When each name was last unloaded.

@@ -17,11 +17,11 @@ SimulatedCluster::SimulatedCluster(uint64_t seed, int workers, uint64_t capacity
 
 void SimulatedCluster::Post(int host, const std::function<void()>& deliver) {
   if (!hosts_[host].connected) return;
-  if (Chance(weather.loss)) return void(++world.counts["lost"]);
-  const int copies = Chance(weather.duplication) ? 2 : 1;
+  if (Chance(network_faults.loss)) return void(++world.counts["lost"]);
+  const int copies = Chance(network_faults.duplication) ? 2 : 1;
   world.counts["duplicated"] += copies - 1;
   for (int copy = 0; copy < copies; ++copy) {
-    in_flight_.emplace(now_ + weather.longest_delay * Below(100) / 100,
+    in_flight_.emplace(now_ + network_faults.longest_delay * Below(100) / 100,
                        [this, host, deliver, connection = hosts_[host].connection] {
                          if (hosts_[host].connection == connection) deliver();
                        });
@@ -29,12 +29,12 @@ void SimulatedCluster::Post(int host, const std::function<void()>& deliver) {
 }
 
 bool SimulatedCluster::Carry(const std::string& from, const std::string& address,
-                             const ModelParcel& parcel) {
+                             const ModelChunk& chunk) {
   Host& host = hosts_[std::stoi(address.substr(1))];
   if (host.worker.address() != address) return true;
   if (host.paused) return false;
-  if (host.worker.id() == from || !(host.cut_off || Chance(weather.block_loss))) {
-    return host.worker.Accept(parcel);
+  if (host.worker.id() == from || !(host.cut_off || Chance(network_faults.block_loss))) {
+    return host.worker.Accept(chunk);
   }
   ++world.counts["block lost"];
   return true;

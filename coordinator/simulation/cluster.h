@@ -18,7 +18,7 @@ namespace weightlift {
 class SimulatedCluster {
  public:
   // Chances for each message.
-  struct Weather {
+  struct NetworkFaults {
     double loss = 0;
     double duplication = 0;
     absl::Duration longest_delay;
@@ -66,7 +66,7 @@ class SimulatedCluster {
   std::vector<Host>& hosts() { return hosts_; }
   absl::Time now() const { return now_; }
 
-  Weather weather;
+  NetworkFaults network_faults;
   // The chance that a worker works in a tick.
   double diligence = 0.5;
   // Sees each command before the worker does. It may change it. It is lost if this returns false.
@@ -75,7 +75,7 @@ class SimulatedCluster {
 
  private:
   void Post(int host, const std::function<void()>& deliver);
-  bool Carry(const std::string& from, const std::string& address, const ModelParcel& parcel);
+  bool Carry(const std::string& from, const std::string& address, const ModelChunk& chunk);
 
   std::mt19937_64 random_;
   absl::Time now_ = absl::FromUnixSeconds(1'000'000);

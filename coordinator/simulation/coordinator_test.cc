@@ -50,7 +50,7 @@ TEST(Simulation, NoticesWhenARuleIsBroken) {
   const std::map<std::string, std::function<void(Command&)>> sabotages = {
       {"a loan was left",
        [](Command& command) {
-         if (command.for_loan() && command.has_drop()) command.clear_action();
+         if (command.for_peer_transfer() && command.has_drop()) command.clear_action();
        }},
       {"a host committed before all had staged",
        [](Command& command) {
@@ -62,13 +62,13 @@ TEST(Simulation, NoticesWhenARuleIsBroken) {
        }},
       {"a worker was to lend what it does not hold",
        [](Command& command) {
-         if (!command.for_loan() || command.orders().tasks().empty()) return;
+         if (!command.for_peer_transfer() || command.orders().tasks().empty()) return;
          internal::Blocks& blocks = *command.mutable_orders()->mutable_tasks(0)->mutable_blocks();
-         blocks.set_supply(1);
+         blocks.set_source_id(1);
        }},
       {"a host kept a part",
        [](Command& command) {
-         if (!command.for_loan() && command.has_drop()) command.clear_action();
+         if (!command.for_peer_transfer() && command.has_drop()) command.clear_action();
        }},
   };
   for (const auto& [rule, sabotage] : sabotages) {

@@ -85,7 +85,7 @@ TEST_F(ExchangeTest, NamesAReaderWhenAllHang) {
 TEST_F(ExchangeTest, GoesOnWithoutAPausedHostWhichThenReadsWhatItMissed) {
   const Ticket ticket = Begin(OnFour());
   Host(3).paused = true;
-  RunUntil([&] { return ticket->load.seats()[0].staged.has_value(); });
+  RunUntil([&] { return ticket->load.ranks()[0].staged.has_value(); });
   EXPECT_LE(Counted("block read"), kBlocks + 4);
   Host(3).paused = false;
   WL_ASSERT_OK(Finish(ticket));
@@ -108,7 +108,7 @@ TEST_F(ExchangeTest, BlamesTheHostThatOthersWaitFor) {
 }
 
 TEST_F(ExchangeTest, RepairsLostBlocks) {
-  cluster_.weather.block_loss = 0.2;
+  cluster_.network_faults.block_loss = 0.2;
   Machine(1).files[0].present = false;
   WL_ASSERT_OK(Finish(Submit(OnFour())));
   EXPECT_GT(Counted("block lost"), 0);
@@ -159,7 +159,7 @@ TEST_F(ExchangeTest, RefusesAnotherFineTuneBeforeTakingMemory) {
   }
 }
 
-TEST_F(ExchangeTest, RefusesCopiesWhoseOnlyWitnessIsLost) {
+TEST_F(ExchangeTest, RefusesCopiesWhoseOnlyReferenceIsLost) {
   for (const int host : {1, 2, 3}) GiveOwnCopy(host);
   cluster_.on_command = [](const ModelWorker& worker, const internal::Command& command) {
     return worker.id() != "w0" || !command.has_hash();
@@ -220,10 +220,10 @@ TEST_F(LargeExchangeTest, OutlastsHungAndRestartedHosts) {
   RunUntil([&] { return !ticket->running(); });
   WL_EXPECT_OK(ResultOf(View(ticket)));
   EXPECT_GT(ticket->load.report().reassigned_blocks(), 0U);
-  EXPECT_EQ(ticket->load.seats()[65].predecessors, 1);
+  EXPECT_EQ(ticket->load.ranks()[65].predecessors, 1);
 }
 
-class LendingTest : public SharedStorageFixture {
+class SourcePeerTest : public SharedStorageFixture {
  protected:
   void LoadResident(const std::string& preset) {
     v1::LoadRequest request = ModelRequest("resident", kMebibytes, {"w4", "w5"});
@@ -233,7 +233,7 @@ class LendingTest : public SharedStorageFixture {
   int FromStorage() { return Counted("block read") + Counted("storage stood in"); }
 };
 
-TEST_F(LendingTest, ANewReplicaReadsAndHashesNothing) {
+TEST_F(SourcePeerTest, ANewReplicaReadsAndHashesNothing) {
   LoadResident("fsdp");
   RestartCoordinator();
   cluster_.Run(absl::Seconds(2));
@@ -246,7 +246,7 @@ TEST_F(LendingTest, ANewReplicaReadsAndHashesNothing) {
   EXPECT_EQ(ticket->load.report().lenders(1).worker_id(), "w5");
 }
 
-TEST_F(LendingTest, AnotherHolderStandsInForOneThatDies) {
+TEST_F(SourcePeerTest, AnotherHolderStandsInForOneThatDies) {
   LoadResident("replicate");
   const Ticket ticket = Begin(OnFour());
   cluster_.RestartWorker(4);
@@ -255,7 +255,7 @@ TEST_F(LendingTest, AnotherHolderStandsInForOneThatDies) {
   EXPECT_EQ(FromStorage(), 0);
 }
 
-TEST_F(LendingTest, StorageStandsInForLendersThatFailOrHang) {
+TEST_F(SourcePeerTest, StorageStandsInForSourcePeersThatFailOrHang) {
   LoadResident("fsdp");
   const Ticket ticket = Begin(OnFour());
   ASSERT_TRUE(Host(4).worker.Attach(/*trainer=*/true));
@@ -265,7 +265,7 @@ TEST_F(LendingTest, StorageStandsInForLendersThatFailOrHang) {
   EXPECT_GT(Counted("storage stood in"), kBlocks / 2);
 }
 
-TEST_F(LendingTest, ATrainersWeightsAreNoSource) {
+TEST_F(SourcePeerTest, ATrainersWeightsAreNoSource) {
   LoadResident("fsdp");
   ASSERT_TRUE(Host(4).worker.Attach(/*trainer=*/true));
   const Ticket ticket = Begin(OnFour());
@@ -275,7 +275,7 @@ TEST_F(LendingTest, ATrainersWeightsAreNoSource) {
   EXPECT_NEAR(Counted("block lent"), kBlocks / 2.0, 2);
 }
 
-TEST_F(LendingTest, NeitherOtherFilesNorAReplacedVersionLend) {
+TEST_F(SourcePeerTest, NeitherOtherFilesNorAReplacedVersionIsASource) {
   LoadResident("replicate");
   v1::LoadRequest again = ModelRequest("resident", kMebibytes, {"w4", "w5"});
   again.set_replace(true);
@@ -285,13 +285,13 @@ TEST_F(LendingTest, NeitherOtherFilesNorAReplacedVersionLend) {
   EXPECT_EQ(Counted("block lent") + Counted("loan failed"), 0);
 }
 
-TEST_F(LendingTest, ARestartOfTheCoordinatorEndsTheLoans) {
+TEST_F(SourcePeerTest, ARestartOfTheCoordinatorEndsThePeerTransfers) {
   LoadResident("replicate");
   Begin(OnFour());
-  ASSERT_FALSE(Host(4).worker.loans().empty());
+  ASSERT_FALSE(Host(4).worker.peer_transfers().empty());
   RestartCoordinator();
   cluster_.Run(absl::Seconds(3));
-  EXPECT_TRUE(Host(4).worker.loans().empty());
+  EXPECT_TRUE(Host(4).worker.peer_transfers().empty());
 }
 
 }  // namespace

@@ -4,12 +4,12 @@
 
 namespace weightlift {
 
-Mischief::Mischief(SimulatedCluster& cluster)
+FaultInjector::FaultInjector(SimulatedCluster& cluster)
     : cluster_(cluster), harshness_(cluster.Chance(0.5) ? 1 : 0.1) {
-  cluster_.weather = {.loss = 0.1 * static_cast<double>(cluster_.Below(3)),
-                      .duplication = 0.1,
-                      .longest_delay = absl::Milliseconds(200 * cluster_.Below(4)),
-                      .block_loss = cluster_.Chance(0.3) ? 0.1 : 0};
+  cluster_.network_faults = {.loss = 0.1 * static_cast<double>(cluster_.Below(3)),
+                             .duplication = 0.1,
+                             .longest_delay = absl::Milliseconds(200 * cluster_.Below(4)),
+                             .block_loss = cluster_.Chance(0.3) ? 0.1 : 0};
   const bool shared_storage = cluster_.Chance(0.5);
   const bool copies = cluster_.Chance(0.5);
   for (SimulatedCluster::Host& host : cluster_.hosts()) {
@@ -24,7 +24,7 @@ Mischief::Mischief(SimulatedCluster& cluster)
   }
 }
 
-void Mischief::Disturb(bool committing) {
+void FaultInjector::Disturb(bool committing) {
   if (cluster_.Chance(committing ? 0.15 : 0.004 * harshness_)) {
     cluster_.RestartCoordinator();
     Note("coordinator restarted");
@@ -49,8 +49,8 @@ void Mischief::Disturb(bool committing) {
   if (cluster_.Chance(0.05)) host.worker.DetachAll();
 }
 
-void Mischief::Heal() {
-  cluster_.weather = {};
+void FaultInjector::Heal() {
+  cluster_.network_faults = {};
   for (int index = 0; std::cmp_less(index, cluster_.hosts().size()); ++index) {
     SimulatedCluster::Host& host = cluster_.hosts()[index];
     host.stuck = host.paused = host.cut_off = host.worker.machine.pace.hung = false;

@@ -5,10 +5,10 @@
 namespace weightlift {
 
 // All that goes wrong in RunChaos, by the cluster's seed.
-class Mischief {
+class FaultInjector {
  public:
   // Picks the weather and each worker's files. The cluster outlives this.
-  explicit Mischief(SimulatedCluster& cluster);
+  explicit FaultInjector(SimulatedCluster& cluster);
 
   // Once a tick. `committing` is the best time to restart the coordinator.
   void Disturb(bool committing);

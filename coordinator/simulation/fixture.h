@@ -23,7 +23,7 @@ class ClusterFixture : public testing::Test {
     WL_EXPECT_OK(cluster_.world.verdict());
     for (const SimulatedCluster::Host& host : cluster_.hosts()) {
       if (host.connected && !host.paused) {
-        EXPECT_TRUE(host.worker.loans().empty()) << host.worker.id();
+        EXPECT_TRUE(host.worker.peer_transfers().empty()) << host.worker.id();
       }
     }
   }

@@ -7,7 +7,7 @@ using ::absl::StatusCode;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 
-class VacancyTest : public SharedStorageFixture {
+class MissingRankTest : public SharedStorageFixture {
  protected:
   static v1::LoadRequest OnAnyFour() {
     v1::LoadRequest request = ModelRequest("m", kMebibytes, {});
@@ -21,13 +21,13 @@ class VacancyTest : public SharedStorageFixture {
     cluster_.RestartWorker(host);
     cluster_.Run(absl::Seconds(10));
     for (int other = 0; other < 4; ++other) {
-      EXPECT_EQ(ticket->load.seats()[other].staged.has_value(), other != host);
+      EXPECT_EQ(ticket->load.ranks()[other].staged.has_value(), other != host);
     }
     return ticket;
   }
 };
 
-TEST_F(VacancyTest, TheOthersWaitStagedForAReplacementThatLoadsOnlyItsOwnPart) {
+TEST_F(MissingRankTest, TheOthersWaitStagedForAReplacementThatLoadsOnlyItsOwnPart) {
   const Ticket ticket = Lose(1, OnFour(), Load::Phase::kStaging);
   cluster_.Run(absl::Minutes(1));
   EXPECT_EQ(View(ticket).state(), v1::Model::LOADING);
@@ -40,7 +40,7 @@ TEST_F(VacancyTest, TheOthersWaitStagedForAReplacementThatLoadsOnlyItsOwnPart) {
   EXPECT_EQ(Counted("block read"), 2 * kBlocks);
 }
 
-TEST_F(VacancyTest, OthersSendToAReplacementThatLacksTheFiles) {
+TEST_F(MissingRankTest, OthersSendToAReplacementThatLacksTheFiles) {
   const Ticket ticket = Lose(1, OnFour(), Load::Phase::kStaging);
   Machine(1).files.fill({.present = false});
   cluster_.Connect(1);
@@ -48,14 +48,14 @@ TEST_F(VacancyTest, OthersSendToAReplacementThatLacksTheFiles) {
   EXPECT_EQ(BlocksRead(ticket, 1), 0U);
 }
 
-TEST_F(VacancyTest, NothingIsHashedAheadWhereAllShareTheFiles) {
+TEST_F(MissingRankTest, NothingIsHashedAheadWhereAllShareTheFiles) {
   const Ticket ticket = Lose(1, OnFour(), Load::Phase::kPreparing);
   cluster_.Connect(1);
   WL_EXPECT_OK(Finish(ticket));
   EXPECT_EQ(Counted("hashed"), 0);
 }
 
-TEST_F(VacancyTest, AReplacementIsComparedWithHashesTakenAhead) {
+TEST_F(MissingRankTest, AReplacementIsComparedWithHashesTakenAhead) {
   v1::LoadRequest request = OnFour();
   request.mutable_spec()->set_strategy("local");
   for (const int host : {1, 2}) GiveOwnCopy(host);
@@ -69,7 +69,7 @@ TEST_F(VacancyTest, AReplacementIsComparedWithHashesTakenAhead) {
   EXPECT_THAT(Finish(other), IsError(StatusCode::kFailedPrecondition, "another fine-tune"));
 }
 
-TEST_F(VacancyTest, ACopyWithNothingToCompareItWithIsNotRead) {
+TEST_F(MissingRankTest, ACopyWithNothingToCompareItWithIsNotRead) {
   v1::LoadRequest request = OnFour();
   request.mutable_spec()->set_strategy("local");
   const Ticket ticket = Lose(1, request, Load::Phase::kStaging);
@@ -78,7 +78,7 @@ TEST_F(VacancyTest, ACopyWithNothingToCompareItWithIsNotRead) {
   EXPECT_THAT(Finish(ticket), IsError(StatusCode::kFailedPrecondition, "no longer be compared"));
 }
 
-TEST_F(VacancyTest, FailsOnceNobodyHasTheFiles) {
+TEST_F(MissingRankTest, FailsOnceNobodyHasTheFiles) {
   for (const int host : {1, 2, 3}) Machine(host).files.fill({.present = false});
   const Ticket ticket = Begin(OnFour());
   cluster_.RestartWorker(0);
@@ -87,16 +87,16 @@ TEST_F(VacancyTest, FailsOnceNobodyHasTheFiles) {
   EXPECT_THAT(Finish(ticket), IsError(StatusCode::kFailedPrecondition, "no host is left"));
 }
 
-TEST_F(VacancyTest, AWorkerThatComesBackKeepsItsPart) {
+TEST_F(MissingRankTest, AWorkerThatComesBackKeepsItsPart) {
   const Ticket ticket = Begin(OnFour());
   cluster_.Disconnect(2);
-  RunUntil([&] { return ticket->load.seats()[2].vacant(); });
+  RunUntil([&] { return ticket->load.ranks()[2].missing(); });
   cluster_.Connect(2);
   WL_ASSERT_OK(Finish(ticket));
-  EXPECT_EQ(ticket->load.seats()[2].predecessors, 0);
+  EXPECT_EQ(ticket->load.ranks()[2].predecessors, 0);
 }
 
-TEST_F(VacancyTest, ASpareNeedsTheIndexAndTheMemory) {
+TEST_F(MissingRankTest, ASpareNeedsTheIndexAndTheMemory) {
   for (int host = 0; host < 6; ++host) Machine(host).host_index = host;
   cluster_.Run(absl::Seconds(1));
   const Ticket ticket = Lose(2, OnAnyFour(), Load::Phase::kStaging);
@@ -109,7 +109,7 @@ TEST_F(VacancyTest, ASpareNeedsTheIndexAndTheMemory) {
   EXPECT_THAT(ticket->load.record().workers(), ElementsAre("w0", "w1", "w5", "w3"));
 }
 
-TEST_F(VacancyTest, TheRecordOfAnEvictedWorkerMisleadsNoSuccessor) {
+TEST_F(MissingRankTest, TheRecordOfAnEvictedWorkerMisleadsNoSuccessor) {
   const Ticket ticket = Begin(OnAnyFour());
   Host(1).paused = true;
   cluster_.Disconnect(1);
@@ -127,7 +127,7 @@ TEST_F(VacancyTest, TheRecordOfAnEvictedWorkerMisleadsNoSuccessor) {
   EXPECT_EQ(UsedMiB(1), 0U);
 }
 
-TEST_F(VacancyTest, AnEvictedWorkersPartIsDropped) {
+TEST_F(MissingRankTest, AnEvictedWorkersPartIsDropped) {
   const Ticket ticket = Begin(OnAnyFour());
   cluster_.Disconnect(1);
   RunUntil([&] { return ticket->load.record().workers(1) == "w4"; });
@@ -137,7 +137,7 @@ TEST_F(VacancyTest, AnEvictedWorkersPartIsDropped) {
   EXPECT_EQ(UsedMiB(1), 0U);
 }
 
-TEST_F(VacancyTest, ADeadlineOrACancelFreesAll) {
+TEST_F(MissingRankTest, ADeadlineOrACancelFreesAll) {
   v1::LoadRequest request = OnFour();
   request.set_wait_seconds(15);
   EXPECT_THAT(Finish(Lose(3, request, Load::Phase::kStaging)),
@@ -151,13 +151,13 @@ TEST_F(VacancyTest, ADeadlineOrACancelFreesAll) {
   EXPECT_EQ(UsedMiB(0), 0U);
 }
 
-TEST_F(VacancyTest, FailsWhenNoHostIsLeft) {
+TEST_F(MissingRankTest, FailsWhenNoHostIsLeft) {
   const Ticket ticket = Begin(OnFour());
   for (int host = 0; host < 4; ++host) cluster_.Disconnect(host);
   EXPECT_THAT(Finish(ticket), IsError(StatusCode::kAborted, "its connection was lost"));
 }
 
-TEST_F(VacancyTest, ALoadThatKeepsKillingItsWorkerEnds) {
+TEST_F(MissingRankTest, ALoadThatKeepsKillingItsWorkerEnds) {
   const Ticket ticket = Submit(OnFour());
   RunUntil([&] {
     if (UsedMiB(1) > 0) {

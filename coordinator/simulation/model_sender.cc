@@ -41,7 +41,7 @@ bool ModelSender::Deliver(const std::string& worker) {
     std::erase_if(read.hosts, [&](uint32_t host) {
       const std::string& address = peers_.addresses(static_cast<int>(host));
       if (address.empty()) return true;
-      if (!world_->send(worker, address, read.parcel)) return false;
+      if (!world_->send(worker, address, read.chunk)) return false;
       ++sent_;
       return true;
     });
@@ -51,7 +51,7 @@ bool ModelSender::Deliver(const std::string& worker) {
 }
 
 bool ModelSender::Work(const std::string& worker, Pace pace,
-                       absl::FunctionRef<void(const ModelParcel&)> read) {
+                       absl::FunctionRef<void(const ModelChunk&)> read) {
   if (peers_.version() == 0) return false;
   reads_are_back_ = !pace.hung;
   const bool delivered = reads_are_back_ && Deliver(worker);
@@ -60,14 +60,14 @@ bool ModelSender::Work(const std::string& worker, Pace pace,
   for (const internal::Task& task : orders_.tasks()) {
     for (uint64_t block = NextOf(task); block < EndOf(task) && credit_ >= 1; block = NextOf(task)) {
       started_[task.id()] = block + 1;
-      const ModelParcel parcel{load_, task.blocks().supply(), block};
-      std::vector<uint32_t> hosts = routes_->wanted_by.at(parcel.supply).at(block);
+      const ModelChunk chunk{load_, task.blocks().source_id(), block};
+      std::vector<uint32_t> hosts = routes_->wanted_by.at(chunk.source_id).at(block);
       std::erase_if(hosts,
                     [&](uint32_t host) { return task.has_only_for() && host != task.only_for(); });
       if (hosts.empty()) continue;
       --credit_;
-      read(parcel);
-      reads_.push_back({task.id(), parcel, std::move(hosts)});
+      read(chunk);
+      reads_.push_back({task.id(), chunk, std::move(hosts)});
       reads_are_back_ = false;
     }
   }
@@ -85,7 +85,7 @@ void ModelSender::Report(internal::ExchangeState& state) const {
     progress.set_started(NextOf(task));
     const auto read = std::ranges::find(reads_, task.id(), &Read::task);
     progress.set_done(read == reads_.end() ? progress.started()
-                                           : std::min(read->parcel.block, progress.started()));
+                                           : std::min(read->chunk.block, progress.started()));
   }
 }
 

@@ -27,7 +27,7 @@ class ModelSender {
   // Takes `peers` and `orders`, and ignores other commands.
   void Handle(const internal::Command& command);
   // Calls `read` for each block that it starts and that somebody wants. Returns whether it got on.
-  bool Work(const std::string& worker, Pace pace, absl::FunctionRef<void(const ModelParcel&)> read);
+  bool Work(const std::string& worker, Pace pace, absl::FunctionRef<void(const ModelChunk&)> read);
   void Report(internal::ExchangeState& state) const;
 
   const ModelRoutes& routes() const { return *routes_; }
@@ -36,7 +36,7 @@ class ModelSender {
  private:
   struct Read {
     uint64_t task = 0;
-    ModelParcel parcel;
+    ModelChunk chunk;
     // Those that have yet to get it.
     std::vector<uint32_t> hosts;
   };

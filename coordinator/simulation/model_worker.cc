@@ -12,7 +12,7 @@ namespace weightlift {
 namespace {
 
 using internal::Command;
-using Wire = internal::Part;
+using Wire = internal::LoadTaskState;
 
 bool IsAtWork(Wire::Phase phase) {
   return phase == Wire::SCANNING || phase == Wire::PREPARING || phase == Wire::READING;
@@ -23,63 +23,67 @@ bool HasAll(const ModelFiles& files) { return std::ranges::all_of(files, &ModelF
 }  // namespace
 
 void ModelWorker::Handle(const Command& command) {
-  if (command.has_lend() || command.for_loan()) return HandleLoan(command);
-  if (command.has_scan()) parts_.try_emplace(command.load(), command.scan().record());
-  if (command.has_prepare()) parts_.try_emplace(command.load(), command.prepare().record());
-  const auto found = parts_.find(command.load());
-  if (found == parts_.end()) return;
-  Part& part = found->second;
+  if (command.has_send_resident() || command.for_peer_transfer())
+    return HandlePeerTransfer(command);
+  if (command.has_scan()) load_tasks_.try_emplace(command.load(), command.scan().record());
+  if (command.has_prepare()) load_tasks_.try_emplace(command.load(), command.prepare().record());
+  const auto found = load_tasks_.find(command.load());
+  if (found == load_tasks_.end()) return;
+  LoadTaskState& load_task = found->second;
   if (command.has_scan() || command.has_prepare())
-    machine.histories.Merge(HistoryAtStart(part.record));
-  if (command.has_describe()) *answers_.emplace_back().mutable_record() = part.record;
-  if ((command.has_scan() && part.phase == Wire::SCANNED) ||
-      (command.has_prepare() && part.phase == Wire::PREPARED) ||
-      (command.has_stage() && part.phase == Wire::STAGED)) {
-    Answer(part);
+    machine.histories.Merge(HistoryAtStart(load_task.record));
+  if (command.has_describe()) *answers_.emplace_back().mutable_record() = load_task.record;
+  if ((command.has_scan() && load_task.phase == Wire::SCANNED) ||
+      (command.has_prepare() && load_task.phase == Wire::PREPARED) ||
+      (command.has_stage() && load_task.phase == Wire::STAGED)) {
+    Answer(load_task);
   }
-  if (command.has_prepare() && part.phase <= Wire::SCANNED) Prepare(command.prepare(), part);
-  if (part.sender.has_value()) {
-    part.sender->Handle(command);
-  } else if (part.phase == Wire::PREPARED) {
-    if (command.has_hash()) Hash(command.hash(), part);
-    if (command.has_stage()) Stage(command.stage(), part);
+  if (command.has_prepare() && load_task.phase <= Wire::SCANNED)
+    Prepare(command.prepare(), load_task);
+  if (load_task.sender.has_value()) {
+    load_task.sender->Handle(command);
+  } else if (load_task.phase == Wire::PREPARED) {
+    if (command.has_hash()) Hash(command.hash(), load_task);
+    if (command.has_stage()) Stage(command.stage(), load_task);
   }
-  if (command.has_commit() && part.phase == Wire::STAGED) {
-    part.phase = Wire::COMMITTED;
-    machine.histories.Merge(HistoryAtCommit(part.record));
+  if (command.has_commit() && load_task.phase == Wire::STAGED) {
+    load_task.phase = Wire::COMMITTED;
+    machine.histories.Merge(HistoryAtCommit(load_task.record));
     const auto& workers = command.commit().workers();
-    if (!workers.empty()) *part.record.mutable_workers() = workers;
+    if (!workers.empty()) *load_task.record.mutable_workers() = workers;
   }
-  if (command.has_drop()) part.phase = std::max(part.phase, Wire::DROPPING);
-  if (part.phase > Wire::STAGED) part.sender.reset();
+  if (command.has_drop()) load_task.phase = std::max(load_task.phase, Wire::DROPPING);
+  if (load_task.phase > Wire::STAGED) load_task.sender.reset();
 }
 
-void ModelWorker::Prepare(const Command::Prepare& prepare, Part& part) {
-  part.phase = Wire::PREPARING;
-  part.record = prepare.record();
-  part.host = std::ranges::find(part.record.workers(), id_) - part.record.workers().begin();
+void ModelWorker::Prepare(const Command::Prepare& prepare, LoadTaskState& load_task) {
+  load_task.phase = Wire::PREPARING;
+  load_task.record = prepare.record();
+  load_task.host =
+      std::ranges::find(load_task.record.workers(), id_) - load_task.record.workers().begin();
   const auto manifest =
       std::make_shared<const Manifest>(DecodeManifest(prepare.manifest()).value());
-  const Plan plan = PlanOfRecord(manifest, part.record).value();
-  part.planned_bytes = HostPlan::Create(plan, part.host).value().devices()[0].bytes;
-  part.planned_files = manifest->files();
-  part.replaces = {prepare.replaces().begin(), prepare.replaces().end()};
-  for (const uint64_t old : part.replaces) {
-    if (!parts_.contains(old) || parts_[old].clients == 0) continue;
-    part.phase = Wire::FAILED;
-    part.error = absl::FailedPreconditionError("attached");
+  const Plan plan = PlanOfRecord(manifest, load_task.record).value();
+  load_task.planned_bytes = HostPlan::Create(plan, load_task.host).value().devices()[0].bytes;
+  load_task.planned_files = manifest->files();
+  load_task.replaces = {prepare.replaces().begin(), prepare.replaces().end()};
+  for (const uint64_t old : load_task.replaces) {
+    if (!load_tasks_.contains(old) || load_tasks_[old].clients == 0) continue;
+    load_task.phase = Wire::FAILED;
+    load_task.error = absl::FailedPreconditionError("attached");
   }
-  if (part.record.request().spec().strategy() == "local" && !HasAll(machine.files)) {
-    part.phase = Wire::FAILED;
-    part.error = absl::NotFoundError("a file is missing");
+  if (load_task.record.request().spec().strategy() == "local" && !HasAll(machine.files)) {
+    load_task.phase = Wire::FAILED;
+    load_task.error = absl::NotFoundError("a file is missing");
   }
 }
 
-void ModelWorker::Answer(const Part& part) {
-  if (part.phase == Wire::SCANNED) return AnswerScan(part);
+void ModelWorker::Answer(const LoadTaskState& load_task) {
+  if (load_task.phase == Wire::SCANNED) return AnswerScan(load_task);
   internal::WorkerMessage& answer = answers_.emplace_back();
-  if (part.phase == Wire::STAGED) return answer.mutable_staged()->set_load(part.record.id());
-  answer.mutable_prepared()->set_load(part.record.id());
+  if (load_task.phase == Wire::STAGED)
+    return answer.mutable_staged()->set_load(load_task.record.id());
+  answer.mutable_prepared()->set_load(load_task.record.id());
   internal::StorageView& view = *answer.mutable_prepared()->mutable_view();
   view.set_shared(machine.shared_storage);
   view.set_machine(id_);
@@ -87,61 +91,63 @@ void ModelWorker::Answer(const Part& part) {
     if (!machine.files[file].present) {
       view.add_missing_files(file);
     } else {
-      IsProven(part, file) ? view.add_proven_files(file) : view.add_unproven_files(file);
+      IsProven(load_task, file) ? view.add_proven_files(file) : view.add_unproven_files(file);
     }
   }
 }
 
-void ModelWorker::AnswerScan(const Part& part) {
+void ModelWorker::AnswerScan(const LoadTaskState& load_task) {
   internal::WorkerMessage::Scanned& scanned = *answers_.emplace_back().mutable_scanned();
-  scanned.set_load(part.record.id());
-  if (!part.scanned) {
+  scanned.set_load(load_task.record.id());
+  if (!load_task.scanned) {
     *scanned.mutable_not_found() = ToError(absl::NotFoundError("a file is missing"));
     return;
   }
   scanned.set_manifest(
-      EncodeManifest(ModelManifest(part.record.request().spec().checkpoint(), machine.files)));
+      EncodeManifest(ModelManifest(load_task.record.request().spec().checkpoint(), machine.files)));
   scanned.set_fingerprint(scanned.manifest());
   scanned.mutable_view()->set_shared(machine.shared_storage);
 }
 
 void ModelWorker::Work() {
-  for (auto& [id, loan] : loans_) Lend(loan);
-  for (auto& [id, part] : parts_) {
-    if (part.phase == Wire::DROPPING) part.phase = Wire::RETIRED;
-    if (part.sender.has_value()) {
-      Exchange(part);
-    } else if (IsAtWork(part.phase)) {
-      ++part.steps;
-      if (part.phase == Wire::SCANNING) part.scanned = HasAll(machine.files);
-      part.phase =
-          part.phase == Wire::READING ? Wire::STAGED : static_cast<Wire::Phase>(part.phase + 1);
-      Answer(part);
+  for (auto& [id, peer_transfer] : peer_transfers_) SendResident(peer_transfer);
+  for (auto& [id, load_task] : load_tasks_) {
+    if (load_task.phase == Wire::DROPPING) load_task.phase = Wire::RETIRED;
+    if (load_task.sender.has_value()) {
+      Exchange(load_task);
+    } else if (IsAtWork(load_task.phase)) {
+      ++load_task.steps;
+      if (load_task.phase == Wire::SCANNING) load_task.scanned = HasAll(machine.files);
+      load_task.phase = load_task.phase == Wire::READING
+                            ? Wire::STAGED
+                            : static_cast<Wire::Phase>(load_task.phase + 1);
+      Answer(load_task);
     }
   }
-  std::erase_if(parts_, [](const auto& entry) {
+  std::erase_if(load_tasks_, [](const auto& entry) {
     return entry.second.phase == Wire::RETIRED && entry.second.clients == 0;
   });
 }
 
 bool ModelWorker::Fail(const absl::Status& error) {
   bool any = false;
-  for (auto& [id, part] : parts_) {
-    if (!IsAtWork(part.phase)) continue;
-    part = {.record = part.record, .phase = Wire::FAILED, .error = error};
+  for (auto& [id, load_task] : load_tasks_) {
+    if (!IsAtWork(load_task.phase)) continue;
+    load_task = {.record = load_task.record, .phase = Wire::FAILED, .error = error};
     any = true;
   }
   return any;
 }
 
 bool ModelWorker::Attach(bool trainer) {
-  std::set<uint64_t> barred;
-  for (const auto& [id, part] : parts_) {
-    if (part.phase < Wire::FAILED) barred.insert(part.replaces.begin(), part.replaces.end());
+  std::set<uint64_t> locked;
+  for (const auto& [id, load_task] : load_tasks_) {
+    if (load_task.phase < Wire::FAILED)
+      locked.insert(load_task.replaces.begin(), load_task.replaces.end());
   }
-  Part* newest = nullptr;
-  for (auto& [id, part] : parts_) {
-    if (part.phase == Wire::COMMITTED && !barred.contains(id)) newest = &part;
+  LoadTaskState* newest = nullptr;
+  for (auto& [id, load_task] : load_tasks_) {
+    if (load_task.phase == Wire::COMMITTED && !locked.contains(id)) newest = &load_task;
   }
   if (newest == nullptr) return false;
   ++newest->clients;
@@ -150,12 +156,12 @@ bool ModelWorker::Attach(bool trainer) {
 }
 
 void ModelWorker::DetachAll() {
-  for (auto& [id, part] : parts_) part.clients = 0;
+  for (auto& [id, load_task] : load_tasks_) load_task.clients = 0;
 }
 
 uint64_t ModelWorker::used_bytes() const {
   uint64_t used = 0;
-  for (const auto& [id, part] : parts_) used += part.bytes;
+  for (const auto& [id, load_task] : load_tasks_) used += load_task.bytes;
   return used;
 }
 
@@ -181,27 +187,28 @@ internal::WorkerMessage ModelWorker::State() {
   memory.set_description("its memory");
   memory.set_free_bytes(machine.staging_capacity);
   state.add_staging_pools(memory.key());
-  for (const auto& [id, part] : parts_) {
-    Wire& wire = *state.add_parts();
+  for (const auto& [id, load_task] : load_tasks_) {
+    Wire& wire = *state.add_load_tasks();
     wire.set_load(id);
-    wire.set_phase(part.phase);
-    wire.set_steps(part.steps);
-    wire.set_clients(part.clients);
-    wire.add_device_bytes(part.bytes);
-    if (!part.error.ok()) *wire.mutable_error() = ToError(part.error);
-    wire.set_dirty(part.dirty);
-    wire.set_done_bytes(part.blocks_received);
-    if (!part.sender.has_value()) continue;
-    internal::ExchangeState& exchange = *wire.mutable_exchange() = part.survey;
-    part.sender->Report(exchange);
-    exchange.mutable_counts()->set_storage_bytes(part.blocks_read);
-    exchange.mutable_counts()->set_received_bytes(part.blocks_received);
+    wire.set_phase(load_task.phase);
+    wire.set_steps(load_task.steps);
+    wire.set_clients(load_task.clients);
+    wire.add_device_bytes(load_task.bytes);
+    if (!load_task.error.ok()) *wire.mutable_error() = ToError(load_task.error);
+    wire.set_dirty(load_task.dirty);
+    wire.set_done_bytes(load_task.blocks_received);
+    if (!load_task.sender.has_value()) continue;
+    internal::ExchangeState& exchange = *wire.mutable_exchange() = load_task.survey;
+    load_task.sender->Report(exchange);
+    exchange.mutable_counts()->set_storage_bytes(load_task.blocks_read);
+    exchange.mutable_counts()->set_received_bytes(load_task.blocks_received);
   }
-  for (const auto& [id, loan] : loans_) {
-    internal::Loan& wire = *state.add_loans();
+  for (const auto& [id, peer_transfer] : peer_transfers_) {
+    internal::PeerTransferState& wire = *state.add_peer_transfers();
     wire.set_load(id);
-    loan.sender.Report(*wire.mutable_exchange());
-    if (loan.failed) *wire.mutable_error() = ToError(absl::AbortedError("the weights are gone"));
+    peer_transfer.sender.Report(*wire.mutable_exchange());
+    if (peer_transfer.failed)
+      *wire.mutable_error() = ToError(absl::AbortedError("the weights are gone"));
   }
   return message;
 }

@@ -33,9 +33,9 @@ class ModelWorker {
     NameHistories histories;
   };
 
-  struct Part {
+  struct LoadTaskState {
     internal::LoadRecord record;
-    internal::Part::Phase phase = internal::Part::SCANNING;
+    internal::LoadTaskState::Phase phase = internal::LoadTaskState::SCANNING;
     // What it holds, and what it will.
     uint64_t bytes = 0;
     uint64_t planned_bytes = 0;
@@ -59,7 +59,7 @@ class ModelWorker {
     internal::ExchangeState survey;
   };
 
-  struct Loan {
+  struct PeerTransfer {
     uint64_t source = 0;
     ModelSender sender;
     bool failed = false;
@@ -76,7 +76,7 @@ class ModelWorker {
   // Takes each part that is at work one phase on, or an exchange one turn.
   void Work();
   // As ModelWorld::send.
-  bool Accept(const ModelParcel& parcel);
+  bool Accept(const ModelChunk& chunk);
   // Fails each part that is at work. Returns whether there was one.
   bool Fail(const absl::Status& error);
   // To the newest committed part, which a trainer then owns. Returns whether there was one.
@@ -93,29 +93,29 @@ class ModelWorker {
   std::string address() const;
   uint64_t used_bytes() const;
   bool IsExchanging() const;
-  const std::map<uint64_t, Part>& parts() const { return parts_; }
-  const std::map<uint64_t, Loan>& loans() const { return loans_; }
+  const std::map<uint64_t, LoadTaskState>& load_tasks() const { return load_tasks_; }
+  const std::map<uint64_t, PeerTransfer>& peer_transfers() const { return peer_transfers_; }
 
   Machine machine;
 
  private:
-  void HandleLoan(const internal::Command& command);
-  void Prepare(const internal::Command::Prepare& prepare, Part& part);
-  void Hash(const internal::Command::Hash& hash, Part& part);
-  void Stage(const internal::Command::Stage& stage, Part& part);
-  void Answer(const Part& part);
-  void AnswerScan(const Part& part);
-  bool IsProven(const Part& part, uint32_t file) const;
-  void ReadFile(const Part& part, uint32_t file);
-  void Exchange(Part& part);
-  void Lend(Loan& loan);
+  void HandlePeerTransfer(const internal::Command& command);
+  void Prepare(const internal::Command::Prepare& prepare, LoadTaskState& load_task);
+  void Hash(const internal::Command::Hash& hash, LoadTaskState& load_task);
+  void Stage(const internal::Command::Stage& stage, LoadTaskState& load_task);
+  void Answer(const LoadTaskState& load_task);
+  void AnswerScan(const LoadTaskState& load_task);
+  bool IsProven(const LoadTaskState& load_task, uint32_t file) const;
+  void ReadFile(const LoadTaskState& load_task, uint32_t file);
+  void Exchange(LoadTaskState& load_task);
+  void SendResident(PeerTransfer& peer_transfer);
 
   ModelWorld* world_;
   std::string id_;
   uint64_t incarnation_;
   uint64_t sequence_ = 0;
-  std::map<uint64_t, Part> parts_;
-  std::map<uint64_t, Loan> loans_;
+  std::map<uint64_t, LoadTaskState> load_tasks_;
+  std::map<uint64_t, PeerTransfer> peer_transfers_;
   std::vector<internal::WorkerMessage> answers_;
 };
 

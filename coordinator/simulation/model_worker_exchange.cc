@@ -7,123 +7,129 @@
 namespace weightlift {
 
 using internal::Command;
-using Wire = internal::Part;
+using Wire = internal::LoadTaskState;
 
 std::string ModelWorker::address() const {
   return machine.has_peer_address ? absl::StrCat(id_, ":", incarnation_) : "";
 }
 
 bool ModelWorker::IsExchanging() const {
-  return !loans_.empty() || std::ranges::any_of(parts_, [](const auto& entry) {
+  return !peer_transfers_.empty() || std::ranges::any_of(load_tasks_, [](const auto& entry) {
     return entry.second.sender.has_value();
   });
 }
 
-bool ModelWorker::IsProven(const Part& part, uint32_t file) const {
-  return part.scanned ||
-         part.planned_files[file].identity == absl::StrCat(machine.files[file].identity);
+bool ModelWorker::IsProven(const LoadTaskState& load_task, uint32_t file) const {
+  return load_task.scanned ||
+         load_task.planned_files[file].identity == absl::StrCat(machine.files[file].identity);
 }
 
-void ModelWorker::Hash(const Command::Hash& hash, Part& part) {
+void ModelWorker::Hash(const Command::Hash& hash, LoadTaskState& load_task) {
   internal::WorkerMessage::Hashed& hashed = *answers_.emplace_back().mutable_hashed();
-  hashed.set_load(part.record.id());
+  hashed.set_load(load_task.record.id());
   for (const uint32_t file : hash.files()) {
     world_->Require(machine.files[file].present, "a host was to hash a file that it lacks");
-    if (part.hashed.insert(file).second) ++world_->counts["hashed"];
+    if (load_task.hashed.insert(file).second) ++world_->counts["hashed"];
     hashed.add_files(file);
     hashed.add_hashes(machine.files[file].content);
   }
 }
 
-void ModelWorker::ReadFile(const Part& part, uint32_t file) {
+void ModelWorker::ReadFile(const LoadTaskState& load_task, uint32_t file) {
   const ModelFile& own = machine.files[file];
-  world_->Require(own.present && own.content == part.planned_files[file].header_hash &&
-                      (IsProven(part, file) || part.hashed.contains(file)),
+  world_->Require(own.present && own.content == load_task.planned_files[file].header_hash &&
+                      (IsProven(load_task, file) || load_task.hashed.contains(file)),
                   "a host read a file that it may not");
 }
 
-void ModelWorker::Stage(const Command::Stage& stage, Part& part) {
+void ModelWorker::Stage(const Command::Stage& stage, LoadTaskState& load_task) {
   if (!stage.exchange()) {
-    for (uint32_t file = 0; file < kModelFiles; ++file) ReadFile(part, file);
-    part.phase = Wire::READING;
-    part.bytes = part.planned_bytes;
+    for (uint32_t file = 0; file < kModelFiles; ++file) ReadFile(load_task, file);
+    load_task.phase = Wire::READING;
+    load_task.bytes = load_task.planned_bytes;
     return;
   }
-  const ModelRoutes& routes = world_->RoutesOf(part.record, stage.lending());
-  part.sender.emplace(*world_, routes, part.record.id());
-  for (uint32_t supply = 0; supply < routes.wanted_by.size(); ++supply) {
+  const ModelRoutes& routes = world_->RoutesOf(load_task.record, stage.resident_source());
+  load_task.sender.emplace(*world_, routes, load_task.record.id());
+  for (uint32_t source_id = 0; source_id < routes.wanted_by.size(); ++source_id) {
     for (uint64_t block = 0; block < routes.file_of.size(); ++block) {
-      if (std::ranges::binary_search(routes.wanted_by[supply][block], part.host)) {
-        part.lacking.emplace(supply, block);
+      if (std::ranges::binary_search(routes.wanted_by[source_id][block], load_task.host)) {
+        load_task.lacking.emplace(source_id, block);
       }
     }
   }
 }
 
-bool ModelWorker::Accept(const ModelParcel& parcel) {
-  const auto found = parts_.find(parcel.load);
-  if (found == parts_.end() || !found->second.sender.has_value()) return true;
-  Part& part = found->second;
-  if (part.phase < Wire::READING) return false;
-  if (part.lacking.erase({parcel.supply, parcel.block}) > 0) {
-    ++part.blocks_received;
-    ++part.steps;
+bool ModelWorker::Accept(const ModelChunk& chunk) {
+  const auto found = load_tasks_.find(chunk.load);
+  if (found == load_tasks_.end() || !found->second.sender.has_value()) return true;
+  LoadTaskState& load_task = found->second;
+  if (load_task.phase < Wire::READING) return false;
+  if (load_task.lacking.erase({chunk.source_id, chunk.block}) > 0) {
+    ++load_task.blocks_received;
+    ++load_task.steps;
   }
   return true;
 }
 
-void ModelWorker::Exchange(Part& part) {
-  if (part.phase == Wire::PREPARED) {
-    part.phase = Wire::READING;
-    part.bytes = part.planned_bytes;
+void ModelWorker::Exchange(LoadTaskState& load_task) {
+  if (load_task.phase == Wire::PREPARED) {
+    load_task.phase = Wire::READING;
+    load_task.bytes = load_task.planned_bytes;
   }
-  const auto read = [&](const ModelParcel& parcel) {
-    ReadFile(part, part.sender->routes().file_of[parcel.block]);
-    ++part.blocks_read;
-    ++world_->counts[parcel.supply == 0 ? "block read" : "storage stood in"];
+  const auto read = [&](const ModelChunk& chunk) {
+    ReadFile(load_task, load_task.sender->routes().file_of[chunk.block]);
+    ++load_task.blocks_read;
+    ++world_->counts[chunk.source_id == 0 ? "block read" : "storage stood in"];
   };
-  if (part.sender->Work(id_, machine.pace, read)) ++part.steps;
-  if (part.survey.survey() < part.sender->survey()) {
-    part.survey.Clear();
-    part.survey.set_survey(part.sender->survey());
+  if (load_task.sender->Work(id_, machine.pace, read)) ++load_task.steps;
+  if (load_task.survey.survey() < load_task.sender->survey()) {
+    load_task.survey.Clear();
+    load_task.survey.set_survey(load_task.sender->survey());
     internal::Blocks* blocks = nullptr;
-    for (const auto& [supply, block] : part.lacking) {
-      if (blocks == nullptr || blocks->supply() != supply) blocks = part.survey.add_lacking();
-      blocks->set_supply(supply);
+    for (const auto& [source_id, block] : load_task.lacking) {
+      if (blocks == nullptr || blocks->source_id() != source_id)
+        blocks = load_task.survey.add_lacking();
+      blocks->set_source_id(source_id);
       blocks->add_runs(block);
       blocks->add_runs(block + 1);
     }
   }
-  if (part.phase == Wire::READING && part.lacking.empty()) {
-    part.phase = Wire::STAGED;
-    Answer(part);
+  if (load_task.phase == Wire::READING && load_task.lacking.empty()) {
+    load_task.phase = Wire::STAGED;
+    Answer(load_task);
   }
 }
 
-void ModelWorker::HandleLoan(const Command& command) {
-  if (command.has_lend()) {
-    const Command::Lend& lend = command.lend();
-    const ModelRoutes& routes = world_->RoutesOf(lend.record(), lend.lending());
-    world_->Require(lend.record().fingerprint() == lend.lending().record().fingerprint(),
+void ModelWorker::HandlePeerTransfer(const Command& command) {
+  if (command.has_send_resident()) {
+    const Command::SendResident& send_resident = command.send_resident();
+    const ModelRoutes& routes =
+        world_->RoutesOf(send_resident.record(), send_resident.resident_source());
+    world_->Require(send_resident.record().fingerprint() ==
+                        send_resident.resident_source().record().fingerprint(),
                     "a load borrowed from another checkpoint");
-    loans_.try_emplace(command.load(), lend.lending().record().id(),
-                       ModelSender(*world_, routes, command.load()));
+    peer_transfers_.try_emplace(command.load(), send_resident.resident_source().record().id(),
+                                ModelSender(*world_, routes, command.load()));
   } else if (command.has_drop()) {
-    loans_.erase(command.load());
-  } else if (const auto loan = loans_.find(command.load()); loan != loans_.end()) {
-    loan->second.sender.Handle(command);
+    peer_transfers_.erase(command.load());
+  } else if (const auto peer_transfer = peer_transfers_.find(command.load());
+             peer_transfer != peer_transfers_.end()) {
+    peer_transfer->second.sender.Handle(command);
   }
 }
 
-void ModelWorker::Lend(Loan& loan) {
-  const auto source = parts_.find(loan.source);
-  if (source == parts_.end() || source->second.phase != Wire::COMMITTED || source->second.dirty) {
-    if (!std::exchange(loan.failed, true)) ++world_->counts["loan failed"];
+void ModelWorker::SendResident(PeerTransfer& peer_transfer) {
+  const auto source = load_tasks_.find(peer_transfer.source);
+  if (source == load_tasks_.end() || source->second.phase != Wire::COMMITTED ||
+      source->second.dirty) {
+    if (!std::exchange(peer_transfer.failed, true)) ++world_->counts["loan failed"];
   }
-  if (loan.failed) return;
-  loan.sender.Work(id_, machine.pace, [&](const ModelParcel& parcel) {
-    world_->Require(std::ranges::count(loan.sender.routes().holders[parcel.supply], id_) == 1,
-                    "a worker was to lend what it does not hold");
+  if (peer_transfer.failed) return;
+  peer_transfer.sender.Work(id_, machine.pace, [&](const ModelChunk& chunk) {
+    world_->Require(
+        std::ranges::count(peer_transfer.sender.routes().holders[chunk.source_id], id_) == 1,
+        "a worker was to lend what it does not hold");
     ++world_->counts["block lent"];
   });
 }

@@ -30,28 +30,28 @@ Manifest ModelManifest(const std::string& checkpoint, const ModelFiles& files) {
 }
 
 const ModelRoutes& ModelWorld::RoutesOf(const internal::LoadRecord& record,
-                                        const internal::Lending& lending) {
+                                        const internal::ResidentSourceSpec& resident_source) {
   const auto [known, is_new] = routes_.try_emplace(record.id());
   ModelRoutes& routes = known->second;
   if (!is_new) return routes;
   const auto manifest =
       std::make_shared<const Manifest>(ModelManifest(record.request().spec().checkpoint(), {}));
   const Plan plan = PlanOfRecord(manifest, record).value();
-  const ExchangePlan exchange(plan, ResidentOf(manifest, lending).value());
+  const ExchangePlan exchange(plan, ResidentOf(manifest, resident_source).value());
   for (uint64_t block = 0; block < exchange.blocks(); ++block) {
     routes.file_of.push_back(exchange.FileOf(block));
   }
-  for (uint32_t supply = 0; supply < exchange.supplies().size(); ++supply) {
+  for (uint32_t source_id = 0; source_id < exchange.source_map().size(); ++source_id) {
     std::vector<std::string>& holders = routes.holders.emplace_back();
-    for (const uint32_t holder : exchange.supplies().HoldersOf(supply)) {
-      holders.push_back(lending.record().workers(static_cast<int>(holder)));
+    for (const uint32_t holder : exchange.source_map().HoldersOf(source_id)) {
+      holders.push_back(resident_source.record().workers(static_cast<int>(holder)));
     }
-    const Wants wants(exchange, supply, {0, plan.hosts().size()});
+    const Wants wants(exchange, source_id, {0, plan.hosts().size()});
     auto& wanted_by = routes.wanted_by.emplace_back();
     for (uint64_t block = 0; block < exchange.blocks(); ++block) {
       std::set<uint32_t> hosts;
-      for (const Portion& portion : wants.In(block)) {
-        hosts.insert(portion.want->hosts.begin(), portion.want->hosts.end());
+      for (const BlockCopy& block_copy : wants.In(block)) {
+        hosts.insert(block_copy.want->hosts.begin(), block_copy.want->hosts.end());
       }
       wanted_by.emplace_back(hosts.begin(), hosts.end());
     }

@@ -40,23 +40,24 @@ struct ModelRoutes {
   std::vector<std::vector<std::string>> holders;
 };
 
-struct ModelParcel {
+struct ModelChunk {
   uint64_t load = 0;
-  uint32_t supply = 0;
+  uint32_t source_id = 0;
   uint64_t block = 0;
 };
 
 class ModelWorld {
  public:
   // They last as long as the world.
-  const ModelRoutes& RoutesOf(const internal::LoadRecord& record, const internal::Lending& lending);
+  const ModelRoutes& RoutesOf(const internal::LoadRecord& record,
+                              const internal::ResidentSourceSpec& resident_source);
 
   void Require(bool holds, std::string_view rule);
   // The first rule that was broken.
   const absl::Status& verdict() const { return verdict_; }
 
   // Returns false if the receiver cannot take it yet. A parcel that is lost counts as sent.
-  std::function<bool(const std::string& from, const std::string& address, const ModelParcel&)> send;
+  std::function<bool(const std::string& from, const std::string& address, const ModelChunk&)> send;
   // How often each thing has happened.
   std::map<std::string, int> counts;
 

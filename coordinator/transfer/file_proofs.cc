@@ -43,8 +43,8 @@ const internal::StorageView* FileProofs::ViewOf(uint32_t host) const {
 void FileProofs::Forget(uint32_t host) {
   copies_[host] = {};
   if (scanner_ == host) scanner_.reset();
-  for (auto& [file, witness] : needed_) {
-    if (witness == host) witness.reset();
+  for (auto& [file, reference_host] : needed_) {
+    if (reference_host == host) reference_host.reset();
   }
 }
 
@@ -96,18 +96,18 @@ void FileProofs::Foresee() {
   for (uint32_t file = 0; file < hashes_.size(); ++file) needed_.try_emplace(file);
 }
 
-void FileProofs::CallWitnesses(absl::FunctionRef<bool(uint32_t)> at_hand, bool expected) {
+void FileProofs::RequestReferenceHashes(absl::FunctionRef<bool(uint32_t)> at_hand, bool expected) {
   std::vector<uint32_t> hopeless;
-  for (auto& [file, witness] : needed_) {
-    if (witness.has_value() && at_hand(*witness)) continue;
-    witness.reset();
-    for (uint32_t i = 0; i < copies_.size() && !witness.has_value(); ++i) {
+  for (auto& [file, reference_host] : needed_) {
+    if (reference_host.has_value() && at_hand(*reference_host)) continue;
+    reference_host.reset();
+    for (uint32_t i = 0; i < copies_.size() && !reference_host.has_value(); ++i) {
       const uint32_t host = (scanner_.value_or(0) + i) % copies_.size();
       if (!MayRead(host, file) || !at_hand(host)) continue;
-      witness = host;
+      reference_host = host;
       copies_[host].unhashed.insert(file);
     }
-    if (!witness.has_value() && !expected) hopeless.push_back(file);
+    if (!reference_host.has_value() && !expected) hopeless.push_back(file);
   }
   for (const uint32_t file : hopeless) GiveUp(file);
 }

@@ -45,7 +45,7 @@ class FileProofs {
   void Foresee();
   // Asks a witness that is `at_hand` for each hash that is needed. If there is none and no host is
   // `expected`, the file stays unproven.
-  void CallWitnesses(absl::FunctionRef<bool(uint32_t host)> at_hand, bool expected);
+  void RequestReferenceHashes(absl::FunctionRef<bool(uint32_t host)> at_hand, bool expected);
   // From now on there are no witnesses, only the hashes that are known.
   void Close();
 

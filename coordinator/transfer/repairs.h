@@ -15,14 +15,14 @@ class HostRepair {
   // For a host that is present and READING. `quiet` says that no task is left and that every sender
   // knows who is present; `all_here`, that no host is absent. An error means that it cannot be made
   // whole, and does not name it.
-  absl::Status Advance(TaskBoard& board, uint32_t host, const internal::Part& part, bool quiet,
-                       bool all_here, absl::Time now);
+  absl::Status Advance(TaskBoard& board, uint32_t host, const internal::LoadTaskState& load_task,
+                       bool quiet, bool all_here, absl::Time now);
 
  private:
   // Returns a file that nobody can send, if there is one.
   std::optional<uint32_t> AssignTasks(TaskBoard& board, uint32_t host,
                                       const internal::ExchangeState& state);
-  std::optional<uint32_t> ChooseSender(const TaskBoard& board, uint32_t host, uint32_t supply,
+  std::optional<uint32_t> ChooseSender(const TaskBoard& board, uint32_t host, uint32_t source_id,
                                        uint32_t file) const;
 
   bool asked_ = false;

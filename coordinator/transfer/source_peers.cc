@@ -8,37 +8,38 @@
 namespace weightlift {
 namespace {
 
-bool Lends(const Fleet& fleet, const std::string& worker, uint64_t load) {
-  const internal::Part* part = fleet.PartOn(worker, load);
-  return part != nullptr && !fleet.Find(worker)->state.draining() &&
-         part->phase() == internal::Part::COMMITTED && !part->dirty();
+bool Serves(const Fleet& fleet, const std::string& worker, uint64_t load) {
+  const internal::LoadTaskState* load_task = fleet.LoadTaskOn(worker, load);
+  return load_task != nullptr && !fleet.Find(worker)->state.draining() &&
+         load_task->phase() == internal::LoadTaskState::COMMITTED && !load_task->dirty();
 }
 
 }  // namespace
 
-LenderChoice ChooseLenders(const Plan& plan, const std::shared_ptr<const Manifest>& manifest,
-                           const std::string& fingerprint,
-                           std::span<const internal::LoadRecord* const> committed,
-                           const Fleet& fleet) {
-  LenderChoice best;
+SourcePeerChoice ChooseSourcePeers(const Plan& plan,
+                                   const std::shared_ptr<const Manifest>& manifest,
+                                   const std::string& fingerprint,
+                                   std::span<const internal::LoadRecord* const> committed,
+                                   const Fleet& fleet) {
+  SourcePeerChoice best;
   for (const internal::LoadRecord* record : committed) {
     if (fingerprint.empty() || record->fingerprint() != fingerprint) continue;
-    LenderChoice choice;
+    SourcePeerChoice choice;
     for (const std::string& worker : record->workers()) {
-      choice.lending.add_lends(Lends(fleet, worker, record->id()));
+      choice.resident_source.add_serves(Serves(fleet, worker, record->id()));
     }
-    if (std::ranges::count(choice.lending.lends(), true) == 0) continue;
-    *choice.lending.mutable_record() = *record;
+    if (std::ranges::count(choice.resident_source.serves(), true) == 0) continue;
+    *choice.resident_source.mutable_record() = *record;
     // A record that cannot be planned from costs only the chance to borrow.
-    absl::StatusOr<std::optional<Resident>> resident = ResidentOf(manifest, choice.lending);
+    absl::StatusOr<std::optional<Resident>> resident = ResidentOf(manifest, choice.resident_source);
     if (!resident.ok()) continue;
     choice.resident = *std::move(resident);
-    const Supplies supplies(plan, choice.resident);
-    for (uint32_t supply = kStorageSupply + 1; supply < supplies.size(); ++supply) {
-      choice.lent_bytes += supplies.BytesOf(supply);
+    const SourceMap source_map(plan, choice.resident);
+    for (uint32_t source_id = kStorageSource + 1; source_id < source_map.size(); ++source_id) {
+      choice.peer_bytes += source_map.BytesOf(source_id);
     }
-    if (choice.lent_bytes > best.lent_bytes) best = std::move(choice);
-    if (supplies.BytesOf(kStorageSupply) == 0) break;
+    if (choice.peer_bytes > best.peer_bytes) best = std::move(choice);
+    if (source_map.BytesOf(kStorageSource) == 0) break;
   }
   return best;
 }

@@ -11,18 +11,19 @@
 
 namespace weightlift {
 
-struct LenderChoice {
+struct SourcePeerChoice {
   // Both are empty if nothing can be lent.
-  internal::Lending lending;
+  internal::ResidentSourceSpec resident_source;
   std::optional<Resident> resident;
-  uint64_t lent_bytes = 0;
+  uint64_t peer_bytes = 0;
 };
 
 // Of the `committed` loads with this fingerprint, the first that leaves least to storage. `plan` is
 // of `manifest`.
-LenderChoice ChooseLenders(const Plan& plan, const std::shared_ptr<const Manifest>& manifest,
-                           const std::string& fingerprint,
-                           std::span<const internal::LoadRecord* const> committed,
-                           const Fleet& fleet);
+SourcePeerChoice ChooseSourcePeers(const Plan& plan,
+                                   const std::shared_ptr<const Manifest>& manifest,
+                                   const std::string& fingerprint,
+                                   std::span<const internal::LoadRecord* const> committed,
+                                   const Fleet& fleet);
 
 }  // namespace weightlift

@@ -12,20 +12,20 @@ namespace weightlift {
 
 using internal::Command;
 
-Sourcing::Sourcing(Fleet& fleet, const Seats& seats, std::shared_ptr<const Manifest> manifest,
+Sourcing::Sourcing(Fleet& fleet, const Ranks& ranks, std::shared_ptr<const Manifest> manifest,
                    Plan plan, uint32_t scanner, internal::StorageView scanner_view)
     : fleet_(fleet),
-      seats_(seats),
+      ranks_(ranks),
       manifest_(std::move(manifest)),
       plan_(std::move(plan)),
       scanner_view_(std::move(scanner_view)),
-      proofs_(*manifest_, seats.size(), scanner) {}
+      proofs_(*manifest_, ranks.size(), scanner) {}
 
 absl::Status Sourcing::SetView(uint32_t host, const internal::StorageView& view) {
   WL_RETURN_IF_ERROR(proofs_.SetView(host, view));
   // One that comes late reads its own part, unless lenders have all of it.
   if (stage_ != nullptr &&
-      (exchange_ == nullptr || exchange_->supplies().BytesOf(kStorageSupply) > 0)) {
+      (exchange_ == nullptr || exchange_->source_map().BytesOf(kStorageSource) > 0)) {
     RequireAllHashes(host);
   }
   return absl::OkStatus();
@@ -43,28 +43,28 @@ absl::StatusOr<bool> Sourcing::Choose(const internal::LoadRecord& record,
   std::vector<HostSituation> hosts;
   bool all_known = true;
   bool any_unproven = false;
-  for (uint32_t host = 0; host < seats_.size(); ++host) {
+  for (uint32_t host = 0; host < ranks_.size(); ++host) {
     const internal::StorageView* view = proofs_.ViewOf(host);
-    if (view == nullptr || seats_[host].vacant()) {
+    if (view == nullptr || ranks_[host].missing()) {
       all_known = false;
       hosts.push_back({.shared = scanner_view_.shared()});
       continue;
     }
     any_unproven = any_unproven || !view->unproven_files().empty();
-    hosts.push_back({.label = seats_.LabelOf(host),
+    hosts.push_back({.label = ranks_.LabelOf(host),
                      .shared = view->shared(),
                      .cached = view->cached(),
                      .machine = view->machine(),
                      .missing_files = static_cast<uint32_t>(view->missing_files_size()),
-                     .reachable = !fleet_.Find(seats_[host].worker)->state.peer_address().empty()});
+                     .reachable = !fleet_.Find(ranks_[host].worker)->state.peer_address().empty()});
   }
   const std::string& asked = record.request().spec().strategy();
-  LenderChoice lenders;
+  SourcePeerChoice source_peers;
   if (asked != "local") {
-    lenders = ChooseLenders(plan_, manifest_, record.fingerprint(), committed, fleet_);
+    source_peers = ChooseSourcePeers(plan_, manifest_, record.fingerprint(), committed, fleet_);
   }
   absl::StatusOr<StrategyChoice> choice =
-      ChooseStrategy(plan_, report, asked, hosts, lenders.lent_bytes);
+      ChooseStrategy(plan_, report, asked, hosts, source_peers.peer_bytes);
   if (may_wait && (!choice.ok() || choice->hampered)) return false;
   WL_RETURN_IF_ERROR(choice.status());
   ReportStrategy(*choice, report);
@@ -77,21 +77,21 @@ absl::StatusOr<bool> Sourcing::Choose(const internal::LoadRecord& record,
     for (const std::string& worker : record.workers()) {
       stage->mutable_stage()->add_addresses(fleet_.Find(worker)->state.peer_address());
     }
-    if (lenders.resident.has_value()) {
-      *stage->mutable_stage()->mutable_lending() = std::move(lenders.lending);
+    if (source_peers.resident.has_value()) {
+      *stage->mutable_stage()->mutable_resident_source() = std::move(source_peers.resident_source);
     }
-    PlanExchange(lenders.resident);
-    ReportDuties(*exchange_, duties_, report);
+    PlanExchange(source_peers.resident);
+    ReportReadAssignments(*exchange_, read_assignments_, report);
   } else {
     stage = std::make_shared<Command>(*stage);
     stage->mutable_stage()->set_through_cache(true);
     stage_through_cache_ = std::move(stage);
     through_cache_ = std::move(choice->through_cache);
   }
-  if (choice->exchange && lenders.lent_bytes > 0) return true;
+  if (choice->exchange && source_peers.peer_bytes > 0) return true;
   // Any host may come to read for itself or for another, and none can hash once it stages. One
   // that comes later will need the hashes too, unless it finds the same files on shared storage.
-  for (uint32_t host = 0; host < seats_.size(); ++host) RequireAllHashes(host);
+  for (uint32_t host = 0; host < ranks_.size(); ++host) RequireAllHashes(host);
   if (any_unproven || (!all_known && !scanner_view_.shared())) proofs_.Foresee();
   return true;
 }
@@ -99,20 +99,20 @@ absl::StatusOr<bool> Sourcing::Choose(const internal::LoadRecord& record,
 void Sourcing::PlanExchange(const std::optional<Resident>& resident) {
   exchange_ = std::make_unique<ExchangePlan>(plan_, resident);
   const auto has = [&](uint32_t host, uint32_t file) {
-    return !seats_[host].vacant() && proofs_.Has(host, file);
+    return !ranks_[host].missing() && proofs_.Has(host, file);
   };
   // A file that nobody has now goes to host 0, from whom the TaskBoard takes it until someone does.
   std::vector<bool> had(manifest_->files().size());
   for (uint32_t file = 0; file < had.size(); ++file) {
-    for (uint32_t host = 0; host < seats_.size() && !had[file]; ++host) had[file] = has(host, file);
+    for (uint32_t host = 0; host < ranks_.size() && !had[file]; ++host) had[file] = has(host, file);
   }
-  duties_ = AssignDuties(*exchange_, [&](uint32_t host, uint32_t file) {
+  read_assignments_ = AssignReads(*exchange_, [&](uint32_t host, uint32_t file) {
     return had[file] ? has(host, file) : host == 0;
   });
-  for (const Duty& duty : duties_.duties) {
-    if (duty.supply != kStorageSupply) continue;
-    for (const auto& [file, runs] : BlockRuns(duty.runs).ByFile(*exchange_)) {
-      proofs_.Require(duty.sender, file);
+  for (const ReadAssignment& read_assignment : read_assignments_.read_assignments) {
+    if (read_assignment.source_id != kStorageSource) continue;
+    for (const auto& [file, runs] : BlockRuns(read_assignment.runs).ByFile(*exchange_)) {
+      proofs_.Require(read_assignment.sender, file);
     }
   }
 }
@@ -125,13 +125,12 @@ const std::shared_ptr<const Command>& Sourcing::StageCommand(uint32_t host) cons
   return exchange_ == nullptr && through_cache_[host] ? stage_through_cache_ : stage_;
 }
 
-std::unique_ptr<Director> Sourcing::NewDirector(const Timeouts& timeouts,
-                                                const internal::LoadRecord& record,
-                                                absl::Time now) {
+std::unique_ptr<TransferScheduler> Sourcing::NewTransferScheduler(
+    const Timeouts& timeouts, const internal::LoadRecord& record, absl::Time now) {
   if (exchange_ == nullptr) return nullptr;
-  return std::make_unique<Director>(
-      Director::Context{fleet_, timeouts, seats_, proofs_, *exchange_}, record,
-      stage_->stage().lending(), duties_, now);
+  return std::make_unique<TransferScheduler>(
+      TransferScheduler::Context{fleet_, timeouts, ranks_, proofs_, *exchange_}, record,
+      stage_->stage().resident_source(), read_assignments_, now);
 }
 
 }  // namespace weightlift

@@ -19,7 +19,7 @@ namespace weightlift {
 class Sourcing {
  public:
   // `plan` is of `manifest`. The fleet and the seats outlive this.
-  Sourcing(Fleet& fleet, const Seats& seats, std::shared_ptr<const Manifest> manifest, Plan plan,
+  Sourcing(Fleet& fleet, const Ranks& ranks, std::shared_ptr<const Manifest> manifest, Plan plan,
            uint32_t scanner, internal::StorageView scanner_view);
   Sourcing(const Sourcing&) = delete;
   Sourcing& operator=(const Sourcing&) = delete;
@@ -42,15 +42,16 @@ class Sourcing {
   absl::Status CheckHost(uint32_t host) const;
   const std::shared_ptr<const internal::Command>& StageCommand(uint32_t host) const;
   // Null unless it is an exchange.
-  std::unique_ptr<Director> NewDirector(const Timeouts& timeouts,
-                                        const internal::LoadRecord& record, absl::Time now);
+  std::unique_ptr<TransferScheduler> NewTransferScheduler(const Timeouts& timeouts,
+                                                          const internal::LoadRecord& record,
+                                                          absl::Time now);
 
  private:
   void PlanExchange(const std::optional<Resident>& resident);
   void RequireAllHashes(uint32_t host);
 
   Fleet& fleet_;
-  const Seats& seats_;
+  const Ranks& ranks_;
   std::shared_ptr<const Manifest> manifest_;
   Plan plan_;
   internal::StorageView scanner_view_;
@@ -60,7 +61,7 @@ class Sourcing {
   std::shared_ptr<const internal::Command> stage_through_cache_;
   std::vector<bool> through_cache_;
   std::unique_ptr<ExchangePlan> exchange_;
-  Duties duties_;
+  ReadAssignments read_assignments_;
 };
 
 }  // namespace weightlift

@@ -25,19 +25,21 @@ uint64_t TaskBoard::Sender::CountUndone() const {
   return count;
 }
 
-TaskBoard::TaskBoard(const ExchangePlan& plan, const FileProofs& proofs, uint32_t lenders,
-                     const Duties& duties)
-    : plan_(plan), proofs_(proofs), senders_(hosts() + lenders) {
-  for (const Duty& duty : duties.duties) {
-    const uint32_t sender = duty.supply == kStorageSupply ? duty.sender : hosts() + duty.sender;
+TaskBoard::TaskBoard(const ExchangePlan& plan, const FileProofs& proofs, uint32_t source_peers,
+                     const ReadAssignments& read_assignments)
+    : plan_(plan), proofs_(proofs), senders_(hosts() + source_peers) {
+  for (const ReadAssignment& read_assignment : read_assignments.read_assignments) {
+    const uint32_t sender = read_assignment.source_id == kStorageSource
+                                ? read_assignment.sender
+                                : hosts() + read_assignment.sender;
     // Since the duties were assigned, its seat may have changed hands or its witness gone.
-    Task own{.supply = duty.supply};
-    Task barred{.supply = duty.supply};
-    for (const auto& [file, runs] : BlockRuns(duty.runs).ByFile(plan)) {
-      (CanSend(sender, duty.supply, file) ? own : barred).runs.Append(runs);
+    Task own{.source_id = read_assignment.source_id};
+    Task locked{.source_id = read_assignment.source_id};
+    for (const auto& [file, runs] : BlockRuns(read_assignment.runs).ByFile(plan)) {
+      (CanSend(sender, read_assignment.source_id, file) ? own : locked).runs.Append(runs);
     }
     Assign(sender, std::move(own));
-    if (!barred.runs.empty()) orphans_.push_back(std::move(barred));
+    if (!locked.runs.empty()) orphans_.push_back(std::move(locked));
   }
 }
 
@@ -46,9 +48,9 @@ bool TaskBoard::IsClear() const {
          std::ranges::all_of(senders_, [](const Sender& sender) { return sender.tasks.empty(); });
 }
 
-bool TaskBoard::CanSend(uint32_t sender, uint32_t supply, uint32_t file) const {
-  if (!IsLender(sender)) return proofs_.MayRead(sender, file);
-  return std::ranges::binary_search(plan_.supplies().HoldersOf(supply), sender - hosts());
+bool TaskBoard::CanSend(uint32_t sender, uint32_t source_id, uint32_t file) const {
+  if (!IsSourcePeer(sender)) return proofs_.MayRead(sender, file);
+  return std::ranges::binary_search(plan_.source_map().HoldersOf(source_id), sender - hosts());
 }
 
 bool TaskBoard::Observe(uint32_t index, const internal::ExchangeState* state,
@@ -79,7 +81,7 @@ bool TaskBoard::Observe(uint32_t index, const internal::ExchangeState* state,
   sender.recent_blocks += static_cast<double>(finished);
   sender.reads = state->reads();
   // A lender has no reads that would show that it is well again.
-  if (sender.current && sender.reads == 0 && !IsLender(index)) sender.hung = false;
+  if (sender.current && sender.reads == 0 && !IsSourcePeer(index)) sender.hung = false;
   if (finished > 0 || sender.tasks.empty()) sender.stuck_for = absl::ZeroDuration();
   sender.idle_for =
       sender.tasks.empty() && sender.IsIdle() ? sender.idle_for + elapsed : absl::ZeroDuration();
@@ -168,11 +170,11 @@ void TaskBoard::PlaceOrphans() {
   std::erase_if(orphans_, [&](const Task& task) { return all_here || task.runs.empty(); });
 }
 
-std::vector<uint32_t> TaskBoard::Candidates(uint32_t supply, uint32_t file) const {
+std::vector<uint32_t> TaskBoard::Candidates(uint32_t source_id, uint32_t file) const {
   std::vector<uint32_t> able;
-  for (const uint32_t holder : plan_.supplies().HoldersOf(supply)) {
-    const Sender& lender = senders_[hosts() + holder];
-    if (lender.present && !lender.hung) able.push_back(hosts() + holder);
+  for (const uint32_t holder : plan_.source_map().HoldersOf(source_id)) {
+    const Sender& source_peer = senders_[hosts() + holder];
+    if (source_peer.present && !source_peer.hung) able.push_back(hosts() + holder);
   }
   if (!able.empty()) return able;
   for (uint32_t host = 0; host < hosts(); ++host) {
@@ -185,7 +187,7 @@ BlockRuns TaskBoard::Place(const Task& task, std::vector<uint64_t>& backlogs) {
   std::map<uint32_t, BlockRuns> shares;
   BlockRuns left;
   for (const auto& [file, runs] : task.runs.ByFile(plan_)) {
-    const std::vector<uint32_t> able = Candidates(task.supply, file);
+    const std::vector<uint32_t> able = Candidates(task.source_id, file);
     if (able.empty()) {
       left.Append(runs);
       continue;

@@ -17,7 +17,7 @@ class TaskBoard {
  public:
   // As in exchange.proto.
   struct Task {
-    uint32_t supply = kStorageSupply;
+    uint32_t source_id = kStorageSource;
     BlockRuns runs;
     std::optional<uint32_t> only_for;
     // How often its blocks were taken from a sender that was stuck.
@@ -27,7 +27,9 @@ class TaskBoard {
     uint64_t done = 0;
 
     // One for the same hosts, with these blocks.
-    Task With(BlockRuns blocks) const { return {supply, std::move(blocks), only_for, takeovers}; }
+    Task With(BlockRuns blocks) const {
+      return {source_id, std::move(blocks), only_for, takeovers};
+    }
   };
 
   struct Sender {
@@ -60,8 +62,8 @@ class TaskBoard {
   };
 
   // `plan` and `proofs` outlive the board.
-  TaskBoard(const ExchangePlan& plan, const FileProofs& proofs, uint32_t lenders,
-            const Duties& duties);
+  TaskBoard(const ExchangePlan& plan, const FileProofs& proofs, uint32_t source_peers,
+            const ReadAssignments& read_assignments);
 
   const ExchangePlan& plan() const { return plan_; }
   uint32_t hosts() const { return plan_.plan().hosts().size(); }
@@ -71,8 +73,8 @@ class TaskBoard {
   // Whether no task is left, with a sender or without.
   bool IsClear() const;
 
-  bool IsLender(uint32_t sender) const { return sender >= hosts(); }
-  bool CanSend(uint32_t sender, uint32_t supply, uint32_t file) const;
+  bool IsSourcePeer(uint32_t sender) const { return sender >= hosts(); }
+  bool CanSend(uint32_t sender, uint32_t source_id, uint32_t file) const;
 
   // Takes in what a sender that is present has reported, if anything. `elapsed` is the time since
   // the last call that it could have worked in. Returns whether it has finished blocks.
@@ -107,7 +109,7 @@ class TaskBoard {
   // Completes those from this sender that it has seen. With no state, since it is absent, all.
   void HandOver(uint32_t from, const internal::ExchangeState* state);
   // The holders that are well or, failing those, the hosts that may read the file.
-  std::vector<uint32_t> Candidates(uint32_t supply, uint32_t file) const;
+  std::vector<uint32_t> Candidates(uint32_t source_id, uint32_t file) const;
   // Returns the blocks that nobody can send.
   BlockRuns Place(const Task& task, std::vector<uint64_t>& backlogs);
 

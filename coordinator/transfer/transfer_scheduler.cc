@@ -11,22 +11,22 @@ namespace weightlift {
 namespace {
 
 using internal::Command;
-using internal::Part;
+using internal::LoadTaskState;
 
 // As often as senders report.
-constexpr absl::Duration kReliefInterval = absl::Milliseconds(50);
+constexpr absl::Duration kStealInterval = absl::Milliseconds(50);
 
 std::shared_ptr<const Command> OrdersFor(const TaskBoard& board, uint32_t index, uint64_t load) {
   auto command = std::make_shared<Command>();
   command->set_load(load);
-  command->set_for_loan(board.IsLender(index));
+  command->set_for_peer_transfer(board.IsSourcePeer(index));
   internal::Orders& orders = *command->mutable_orders();
   orders.set_version(board[index].version);
   orders.set_survey(board[index].survey);
   for (const TaskBoard::Task& task : board[index].tasks) {
     internal::Task& wire = *orders.add_tasks();
     wire.set_id(task.id);
-    wire.mutable_blocks()->set_supply(task.supply);
+    wire.mutable_blocks()->set_source_id(task.source_id);
     task.runs.ToWire(*wire.mutable_blocks());
     if (task.only_for.has_value()) wire.set_only_for(*task.only_for);
   }
@@ -41,129 +41,134 @@ absl::Status StalledError(absl::Duration stall, std::string_view doing) {
                                                   "; check its storage, or raise --stall-timeout"));
 }
 
-Director::Director(Context context, const internal::LoadRecord& record,
-                   const internal::Lending& lending, const Duties& duties, absl::Time now)
+TransferScheduler::TransferScheduler(Context context, const internal::LoadRecord& record,
+                                     const internal::ResidentSourceSpec& resident_source,
+                                     const ReadAssignments& read_assignments, absl::Time now)
     : context_(context),
       load_(record.id()),
-      board_(context.plan, context.proofs, lending.lends_size(), duties),
+      board_(context.plan, context.proofs, resident_source.serves_size(), read_assignments),
       lines_(board_.size()),
       advanced_(now),
       progressed_(now),
-      next_relief_(now) {
-  if (!lending.has_record()) return;
-  auto lend = std::make_shared<Command>();
-  lend->set_load(load_);
-  *lend->mutable_lend()->mutable_record() = record;
-  *lend->mutable_lend()->mutable_lending() = lending;
+      next_steal_(now) {
+  if (!resident_source.has_record()) return;
+  auto send_resident = std::make_shared<Command>();
+  send_resident->set_load(load_);
+  *send_resident->mutable_send_resident()->mutable_record() = record;
+  *send_resident->mutable_send_resident()->mutable_resident_source() = resident_source;
   for (const std::string& worker : record.workers()) {
-    lend->mutable_lend()->add_addresses(context.fleet.Find(worker)->state.peer_address());
+    send_resident->mutable_send_resident()->add_addresses(
+        context.fleet.Find(worker)->state.peer_address());
   }
-  lend_ = std::move(lend);
-  const Supplies& supplies = context.plan.supplies();
-  for (uint32_t supply = 0; supply < supplies.size(); ++supply) {
-    for (const uint32_t holder : supplies.HoldersOf(supply)) {
+  send_resident_ = std::move(send_resident);
+  const SourceMap& source_map = context.plan.source_map();
+  for (uint32_t source_id = 0; source_id < source_map.size(); ++source_id) {
+    for (const uint32_t holder : source_map.HoldersOf(source_id)) {
       Line& line = lines_[board_.hosts() + holder];
-      line.worker = lending.record().workers(static_cast<int>(holder));
+      line.worker = resident_source.record().workers(static_cast<int>(holder));
       const Member* member = context.fleet.Find(line.worker);
-      line.lends = member != nullptr;
-      if (line.lends) line.incarnation = member->state.incarnation();
+      line.serves = member != nullptr;
+      if (line.serves) line.incarnation = member->state.incarnation();
     }
   }
 }
 
-absl::Status Director::Advance(absl::Time now) {
+absl::Status TransferScheduler::Advance(absl::Time now) {
   absl::Duration elapsed = now - std::exchange(advanced_, now);
   if (elapsed > kLongPause) progressed_ += std::exchange(elapsed, absl::ZeroDuration());
   if (!started()) elapsed = absl::ZeroDuration();
-  const Outlook outlook = WatchHosts(elapsed, now);
-  WatchLenders(elapsed, now);
-  if (started() ? outlook.addresses_changed : outlook.all_listening) MakePeers();
+  const HostSummary summary = WatchHosts(elapsed, now);
+  WatchSourcePeers(elapsed, now);
+  if (started() ? summary.addresses_changed : summary.all_listening) MakePeers();
   if (!started()) return CheckStall(now);
 
-  if (outlook.all_read) board_.WithdrawAll();
+  if (summary.all_read) board_.WithdrawAll();
   // A host that takes nothing in holds up every sender, and another would fare no better.
-  if (outlook.addresses_changed || !outlook.all_receiving) board_.Excuse();
-  if (now >= next_relief_) {
-    next_relief_ = now + kReliefInterval;
+  if (summary.addresses_changed || !summary.all_receiving) board_.Excuse();
+  if (now >= next_steal_) {
+    next_steal_ = now + kStealInterval;
     const Timeouts& timeouts = context_.timeouts;
-    RelieveSenders(board_, std::min(timeouts.silence, timeouts.stall / 2), reliefs_++);
+    StealWork(board_, std::min(timeouts.silence, timeouts.stall / 2), steal_rounds_++);
   }
   board_.PlaceOrphans();
-  WL_RETURN_IF_ERROR(Repair(outlook.all_here, now));
+  WL_RETURN_IF_ERROR(Repair(summary.all_here, now));
   for (uint32_t sender = 0; sender < board_.size(); ++sender) Instruct(sender, now);
   return CheckStall(now);
 }
 
-Director::Outlook Director::WatchHosts(absl::Duration elapsed, absl::Time now) {
+TransferScheduler::HostSummary TransferScheduler::WatchHosts(absl::Duration elapsed,
+                                                             absl::Time now) {
   const absl::Duration silence = context_.timeouts.silence;
-  Outlook outlook;
+  HostSummary summary;
   for (uint32_t host = 0; host < board_.hosts(); ++host) {
-    const Seat& seat = context_.seats[host];
+    const Rank& rank = context_.ranks[host];
     Line& line = lines_[host];
-    if (line.worker != seat.worker || line.incarnation != seat.incarnation) {
+    if (line.worker != rank.worker || line.incarnation != rank.incarnation) {
       if (!line.worker.empty()) board_.MarkAbsent(host);
-      line = {.worker = seat.worker, .incarnation = seat.incarnation, .address = line.address};
+      line = {.worker = rank.worker, .incarnation = rank.incarnation, .address = line.address};
     }
-    const Member* member = context_.seats.Occupant(host);
-    const Part* part = context_.seats.PartOf(host);
-    const bool listening = part != nullptr && part->has_exchange();
-    const bool present = member != nullptr && seat.cleared && now - member->heard <= silence &&
+    const Member* member = context_.ranks.WorkerOf(host);
+    const LoadTaskState* load_task = context_.ranks.LoadTaskOf(host);
+    const bool listening = load_task != nullptr && load_task->has_exchange();
+    const bool present = member != nullptr && rank.cleared && now - member->heard <= silence &&
                          (listening || !started());
-    line.state = present && listening ? &part->exchange() : nullptr;
+    line.state = present && listening ? &load_task->exchange() : nullptr;
     const std::string_view address =
         line.state != nullptr ? std::string_view(member->state.peer_address()) : "";
     if (line.address != address) {
       line.address = address;
-      outlook.addresses_changed = true;
+      summary.addresses_changed = true;
     }
     // While a seat is vacant, the load waits by another clock.
-    progressed_ = std::max(progressed_, seat.vacant() ? now : seat.progressed);
-    outlook.all_read = outlook.all_read && seat.phase > Part::READING && !seat.vacant();
+    progressed_ = std::max(progressed_, rank.missing() ? now : rank.progressed);
+    summary.all_read = summary.all_read && rank.phase > LoadTaskState::READING && !rank.missing();
     if (!present) {
-      outlook.all_here = false;
+      summary.all_here = false;
       line.repair = {};
       board_.MarkAbsent(host);
       continue;
     }
-    outlook.all_listening = outlook.all_listening && listening;
-    outlook.all_receiving =
-        outlook.all_receiving && seat.phase >= Part::READING && now - member->heard < silence / 2;
+    summary.all_listening = summary.all_listening && listening;
+    summary.all_receiving = summary.all_receiving && rank.phase >= LoadTaskState::READING &&
+                            now - member->heard < silence / 2;
     if (board_.Observe(host, line.state, elapsed)) progressed_ = now;
   }
-  return outlook;
+  return summary;
 }
 
-void Director::WatchLenders(absl::Duration elapsed, absl::Time now) {
+void TransferScheduler::WatchSourcePeers(absl::Duration elapsed, absl::Time now) {
   for (uint32_t sender = board_.hosts(); sender < board_.size(); ++sender) {
     Line& line = lines_[sender];
     line.state = nullptr;
-    const Member* member = line.lends ? context_.fleet.FindConnected(line.worker) : nullptr;
-    const internal::Loan* loan = member == nullptr ? nullptr : member->LoanTo(load_);
-    if (loan != nullptr) {
-      line.sent_bytes = std::max(line.sent_bytes, loan->exchange().counts().sent_bytes());
-      if (loan->has_exchange()) line.effort = loan->exchange().effort();
-      const auto& overflowed = loan->exchange().counts().overflowed_tensors();
+    const Member* member = line.serves ? context_.fleet.FindConnected(line.worker) : nullptr;
+    const internal::PeerTransferState* peer_transfer =
+        member == nullptr ? nullptr : member->PeerTransferTo(load_);
+    if (peer_transfer != nullptr) {
+      line.sent_bytes = std::max(line.sent_bytes, peer_transfer->exchange().counts().sent_bytes());
+      if (peer_transfer->has_exchange()) line.stage_times = peer_transfer->exchange().stage_times();
+      const auto& overflowed = peer_transfer->exchange().counts().overflowed_tensors();
       line.overflowed.insert(overflowed.begin(), overflowed.end());
     }
     if ((member != nullptr && member->state.incarnation() != line.incarnation) ||
-        (loan != nullptr && loan->error().code() != 0)) {
-      line.lends = false;
+        (peer_transfer != nullptr && peer_transfer->error().code() != 0)) {
+      line.serves = false;
     }
     const Timeouts& timeouts = context_.timeouts;
-    if (!line.lends || member == nullptr || now - member->heard > timeouts.silence) {
+    if (!line.serves || member == nullptr || now - member->heard > timeouts.silence) {
       board_.MarkAbsent(sender);
       continue;
     }
-    if (loan == nullptr && now >= line.next_lend) {
-      line.next_lend = now + timeouts.retry;
-      context_.fleet.Send(line.worker, lend_);
+    if (peer_transfer == nullptr && now >= line.next_send_resident) {
+      line.next_send_resident = now + timeouts.retry;
+      context_.fleet.Send(line.worker, send_resident_);
     }
-    if (loan != nullptr && loan->has_exchange()) line.state = &loan->exchange();
+    if (peer_transfer != nullptr && peer_transfer->has_exchange())
+      line.state = &peer_transfer->exchange();
     if (board_.Observe(sender, line.state, elapsed)) progressed_ = now;
   }
 }
 
-absl::Status Director::Repair(bool all_here, absl::Time now) {
+absl::Status TransferScheduler::Repair(bool all_here, absl::Time now) {
   // A sender that does not know that a host is back would drop what it is to send there.
   bool quiet = board_.IsClear();
   for (uint32_t sender = 0; quiet && sender < board_.size(); ++sender) {
@@ -171,15 +176,16 @@ absl::Status Director::Repair(bool all_here, absl::Time now) {
     quiet = state == nullptr || board_[sender].hung || state->peers_version() >= peers_version_;
   }
   for (uint32_t host = 0; host < board_.hosts(); ++host) {
-    if (lines_[host].state == nullptr || context_.seats[host].phase != Part::READING) continue;
+    if (lines_[host].state == nullptr || context_.ranks[host].phase != LoadTaskState::READING)
+      continue;
     const absl::Status status = lines_[host].repair.Advance(
-        board_, host, *context_.seats.PartOf(host), quiet, all_here, now);
-    if (!status.ok()) return Annotate(status, context_.seats.LabelOf(host));
+        board_, host, *context_.ranks.LoadTaskOf(host), quiet, all_here, now);
+    if (!status.ok()) return Annotate(status, context_.ranks.LabelOf(host));
   }
   return absl::OkStatus();
 }
 
-void Director::MakePeers() {
+void TransferScheduler::MakePeers() {
   auto command = std::make_shared<Command>();
   command->set_load(load_);
   command->mutable_peers()->set_version(++peers_version_);
@@ -188,11 +194,11 @@ void Director::MakePeers() {
   }
   peers_ = command;
   command = std::make_shared<Command>(*command);
-  command->set_for_loan(true);
-  peers_for_loans_ = std::move(command);
+  command->set_for_peer_transfer(true);
+  peers_for_peer_transfers_ = std::move(command);
 }
 
-void Director::Instruct(uint32_t sender, absl::Time now) {
+void TransferScheduler::Instruct(uint32_t sender, absl::Time now) {
   Line& line = lines_[sender];
   if (line.state == nullptr) return;
   const absl::Time again = now + context_.timeouts.retry;
@@ -200,7 +206,8 @@ void Director::Instruct(uint32_t sender, absl::Time now) {
       (line.peers_version < peers_version_ || now >= line.next_peers)) {
     line.peers_version = peers_version_;
     line.next_peers = again;
-    context_.fleet.Send(line.worker, board_.IsLender(sender) ? peers_for_loans_ : peers_);
+    context_.fleet.Send(line.worker,
+                        board_.IsSourcePeer(sender) ? peers_for_peer_transfers_ : peers_);
   }
   if (board_[sender].current) return;
   // Made once for each version, so that no repeat brings back a task that has been left out.
@@ -212,19 +219,19 @@ void Director::Instruct(uint32_t sender, absl::Time now) {
   context_.fleet.Send(line.worker, line.orders);
 }
 
-absl::Status Director::CheckStall(absl::Time now) const {
+absl::Status TransferScheduler::CheckStall(absl::Time now) const {
   const absl::Duration stall = context_.timeouts.stall;
   bool stalled = now - progressed_ > stall;
   // The likeliest cause first: a host that is silent or has no memory yet holds up all senders.
   const auto blame = [&](uint32_t host) {
-    const Seat& seat = context_.seats[host];
-    const Member* member = context_.seats.Occupant(host);
+    const Rank& rank = context_.ranks[host];
+    const Member* member = context_.ranks.WorkerOf(host);
     const absl::Duration silent = member == nullptr ? absl::ZeroDuration() : now - member->heard;
     stalled = stalled || silent > stall;
     const bool busy = !board_[host].tasks.empty();
     return std::tuple(silent > stall / 2 ? silent : absl::ZeroDuration(), member == nullptr,
-                      seat.phase < Part::READING, busy && board_[host].reads > 0, busy,
-                      !seat.staged.has_value(), !board_[host].current);
+                      rank.phase < LoadTaskState::READING, busy && board_[host].reads > 0, busy,
+                      !rank.staged.has_value(), !board_[host].current);
   };
   uint32_t culprit = 0;
   auto worst = blame(0);
@@ -235,20 +242,20 @@ absl::Status Director::CheckStall(absl::Time now) const {
     }
   }
   if (!stalled) return absl::OkStatus();
-  return Annotate(StalledError(stall, "loading"), context_.seats.LabelOf(culprit));
+  return Annotate(StalledError(stall, "loading"), context_.ranks.LabelOf(culprit));
 }
 
-bool Director::IsFinal() const {
+bool TransferScheduler::IsFinal() const {
   for (uint32_t sender = 0; sender < board_.size(); ++sender) {
     // A lender that has no state yet has sent nothing.
-    if (board_.IsLender(sender) && (lines_[sender].state == nullptr || board_[sender].hung))
+    if (board_.IsSourcePeer(sender) && (lines_[sender].state == nullptr || board_[sender].hung))
       continue;
     if (!board_[sender].tasks.empty() || !board_[sender].current) return false;
   }
   return true;
 }
 
-std::vector<std::string> Director::Lenders() const {
+std::vector<std::string> TransferScheduler::SourcePeers() const {
   std::vector<std::string> workers;
   for (const Line& line : lines_) {
     if (line.sent_bytes > 0) workers.push_back(line.worker);
@@ -256,28 +263,29 @@ std::vector<std::string> Director::Lenders() const {
   return workers;
 }
 
-std::vector<internal::Effort> Director::AddCounts(v1::Report& report) const {
-  std::vector<internal::Effort> efforts;
+std::vector<internal::StageTimes> TransferScheduler::AddCounts(v1::Report& report) const {
+  std::vector<internal::StageTimes> all_stage_times;
   report.set_reassigned_blocks(board_.reassigned_blocks());
   for (uint32_t sender = 0; sender < board_.size(); ++sender) {
     const Line& line = lines_[sender];
-    if (!board_.IsLender(sender)) {
+    if (!board_.IsSourcePeer(sender)) {
       v1::HostReport& host = *report.mutable_hosts(static_cast<int>(sender));
       host.clear_storage_bytes();
       host.clear_sent_bytes();
       host.clear_received_bytes();
-      const internal::ExchangeState& state = context_.seats.PartOf(sender)->exchange();
+      const internal::ExchangeState& state = context_.ranks.LoadTaskOf(sender)->exchange();
       host.MergeFrom(state.counts());
-      efforts.push_back(state.effort());
+      all_stage_times.push_back(state.stage_times());
     } else if (line.sent_bytes > 0) {
-      v1::HostReport& lender = *report.add_lenders();
-      lender.set_worker_id(line.worker);
-      lender.set_sent_bytes(line.sent_bytes);
-      lender.mutable_overflowed_tensors()->Assign(line.overflowed.begin(), line.overflowed.end());
-      efforts.push_back(line.effort);
+      v1::HostReport& source_peer = *report.add_lenders();
+      source_peer.set_worker_id(line.worker);
+      source_peer.set_sent_bytes(line.sent_bytes);
+      source_peer.mutable_overflowed_tensors()->Assign(line.overflowed.begin(),
+                                                       line.overflowed.end());
+      all_stage_times.push_back(line.stage_times);
     }
   }
-  return efforts;
+  return all_stage_times;
 }
 
 }  // namespace weightlift

@@ -18,19 +18,20 @@
 namespace weightlift {
 
 // Loans are not dropped here: the Coordinator drops any for a load that has no director.
-class Director {
+class TransferScheduler {
  public:
   // All outlive the director.
   struct Context {
     Fleet& fleet;
     const Timeouts& timeouts;
-    const Seats& seats;
+    const Ranks& ranks;
     const FileProofs& proofs;
     const ExchangePlan& plan;
   };
 
-  Director(Context context, const internal::LoadRecord& record, const internal::Lending& lending,
-           const Duties& duties, absl::Time now);
+  TransferScheduler(Context context, const internal::LoadRecord& record,
+                    const internal::ResidentSourceSpec& resident_source,
+                    const ReadAssignments& read_assignments, absl::Time now);
 
   // An error ends the load, and names the host that caused it.
   absl::Status Advance(absl::Time now);
@@ -39,9 +40,9 @@ class Director {
   bool IsFinal() const;
   // Replaces the planned traffic with what was counted. Returns the efforts of the report's hosts,
   // and then of its lenders.
-  std::vector<internal::Effort> AddCounts(v1::Report& report) const;
+  std::vector<internal::StageTimes> AddCounts(v1::Report& report) const;
   // The workers that have lent anything.
-  std::vector<std::string> Lenders() const;
+  std::vector<std::string> SourcePeers() const;
 
  private:
   // The line to one sender.
@@ -56,17 +57,17 @@ class Director {
     uint64_t peers_version = 0;  // The last that it was sent.
     absl::Time next_orders = absl::InfinitePast();
     absl::Time next_peers = absl::InfinitePast();
-    absl::Time next_lend = absl::InfinitePast();
+    absl::Time next_send_resident = absl::InfinitePast();
     // Of a lender.
-    bool lends = false;
+    bool serves = false;
     uint64_t sent_bytes = 0;
     std::set<std::string> overflowed;
-    internal::Effort effort;
+    internal::StageTimes stage_times;
     HostRepair repair;
   };
 
   // What a look at all hosts has shown.
-  struct Outlook {
+  struct HostSummary {
     bool all_here = true;
     bool all_read = true;
     // Of the hosts that are present.
@@ -75,8 +76,8 @@ class Director {
     bool addresses_changed = false;
   };
 
-  Outlook WatchHosts(absl::Duration elapsed, absl::Time now);
-  void WatchLenders(absl::Duration elapsed, absl::Time now);
+  HostSummary WatchHosts(absl::Duration elapsed, absl::Time now);
+  void WatchSourcePeers(absl::Duration elapsed, absl::Time now);
   absl::Status Repair(bool all_here, absl::Time now);
   void MakePeers();
   void Instruct(uint32_t sender, absl::Time now);
@@ -88,14 +89,14 @@ class Director {
   uint64_t load_;
   TaskBoard board_;
   std::vector<Line> lines_;  // By sender.
-  std::shared_ptr<const internal::Command> lend_;
+  std::shared_ptr<const internal::Command> send_resident_;
   uint64_t peers_version_ = 0;
   std::shared_ptr<const internal::Command> peers_;
-  std::shared_ptr<const internal::Command> peers_for_loans_;
+  std::shared_ptr<const internal::Command> peers_for_peer_transfers_;
   absl::Time advanced_;
   absl::Time progressed_;
-  absl::Time next_relief_;
-  uint64_t reliefs_ = 0;
+  absl::Time next_steal_;
+  uint64_t steal_rounds_ = 0;
 };
 
 // For a host that shows no progress. It does not name the host.

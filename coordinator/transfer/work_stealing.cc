@@ -30,19 +30,18 @@ double RateOf(const Sender& sender) {
   return (sender.recent_blocks + 0.5) / std::max(sender.recent_seconds, 1e-3);
 }
 
-class Relief {
+class WorkStealer {
  public:
-  Relief(TaskBoard& board, absl::Duration patience, uint64_t turn)
-      : board_(board), patience_(patience), turn_(turn) {}
+  WorkStealer(TaskBoard& board, absl::Duration timeout, uint64_t turn)
+      : board_(board), timeout_(timeout), turn_(turn) {}
 
   void Run() {
     std::vector<std::pair<double, uint32_t>> laggards;
     for (uint32_t i = 0; i < board_.size(); ++i) {
       const Sender& sender = board_[i];
-      if (sender.IsIdle()) (board_.IsLender(i) ? idle_lenders_ : idle_hosts_).push_back(i);
+      if (sender.IsIdle()) (board_.IsSourcePeer(i) ? idle_source_peers_ : idle_hosts_).push_back(i);
       const double seconds = static_cast<double>(sender.CountUnstarted()) / RateOf(sender);
-      if (sender.stuck_for >= patience_ || seconds > kSlowSeconds)
-        laggards.emplace_back(seconds, i);
+      if (sender.stuck_for >= timeout_ || seconds > kSlowSeconds) laggards.emplace_back(seconds, i);
     }
     if (laggards.empty()) return;
     tries_ = kTriesPerSender * board_.size() / laggards.size();
@@ -54,10 +53,10 @@ class Relief {
 
  private:
   // Lenders come first, since they cost storage nothing.
-  std::optional<uint32_t> FindIdle(uint32_t supply, bool hosts_too,
+  std::optional<uint32_t> FindIdle(uint32_t source_id, bool hosts_too,
                                    absl::FunctionRef<bool(uint32_t)> suits) {
-    for (const std::vector<uint32_t>* idle : {&idle_lenders_, &idle_hosts_}) {
-      if (idle == &idle_lenders_ ? supply == kStorageSupply : !hosts_too) continue;
+    for (const std::vector<uint32_t>* idle : {&idle_source_peers_, &idle_hosts_}) {
+      if (idle == &idle_source_peers_ ? source_id == kStorageSource : !hosts_too) continue;
       for (size_t i = 0; i < std::min(tries_, idle->size()); ++i) {
         const uint32_t sender = (*idle)[(turn_ * tries_ + cursor_ + i) % idle->size()];
         if (!board_[sender].IsIdle() || !suits(sender)) continue;
@@ -74,13 +73,13 @@ class Relief {
     for (size_t i = board_[laggard].tasks.size(); i-- > 0;) {
       const Task& task = board_[laggard].tasks[i];
       // Else, where every read takes longer than that, two senders would pass it back and forth.
-      const absl::Duration patience = patience_ * (1 << std::min(task.takeovers, kMostDoublings));
-      if (stuck_for < patience) continue;
+      const absl::Duration timeout = timeout_ * (1 << std::min(task.takeovers, kMostDoublings));
+      if (stuck_for < timeout) continue;
       const uint32_t file = board_.plan().FileOf(task.runs.From(task.done).first());
       const auto suits = [&](uint32_t sender) {
-        return board_[sender].idle_for >= patience && board_.CanSend(sender, task.supply, file);
+        return board_[sender].idle_for >= timeout && board_.CanSend(sender, task.source_id, file);
       };
-      if (!FindIdle(task.supply, /*hosts_too=*/true, suits).has_value()) continue;
+      if (!FindIdle(task.source_id, /*hosts_too=*/true, suits).has_value()) continue;
       board_.TakeOver(laggard, i);
       taken = true;
     }
@@ -104,12 +103,12 @@ class Relief {
       if (!task.only_for.has_value()) spare = task.runs.From(task.started).Last(unstarted - margin);
     }
     if (spare.empty()) return;
-    const uint32_t supply = slow.tasks[which].supply;
+    const uint32_t source_id = slow.tasks[which].source_id;
     const uint32_t last_file = board_.plan().FileOf(spare.limit() - 1);
     // Storage stands in for a lender that has failed, not for one that is slow.
     const std::optional<uint32_t> helper =
-        FindIdle(supply, /*hosts_too=*/!board_.IsLender(laggard),
-                 [&](uint32_t sender) { return board_.CanSend(sender, supply, last_file); });
+        FindIdle(source_id, /*hosts_too=*/!board_.IsSourcePeer(laggard),
+                 [&](uint32_t sender) { return board_.CanSend(sender, source_id, last_file); });
     if (!helper.has_value()) return;
 
     const double own_rate = board_[*helper].recent_seconds > 0 ? RateOf(board_[*helper]) : rate;
@@ -118,24 +117,24 @@ class Relief {
     if (spare.empty()) return;
     uint64_t cut = spare.first();
     for (const auto& [file, runs] : spare.ByFile(board_.plan())) {
-      if (!board_.CanSend(*helper, supply, file)) cut = runs.limit();
+      if (!board_.CanSend(*helper, source_id, file)) cut = runs.limit();
     }
     board_.Split(laggard, which, cut, *helper);
   }
 
   TaskBoard& board_;
-  const absl::Duration patience_;
+  const absl::Duration timeout_;
   const uint64_t turn_;
   std::vector<uint32_t> idle_hosts_;
-  std::vector<uint32_t> idle_lenders_;
+  std::vector<uint32_t> idle_source_peers_;
   size_t tries_ = 0;
   size_t cursor_ = 0;
 };
 
 }  // namespace
 
-void RelieveSenders(TaskBoard& board, absl::Duration patience, uint64_t turn) {
-  Relief(board, patience, turn).Run();
+void StealWork(TaskBoard& board, absl::Duration timeout, uint64_t turn) {
+  WorkStealer(board, timeout, turn).Run();
 }
 
 }  // namespace weightlift

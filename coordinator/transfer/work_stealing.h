@@ -8,8 +8,8 @@
 
 namespace weightlift {
 
-// A sender is stuck once it has finished no block for `patience`. Each call tries a number of pairs
+// A sender is stuck once it has finished no block for `timeout`. Each call tries a number of pairs
 // that is linear in the senders; `turn` rises from call to call, so that all get their chance.
-void RelieveSenders(TaskBoard& board, absl::Duration patience, uint64_t turn);
+void StealWork(TaskBoard& board, absl::Duration timeout, uint64_t turn);
 
 }  // namespace weightlift

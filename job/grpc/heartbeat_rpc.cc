@@ -9,8 +9,8 @@
 
 namespace weightlift {
 
-absl::StatusOr<internal::Notice> OneShotClient::Attend(const internal::Attendance& attendance,
-                                                       const std::stop_token& stop) {
+absl::StatusOr<internal::HeartbeatResponse> OneShotClient::Heartbeat(
+    const internal::HeartbeatRequest& heartbeat, const std::stop_token& stop) {
   // The address of a pod that is gone answers nothing, and gRPC would wait for 20 s.
   constexpr std::chrono::seconds kDeadline(6);
   // A channel that has failed keeps its addresses for 30 s, and backs off for up to 2 minutes.
@@ -23,10 +23,10 @@ absl::StatusOr<internal::Notice> OneShotClient::Attend(const internal::Attendanc
   const std::unique_ptr<grpc::ClientContext> call = NewCall(endpoint_);
   call->set_deadline(std::chrono::system_clock::now() + kDeadline);
   const std::stop_callback cancel(stop, [&] { call->TryCancel(); });
-  internal::Notice notice;
+  internal::HeartbeatResponse response;
   absl::Status status =
-      FromGrpc(internal::OneShot::Stub(channel_).Attend(call.get(), attendance, &notice));
-  if (status.ok()) return notice;
+      FromGrpc(internal::OneShot::Stub(channel_).Heartbeat(call.get(), heartbeat, &response));
+  if (status.ok()) return response;
   channel_.reset();
   if (absl::IsUnimplemented(status)) {
     return absl::FailedPreconditionError(absl::StrCat(

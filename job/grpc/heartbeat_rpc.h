@@ -21,8 +21,8 @@ class OneShotClient {
 
   // Takes a few seconds at most. UNAVAILABLE stands for whatever may pass, and for `stop`. The call
   // after any error looks the name up anew.
-  absl::StatusOr<internal::Notice> Attend(const internal::Attendance& attendance,
-                                          const std::stop_token& stop);
+  absl::StatusOr<internal::HeartbeatResponse> Heartbeat(const internal::HeartbeatRequest& heartbeat,
+                                                        const std::stop_token& stop);
 
  private:
   Endpoint endpoint_;

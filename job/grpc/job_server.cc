@@ -40,12 +40,12 @@ class GrpcJobServer final : public JobServer {
     const absl::Cleanup hang_up = [&] { HangUp(); };
     request.set_wait_seconds(kWaitSeconds);
     absl::StatusOr<Coordinator::Ticket> ticket;
-    hub_.Act([&](Coordinator& coordinator, absl::Time now) {
+    runtime_.Act([&](Coordinator& coordinator, absl::Time now) {
       ticket = coordinator.SubmitBoxes(request, std::move(boxes), now);
     });
     WL_RETURN_IF_ERROR(ticket.status());
     const std::stop_callback on_stop(stop, [&] {
-      hub_.Act([&](Coordinator& coordinator, absl::Time now) {
+      runtime_.Act([&](Coordinator& coordinator, absl::Time now) {
         coordinator.Cancel(request.name(), absl::CancelledError("interrupted"), now).IgnoreError();
       });
     });
@@ -59,14 +59,14 @@ class GrpcJobServer final : public JobServer {
         return true;
       }
       // No replacement can come for a process of a group.
-      for (uint32_t host = 0; load.reseating() && host < load.seats().size(); ++host) {
-        if (!load.seats()[host].vacant()) continue;
-        outcome = Annotate(load.seats()[host].vacancy, load.seats().LabelOf(host));
+      for (uint32_t host = 0; load.can_replace_ranks() && host < load.ranks().size(); ++host) {
+        if (!load.ranks()[host].missing()) continue;
+        outcome = Annotate(load.ranks()[host].why_missing, load.ranks().LabelOf(host));
         return true;
       }
       return false;
     };
-    while (!hub_.Await(absl::Minutes(1), is_over)) {
+    while (!runtime_.Await(absl::Minutes(1), is_over)) {
     }
     return outcome;
   }
@@ -74,14 +74,14 @@ class GrpcJobServer final : public JobServer {
  private:
   void HangUp() {
     port_.SetClientPins({});  // Calls may still be waiting for them.
-    hub_.CloseAll();
+    runtime_.CloseAll();
     if (server_ != nullptr) server_->Shutdown(std::chrono::system_clock::now());
   }
 
   ListeningPort port_;
-  Hub hub_{{.reconnect = {}, .release = absl::Milliseconds(500), .news = {}},
-           [](std::string_view /*line*/) {}};
-  const std::unique_ptr<grpc::Service> fleet_ = NewFleetService(hub_, port_);
+  CoordinatorRuntime runtime_{{.reconnect = {}, .release = absl::Milliseconds(500), .news = {}},
+                              [](std::string_view /*line*/) {}};
+  const std::unique_ptr<grpc::Service> fleet_ = NewFleetService(runtime_, port_);
   std::unique_ptr<grpc::Server> server_;
 };
 

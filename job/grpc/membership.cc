@@ -15,39 +15,39 @@ namespace {
 constexpr int kCallsThatProveLife = 2;
 constexpr size_t kMostRivals = 1024;
 
-absl::Status IndexTaken(const internal::Attendance& caller, const std::string& holder) {
+absl::Status IndexTaken(const internal::HeartbeatRequest& caller, const std::string& holder) {
   return absl::AlreadyExistsError(absl::StrCat("two processes have the index ", caller.index(),
                                                ": ", Printable(holder), " is running, and so ",
                                                Printable(caller.label()), " is refused"));
 }
 
-std::string OptionOf(const internal::Attendance& host, const std::string& name) {
+std::string OptionOf(const internal::HeartbeatRequest& host, const std::string& name) {
   const auto found = host.options().find(name);
   return found == host.options().end() ? "not given" : found->second;
 }
 
 // Empty if there is none.
-std::string DifferenceIn(const std::string& name, const internal::Attendance& caller,
-                         const internal::Attendance& host_zero) {
+std::string DifferenceIn(const std::string& name, const internal::HeartbeatRequest& caller,
+                         const internal::HeartbeatRequest& host_zero) {
   const std::string its = OptionOf(caller, name);
   const std::string right = OptionOf(host_zero, name);
   return its == right ? "" : absl::StrCat(name, " is ", its, ", but on host 0 ", right);
 }
 
-std::string DoesNotBelong(const internal::Attendance& caller, const internal::Attendance& host_zero,
-                          std::string_view why) {
+std::string DoesNotBelong(const internal::HeartbeatRequest& caller,
+                          const internal::HeartbeatRequest& host_zero, std::string_view why) {
   return Printable(absl::StrCat(caller.label(), " does not belong to the job of ",
                                 host_zero.label(), ": ", why));
 }
 
 }  // namespace
 
-Roster::Roster(uint32_t hosts, internal::Attendance host_zero)
+Membership::Membership(uint32_t hosts, internal::HeartbeatRequest host_zero)
     : host_zero_(std::move(host_zero)), holders_(hosts) {}
 
-absl::Status Roster::CheckOptions(const internal::Attendance& caller) const {
+absl::Status Membership::CheckOptions(const internal::HeartbeatRequest& caller) const {
   std::set<std::string> names;
-  for (const internal::Attendance* host : {&caller, &host_zero_}) {
+  for (const internal::HeartbeatRequest* host : {&caller, &host_zero_}) {
     for (const auto& [name, value] : host->options()) names.insert(name);
   }
   std::vector<std::string> differences;
@@ -61,7 +61,8 @@ absl::Status Roster::CheckOptions(const internal::Attendance& caller) const {
       differences.empty() ? "its index is too high" : absl::StrJoin(differences, "; ")));
 }
 
-absl::StatusOr<Roster::Standing> Roster::Admit(const internal::Attendance& caller, absl::Time now) {
+absl::StatusOr<Membership::Standing> Membership::Admit(const internal::HeartbeatRequest& caller,
+                                                       absl::Time now) {
   if (const std::string job = DifferenceIn(kJobId, caller, host_zero_); !job.empty()) {
     return absl::UnavailableError(DoesNotBelong(caller, host_zero_, job));
   }
@@ -90,7 +91,7 @@ absl::StatusOr<Roster::Standing> Roster::Admit(const internal::Attendance& calle
   return Standing::kChanged;
 }
 
-void Roster::HangUp(const internal::Attendance& caller) {
+void Membership::HangUp(const internal::HeartbeatRequest& caller) {
   if (caller.index() >= holders_.size()) return;
   std::optional<Holder>& holder = holders_[caller.index()];
   if (holder.has_value() && holder->process == caller.process()) {
@@ -98,13 +99,13 @@ void Roster::HangUp(const internal::Attendance& caller) {
   }
 }
 
-bool Roster::IsPresent(uint32_t index, absl::Time now) const {
+bool Membership::IsPresent(uint32_t index, absl::Time now) const {
   if (index >= holders_.size()) return false;
   const std::optional<Holder>& holder = holders_[index];
   return holder.has_value() && holder->IsPresent(now);
 }
 
-bool Roster::HasUninformed(bool absent_too, absl::Time now) const {
+bool Membership::HasUninformed(bool absent_too, absl::Time now) const {
   return std::ranges::any_of(holders_, [&](const std::optional<Holder>& holder) {
     return holder.has_value() && !holder->informed && (absent_too || holder->IsPresent(now));
   });

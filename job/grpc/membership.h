@@ -16,7 +16,7 @@ namespace weightlift {
 //
 // A second process with an index is either a restart or a mistake. It is a mistake if the first
 // calls again, and a restart if the first hangs up or stays silent.
-class Roster {
+class Membership {
  public:
   // Several times the longest pause between the calls of a host that lives.
   static constexpr absl::Duration kSilence = absl::Seconds(5);
@@ -30,14 +30,14 @@ class Roster {
     kUnchanged,
   };
 
-  Roster(uint32_t hosts, internal::Attendance host_zero);
+  Membership(uint32_t hosts, internal::HeartbeatRequest host_zero);
 
   // For the start of each call. The errors are those of one_shot.proto, and UNAVAILABLE for a host
   // of another job: either of the two may be a leftover, whose address is about to pass on.
-  absl::StatusOr<Standing> Admit(const internal::Attendance& caller, absl::Time now);
+  absl::StatusOr<Standing> Admit(const internal::HeartbeatRequest& caller, absl::Time now);
 
   // A call of this process was cut off.
-  void HangUp(const internal::Attendance& caller);
+  void HangUp(const internal::HeartbeatRequest& caller);
 
   // Whether the index has a host that has called lately.
   bool IsPresent(uint32_t index, absl::Time now) const;
@@ -58,9 +58,9 @@ class Roster {
     bool IsPresent(absl::Time now) const { return now - called < kSilence; }
   };
 
-  absl::Status CheckOptions(const internal::Attendance& caller) const;
+  absl::Status CheckOptions(const internal::HeartbeatRequest& caller) const;
 
-  const internal::Attendance host_zero_;
+  const internal::HeartbeatRequest host_zero_;
   std::vector<std::optional<Holder>> holders_;
 };
 

@@ -34,7 +34,7 @@ class GrpcOneShotServer final : public OneShotServer, private internal::OneShot:
   explicit GrpcOneShotServer(Options options) : options_(std::move(options)) {}
 
   ~GrpcOneShotServer() override {
-    hub_.CloseAll();
+    runtime_.CloseAll();
     if (server_ != nullptr) server_->Shutdown(std::chrono::system_clock::now());
   }
 
@@ -59,7 +59,7 @@ class GrpcOneShotServer final : public OneShotServer, private internal::OneShot:
         continue;
       }
       // The workers are about to leave, which is not to count as a loss.
-      if (outcome.ok()) hub_.CloseAll();
+      if (outcome.ok()) runtime_.CloseAll();
       const std::scoped_lock lock(mutex_);
       return Conclude(outcome.ok() ? std::move(outcome) : WithRefusals(outcome.status()));
     }
@@ -72,7 +72,7 @@ class GrpcOneShotServer final : public OneShotServer, private internal::OneShot:
 
   bool HasUninformed(bool absent_too) override {
     const std::scoped_lock lock(mutex_);
-    return roster_.HasUninformed(absent_too, SteadyNow());
+    return membership_.HasUninformed(absent_too, SteadyNow());
   }
 
  private:
@@ -82,16 +82,17 @@ class GrpcOneShotServer final : public OneShotServer, private internal::OneShot:
     v1::LoadRequest request = options_.request;
     request.set_replace(true);
     absl::StatusOr<Coordinator::Ticket> ticket;
-    hub_.Act([&](Coordinator& coordinator, absl::Time now) {
+    runtime_.Act([&](Coordinator& coordinator, absl::Time now) {
       ticket = coordinator.Submit(request, now);
     });
     WL_RETURN_IF_ERROR(ticket.status());
-    const absl::Status result = StreamLoad(hub_, *ticket, is_moot, [&](const v1::LoadEvent& event) {
-      observer.on_event(event);
-      return true;
-    });
+    const absl::Status result =
+        StreamLoad(runtime_, *ticket, is_moot, [&](const v1::LoadEvent& event) {
+          observer.on_event(event);
+          return true;
+        });
     internal::LoadRecord record;
-    hub_.Act([&](Coordinator& coordinator, absl::Time now) {
+    runtime_.Act([&](Coordinator& coordinator, absl::Time now) {
       record = (*ticket)->load.record();
       if ((*ticket)->load.phase() != Load::Phase::kWaiting) return;
       coordinator.Cancel(request.name(), absl::CancelledError("not needed"), now).IgnoreError();
@@ -106,50 +107,51 @@ class GrpcOneShotServer final : public OneShotServer, private internal::OneShot:
     request.clear_replace();
     request.mutable_spec()->set_trace(options_.request.spec().trace());
     return IsSameLoad(std::move(request), options_.request) &&
-           (record.pinned_checkpoint().empty() || IsAddress(options_.request.spec().checkpoint()));
+           (record.resolved_checkpoint().empty() ||
+            IsAddress(options_.request.spec().checkpoint()));
   }
 
-  grpc::Status Attend(grpc::ServerContext* call, const internal::Attendance* caller,
-                      internal::Notice* notice) override {
-    return ToGrpc(Answer(*call, *caller, *notice));
+  grpc::Status Heartbeat(grpc::ServerContext* call, const internal::HeartbeatRequest* caller,
+                         internal::HeartbeatResponse* response) override {
+    return ToGrpc(Answer(*call, *caller, *response));
   }
 
-  absl::Status Answer(grpc::ServerContext& call, const internal::Attendance& caller,
-                      internal::Notice& notice) {
+  absl::Status Answer(grpc::ServerContext& call, const internal::HeartbeatRequest& caller,
+                      internal::HeartbeatResponse& response) {
     WL_RETURN_IF_ERROR(port_.Authenticate(call));
-    notice.set_coordinator(options_.host_zero.process());
+    response.set_coordinator(options_.host_zero.process());
     std::unique_lock lock(mutex_);
     const absl::Time began = SteadyNow();
-    const absl::StatusOr<Roster::Standing> standing = roster_.Admit(caller, began);
+    const absl::StatusOr<Membership::Standing> standing = membership_.Admit(caller, began);
     if (!standing.ok()) {
       NoteRefusal(caller.index(), standing.status());
       return standing.status();
     }
-    if (*standing == Roster::Standing::kContested) return absl::OkStatus();
-    if (*standing == Roster::Standing::kChanged && !outcome_.has_value()) {
+    if (*standing == Membership::Standing::kContested) return absl::OkStatus();
+    if (*standing == Membership::Standing::kChanged && !outcome_.has_value()) {
       refusals_.erase(caller.index());
       // The link of a predecessor that has vanished would keep this host out for 20 s.
       lock.unlock();
-      hub_.Evict(options_.request.workers(static_cast<int>(caller.index())));
+      runtime_.Evict(options_.request.workers(static_cast<int>(caller.index())));
       lock.lock();
     }
     if (caller.has_loaded() && IsOwnLoad(caller.loaded())) Conclude(caller.loaded());
 
-    while (*standing == Roster::Standing::kUnchanged && outcome_.has_value() == caller.informed() &&
-           SteadyNow() - began < kHoldCall) {
+    while (*standing == Membership::Standing::kUnchanged &&
+           outcome_.has_value() == caller.informed() && SteadyNow() - began < kHoldCall) {
       concluded_.wait_for(lock, kCheckCall);
       if (!call.IsCancelled()) continue;
-      roster_.HangUp(caller);
+      membership_.HangUp(caller);
       return absl::CancelledError("the host has gone");
     }
     if (!outcome_.has_value()) {
-      notice.set_state(internal::Notice::LOADING);
+      response.set_state(internal::HeartbeatResponse::LOADING);
     } else if (outcome_->ok()) {
-      notice.set_state(internal::Notice::LOADED);
-      if (!caller.informed()) *notice.mutable_loaded() = **outcome_;
+      response.set_state(internal::HeartbeatResponse::LOADED);
+      if (!caller.informed()) *response.mutable_loaded() = **outcome_;
     } else {
-      notice.set_state(internal::Notice::FAILED);
-      *notice.mutable_error() = ToError(outcome_->status());
+      response.set_state(internal::HeartbeatResponse::FAILED);
+      *response.mutable_error() = ToError(outcome_->status());
     }
     return absl::OkStatus();
   }
@@ -173,7 +175,7 @@ class GrpcOneShotServer final : public OneShotServer, private internal::OneShot:
   absl::Status WithRefusals(const absl::Status& error) const {
     if (!absl::IsDeadlineExceeded(error)) return error;
     for (const auto& [index, why] : refusals_) {
-      if (roster_.IsPresent(index, SteadyNow())) continue;
+      if (membership_.IsPresent(index, SteadyNow())) continue;
       return {error.code(), absl::StrCat(error.message(), "; ", why)};
     }
     return error;
@@ -182,13 +184,15 @@ class GrpcOneShotServer final : public OneShotServer, private internal::OneShot:
   const Options options_;
   std::mutex mutex_;
   std::condition_variable concluded_;
-  Roster roster_{static_cast<uint32_t>(options_.request.workers_size()), options_.host_zero};
+  Membership membership_{static_cast<uint32_t>(options_.request.workers_size()),
+                         options_.host_zero};
   std::map<uint32_t, std::string> refusals_;  // The latest for each index.
   std::optional<absl::StatusOr<internal::LoadRecord>> outcome_;
 
-  Hub hub_{{.stall = options_.stall_timeout}, [](std::string_view /*line*/) {}, options_.monitor};
+  CoordinatorRuntime runtime_{
+      {.stall = options_.stall_timeout}, [](std::string_view /*line*/) {}, options_.monitor};
   ListeningPort port_{options_.endpoint};
-  const std::unique_ptr<grpc::Service> fleet_ = NewFleetService(hub_, port_);
+  const std::unique_ptr<grpc::Service> fleet_ = NewFleetService(runtime_, port_);
   std::unique_ptr<grpc::Server> server_;
 };
 

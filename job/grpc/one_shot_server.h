@@ -22,7 +22,7 @@ class OneShotServer {
     Endpoint endpoint;
     // Lists its workers, one for each index.
     v1::LoadRequest request;
-    internal::Attendance host_zero;
+    internal::HeartbeatRequest host_zero;
     absl::Duration stall_timeout;
     // Called from any thread.
     std::function<void(std::string_view)> warn;

@@ -126,7 +126,7 @@ std::string FingerprintOf(const Manifest& manifest, std::span<const Sighting> si
 
 absl::StatusOr<Scan> ScanCheckpoint(Storage& storage, const std::string& named,
                                     const ScanOptions& options) {
-  WL_ASSIGN_OR_RETURN(std::string checkpoint, storage.Pin(named));
+  WL_ASSIGN_OR_RETURN(std::string checkpoint, storage.ResolveVersion(named));
   WL_ASSIGN_OR_RETURN(Selection selection, SelectFiles(storage, checkpoint, options.variant));
   WL_RETURN_IF_ERROR(
       CheckLimit(Printable(checkpoint), selection.files.size(), kMaxWeightFiles, "files"));

@@ -35,7 +35,7 @@ struct Scan {
   // Equal for scans that found the same tensors in files with the same paths and stamps. Empty if a
   // file has no stamp.
   std::string fingerprint;
-  // What was scanned, after Storage::Pin. All that follows must use this.
+  // What was scanned, after Storage::ResolveVersion. All that follows must use this.
   std::string checkpoint;
   // The refusal that is due unless the caller proves the checkpoint whole, or OK.
   absl::Status doubt;

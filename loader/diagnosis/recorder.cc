@@ -27,9 +27,9 @@ void Recorder::KeepSpans(size_t max_spans) {
   tracing_ = true;
 }
 
-std::shared_ptr<void> Recorder::Backlog(Crew crew) {
-  Count(crew, 1);
-  return {this, [self = shared_from_this(), crew](void*) { self->Count(crew, -1); }};
+std::shared_ptr<void> Recorder::Backlog(ThreadRole thread_role) {
+  Count(thread_role, 1);
+  return {this, [self = shared_from_this(), thread_role](void*) { self->Count(thread_role, -1); }};
 }
 
 void Recorder::Note(std::string_view queue, std::string_view kind, Instant begin, uint64_t bytes,
@@ -40,44 +40,45 @@ void Recorder::Note(std::string_view queue, std::string_view kind, Instant begin
   log_->Add({log_->TrackNamed(queue), kind, begin, end, bytes, to_host});
 }
 
-void Recorder::Count(Crew crew, int change) {
+void Recorder::Count(ThreadRole thread_role, int change) {
   const std::scoped_lock lock(mutex_);
   const Instant now = Now();
   shares_ = SharesUntil(now);
   counted_ = now;
-  At(on_hand_, crew) += change;
+  At(on_hand_, thread_role) += change;
 }
 
-Recorder::ByCrew Recorder::SharesUntil(Instant now) const {
-  ByCrew shares = shares_;
+Recorder::ByThreadRole Recorder::SharesUntil(Instant now) const {
+  ByThreadRole shares = shares_;
   const double elapsed = SecondsOf(now - counted_);
-  if (At(on_hand_, Crew::kSetup) > 0) {
-    At(shares, Crew::kSetup) += elapsed;
+  if (At(on_hand_, ThreadRole::kSetup) > 0) {
+    At(shares, ThreadRole::kSetup) += elapsed;
   } else if (const int all = std::reduce(on_hand_.begin(), on_hand_.end()); all > 0) {
-    for (size_t crew = 0; crew < kCrews; ++crew) shares[crew] += elapsed * on_hand_[crew] / all;
+    for (size_t thread_role = 0; thread_role < kCrews; ++thread_role)
+      shares[thread_role] += elapsed * on_hand_[thread_role] / all;
   }
   return shares;
 }
 
-void Recorder::Report(internal::Effort& effort) const {
+void Recorder::Report(internal::StageTimes& stage_times) const {
   const std::scoped_lock lock(mutex_);
   const Instant now = Now();
   std::array<ByCost, kCrews> spent = of_ended_tracks_;
-  for (const Track* track : tracks_) track->AddTo(At(spent, track->crew_), now);
-  const ByCrew shares = SharesUntil(now);
+  for (const Track* track : tracks_) track->AddTo(At(spent, track->thread_role_), now);
+  const ByThreadRole shares = SharesUntil(now);
   ByCost seconds{};
-  At(seconds, Cost::kSending) = At(shares, Crew::kSending);  // It has no threads.
-  for (size_t crew = 0; crew < kCrews; ++crew) {
-    At(spent[crew], Cost::kNothing) = 0;
-    const double busy = std::reduce(spent[crew].begin(), spent[crew].end());
+  At(seconds, Cost::kSending) = At(shares, ThreadRole::kSending);  // It has no threads.
+  for (size_t thread_role = 0; thread_role < kCrews; ++thread_role) {
+    At(spent[thread_role], Cost::kNothing) = 0;
+    const double busy = std::reduce(spent[thread_role].begin(), spent[thread_role].end());
     for (size_t cost = 0; cost < seconds.size() && busy > 0; ++cost) {
-      seconds[cost] += shares[crew] * spent[crew][cost] / busy;
+      seconds[cost] += shares[thread_role] * spent[thread_role][cost] / busy;
     }
   }
-  effort.set_storage_seconds(At(seconds, Cost::kStorage));
-  effort.set_sending_seconds(At(seconds, Cost::kSending));
-  effort.set_cpu_seconds(At(seconds, Cost::kCpu));
-  effort.set_device_copy_seconds(At(seconds, Cost::kDeviceCopy));
+  stage_times.set_storage_seconds(At(seconds, Cost::kStorage));
+  stage_times.set_sending_seconds(At(seconds, Cost::kSending));
+  stage_times.set_cpu_seconds(At(seconds, Cost::kCpu));
+  stage_times.set_device_copy_seconds(At(seconds, Cost::kDeviceCopy));
 }
 
 void Recorder::Export(v1::Timeline& timeline) const {
@@ -93,22 +94,22 @@ void Recorder::Export(v1::Timeline& timeline) const {
   log.Export(timeline);
 }
 
-Track::Track(std::shared_ptr<Recorder> recorder, Crew crew, std::string name)
+Track::Track(std::shared_ptr<Recorder> recorder, ThreadRole thread_role, std::string name)
     : recorder_(std::move(recorder)),
-      crew_(crew),
+      thread_role_(thread_role),
       name_(std::move(name)),
       queue_name_(name_ + " queue") {
   {
     const std::scoped_lock lock(recorder_->mutex_);
     recorder_->tracks_.push_back(this);
   }
-  recorder_->Count(crew_, 1);
+  recorder_->Count(thread_role_, 1);
 }
 
 Track::~Track() {
-  recorder_->Count(crew_, -1);
+  recorder_->Count(thread_role_, -1);
   const std::scoped_lock lock(recorder_->mutex_);
-  AddTo(At(recorder_->of_ended_tracks_, crew_), Now());
+  AddTo(At(recorder_->of_ended_tracks_, thread_role_), Now());
   std::erase(recorder_->tracks_, this);
 }
 
@@ -118,7 +119,7 @@ void Track::Note(std::string_view kind, Instant begin, uint64_t bytes) {
 
 bool Track::Begin(const Activity& activity, uint64_t bytes) {
   if (activity_ != nullptr) return false;
-  if (activity.cost == Cost::kNothing) recorder_->Count(crew_, -1);
+  if (activity.cost == Cost::kNothing) recorder_->Count(thread_role_, -1);
   const Instant now = Now();
   if (activity.cost == Cost::kStorage) gauge_.Begin(&activity, now);
   const std::scoped_lock lock(mutex_);
@@ -141,7 +142,7 @@ void Track::End() {
     activity_ = nullptr;
     since_ = now;
   }
-  if (activity.cost == Cost::kNothing) recorder_->Count(crew_, 1);
+  if (activity.cost == Cost::kNothing) recorder_->Count(thread_role_, 1);
   recorder_->Note(name_, activity.name, begin, bytes_);
 }
 

@@ -1,9 +1,9 @@
 // Measures where a host's time goes during one load, and keeps its spans if a trace is asked for.
 //
-// Each thread of the load has a Track, and wraps what it does in a Stint:
+// Each thread of the load has a Track, and wraps what it does in a ScopedSpan:
 //
-//   Track track(recorder, Crew::kReading, "lane 3");
-//   { const Stint stint(track, kReadActivity, bytes); ... }
+//   Track track(recorder, ThreadRole::kReading, "lane 3");
+//   { const ScopedSpan stint(track, kReadActivity, bytes); ... }
 //
 // Without a trace, a stint that is not a wait for work takes no lock that other threads use.
 #pragma once
@@ -26,7 +26,7 @@
 namespace weightlift {
 
 namespace internal {
-class Effort;
+class StageTimes;
 }  // namespace internal
 
 // What time is put down to. Of kStorage, the part in which the thread is not blocked goes to kCpu.
@@ -45,7 +45,7 @@ inline constexpr Activity kAwaitCopyActivity{"wait for device", Cost::kDeviceCop
 // Those who work at one stage. Each moment is shared among the crews by how much work each has on
 // hand, so the one where blocks pile up gets most of it. A crew's time is then divided as that of
 // its threads is. kSetup has a moment to itself, since all others wait for it.
-enum class Crew : uint8_t { kSetup, kReading, kSending, kPutting };
+enum class ThreadRole : uint8_t { kSetup, kReading, kSending, kPutting };
 
 // The thread that takes a host through the steps of a load.
 inline constexpr std::string_view kMainTrack = "main";
@@ -58,8 +58,9 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   // Turns the trace on, unless it is. Tracks that exist already are in it from then on.
   void KeepSpans(size_t max_spans);
 
-  // Work that `crew` has on hand and no thread is busy with, for as long as the result lives.
-  std::shared_ptr<void> Backlog(Crew crew);
+  // Work that `thread_role` has on hand and no thread is busy with, for as long as the result
+  // lives.
+  std::shared_ptr<void> Backlog(ThreadRole thread_role);
 
   // Returns `work()`, which all else waits for, such as allocation. `kind` is a literal.
   template <typename Work>
@@ -70,18 +71,18 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
             std::optional<uint32_t> to_host = std::nullopt);
 
   // Both include what is under way. The first sets the seconds by stage.
-  void Report(internal::Effort& effort) const;
+  void Report(internal::StageTimes& stage_times) const;
   void Export(v1::Timeline& timeline) const;
 
  private:
   friend class Track;
 
   static constexpr size_t kCrews = 4;
-  using ByCrew = std::array<double, kCrews>;
+  using ByThreadRole = std::array<double, kCrews>;
   using ByCost = std::array<double, static_cast<size_t>(Cost::kNothing) + 1>;
 
-  void Count(Crew crew, int change);
-  ByCrew SharesUntil(Instant now) const;
+  void Count(ThreadRole thread_role, int change);
+  ByThreadRole SharesUntil(Instant now) const;
 
   std::atomic<bool> tracing_ = false;
   mutable std::mutex mutex_;  // Before a track's.
@@ -89,14 +90,14 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   std::vector<const Track*> tracks_;
   std::array<int, kCrews> on_hand_{};
   Instant counted_;
-  ByCrew shares_{};
+  ByThreadRole shares_{};
   std::array<ByCost, kCrews> of_ended_tracks_{};
 };
 
 // One thread's time, from construction to destruction. Between stints it goes to kCpu.
 class Track {
  public:
-  Track(std::shared_ptr<Recorder> recorder, Crew crew, std::string name);
+  Track(std::shared_ptr<Recorder> recorder, ThreadRole thread_role, std::string name);
   ~Track();
   Track(const Track&) = delete;
   Track& operator=(const Track&) = delete;
@@ -110,7 +111,7 @@ class Track {
 
  private:
   friend class Recorder;
-  friend class Stint;
+  friend class ScopedSpan;
 
   // False within another stint.
   bool Begin(const Activity& activity, uint64_t bytes);
@@ -118,7 +119,7 @@ class Track {
   void AddTo(Recorder::ByCost& seconds, Instant now) const;
 
   const std::shared_ptr<Recorder> recorder_;
-  const Crew crew_;
+  const ThreadRole thread_role_;
   const std::string name_;
   const std::string queue_name_;
   SleepGauge gauge_;
@@ -131,15 +132,15 @@ class Track {
 };
 
 // The track's thread does `activity`, which outlives it. One within another is ignored.
-class Stint {
+class ScopedSpan {
  public:
-  Stint(Track& track, const Activity& activity, uint64_t bytes = 0)
+  ScopedSpan(Track& track, const Activity& activity, uint64_t bytes = 0)
       : track_(track.Begin(activity, bytes) ? &track : nullptr) {}
-  ~Stint() {
+  ~ScopedSpan() {
     if (track_ != nullptr) track_->End();
   }
-  Stint(const Stint&) = delete;
-  Stint& operator=(const Stint&) = delete;
+  ScopedSpan(const ScopedSpan&) = delete;
+  ScopedSpan& operator=(const ScopedSpan&) = delete;
 
  private:
   Track* const track_;
@@ -147,14 +148,15 @@ class Stint {
 
 template <typename Work>
 auto Track::Do(const Activity& activity, uint64_t bytes, const Work& work) {
-  const Stint stint(*this, activity, bytes);
+  const ScopedSpan scoped_span(*this, activity, bytes);
   return work();
 }
 
 template <typename Work>
 auto Recorder::SetUp(std::string_view kind, uint64_t bytes, const Work& work) {
   const Activity activity{kind, Cost::kCpu};
-  return Track(shared_from_this(), Crew::kSetup, std::string(kMainTrack)).Do(activity, bytes, work);
+  return Track(shared_from_this(), ThreadRole::kSetup, std::string(kMainTrack))
+      .Do(activity, bytes, work);
 }
 
 }  // namespace weightlift

@@ -33,25 +33,25 @@ double Fraction(double part, double whole) {
 }
 
 // Of a message's flight: it lay at the recipient, or could not come in for those that did.
-double RecipientsFault(const internal::Effort::Recipient& link, const internal::Effort& recipient,
-                       double recipients_seconds) {
+double RecipientsFault(const internal::StageTimes::Recipient& link,
+                       const internal::StageTimes& recipient, double recipients_seconds) {
   return std::max(Fraction(recipient.mean_hold_seconds(), link.mean_flight_seconds()),
                   Fraction(recipient.full_seconds(), recipients_seconds));
 }
 
 // The sender's time that is due to the network. Adds each link's part to both of its ends.
-double NetworkSeconds(size_t sender, std::span<const internal::Effort> efforts,
+double NetworkSeconds(size_t sender, std::span<const internal::StageTimes> all_stage_times,
                       const v1::Report& report, std::vector<double>& link_seconds) {
-  const internal::Effort& effort = efforts[sender];
+  const internal::StageTimes& stage_times = all_stage_times[sender];
   double waited = 0;
-  for (const auto& link : effort.recipients()) waited += link.waited_seconds();
-  double network = waited > 0 ? 0 : effort.sending_seconds();
-  for (const auto& link : effort.recipients()) {
+  for (const auto& link : stage_times.recipients()) waited += link.waited_seconds();
+  double network = waited > 0 ? 0 : stage_times.sending_seconds();
+  for (const auto& link : stage_times.recipients()) {
     if (std::cmp_greater_equal(link.host(), report.hosts_size())) continue;
-    const double fault = RecipientsFault(link, efforts[link.host()],
+    const double fault = RecipientsFault(link, all_stage_times[link.host()],
                                          report.hosts(static_cast<int>(link.host())).seconds());
     const double seconds =
-        effort.sending_seconds() * Fraction(link.waited_seconds(), waited) * (1 - fault);
+        stage_times.sending_seconds() * Fraction(link.waited_seconds(), waited) * (1 - fault);
     network += seconds;
     link_seconds[link.host()] += seconds * kRecipientsPartOfLink;
   }
@@ -61,26 +61,26 @@ double NetworkSeconds(size_t sender, std::span<const internal::Effort> efforts,
 
 }  // namespace
 
-void Diagnose(std::span<const internal::Effort> efforts, v1::Report& report) {
+void Diagnose(std::span<const internal::StageTimes> all_stage_times, v1::Report& report) {
   std::vector<v1::HostReport*> hosts;
-  hosts.reserve(efforts.size());
+  hosts.reserve(all_stage_times.size());
   for (v1::HostReport& host : *report.mutable_hosts()) hosts.push_back(&host);
-  for (v1::HostReport& lender : *report.mutable_lenders()) hosts.push_back(&lender);
-  CHECK_EQ(hosts.size(), efforts.size());
+  for (v1::HostReport& source_peer : *report.mutable_lenders()) hosts.push_back(&source_peer);
+  CHECK_EQ(hosts.size(), all_stage_times.size());
   if (hosts.empty()) return;
 
   std::vector<double> own(hosts.size());
   std::vector<double> link_seconds(hosts.size());
   for (size_t i = 0; i < hosts.size(); ++i) {
     v1::StageSeconds& seconds = *hosts[i]->mutable_stage_seconds();
-    seconds.set_storage(efforts[i].storage_seconds());
-    seconds.set_network(NetworkSeconds(i, efforts, report, link_seconds));
-    seconds.set_cpu(efforts[i].cpu_seconds());
-    seconds.set_device_copy(efforts[i].device_copy_seconds());
+    seconds.set_storage(all_stage_times[i].storage_seconds());
+    seconds.set_network(NetworkSeconds(i, all_stage_times, report, link_seconds));
+    seconds.set_cpu(all_stage_times[i].cpu_seconds());
+    seconds.set_device_copy(all_stage_times[i].device_copy_seconds());
     own[i] = OwnSeconds(seconds);
     if (report.strategy() != "exchange") continue;
-    seconds.set_other_hosts(std::max(
-        {0.0, hosts[i]->seconds() - own[i], efforts[i].sending_seconds() - seconds.network()}));
+    seconds.set_other_hosts(std::max({0.0, hosts[i]->seconds() - own[i],
+                                      all_stage_times[i].sending_seconds() - seconds.network()}));
   }
 
   const auto largest = [&](const std::vector<double>& seconds) {

@@ -8,12 +8,12 @@
 
 namespace weightlift {
 
-// `efforts` are those of the report's hosts and then of its lenders. Sets `limited_by` and
+// `all_stage_times` are those of the report's hosts and then of its lenders. Sets `limited_by` and
 // `stage_seconds` of each, and `limited_by` and `slowest_host` of the report.
 //
 // Time spent sending is the network's, except as far as the recipient was sitting on the messages.
 // Whoever has most time of its own is the slowest, and its largest stage is the limit. If that is
 // the network, the slowest is the one whose links, out and in, were waited for most.
-void Diagnose(std::span<const internal::Effort> efforts, v1::Report& report);
+void Diagnose(std::span<const internal::StageTimes> all_stage_times, v1::Report& report);
 
 }  // namespace weightlift

@@ -89,10 +89,10 @@ class Lowering {
     WL_RETURN_IF_ERROR(matcher_.CheckAllUsed());
     sharding_.targets.reserve(drafts_.size());
     for (Draft& draft : drafts_) WL_RETURN_IF_ERROR(AddTarget(draft));
-    WL_ASSIGN_OR_RETURN(const std::vector<Cut> cuts, SplitKinds(kinds_, mesh_));
-    sharding_.cuts.resize(known_cuts_.size());
-    for (const auto& [key, index] : known_cuts_) {
-      (sharding_.cuts[index] = cuts[key.first]).sites = sites_[key.second];
+    WL_ASSIGN_OR_RETURN(const std::vector<ShardSpec> shard_specs, SplitKinds(kinds_, mesh_));
+    sharding_.shard_specs.resize(known_specs_.size());
+    for (const auto& [key, index] : known_specs_) {
+      (sharding_.shard_specs[index] = shard_specs[key.first]).sites = sites_[key.second];
     }
     sharding_.mesh = mesh_.ToString();
     AddWarnings();
@@ -225,8 +225,8 @@ class Lowering {
                         absl::StrCat(Context(draft.rule, "split", tensor.name), " of shape ",
                                      FormatDims(tensor.shape))});
     }
-    target.cut =
-        known_cuts_.try_emplace({kind->second, draft.sites}, known_cuts_.size()).first->second;
+    target.spec =
+        known_specs_.try_emplace({kind->second, draft.sites}, known_specs_.size()).first->second;
     sharding_.targets.push_back(std::move(target));
     return absl::OkStatus();
   }
@@ -248,8 +248,10 @@ class Lowering {
           " at a time, so the devices from coordinate ", CeilDiv(items, each), " on get none"));
     }
     const auto& optional = layout_.optional_axes();
-    const auto is_cut = [](const Cut& cut) { return !cut.splits.empty() || !cut.sites.empty(); };
-    if (!optional.empty() && std::ranges::none_of(sharding_.cuts, is_cut) &&
+    const auto is_cut = [](const ShardSpec& spec) {
+      return !spec.splits.empty() || !spec.sites.empty();
+    };
+    if (!optional.empty() && std::ranges::none_of(sharding_.shard_specs, is_cut) &&
         std::ranges::none_of(optional, [&](auto& axis) { return mesh_.Find(axis).has_value(); })) {
       warnings.push_back(absl::StrCat("the mesh ", Quote(sharding_.mesh), " has none of the axes ",
                                       Printable(absl::StrJoin(optional, ", ")),
@@ -272,7 +274,7 @@ class Lowering {
   std::vector<TensorKind> kinds_;
   absl::flat_hash_map<std::tuple<int, DType, DType, Dims, std::vector<uint64_t>>, uint32_t>
       known_kinds_;
-  absl::flat_hash_map<std::pair<uint32_t, uint32_t>, uint32_t> known_cuts_;  // By kind and sites.
+  absl::flat_hash_map<std::pair<uint32_t, uint32_t>, uint32_t> known_specs_;  // By kind and sites.
   std::vector<std::string> uncovered_;
   std::set<std::pair<std::string_view, uint64_t>> overdealt_;  // Axis and items.
   Sharding sharding_;

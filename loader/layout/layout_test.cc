@@ -66,8 +66,8 @@ TEST(Rules, TheFirstWholeMatchWins) {
       {"match": ".*\\.w", "split": [{"axes": ["x"]}]})",
                                                          "", 2));
   ASSERT_EQ(sharding.targets.size(), 2U);
-  EXPECT_THAT(sharding.cuts[sharding.targets[0].cut].ShardOn(1).shape, ElementsAre(2));
-  EXPECT_THAT(sharding.cuts[sharding.targets[1].cut].ShardOn(1).shape, ElementsAre(4));
+  EXPECT_THAT(sharding.shard_specs[sharding.targets[0].spec].ShardOn(1).shape, ElementsAre(2));
+  EXPECT_THAT(sharding.shard_specs[sharding.targets[1].spec].ShardOn(1).shape, ElementsAre(4));
 }
 
 TEST(Rules, AnIdleRuleIsRefusedUnlessItMayBe) {
@@ -95,8 +95,8 @@ TEST(Rules, FsdpSplitsEveryNameAndReplicatesScalars) {
                           ApplyLayout(ManifestOf({{"two\nlines", {4, 3}}, {"scalar", {}}}),
                                       PresetLayout("fsdp").value_or(v1::Layout()), "", 2));
   EXPECT_EQ(sharding.mesh, "fsdp=2");
-  EXPECT_THAT(sharding.cuts[0].ShardOn(1).shape, ElementsAre(2, 3));
-  EXPECT_EQ(sharding.cuts[1].BytesOf(sharding.cuts[1].ShardOn(1)), 4U);
+  EXPECT_THAT(sharding.shard_specs[0].ShardOn(1).shape, ElementsAre(2, 3));
+  EXPECT_EQ(sharding.shard_specs[1].BytesOf(sharding.shard_specs[1].ShardOn(1)), 4U);
   EXPECT_THAT(sharding.warnings, IsEmpty());
 }
 
@@ -143,8 +143,8 @@ TEST(Boxes, GiveShardsAsListedAndMustFitTheCheckpoint) {
   box.add_shape(4);
   WL_ASSERT_OK_AND_ASSIGN(const Sharding sharding, ApplyBoxes(manifest, good, 2));
   ASSERT_EQ(sharding.targets.size(), 1);
-  EXPECT_TRUE(sharding.cuts[0].ShardOn(0).fills.empty());
-  EXPECT_EQ(sharding.cuts[0].ShardOn(1).fills.at(0).from, Dims{2});
+  EXPECT_TRUE(sharding.shard_specs[0].ShardOn(0).fills.empty());
+  EXPECT_EQ(sharding.shard_specs[0].ShardOn(1).fills.at(0).from, Dims{2});
 
   const std::vector<std::pair<std::function<void(internal::Boxes::Kind&)>, std::string>> cases = {
       {[](auto& k) { k.set_names(0, "absent"); }, "no tensor 'absent'"},

@@ -33,7 +33,7 @@ inline absl::StatusOr<Sharding> Split(const Dims& shape, std::string_view splits
 inline std::vector<std::string> Boxes(const absl::StatusOr<Sharding>& sharding, uint32_t devices) {
   std::vector<std::string> all(devices);
   for (uint32_t device = 0; device < devices; ++device) {
-    for (const Fill& fill : sharding.value().cuts[0].ShardOn(device).fills) {
+    for (const Fill& fill : sharding.value().shard_specs[0].ShardOn(device).fills) {
       absl::StrAppend(&all[device], FormatDims(fill.from), "+", FormatDims(fill.extent));
     }
   }

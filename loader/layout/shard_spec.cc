@@ -13,8 +13,8 @@ uint64_t DimSplit::Ways() const {
   return ways;
 }
 
-Chunk DimSplit::ChunkOf(uint64_t segment, uint32_t global_device) const {
-  Chunk chunk{.begin = 0, .size = segment / granule};
+DimSlice DimSplit::ChunkOf(uint64_t segment, uint32_t global_device) const {
+  DimSlice chunk{.begin = 0, .size = segment / granule};
   if (repeat && chunk.size > 0 && chunk.size < Ways()) {
     uint64_t position = 0;
     for (const MeshAxis& axis : axes) {
@@ -30,7 +30,7 @@ Chunk DimSplit::ChunkOf(uint64_t segment, uint32_t global_device) const {
   return {.begin = chunk.begin * granule, .size = chunk.size * granule};
 }
 
-Shard Cut::ShardOn(uint32_t global_device) const {
+Shard ShardSpec::ShardOn(uint32_t global_device) const {
   if (!IsOn(global_device)) return {.shape = {0}};
   if (!boxes.empty() && !boxes[global_device].has_value()) return {.shape = {0}};
   const Dims zeros(shape.size());
@@ -44,7 +44,7 @@ Shard Cut::ShardOn(uint32_t global_device) const {
     uint64_t segment_begin = 0;
     uint64_t held = 0;
     for (const uint64_t segment : split.segments) {
-      if (const Chunk chunk = split.ChunkOf(segment, global_device); chunk.size > 0) {
+      if (const DimSlice chunk = split.ChunkOf(segment, global_device); chunk.size > 0) {
         const uint64_t stored = CeilDiv(chunk.size, split.block);
         for (Fill fill : shard.fills) {
           fill.from[split.dim] = (segment_begin + chunk.begin) / split.block;
@@ -62,12 +62,12 @@ Shard Cut::ShardOn(uint32_t global_device) const {
   return shard;
 }
 
-Dims Cut::OriginOn(uint32_t global_device) const {
+Dims ShardSpec::OriginOn(uint32_t global_device) const {
   if (!boxes.empty()) return boxes[global_device].value_or(TensorBox{shape, {}}).origin;
   Dims origin(shape.size());
   for (const DimSplit& split : splits) {
     for (const uint64_t segment : split.segments) {
-      const Chunk chunk = split.ChunkOf(segment, global_device);
+      const DimSlice chunk = split.ChunkOf(segment, global_device);
       origin[split.dim] += chunk.size > 0 ? chunk.begin : segment;
       if (chunk.size > 0) break;
     }

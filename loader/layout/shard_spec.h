@@ -33,7 +33,7 @@ struct Shard {
   absl::InlinedVector<Fill, 1> fills;
 };
 
-struct Chunk {
+struct DimSlice {
   uint64_t begin = 0;
   uint64_t size = 0;
 };
@@ -52,7 +52,7 @@ struct DimSplit {
   // The product of the axes' sizes.
   uint64_t Ways() const;
   // The device's chunk of a segment of this size, counted from its start and not in blocks.
-  Chunk ChunkOf(uint64_t segment, uint32_t global_device) const;
+  DimSlice ChunkOf(uint64_t segment, uint32_t global_device) const;
 };
 
 // The devices at these coordinates of an axis.
@@ -69,7 +69,7 @@ struct Site {
 
 // How tensors of one type and shape are divided. Shards are worked out when asked for, so a cut
 // costs the same for any number of devices.
-struct Cut {
+struct ShardSpec {
   // Of the shards, which is after any cast.
   DType dtype = DType::kU8;
   Dims shape;

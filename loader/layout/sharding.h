@@ -15,8 +15,8 @@ namespace weightlift {
 struct Target {
   // Into Manifest::tensors. Of those that are joined, the first there.
   uint32_t tensor = 0;
-  // Into Sharding::cuts.
-  uint32_t cut = 0;
+  // Into Sharding::shard_specs.
+  uint32_t spec = 0;
   // If it is renamed or joined, the result as if it had been stored so: its pieces are those of its
   // parts. No piece belongs to two targets.
   std::shared_ptr<const StoredTensor> made;
@@ -31,7 +31,7 @@ struct Sharding {
   std::vector<Target> targets;
   // A model has many tensors but few kinds of them, and planning works kind by kind. The targets of
   // a cut have the same stored type too.
-  std::vector<Cut> cuts;
+  std::vector<ShardSpec> shard_specs;
   // Stored tensors that are in no target.
   uint64_t skipped = 0;
   // The targets that the load's dtype leaves in F32 for their precision.

@@ -54,7 +54,7 @@ absl::Status CheckBlocks(DimSplit split) {
       return Refusal(NameSegment(split), " starts at ", start, ", inside a block of ", split.block);
     }
     for (uint32_t device = 0; device < ways; ++device) {
-      const Chunk chunk = split.ChunkOf(segment, device);
+      const DimSlice chunk = split.ChunkOf(segment, device);
       if (chunk.size == 0 || chunk.begin % split.block == 0) continue;
       return Refusal(NameSegment(split), " stands for ", Count(segment, "element"), "; over ", ways,
                      " devices they are ", split.ChunkOf(segment, 0).size,
@@ -84,8 +84,8 @@ absl::StatusOr<std::vector<uint64_t>> SegmentsOf(const TensorKind& kind, const v
                  ", but dimension ", split.dim, " has ", Count(stored, "element"));
 }
 
-absl::StatusOr<Cut> CutOfKind(const TensorKind& kind, FindAxis find) {
-  Cut cut{.dtype = kind.dtype, .shape = kind.shape};
+absl::StatusOr<ShardSpec> ShardSpecOfKind(const TensorKind& kind, FindAxis find) {
+  ShardSpec spec{.dtype = kind.dtype, .shape = kind.shape};
   std::set<uint32_t> dims;
   for (const v1::Split& given : kind.rule->split()) {
     DimSplit split{.granule = given.has_granule() ? given.granule() : 1,
@@ -102,9 +102,9 @@ absl::StatusOr<Cut> CutOfKind(const TensorKind& kind, FindAxis find) {
     if (split.axes.empty()) continue;
     WL_RETURN_IF_ERROR(CheckGranules(split, given.even() || given.repeat()));
     WL_RETURN_IF_ERROR(CheckBlocks(split));
-    cut.splits.push_back(std::move(split));
+    spec.splits.push_back(std::move(split));
   }
-  return cut;
+  return spec;
 }
 
 // With the other axes as they are.
@@ -119,7 +119,7 @@ std::vector<uint32_t> SizesThatWork(const std::vector<TensorKind>& kinds, const 
       return name == axis ? MeshAxis{.size = size} : mesh.Find(name).value_or(MeshAxis{});
     };
     const auto failed =
-        std::ranges::find_if(order, [&](auto* kind) { return !CutOfKind(*kind, find).ok(); });
+        std::ranges::find_if(order, [&](auto* kind) { return !ShardSpecOfKind(*kind, find).ok(); });
     if (failed == order.end()) {
       sizes.push_back(size);
     } else {
@@ -146,19 +146,19 @@ std::string SuggestSizes(const std::vector<TensorKind>& kinds, const Mesh& mesh,
 
 }  // namespace
 
-absl::StatusOr<std::vector<Cut>> SplitKinds(const std::vector<TensorKind>& kinds,
-                                            const Mesh& mesh) {
+absl::StatusOr<std::vector<ShardSpec>> SplitKinds(const std::vector<TensorKind>& kinds,
+                                                  const Mesh& mesh) {
   const auto find = [&](const std::string& name) { return mesh.Find(name).value_or(MeshAxis{}); };
-  std::vector<Cut> cuts;
+  std::vector<ShardSpec> shard_specs;
   for (const TensorKind& kind : kinds) {
-    absl::StatusOr<Cut> cut = CutOfKind(kind, find);
-    if (!cut.ok()) {
-      return Refusal(kind.context, ": ", cut.status().message(),
+    absl::StatusOr<ShardSpec> spec = ShardSpecOfKind(kind, find);
+    if (!spec.ok()) {
+      return Refusal(kind.context, ": ", spec.status().message(),
                      SuggestSizes(kinds, mesh, *kind.rule));
     }
-    cuts.push_back(*std::move(cut));
+    shard_specs.push_back(*std::move(spec));
   }
-  return cuts;
+  return shard_specs;
 }
 
 }  // namespace weightlift

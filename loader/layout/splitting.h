@@ -25,6 +25,7 @@ struct TensorKind {
 
 // A cut for each kind, on all devices. Where the size of an axis is to blame for a refusal, it
 // lists those that would suit all kinds.
-absl::StatusOr<std::vector<Cut>> SplitKinds(const std::vector<TensorKind>& kinds, const Mesh& mesh);
+absl::StatusOr<std::vector<ShardSpec>> SplitKinds(const std::vector<TensorKind>& kinds,
+                                                  const Mesh& mesh);
 
 }  // namespace weightlift

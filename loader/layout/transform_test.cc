@@ -39,9 +39,10 @@ TEST(Place, DealsRangesAndOptionalAxesMayBeMissing) {
       {"match": "tied", "optional": true, "place": [{"axis": "pp", "at": ["0", "-1"]}]}]})-")
                                 .value();
   const auto holders = [&](const char* name, const char* mesh, uint32_t devices) {
-    const Cut cut = ApplyLayout(ManifestOf({{name, {2}}}), layout, mesh, devices).value().cuts[0];
+    const ShardSpec spec =
+        ApplyLayout(ManifestOf({{name, {2}}}), layout, mesh, devices).value().shard_specs[0];
     std::string found;
-    for (uint32_t device = 0; device < devices; ++device) found += cut.IsOn(device) ? "x" : "-";
+    for (uint32_t device = 0; device < devices; ++device) found += spec.IsOn(device) ? "x" : "-";
     return found;
   };
   EXPECT_EQ(holders("l1", "pp=2,dp=2", 4), "xx--");
@@ -86,7 +87,8 @@ TEST(Dtype, LeavesPackedBitsInFloatTensorsAlone) {
   const Sharding sharding = ApplyLayout(manifest, {}, "", 1, {DType::kF16}).value();
   std::vector<std::string> cast;
   for (const Target& target : sharding.targets) {
-    if (sharding.cuts[target.cut].dtype == DType::kF16) cast.push_back(target.In(manifest).name);
+    if (sharding.shard_specs[target.spec].dtype == DType::kF16)
+      cast.push_back(target.In(manifest).name);
   }
   EXPECT_THAT(cast, ElementsAre("l.bias", "logit_scale"));
 }

@@ -76,7 +76,7 @@ absl::Status Lane::Start(Block block) {
     return StartRead(std::move(block), route);
   }
   // This thread copies the bytes twice, and the second copy is cheap while they are in its cache.
-  const Stint stint(track_, kReadAndCopyActivity, block.range.size());
+  const ScopedSpan scoped_span(track_, kReadAndCopyActivity, block.range.size());
   for (Block& slice : SlicesOf(block, kSliceBytes)) {
     WL_RETURN_IF_ERROR(FreeSlots(/*wait=*/free_.empty()));
     WL_RETURN_IF_ERROR(StartRead(std::move(slice), route));
@@ -88,32 +88,32 @@ absl::Status Lane::StartRead(Block block, Route route) {
   const int slot = free_.back();
   free_.pop_back();
   const File& file = *args_.files[block.file];
-  const Landing& landing = slots_[slot].landing =
-      Landing(std::move(block), route, ring_.slot(slots_[slot].in_ring),
-              args_.weights.plan().kind(), regions_);
+  const ScatterList& scatter_list = slots_[slot].scatter_list =
+      ScatterList(std::move(block), route, ring_.slot(slots_[slot].in_ring),
+                  args_.weights.plan().kind(), regions_);
 
-  const Range window = landing.window();
+  const Range window = scatter_list.window();
   counts_.Add(file, route, std::min(window.end, file.size()) - window.begin);
-  counts_.in_place += landing.in_place_bytes();
+  counts_.in_place += scatter_list.in_place_bytes();
   if (route == Route::kCached) {
     WL_RETURN_IF_ERROR(track_.Do(kReadActivity, window.size(),
-                                 [&] { return file.Read(window.begin, landing.scatter()); }));
+                                 [&] { return file.Read(window.begin, scatter_list.scatter()); }));
     return StartCopies(slot);
   }
-  const Stint stint(track_, kStartReadActivity);
+  const ScopedSpan scoped_span(track_, kStartReadActivity);
   if (reads_ == nullptr) {
     reads_ = args_.storage.NewQueue(static_cast<int>(slots_.size()), args_.fallbacks);
     abort_.emplace(args_.stop, [queue = reads_.get()] { queue->Abort(); });
   }
   ++reading_;
   slots_[slot].submitted = std::chrono::steady_clock::now();
-  return reads_->Submit(slot, file, route, window.begin, landing.scatter());
+  return reads_->Submit(slot, file, route, window.begin, scatter_list.scatter());
 }
 
 absl::Status Lane::FinishRead() {
   WL_ASSIGN_OR_RETURN(const int slot,
                       track_.Do(kAwaitReadActivity, 0, [&] { return reads_->Wait(); }));
-  track_.Note("read", slots_[slot].submitted, slots_[slot].landing.window().size());
+  track_.Note("read", slots_[slot].submitted, slots_[slot].scatter_list.window().size());
   --reading_;
   const auto took = std::chrono::steady_clock::now() - slots_[slot].submitted;
   const bool quick = took < (args_.weights.plan().plan().remote() ? kSlowRemoteRead : kSlowRead);
@@ -123,26 +123,27 @@ absl::Status Lane::FinishRead() {
 
 absl::Status Lane::StartCopies(int slot) {
   if (const size_t in_ring = slots_[slot].in_ring; ring_.NeedsPin(in_ring)) {
-    const Stint stint(track_, kPinActivity, args_.weights.plan().staging().block_bytes);
+    const ScopedSpan scoped_span(track_, kPinActivity, args_.weights.plan().staging().block_bytes);
     ring_.PinSlot(in_ring, *args_.weights.devices().front(), args_.fallbacks);
   }
-  const Landing& landing = slots_[slot].landing;
-  const Stint stint(track_, CopyActivity(args_.weights.plan().kind()),
-                    landing.block().range.size());
+  const ScatterList& scatter_list = slots_[slot].scatter_list;
+  const ScopedSpan scoped_span(track_, CopyActivity(args_.weights.plan().kind()),
+                               scatter_list.block().range.size());
   std::vector<bool> used(copies_.size());
-  WL_RETURN_IF_ERROR(landing.ForEachPlane([&](uint32_t device, const Plane& plane) -> absl::Status {
-    if (copies_[device] == nullptr) {
-      WL_ASSIGN_OR_RETURN(copies_[device], args_.weights.devices()[device]->NewQueue());
-    }
-    used[device] = true;
-    return copies_[device]->Put(plane);
-  }));
+  WL_RETURN_IF_ERROR(
+      scatter_list.ForEachPlane([&](uint32_t device, const Plane& plane) -> absl::Status {
+        if (copies_[device] == nullptr) {
+          WL_ASSIGN_OR_RETURN(copies_[device], args_.weights.devices()[device]->NewQueue());
+        }
+        used[device] = true;
+        return copies_[device]->Put(plane);
+      }));
   for (size_t device = 0; device < copies_.size(); ++device) {
     if (!used[device]) continue;
     WL_ASSIGN_OR_RETURN(slots_[slot].tickets[device], copies_[device]->Mark());
   }
   copying_.push_back(slot);
-  args_.progress.bytes += landing.block().range.size();
+  args_.progress.bytes += scatter_list.block().range.size();
   ++args_.progress.steps;
   return absl::OkStatus();
 }
@@ -153,7 +154,7 @@ absl::Status Lane::FreeSlots(bool wait) {
       std::optional<CopyQueue::Ticket>& ticket = slots_[copying_.front()].tickets[device];
       if (!ticket.has_value()) continue;
       if (wait) {
-        const Stint stint(track_, kAwaitCopyActivity);
+        const ScopedSpan scoped_span(track_, kAwaitCopyActivity);
         WL_RETURN_IF_ERROR(copies_[device]->Wait(*ticket));
       } else {
         WL_ASSIGN_OR_RETURN(const bool done, copies_[device]->IsDone(*ticket));

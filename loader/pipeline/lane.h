@@ -40,7 +40,7 @@ class Lane {
  private:
   struct Slot {
     size_t in_ring = 0;
-    Landing landing;
+    ScatterList scatter_list;
     std::chrono::steady_clock::time_point submitted;
     // By device: the copies from it are done when these are.
     std::vector<std::optional<CopyQueue::Ticket>> tickets;

@@ -97,7 +97,7 @@ absl::StatusOr<ReadCounts> RunPipeline(const PipelineArgs& args) {
   Pass pass(args, std::move(device_nodes), nodes);
   CHECK_OK(ParallelFor(lanes, lanes, [&](size_t i) {
     const ScopedAffinity affinity(cores.at(nodes[i]));
-    Track track(args.progress.recorder, Crew::kReading, absl::StrCat("lane ", i));
+    Track track(args.progress.recorder, ThreadRole::kReading, absl::StrCat("lane ", i));
     Lane lane(args, track, *ring, {slots_before(i), slots_before(i + 1)},
               [&] { return pass.Next(nodes[i]); });
     const absl::Status status = lane.Run();

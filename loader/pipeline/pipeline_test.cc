@@ -162,7 +162,7 @@ class Load {
   // Row by row, for tensors of three dimensions.
   std::string Slice(uint32_t target, uint32_t device) const {
     const StoredTensor& tensor = plan_.TensorOf(target);
-    const Shard shard = plan_.CutOf(target).ShardOn(host_.first_device() + device);
+    const Shard shard = plan_.ShardSpecOf(target).ShardOn(host_.first_device() + device);
     const uint64_t width = DTypeBits(tensor.dtype) / 8;
     std::string slice(host_.ShardBytes(target, device), 0);
     for (const Fill& fill : shard.fills) {

@@ -15,8 +15,8 @@ constexpr uint64_t kShortestSpot = 16 * kKiB;
 
 }  // namespace
 
-Landing::Landing(Block block, Route route, std::byte* slot, DeviceKind kind,
-                 std::span<const Address> regions)
+ScatterList::ScatterList(Block block, Route route, std::byte* slot, DeviceKind kind,
+                         std::span<const Address> regions)
     : block_(std::move(block)),
       route_(route),
       slot_(slot),
@@ -38,7 +38,7 @@ Landing::Landing(Block block, Route route, std::byte* slot, DeviceKind kind,
   Append({covered, window_.end}, InSlot(covered));
 }
 
-std::vector<Landing::Spot> Landing::FindFinalSpots() const {
+std::vector<ScatterList::Spot> ScatterList::FindFinalSpots() const {
   std::vector<Spot> spots;
   if (kind_ != DeviceKind::kCpu) return spots;
   const uint64_t alignment = route_ == Route::kDirect ? kPageBytes : 1;
@@ -60,24 +60,24 @@ std::vector<Landing::Spot> Landing::FindFinalSpots() const {
   return spots;
 }
 
-void Landing::Append(Range range, std::byte* memory) {
+void ScatterList::Append(Range range, std::byte* memory) {
   if (range.empty()) return;
   scatter_.emplace_back(memory, range.size());
   ends_.push_back(range.end);
 }
 
-std::byte* Landing::InSlot(uint64_t offset) const {
+std::byte* ScatterList::InSlot(uint64_t offset) const {
   return slot_ + (offset - RoundDown(window_.begin, kPageBytes));
 }
 
-absl::Status Landing::ForEachPlane(PlaneSink sink) const {
+absl::Status ScatterList::ForEachPlane(PlaneSink sink) const {
   for (const Put& put : block_.puts) {
     WL_RETURN_IF_ERROR(IsPlain(put.copy) ? CopyRun(put, sink) : CopyFromSlot(put, sink));
   }
   return absl::OkStatus();
 }
 
-absl::Status Landing::CopyRun(const Put& put, PlaneSink sink) const {
+absl::Status ScatterList::CopyRun(const Put& put, PlaneSink sink) const {
   const Range run = put.copy.SourceHull();
   size_t span = std::ranges::upper_bound(ends_, run.begin) - ends_.begin();
   for (uint64_t at = run.begin; at < run.end; at = ends_[span++]) {
@@ -90,7 +90,7 @@ absl::Status Landing::CopyRun(const Put& put, PlaneSink sink) const {
   return absl::OkStatus();
 }
 
-absl::Status Landing::CopyFromSlot(const Put& put, PlaneSink sink) const {
+absl::Status ScatterList::CopyFromSlot(const Put& put, PlaneSink sink) const {
   return ForEachPlaneOf(put.copy, InSlot(put.copy.from), regions_[put.device] + put.copy.to,
                         [&](Plane plane) {
                           plane.label = put.target;

@@ -19,14 +19,14 @@ inline bool IsPlain(const StridedCopy& copy) { return copy.contiguous() && copy.
 
 // Long runs that are bound for host memory are read straight into their final place. All else
 // goes through the staging slot.
-class Landing {
+class ScatterList {
  public:
-  Landing() = default;
+  ScatterList() = default;
 
   // `regions` holds the address of each local device's region, and outlives this. `slot` is
   // page-aligned.
-  Landing(Block block, Route route, std::byte* slot, DeviceKind kind,
-          std::span<const Address> regions);
+  ScatterList(Block block, Route route, std::byte* slot, DeviceKind kind,
+              std::span<const Address> regions);
 
   const Block& block() const { return block_; }
   Route route() const { return route_; }

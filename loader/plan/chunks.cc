@@ -27,21 +27,21 @@ StridedCopy Densely(StridedCopy copy, uint64_t offset, uint64_t StridedCopy::* s
 
 }  // namespace
 
-Parcel::Parcel(std::vector<const Portion*> portions)
-    : portions_(std::move(portions)), hull_(portions_.front()->copy.SourceHull()) {
-  for (const Portion* portion : portions_) {
-    const Range hull = portion->copy.SourceHull();
+Chunk::Chunk(std::vector<const BlockCopy*> block_copies)
+    : block_copies_(std::move(block_copies)), hull_(block_copies_.front()->copy.SourceHull()) {
+  for (const BlockCopy* block_copy : block_copies_) {
+    const Range hull = block_copy->copy.SourceHull();
     hull_ = {std::min(hull_.begin, hull.begin), std::max(hull_.end, hull.end)};
-    bytes_ += WireBytes(portion->copy);
+    bytes_ += WireBytes(block_copy->copy);
   }
   bytes_ = std::min(bytes_, hull_.size());
 }
 
-std::vector<Portion> Parcel::Packing() const {
-  std::vector<Portion> packing;
+std::vector<BlockCopy> Chunk::Packing() const {
+  std::vector<BlockCopy> packing;
   uint64_t offset = 0;
-  for (const Portion* portion : portions_) {
-    StridedCopy& copy = packing.emplace_back(*portion).copy;
+  for (const BlockCopy* block_copy : block_copies_) {
+    StridedCopy& copy = packing.emplace_back(*block_copy).copy;
     if (!copy.cast.narrows()) copy.cast = {};
     copy = Densely(copy, offset, &StridedCopy::to, &Stride::to);
     offset += copy.ResultBytes();
@@ -49,11 +49,11 @@ std::vector<Portion> Parcel::Packing() const {
   return packing;
 }
 
-std::vector<Portion> Parcel::Unpacking() const {
-  std::vector<Portion> unpacking;
+std::vector<BlockCopy> Chunk::Unpacking() const {
+  std::vector<BlockCopy> unpacking;
   uint64_t offset = 0;
-  for (const Portion* portion : portions_) {
-    StridedCopy& copy = unpacking.emplace_back(*portion).copy;
+  for (const BlockCopy* block_copy : block_copies_) {
+    StridedCopy& copy = unpacking.emplace_back(*block_copy).copy;
     if (is_stretch()) {
       copy.from -= hull_.begin;
     } else {
@@ -67,17 +67,17 @@ std::vector<Portion> Parcel::Unpacking() const {
   return unpacking;
 }
 
-std::vector<Consignment> Consign(std::span<const Portion> portions) {
-  std::map<uint32_t, std::vector<const Portion*>> by_host;
-  for (const Portion& portion : portions) {
-    for (const uint32_t host : portion.want->hosts) by_host[host].push_back(&portion);
+std::vector<OutgoingChunk> SplitIntoChunks(std::span<const BlockCopy> block_copies) {
+  std::map<uint32_t, std::vector<const BlockCopy*>> by_host;
+  for (const BlockCopy& block_copy : block_copies) {
+    for (const uint32_t host : block_copy.want->hosts) by_host[host].push_back(&block_copy);
   }
-  std::map<std::vector<const Portion*>, std::vector<uint32_t>> alike;
+  std::map<std::vector<const BlockCopy*>, std::vector<uint32_t>> alike;
   for (auto& [host, wanted] : by_host) alike[std::move(wanted)].push_back(host);
-  std::vector<Consignment> consignments;
-  consignments.reserve(alike.size());
-  for (auto& [wanted, hosts] : alike) consignments.push_back({Parcel(wanted), std::move(hosts)});
-  return consignments;
+  std::vector<OutgoingChunk> outgoing_chunks;
+  outgoing_chunks.reserve(alike.size());
+  for (auto& [wanted, hosts] : alike) outgoing_chunks.push_back({Chunk(wanted), std::move(hosts)});
+  return outgoing_chunks;
 }
 
 }  // namespace weightlift

@@ -28,9 +28,10 @@ ExchangeStaging StagingFor(uint64_t bytes, uint64_t hosts, uint64_t budget, uint
 }  // namespace
 
 ExchangePlan::ExchangePlan(const Plan& plan, const std::optional<Resident>& resident)
-    : plan_(&plan), supplies_(plan, resident), first_blocks_{0} {
+    : plan_(&plan), source_map_(plan, resident), first_blocks_{0} {
   uint64_t bytes = 0;
-  for (uint32_t supply = 0; supply < supplies_.size(); ++supply) bytes += supplies_.BytesOf(supply);
+  for (uint32_t source_id = 0; source_id < source_map_.size(); ++source_id)
+    bytes += source_map_.BytesOf(source_id);
   const uint64_t overhang = plan.straddles() ? kPageBytes : 0;
   staging_ = StagingFor(bytes, plan.hosts().size(), plan.options().staging_bytes, overhang);
   step_bytes_ = staging_.block_bytes - overhang;

@@ -32,7 +32,7 @@ class ExchangePlan {
   explicit ExchangePlan(const Plan& plan, const std::optional<Resident>& resident = std::nullopt);
 
   const Plan& plan() const { return *plan_; }
-  const Supplies& supplies() const { return supplies_; }
+  const SourceMap& source_map() const { return source_map_; }
   // The same on every host, and within the budget.
   const ExchangeStaging& staging() const { return staging_; }
 
@@ -61,7 +61,7 @@ class ExchangePlan {
   uint64_t FirstBlockOf(const Plan::Source& source) const;
 
   const Plan* plan_;
-  Supplies supplies_;
+  SourceMap source_map_;
   ExchangeStaging staging_;
   std::vector<uint64_t> first_blocks_;  // By file, and one more.
   uint64_t step_bytes_ = 0;

@@ -37,17 +37,17 @@ Plan PlanOf(std::string_view layout, uint32_t tp, uint32_t dp = 1, PlanOptions o
 
 bool Anyone(uint32_t /*host*/, uint32_t /*file*/) { return true; }
 
-TEST(Duties, ReadEachByteOnceInEqualSharesByHostsThatWantIt) {
+TEST(ReadAssignments, ReadEachByteOnceInEqualSharesByHostsThatWantIt) {
   for (const std::string_view layout : {kReplicate, kRows, kMixed}) {
     for (const uint32_t dp : {1, 3}) {
       SCOPED_TRACE(absl::StrCat(layout, dp));
       const Plan plan = PlanOf(layout, 4, dp);
       const ExchangePlan exchange(plan);
-      const auto [duties, traffic] = AssignDuties(exchange, Anyone);
+      const auto [read_assignments, traffic] = AssignReads(exchange, Anyone);
       std::vector<int> readers(exchange.blocks());
-      for (const Duty& duty : duties) {
-        const Wants own(exchange, kStorageSupply, exchange.DevicesOf(duty.sender));
-        for (const Range& run : duty.runs) {
+      for (const ReadAssignment& read_assignment : read_assignments) {
+        const Wants own(exchange, kStorageSource, exchange.DevicesOf(read_assignment.sender));
+        for (const Range& run : read_assignment.runs) {
           for (uint64_t block = run.begin; block < run.end; ++block) {
             ++readers[block];
             ASSERT_FALSE(own.In(block).empty());
@@ -68,36 +68,38 @@ TEST(Duties, ReadEachByteOnceInEqualSharesByHostsThatWantIt) {
   }
 }
 
-TEST(Duties, AreLongRuns) {
+TEST(ReadAssignments, AreLongRuns) {
   const Plan plan = PlanOf(kReplicate, 8);
-  for (const Duty& duty : AssignDuties(ExchangePlan(plan), Anyone).duties) {
-    EXPECT_LE(duty.runs.size(), 2);
+  for (const ReadAssignment& read_assignment :
+       AssignReads(ExchangePlan(plan), Anyone).read_assignments) {
+    EXPECT_LE(read_assignment.runs.size(), 2);
   }
 }
 
-TEST(Duties, GoOnlyToHostsThatMayRead) {
+TEST(ReadAssignments, GoOnlyToHostsThatMayRead) {
   const Plan plan = PlanOf(kRows, 4);
   const auto odd = [](uint32_t host, uint32_t /*file*/) { return host % 2 == 1; };
-  const auto [duties, traffic] = AssignDuties(ExchangePlan(plan), odd);
-  for (const Duty& duty : duties) EXPECT_EQ(duty.sender % 2, 1);
+  const auto [read_assignments, traffic] = AssignReads(ExchangePlan(plan), odd);
+  for (const ReadAssignment& read_assignment : read_assignments)
+    EXPECT_EQ(read_assignment.sender % 2, 1);
   EXPECT_EQ(traffic[0].received_bytes, kGiB / 4);
   EXPECT_NEAR(traffic[1].storage_bytes, 0.5 * kGiB, 0.05 * kGiB);
   EXPECT_EQ(traffic[1].storage_bytes + traffic[3].storage_bytes, kGiB);
 }
 
-TEST(Supplies, LeaveToStorageOnlyWhatNoLenderHolds) {
+TEST(SourceMap, LeaveToStorageOnlyWhatNoSourcePeerHolds) {
   const Plan held = PlanOf(kMixed, 4, 2);
   const Plan plan = PlanOf(kRows, 2);
-  const auto lent_by = [&](std::vector<bool> lends) {
-    return Supplies(plan, Resident{held.sharding(), held.hosts(), std::move(lends)});
+  const auto sent_by = [&](std::vector<bool> serves) {
+    return SourceMap(plan, Resident{held.sharding(), held.hosts(), std::move(serves)});
   };
-  const Supplies all = lent_by(std::vector(8, true));
-  EXPECT_EQ(all.BytesOf(kStorageSupply), 0);
+  const SourceMap all = sent_by(std::vector(8, true));
+  EXPECT_EQ(all.BytesOf(kStorageSource), 0);
   ASSERT_EQ(all.size(), 5);
   EXPECT_THAT(all.HoldersOf(2), ElementsAre(1, 5));
   EXPECT_EQ(all.BytesOf(2), kGiB / 4);
-  EXPECT_EQ(lent_by({false, true, true, true, true, true, true, true}).BytesOf(kStorageSupply), 0);
-  EXPECT_EQ(lent_by({false, true, true, true, false, true, true, true}).BytesOf(kStorageSupply),
+  EXPECT_EQ(sent_by({false, true, true, true, true, true, true, true}).BytesOf(kStorageSource), 0);
+  EXPECT_EQ(sent_by({false, true, true, true, false, true, true, true}).BytesOf(kStorageSource),
             kGiB / 4);
 }
 
@@ -110,25 +112,25 @@ TEST(ExchangePlan, StagingHasEveryKindOfSlotWithinAnyBudget) {
   }
 }
 
-TEST(Parcels, AreSharedByReplicasAndNeedNoPackingWhereContiguous) {
+TEST(Chunks, AreSharedByReplicasAndNeedNoPackingWhereContiguous) {
   const Plan plan = PlanOf(kMixed, 2, 2);
   const ExchangePlan exchange(plan);
-  const Wants wants(exchange, kStorageSupply, exchange.AllDevices());
+  const Wants wants(exchange, kStorageSource, exchange.AllDevices());
   const uint64_t block_bytes = exchange.staging().block_bytes;
 
-  const std::vector<Portion> rows = wants.In(1);
-  const std::vector<Consignment> whole = Consign(rows);
+  const std::vector<BlockCopy> rows = wants.In(1);
+  const std::vector<OutgoingChunk> whole = SplitIntoChunks(rows);
   ASSERT_EQ(whole.size(), 1);
   EXPECT_THAT(whole[0].hosts, ElementsAre(0, 2));
-  EXPECT_TRUE(whole[0].parcel.is_stretch());
+  EXPECT_TRUE(whole[0].chunk.is_stretch());
 
-  const std::vector<Portion> columns = wants.In(64 * kMiB / block_bytes + 1);
-  const std::vector<Consignment> halves = Consign(columns);
+  const std::vector<BlockCopy> columns = wants.In(64 * kMiB / block_bytes + 1);
+  const std::vector<OutgoingChunk> halves = SplitIntoChunks(columns);
   ASSERT_EQ(halves.size(), 2);
-  for (const auto& [parcel, hosts] : halves) {
+  for (const auto& [chunk, hosts] : halves) {
     EXPECT_EQ(hosts.size(), 2);
-    EXPECT_EQ(parcel.bytes(), block_bytes / 2);
-    EXPECT_FALSE(parcel.is_stretch());
+    EXPECT_EQ(chunk.bytes(), block_bytes / 2);
+    EXPECT_FALSE(chunk.is_stretch());
   }
 }
 

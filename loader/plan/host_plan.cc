@@ -55,12 +55,13 @@ HostPlan HostPlan::OfDevice(uint32_t device, uint64_t staging_bytes) const {
 }
 
 absl::Status HostPlan::Measure(uint64_t staging_bytes) {
-  const std::vector<Cut>& cuts = plan_->sharding().cuts;
-  shard_bytes_.resize(cuts.size() * devices_.size());
+  const std::vector<ShardSpec>& shard_specs = plan_->sharding().shard_specs;
+  shard_bytes_.resize(shard_specs.size() * devices_.size());
   puts_.resize(plan_->forms().size());
-  for (uint32_t cut = 0; cut < cuts.size(); ++cut) {
+  for (uint32_t spec = 0; spec < shard_specs.size(); ++spec) {
     for (uint32_t device = 0; device < devices_.size(); ++device) {
-      if (cuts[cut].IsOn(first_device_ + device)) WL_RETURN_IF_ERROR(CutForms(cut, device));
+      if (shard_specs[spec].IsOn(first_device_ + device))
+        WL_RETURN_IF_ERROR(PlanForms(spec, device));
     }
   }
   WL_RETURN_IF_ERROR(MeasureDevices());
@@ -73,10 +74,11 @@ absl::Status HostPlan::Measure(uint64_t staging_bytes) {
   return absl::OkStatus();
 }
 
-absl::Status HostPlan::CutForms(uint32_t cut, uint32_t device) {
-  const Shard shard = plan_->sharding().cuts[cut].ShardOn(first_device() + device);
-  shard_bytes_[cut * devices_.size() + device] = plan_->sharding().cuts[cut].BytesOf(shard);
-  for (const uint32_t index : plan_->FormsOf(cut)) {
+absl::Status HostPlan::PlanForms(uint32_t spec, uint32_t device) {
+  const Shard shard = plan_->sharding().shard_specs[spec].ShardOn(first_device() + device);
+  shard_bytes_[spec * devices_.size() + device] =
+      plan_->sharding().shard_specs[spec].BytesOf(shard);
+  for (const uint32_t index : plan_->FormsOf(spec)) {
     const Plan::Form& form = plan_->forms()[index];
     for (const Fill& fill : shard.fills) {
       const std::optional<Fill> part = PartIn(form.piece->origin, form.piece->shape, fill);
@@ -108,9 +110,9 @@ absl::Status HostPlan::MeasureDevices() {
   for (uint32_t device = 0; device < devices_.size(); ++device) {
     DeviceNeeds& needs = devices_[device];
     uint64_t shards = 0;
-    for (size_t cut = 0; cut < plan_->cut_uses().size(); ++cut) {
-      const uint64_t bytes = shard_bytes_[cut * devices_.size() + device];
-      const uint64_t uses = bytes > 0 ? plan_->cut_uses()[cut] : 0;
+    for (size_t spec = 0; spec < plan_->spec_uses().size(); ++spec) {
+      const uint64_t bytes = shard_bytes_[spec * devices_.size() + device];
+      const uint64_t uses = bytes > 0 ? plan_->spec_uses()[spec] : 0;
       needs.weight_bytes += uses * bytes;
       needs.bytes += uses * RoundUp(bytes, padding_unit);
       shards += uses;

@@ -57,7 +57,7 @@ class HostPlan {
 
   // `device` is local, here and in puts.
   uint64_t ShardBytes(uint32_t target, uint32_t device) const {
-    return shard_bytes_[plan_->sharding().targets[target].cut * devices_.size() + device];
+    return shard_bytes_[plan_->sharding().targets[target].spec * devices_.size() + device];
   }
 
   // Offsets count from the start of the piece and from the start of the shard.
@@ -68,7 +68,7 @@ class HostPlan {
       : plan_(&plan), host_(host), first_device_(first_device), devices_(devices) {}
 
   absl::Status Measure(uint64_t staging_bytes);
-  absl::Status CutForms(uint32_t cut, uint32_t device);
+  absl::Status PlanForms(uint32_t spec, uint32_t device);
   absl::Status MeasureDevices();
   void MeasureScratch();
 

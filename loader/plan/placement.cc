@@ -9,7 +9,7 @@ namespace weightlift {
 namespace {
 
 uint64_t HostAlignment(const Plan& plan, uint32_t target) {
-  return std::max<uint64_t>(CeilDiv(DTypeBits(plan.CutOf(target).dtype), 8),
+  return std::max<uint64_t>(CeilDiv(DTypeBits(plan.ShardSpecOf(target).dtype), 8),
                             plan.options().host_alignment);
 }
 

@@ -39,7 +39,7 @@ absl::StatusOr<Plan> Plan::Create(std::shared_ptr<const Manifest> manifest, Shar
   plan.options_ = std::move(options);
   plan.remote_ = std::ranges::any_of(plan.manifest_->files(), &StoredFile::remote);
   plan.FindSources();
-  plan.FindSequels();
+  plan.FindSuccessors();
   if (plan.straddles_ && plan.options_.staging_bytes < kStagingToStraddle) {
     return absl::InvalidArgumentError(
         absl::StrCat("--staging-bytes must be at least ", FormatBytes(kStagingToStraddle),
@@ -51,28 +51,29 @@ absl::StatusOr<Plan> Plan::Create(std::shared_ptr<const Manifest> manifest, Shar
 absl::Status Plan::AcceptOverflow(uint32_t target) const {
   if (options_.allow_overflow) return absl::OkStatus();
   const StoredTensor& tensor = TensorOf(target);
-  return Refusal("the cast from ", DTypeName(tensor.dtype), " to ", DTypeName(CutOf(target).dtype),
-                 " makes finite values of ", Quote(tensor.name),
+  return Refusal("the cast from ", DTypeName(tensor.dtype), " to ",
+                 DTypeName(ShardSpecOf(target).dtype), " makes finite values of ",
+                 Quote(tensor.name),
                  " infinite; use a dtype with a wider range, or accept that with --allow-overflow "
                  "(in Python, allow_overflow=True)");
 }
 
 void Plan::FindSources() {
-  cut_uses_.resize(sharding_.cuts.size());
-  forms_of_cut_.resize(sharding_.cuts.size());
+  spec_uses_.resize(sharding_.shard_specs.size());
+  forms_of_spec_.resize(sharding_.shard_specs.size());
   sources_.reserve(sharding_.targets.size());
   absl::flat_hash_map<std::tuple<uint32_t, Dims, Dims>, uint32_t> known_forms;
   for (uint32_t target = 0; target < sharding_.targets.size(); ++target) {
-    const uint32_t cut = sharding_.targets[target].cut;
+    const uint32_t spec = sharding_.targets[target].spec;
     const StoredTensor& tensor = TensorOf(target);
-    ++cut_uses_[cut];
+    ++spec_uses_[spec];
     for (const Piece& piece : tensor.pieces) {
       const auto [known, is_new] =
-          known_forms.try_emplace({cut, piece.origin, piece.shape}, forms_.size());
+          known_forms.try_emplace({spec, piece.origin, piece.shape}, forms_.size());
       const uint32_t form = known->second;
       if (is_new) {
         forms_.push_back({target, &piece, ElementCount(piece.shape) * DTypeBits(tensor.dtype) / 8});
-        forms_of_cut_[cut].push_back(form);
+        forms_of_spec_[spec].push_back(form);
       }
       ++forms_[form].uses;
       sources_.push_back(
@@ -84,17 +85,17 @@ void Plan::FindSources() {
   if (!std::ranges::is_sorted(sources_, {}, place)) std::ranges::sort(sources_, {}, place);
 }
 
-void Plan::FindSequels() {
-  absl::flat_hash_map<std::tuple<uint32_t, uint32_t, uint64_t>, size_t> known_sequels;
+void Plan::FindSuccessors() {
+  absl::flat_hash_map<std::tuple<uint32_t, uint32_t, uint64_t>, size_t> known_successors;
   for (uint32_t i = 0; i + 1 < sources_.size(); ++i) {
     const Source& next = sources_[i + 1];
     Form& form = forms_[sources_[i].form];
     const uint64_t distance = next.offset - sources_[i].offset;
     if (next.file != sources_[i].file || distance - form.bytes > max_gap()) continue;
-    const auto [known, is_new] =
-        known_sequels.try_emplace({sources_[i].form, next.form, distance}, form.sequels.size());
-    if (is_new) form.sequels.push_back({.form = next.form, .distance = distance});
-    form.sequels[known->second].sources.push_back(i);
+    const auto [known, is_new] = known_successors.try_emplace(
+        {sources_[i].form, next.form, distance}, form.successors.size());
+    if (is_new) form.successors.push_back({.form = next.form, .distance = distance});
+    form.successors[known->second].sources.push_back(i);
   }
 }
 

@@ -40,7 +40,7 @@ struct PlanOptions {
 class Plan {
  public:
   // The sources of some form after which comes, close by in the file, one of this form.
-  struct Sequel {
+  struct Successor {
     uint32_t form = 0;
     // From start to start.
     uint64_t distance = 0;
@@ -56,7 +56,7 @@ class Plan {
     uint64_t bytes = 0;
     // How many sources have this form.
     uint64_t uses = 0;
-    std::vector<Sequel> sequels;
+    std::vector<Successor> successors;
   };
 
   // A stored piece of a target.
@@ -84,16 +84,18 @@ class Plan {
     return sharding_.targets[target].In(*manifest_);
   }
   Cast CastOf(uint32_t target) const {
-    return CastBetween(TensorOf(target).dtype, CutOf(target).dtype);
+    return CastBetween(TensorOf(target).dtype, ShardSpecOf(target).dtype);
   }
   // For a target in which a cast has made a finite value infinite: OK if that is allowed.
   absl::Status AcceptOverflow(uint32_t target) const;
-  const Cut& CutOf(uint32_t target) const { return sharding_.cuts[sharding_.targets[target].cut]; }
+  const ShardSpec& ShardSpecOf(uint32_t target) const {
+    return sharding_.shard_specs[sharding_.targets[target].spec];
+  }
 
   // How many targets have each cut.
-  const std::vector<uint64_t>& cut_uses() const { return cut_uses_; }
+  const std::vector<uint64_t>& spec_uses() const { return spec_uses_; }
   const std::vector<Form>& forms() const { return forms_; }
-  const std::vector<uint32_t>& FormsOf(uint32_t cut) const { return forms_of_cut_[cut]; }
+  const std::vector<uint32_t>& FormsOf(uint32_t spec) const { return forms_of_spec_[spec]; }
   // By file, then by offset.
   const std::vector<Source>& sources() const { return sources_; }
 
@@ -108,16 +110,16 @@ class Plan {
   Plan() = default;
 
   void FindSources();
-  void FindSequels();
+  void FindSuccessors();
 
   std::shared_ptr<const Manifest> manifest_;
   Sharding sharding_;
   std::vector<HostShape> hosts_;
   PlanOptions options_;
   std::vector<uint32_t> first_devices_;
-  std::vector<uint64_t> cut_uses_;
+  std::vector<uint64_t> spec_uses_;
   std::vector<Form> forms_;
-  std::vector<std::vector<uint32_t>> forms_of_cut_;
+  std::vector<std::vector<uint32_t>> forms_of_spec_;
   std::vector<Source> sources_;
   bool remote_ = false;
   bool straddles_ = false;

@@ -211,7 +211,7 @@ TEST(BlockStream, IsOneForwardPassThatAgreesWithTheMeasure) {
       ASSERT_EQ(put_bytes[device], host.devices()[device].weight_bytes);
       for (uint32_t target = 0; target < tensors.size(); ++target) {
         const uint64_t alignment =
-            shape.kind == DeviceKind::kCuda ? 256 : DTypeBits(plan.CutOf(target).dtype) / 8;
+            shape.kind == DeviceKind::kCuda ? 256 : DTypeBits(plan.ShardSpecOf(target).dtype) / 8;
         ASSERT_EQ(placement.Offset(target, device) % alignment, 0U);
       }
     }

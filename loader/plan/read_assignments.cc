@@ -14,13 +14,13 @@ namespace {
 
 using MayRead = absl::FunctionRef<bool(uint32_t host, uint32_t file)>;
 
-bool IsWantedBy(const Portion& portion, uint32_t host) {
-  return std::ranges::binary_search(portion.want->hosts, host);
+bool IsWantedBy(const BlockCopy& block_copy, uint32_t host) {
+  return std::ranges::binary_search(block_copy.want->hosts, host);
 }
 
-uint64_t BytesToRead(const Plan& plan, std::span<const Portion> portions) {
+uint64_t BytesToRead(const Plan& plan, std::span<const BlockCopy> block_copies) {
   uint64_t bytes = 0;
-  for (const Range& range : RangesToRead(portions, plan.max_gap())) bytes += range.size();
+  for (const Range& range : RangesToRead(block_copies, plan.max_gap())) bytes += range.size();
   return bytes;
 }
 
@@ -30,16 +30,17 @@ class Division {
   Division(const ExchangePlan& plan, MayRead may_read, std::vector<Traffic>& traffic)
       : plan_(plan),
         may_read_(may_read),
-        wants_(plan, kStorageSupply, plan.AllDevices(), Wants::Detail::kHosts),
+        wants_(plan, kStorageSource, plan.AllDevices(), Wants::Detail::kHosts),
         traffic_(traffic) {}
 
-  std::vector<Duty> Divide() {
+  std::vector<ReadAssignment> Divide() {
     uint64_t total = 0;
     for (uint64_t block = plan_.NextWithSource(0); block < plan_.blocks();
          block = plan_.NextWithSource(block + 1)) {
-      const std::vector<Portion> portions = wants_.In(block);
-      if (portions.empty()) continue;
-      choices_.push_back({block, BytesToRead(plan_.plan(), portions), FreedomOf(block, portions)});
+      const std::vector<BlockCopy> block_copies = wants_.In(block);
+      if (block_copies.empty()) continue;
+      choices_.push_back(
+          {block, BytesToRead(plan_.plan(), block_copies), FreedomOf(block, block_copies)});
       total += choices_.back().bytes;
     }
     const uint64_t share = CeilDiv(total, std::max<uint64_t>(Readers(), 1));
@@ -48,13 +49,13 @@ class Division {
       std::optional<uint32_t> current;
       for (Choice& choice : choices_) {
         if (choice.freedom != freedom) continue;
-        const std::vector<Portion> portions = wants_.In(choice.block);
-        current = choice.host = Choose(choice, portions, current, share);
+        const std::vector<BlockCopy> block_copies = wants_.In(choice.block);
+        current = choice.host = Choose(choice, block_copies, current, share);
         traffic_[choice.host].storage_bytes += choice.bytes;
-        Count(choice.host, portions);
+        Count(choice.host, block_copies);
       }
     }
-    return AsDuties();
+    return AsReadAssignments();
   }
 
  private:
@@ -67,13 +68,13 @@ class Division {
     uint32_t host = 0;
   };
 
-  Freedom FreedomOf(uint64_t block, std::span<const Portion> portions) const {
+  Freedom FreedomOf(uint64_t block, std::span<const BlockCopy> block_copies) const {
     const uint32_t file = plan_.FileOf(block);
     std::vector<bool> takes(traffic_.size());
     size_t takers = 0;
-    for (const Portion& portion : portions) {
-      if (portion.want->hosts.size() == traffic_.size()) return Freedom::kAnyHost;
-      for (const uint32_t host : portion.want->hosts) {
+    for (const BlockCopy& block_copy : block_copies) {
+      if (block_copy.want->hosts.size() == traffic_.size()) return Freedom::kAnyHost;
+      for (const uint32_t host : block_copy.want->hosts) {
         if (takes[host] || !may_read_(host, file)) continue;
         takes[host] = true;
         ++takers;
@@ -83,19 +84,21 @@ class Division {
     return takers == 1 ? Freedom::kOneHost : Freedom::kSomeHosts;
   }
 
-  std::vector<Duty> AsDuties() const {
-    std::vector<Duty> duties(traffic_.size());
+  std::vector<ReadAssignment> AsReadAssignments() const {
+    std::vector<ReadAssignment> read_assignments(traffic_.size());
     std::optional<uint32_t> previous;
     for (const auto& [block, bytes, freedom, host] : choices_) {
-      std::vector<Range>& runs = duties[host].runs;
+      std::vector<Range>& runs = read_assignments[host].runs;
       const bool goes_on = std::exchange(previous, host) == host &&
                            runs.back().end >= plan_.BlocksOf(plan_.FileOf(block)).begin;
       if (!goes_on) runs.push_back({.begin = block});
       runs.back().end = block + 1;
-      duties[host].sender = host;
+      read_assignments[host].sender = host;
     }
-    std::erase_if(duties, [](const Duty& duty) { return duty.runs.empty(); });
-    return duties;
+    std::erase_if(read_assignments, [](const ReadAssignment& read_assignment) {
+      return read_assignment.runs.empty();
+    });
+    return read_assignments;
   }
 
   uint64_t Readers() const {
@@ -107,13 +110,13 @@ class Division {
     return readers;
   }
 
-  uint32_t Choose(const Choice& choice, std::span<const Portion> portions,
+  uint32_t Choose(const Choice& choice, std::span<const BlockCopy> block_copies,
                   std::optional<uint32_t> current, uint64_t share) const {
     const uint32_t file = plan_.FileOf(choice.block);
     const bool may_go_on = current.has_value() && may_read_(*current, file) &&
                            traffic_[*current].storage_bytes + choice.bytes / 2 <= share;
-    if (may_go_on && std::ranges::any_of(portions, [&](const Portion& portion) {
-          return IsWantedBy(portion, *current);
+    if (may_go_on && std::ranges::any_of(block_copies, [&](const BlockCopy& block_copy) {
+          return IsWantedBy(block_copy, *current);
         })) {
       return *current;
     }
@@ -123,7 +126,8 @@ class Division {
           !idlest.has_value() || traffic_[host].storage_bytes < traffic_[*idlest].storage_bytes;
       if (idler && may_read_(host, file)) idlest = host;
     };
-    for (const Portion& portion : portions) std::ranges::for_each(portion.want->hosts, consider);
+    for (const BlockCopy& block_copy : block_copies)
+      std::ranges::for_each(block_copy.want->hosts, consider);
     if (idlest.has_value()) return *idlest;
     if (may_go_on) return *current;
     for (uint32_t host = 0; host < traffic_.size(); ++host) consider(host);
@@ -131,11 +135,11 @@ class Division {
     return *idlest;
   }
 
-  void Count(uint32_t host, std::span<const Portion> portions) {
+  void Count(uint32_t host, std::span<const BlockCopy> block_copies) {
     Traffic& traffic = traffic_[host];
-    for (const Portion& portion : portions) {
-      const uint64_t kept = IsWantedBy(portion, host) ? WireBytes(portion.copy) : 0;
-      traffic.sent_bytes += WireBytes(portion.copy) * portion.want->hosts.size() - kept;
+    for (const BlockCopy& block_copy : block_copies) {
+      const uint64_t kept = IsWantedBy(block_copy, host) ? WireBytes(block_copy.copy) : 0;
+      traffic.sent_bytes += WireBytes(block_copy.copy) * block_copy.want->hosts.size() - kept;
       traffic.received_bytes -= kept;
     }
   }
@@ -166,31 +170,33 @@ std::vector<Traffic> AllReceived(const ExchangePlan& plan) {
 }
 
 // Its holders take equal stretches of the blocks that it lies in.
-void AddLoans(const ExchangePlan& plan, uint32_t supply, std::vector<Duty>& duties) {
-  const Supplies& supplies = plan.supplies();
+void AddPeerTransfers(const ExchangePlan& plan, uint32_t source_id,
+                      std::vector<ReadAssignment>& read_assignments) {
+  const SourceMap& source_map = plan.source_map();
   Range blocks{.begin = plan.blocks()};
   for (const Plan::Source& source : plan.plan().sources()) {
-    if (supplies.BoxesOf(supply, supplies.KindOf(source.target))->empty()) continue;
+    if (source_map.BoxesOf(source_id, source_map.KindOf(source.target))->empty()) continue;
     const Range own = plan.BlocksOf(source);
     blocks = {std::min(blocks.begin, own.begin), own.end};
   }
-  const std::span<const uint32_t> holders = supplies.HoldersOf(supply);
+  const std::span<const uint32_t> holders = source_map.HoldersOf(source_id);
   for (size_t i = 0; i < holders.size() && !blocks.empty(); ++i) {
     const Range run{blocks.begin + blocks.size() * i / holders.size(),
                     blocks.begin + blocks.size() * (i + 1) / holders.size()};
-    if (!run.empty()) duties.push_back({.supply = supply, .sender = holders[i], .runs = {run}});
+    if (!run.empty())
+      read_assignments.push_back({.source_id = source_id, .sender = holders[i], .runs = {run}});
   }
 }
 
 }  // namespace
 
-Duties AssignDuties(const ExchangePlan& plan, MayRead may_read) {
-  Duties result{.traffic = AllReceived(plan)};
-  if (plan.supplies().BytesOf(kStorageSupply) > 0) {
-    result.duties = Division(plan, may_read, result.traffic).Divide();
+ReadAssignments AssignReads(const ExchangePlan& plan, MayRead may_read) {
+  ReadAssignments result{.traffic = AllReceived(plan)};
+  if (plan.source_map().BytesOf(kStorageSource) > 0) {
+    result.read_assignments = Division(plan, may_read, result.traffic).Divide();
   }
-  for (uint32_t supply = kStorageSupply + 1; supply < plan.supplies().size(); ++supply) {
-    AddLoans(plan, supply, result.duties);
+  for (uint32_t source_id = kStorageSource + 1; source_id < plan.source_map().size(); ++source_id) {
+    AddPeerTransfers(plan, source_id, result.read_assignments);
   }
   return result;
 }

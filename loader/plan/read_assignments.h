@@ -10,9 +10,9 @@
 namespace weightlift {
 
 // One sender's blocks of one supply.
-struct Duty {
-  uint32_t supply = kStorageSupply;
-  // For kStorageSupply a host of the load, else a host of the resident load.
+struct ReadAssignment {
+  uint32_t source_id = kStorageSource;
+  // For kStorageSource a host of the load, else a host of the resident load.
   uint32_t sender = 0;
   // Rising and not empty. They may include blocks that nobody wants, but only of files that the
   // sender may read.
@@ -25,15 +25,15 @@ struct Traffic {
   uint64_t received_bytes = 0;
 };
 
-struct Duties {
-  std::vector<Duty> duties;
+struct ReadAssignments {
+  std::vector<ReadAssignment> read_assignments;
   // What comes of them if nothing goes wrong, by host of the load.
   std::vector<Traffic> traffic;
 };
 
 // Gives each block of each supply one sender. Senders get about the same bytes, in long runs, and
 // a host that wants some of a block is preferred. For each file, `may_read` holds for some host.
-Duties AssignDuties(const ExchangePlan& plan,
-                    absl::FunctionRef<bool(uint32_t host, uint32_t file)> may_read);
+ReadAssignments AssignReads(const ExchangePlan& plan,
+                            absl::FunctionRef<bool(uint32_t host, uint32_t file)> may_read);
 
 }  // namespace weightlift

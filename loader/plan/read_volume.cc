@@ -33,7 +33,7 @@ uint64_t ReadVolume(const Plan& plan, std::span<const std::vector<Put>> puts) {
   for (size_t form = 0; form < forms.size(); ++form) {
     if (hulls[form].empty()) continue;
     const uint64_t end = hulls[form].end;
-    for (const auto& [next, distance, sources] : forms[form].sequels) {
+    for (const auto& [next, distance, sources] : forms[form].successors) {
       if (!hulls[next].empty()) {
         bytes += sources.size() * GapAfter(plan, hulls, sources.front(), end);
       } else if (distance + forms[next].bytes - end <= plan.max_gap()) {

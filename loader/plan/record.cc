@@ -32,17 +32,17 @@ absl::StatusOr<Plan> PlanOfRecord(std::shared_ptr<const Manifest> manifest,
                       OptionsOf(spec, {.callers_memory = true}));
 }
 
-absl::StatusOr<std::optional<Resident>> ResidentOf(std::shared_ptr<const Manifest> manifest,
-                                                   const internal::Lending& lending) {
-  if (!lending.has_record()) return std::nullopt;
-  if (lending.lends_size() != lending.record().hosts_size()) {
+absl::StatusOr<std::optional<Resident>> ResidentOf(
+    std::shared_ptr<const Manifest> manifest, const internal::ResidentSourceSpec& resident_source) {
+  if (!resident_source.has_record()) return std::nullopt;
+  if (resident_source.serves_size() != resident_source.record().hosts_size()) {
     return absl::InvalidArgumentError("the lenders do not match the resident load's hosts");
   }
-  WL_ASSIGN_OR_RETURN(const Plan plan, PlanOfRecord(std::move(manifest), lending.record()));
+  WL_ASSIGN_OR_RETURN(const Plan plan, PlanOfRecord(std::move(manifest), resident_source.record()));
   return Resident{.sharding = plan.sharding(),
                   .hosts = plan.hosts(),
-                  .lends = {lending.lends().begin(), lending.lends().end()},
-                  .overflowed = lending.record().overflowed()};
+                  .serves = {resident_source.serves().begin(), resident_source.serves().end()},
+                  .overflowed = resident_source.record().overflowed()};
 }
 
 }  // namespace weightlift

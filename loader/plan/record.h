@@ -17,8 +17,8 @@ PlanOptions OptionsOf(const internal::LoadRecord& record);
 absl::StatusOr<Plan> PlanOfRecord(std::shared_ptr<const Manifest> manifest,
                                   const internal::LoadRecord& record);
 
-// Nothing for a `lending` that is not set.
-absl::StatusOr<std::optional<Resident>> ResidentOf(std::shared_ptr<const Manifest> manifest,
-                                                   const internal::Lending& lending);
+// Nothing for a `resident_source` that is not set.
+absl::StatusOr<std::optional<Resident>> ResidentOf(
+    std::shared_ptr<const Manifest> manifest, const internal::ResidentSourceSpec& resident_source);
 
 }  // namespace weightlift

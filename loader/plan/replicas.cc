@@ -6,12 +6,12 @@
 
 namespace weightlift {
 
-std::vector<Replicas> ReplicasOf(const Cut& cut, Range devices) {
+std::vector<Replicas> ReplicasOf(const ShardSpec& spec, Range devices) {
   std::vector<Replicas> all;
   absl::flat_hash_map<std::array<Dims, 4>, size_t> known_boxes;
   for (uint32_t device = devices.begin; device < devices.end; ++device) {
-    if (!cut.IsOn(device)) continue;
-    const Shard shard = cut.ShardOn(device);
+    if (!spec.IsOn(device)) continue;
+    const Shard shard = spec.ShardOn(device);
     for (const Fill& fill : shard.fills) {
       const auto [known, is_new] =
           known_boxes.try_emplace({fill.from, fill.extent, fill.to, shard.shape}, all.size());

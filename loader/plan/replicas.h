@@ -18,6 +18,6 @@ struct Replicas {
 
 // The different boxes that these global devices have. Unless the cut lists its boxes, they share no
 // element.
-std::vector<Replicas> ReplicasOf(const Cut& cut, Range devices);
+std::vector<Replicas> ReplicasOf(const ShardSpec& spec, Range devices);
 
 }  // namespace weightlift

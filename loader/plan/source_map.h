@@ -15,7 +15,7 @@ struct Resident {
   Sharding sharding;
   std::vector<HostShape> hosts;
   // By host.
-  std::vector<bool> lends;
+  std::vector<bool> serves;
   // Then it lends nothing that it has cast, so that the new load finds the overflow too.
   bool overflowed = false;
 };
@@ -27,28 +27,28 @@ inline bool CanRebuild(Cast held, Cast wanted) {
 }
 
 // The supply of what only storage has: everything, if nothing is resident.
-inline constexpr uint32_t kStorageSupply = 0;
+inline constexpr uint32_t kStorageSource = 0;
 
-// Each byte of a load belongs to one supply. Every other supply than kStorageSupply is what one
+// Each byte of a load belongs to one supply. Every other supply than kStorageSource is what one
 // lender holds and no earlier one does. Storage can stand in for any lender.
-class Supplies {
+class SourceMap {
  public:
   // Neither argument is kept.
-  Supplies(const Plan& plan, const std::optional<Resident>& resident);
+  SourceMap(const Plan& plan, const std::optional<Resident>& resident);
 
   uint32_t size() const { return holders_.size(); }
 
   // The resident load's hosts that lend and hold all of it, in rising order. None for
-  // kStorageSupply.
-  std::span<const uint32_t> HoldersOf(uint32_t supply) const { return holders_[supply]; }
+  // kStorageSource.
+  std::span<const uint32_t> HoldersOf(uint32_t source_id) const { return holders_[source_id]; }
 
   // As stored, without padding or gaps.
-  uint64_t BytesOf(uint32_t supply) const { return bytes_[supply]; }
+  uint64_t BytesOf(uint32_t source_id) const { return bytes_[source_id]; }
 
   // Tensors of one kind are divided alike.
   uint32_t KindOf(uint32_t target) const { return kinds_[target]; }
   // Null for all of the tensor.
-  const std::vector<TensorBox>* BoxesOf(uint32_t supply, uint32_t kind) const;
+  const std::vector<TensorBox>* BoxesOf(uint32_t source_id, uint32_t kind) const;
 
  private:
   std::vector<uint32_t> kinds_;                             // By target.

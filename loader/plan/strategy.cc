@@ -68,7 +68,7 @@ struct LocalReads {
 LocalReads MeasureLocalReads(const Plan& plan, const v1::Report& measured,
                              std::span<const HostSituation> hosts) {
   LocalReads reads;
-  reads.loaded = static_cast<double>(Supplies(plan, std::nullopt).BytesOf(kStorageSupply));
+  reads.loaded = static_cast<double>(SourceMap(plan, std::nullopt).BytesOf(kStorageSource));
   for (int i = 0; i < measured.hosts_size(); ++i) {
     const auto bytes = static_cast<double>(measured.hosts(i).storage_bytes());
     reads.all += bytes;
@@ -105,11 +105,11 @@ absl::StatusOr<std::vector<bool>> ThroughCache(const Plan& plan, const v1::Repor
 
 // As if every host could be reached.
 StrategyChoice Prefer(std::string_view asked, size_t hosts, const std::vector<std::string>& lacking,
-                      uint64_t lent_bytes, const LocalReads& reads) {
+                      uint64_t peer_bytes, const LocalReads& reads) {
   if (asked == "local") return {.reason = "It was asked for."};
-  if (lent_bytes > 0) {
+  if (peer_bytes > 0) {
     return {.exchange = true,
-            .reason = absl::StrCat("Workers already hold ", FormatBytes(lent_bytes), " of the ",
+            .reason = absl::StrCat("Workers already hold ", FormatBytes(peer_bytes), " of the ",
                                    FormatBytes(static_cast<uint64_t>(reads.loaded)), " to load.")};
   }
   if (!lacking.empty()) {
@@ -144,7 +144,7 @@ StrategyChoice Prefer(std::string_view asked, size_t hosts, const std::vector<st
 absl::StatusOr<StrategyChoice> ChooseStrategy(const Plan& plan, const v1::Report& measured,
                                               std::string_view asked,
                                               std::span<const HostSituation> hosts,
-                                              uint64_t lent_bytes) {
+                                              uint64_t peer_bytes) {
   std::vector<std::string> lacking;
   std::vector<std::string> unreachable;
   for (const HostSituation& host : hosts) {
@@ -154,7 +154,7 @@ absl::StatusOr<StrategyChoice> ChooseStrategy(const Plan& plan, const v1::Report
     if (!host.reachable) unreachable.push_back(host.label);
   }
   const LocalReads reads = MeasureLocalReads(plan, measured, hosts);
-  StrategyChoice choice = Prefer(asked, hosts.size(), lacking, lent_bytes, reads);
+  StrategyChoice choice = Prefer(asked, hosts.size(), lacking, peer_bytes, reads);
   if (choice.exchange && !unreachable.empty()) {
     const std::string obstacle =
         absl::StrCat("other workers have no way to reach ", ListSome(unreachable));
@@ -183,13 +183,14 @@ void ReportStrategy(const StrategyChoice& choice, v1::Report& report) {
   for (const std::string& warning : choice.warnings) report.add_warnings(warning);
 }
 
-void ReportDuties(const ExchangePlan& plan, const Duties& duties, v1::Report& report) {
+void ReportReadAssignments(const ExchangePlan& plan, const ReadAssignments& read_assignments,
+                           v1::Report& report) {
   for (int i = 0; i < report.hosts_size(); ++i) {
     v1::HostReport& host = *report.mutable_hosts(i);
     host.set_staging_bytes(plan.staging().bytes());
-    host.set_storage_bytes(duties.traffic[i].storage_bytes);
-    host.set_sent_bytes(duties.traffic[i].sent_bytes);
-    host.set_received_bytes(duties.traffic[i].received_bytes);
+    host.set_storage_bytes(read_assignments.traffic[i].storage_bytes);
+    host.set_sent_bytes(read_assignments.traffic[i].sent_bytes);
+    host.set_received_bytes(read_assignments.traffic[i].received_bytes);
   }
 }
 
@@ -197,11 +198,12 @@ absl::Status ImagineStrategy(const Plan& plan, std::string_view asked, bool shar
                              v1::Report& report) {
   const std::vector hosts(plan.hosts().size(), HostSituation{.shared = shared, .cached = cached});
   WL_ASSIGN_OR_RETURN(const StrategyChoice choice,
-                      ChooseStrategy(plan, report, asked, hosts, /*lent_bytes=*/0));
+                      ChooseStrategy(plan, report, asked, hosts, /*peer_bytes=*/0));
   ReportStrategy(choice, report);
   if (choice.exchange) {
     const ExchangePlan exchange(plan);
-    ReportDuties(exchange, AssignDuties(exchange, [](uint32_t, uint32_t) { return true; }), report);
+    ReportReadAssignments(exchange, AssignReads(exchange, [](uint32_t, uint32_t) { return true; }),
+                          report);
   }
   return absl::OkStatus();
 }

@@ -36,17 +36,18 @@ struct StrategyChoice {
   std::vector<bool> through_cache;
 };
 
-// `measured` is MeasurePlan's report, `asked` is LoadSpec.strategy, and `lent_bytes` is how much of
+// `measured` is MeasurePlan's report, `asked` is LoadSpec.strategy, and `peer_bytes` is how much of
 // the load resident weights can give. FAILED_PRECONDITION if only an exchange will do and a host
 // cannot be reached.
 absl::StatusOr<StrategyChoice> ChooseStrategy(const Plan& plan, const v1::Report& measured,
                                               std::string_view asked,
                                               std::span<const HostSituation> hosts,
-                                              uint64_t lent_bytes);
+                                              uint64_t peer_bytes);
 
 // Both turn MeasurePlan's report into that of the choice. The second is for an exchange only.
 void ReportStrategy(const StrategyChoice& choice, v1::Report& report);
-void ReportDuties(const ExchangePlan& plan, const Duties& duties, v1::Report& report);
+void ReportReadAssignments(const ExchangePlan& plan, const ReadAssignments& read_assignments,
+                           v1::Report& report);
 
 // All of the above for a dry run, whose hosts are separate machines that see the files alike.
 absl::Status ImagineStrategy(const Plan& plan, std::string_view asked, bool shared, double cached,

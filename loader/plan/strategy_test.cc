@@ -22,9 +22,9 @@ class StrategyTest : public testing::Test {
         .value();
   }
   absl::StatusOr<StrategyChoice> Choose(std::string_view asked = "",
-                                        uint64_t lent_bytes = 0) const {
+                                        uint64_t peer_bytes = 0) const {
     const Plan plan = MakeIt();
-    return ChooseStrategy(plan, MeasurePlan(plan, {}).value(), asked, hosts_, lent_bytes);
+    return ChooseStrategy(plan, MeasurePlan(plan, {}).value(), asked, hosts_, peer_bytes);
   }
 
   v1::LoadSpec spec_ = [] {
@@ -42,7 +42,7 @@ MATCHER_P2(Chose, exchange, reason, "") {
 
 TEST_F(StrategyTest, ExchangesOverlappingReadsOfSharedStorage) {
   EXPECT_THAT(Choose(), Chose(true, "256 MiB, 4.00 times"));
-  EXPECT_THAT(Choose("local", /*lent_bytes=*/1), Chose(false, "asked"));
+  EXPECT_THAT(Choose("local", /*peer_bytes=*/1), Chose(false, "asked"));
 }
 
 TEST_F(StrategyTest, StaysLocalWhereStorageServesEachByteOnce) {
@@ -55,7 +55,7 @@ TEST_F(StrategyTest, StaysLocalWhereStorageServesEachByteOnce) {
   EXPECT_THAT(Choose("exchange"), Chose(true, "asked"));
 }
 
-TEST_F(StrategyTest, DisjointShardsStayLocalUnlessSomethingIsLentOrMissing) {
+TEST_F(StrategyTest, DisjointShardsStayLocalUnlessSomethingIsResidentOrMissing) {
   spec_.set_preset("fsdp");
   EXPECT_THAT(Choose(), Chose(false, "disjoint"));
   EXPECT_THAT(Choose("", kMiB), Chose(true, "already hold 1.00 MiB"));
@@ -64,7 +64,7 @@ TEST_F(StrategyTest, DisjointShardsStayLocalUnlessSomethingIsLentOrMissing) {
   EXPECT_THAT(Choose()->warnings, ElementsAre(HasSubstr("worker w2 lacks 1 file")));
 }
 
-TEST_F(StrategyTest, OneHostExchangesOnlyWithLenders) {
+TEST_F(StrategyTest, OneHostExchangesOnlyWithSourcePeers) {
   hosts_.resize(1);
   EXPECT_THAT(Choose("exchange"), Chose(false, "one host"));
   EXPECT_THAT(Choose("", kBytes), Chose(true, "already hold"));

@@ -31,21 +31,21 @@ std::vector<Want> MergedByHosts(std::vector<Want> wants) {
 }  // namespace
 
 std::span<const Want> Wants::Of(const Plan::Source& source) const {
-  const Supplies& supplies = plan_.supplies();
-  const uint32_t kind = supply_.has_value() ? supplies.KindOf(source.target) : 0;
+  const SourceMap& source_map = plan_.source_map();
+  const uint32_t kind = source_id_.has_value() ? source_map.KindOf(source.target) : 0;
   const std::scoped_lock lock(mutex_);
   const auto [known, is_new] = by_form_and_kind_.try_emplace(std::pair(source.form, kind));
   if (is_new) {
-    known->second =
-        WorkOut(source.form, supply_.has_value() ? supplies.BoxesOf(*supply_, kind) : nullptr);
+    known->second = WorkOut(
+        source.form, source_id_.has_value() ? source_map.BoxesOf(*source_id_, kind) : nullptr);
   }
   return known->second;
 }
 
-const std::vector<Wants::Takers>& Wants::TakersOf(uint32_t cut) const {
-  const auto [known, is_new] = by_cut_.try_emplace(cut);
+const std::vector<Wants::Takers>& Wants::TakersOf(uint32_t spec) const {
+  const auto [known, is_new] = by_spec_.try_emplace(spec);
   if (!is_new) return known->second;
-  for (Replicas& replicas : ReplicasOf(plan_.plan().sharding().cuts[cut], devices_)) {
+  for (Replicas& replicas : ReplicasOf(plan_.plan().sharding().shard_specs[spec], devices_)) {
     std::vector<uint32_t> hosts;
     for (const uint32_t device : replicas.devices) {
       const uint32_t host = plan_.HostOf(device);
@@ -61,7 +61,7 @@ std::vector<Want> Wants::WorkOut(uint32_t form, const std::vector<TensorBox>* bo
   const Piece* piece = plan_.plan().forms()[form].piece;
   const std::vector<TensorBox> whole = {{piece->origin, piece->shape}};
   std::vector<Want> wants;
-  for (const auto& [replicas, hosts] : TakersOf(plan_.plan().sharding().targets[target].cut)) {
+  for (const auto& [replicas, hosts] : TakersOf(plan_.plan().sharding().targets[target].spec)) {
     const std::optional<Fill> stored = PartIn(piece->origin, piece->shape, replicas.fill);
     if (!stored.has_value()) continue;
     for (const auto& [origin, extent] : boxes != nullptr ? *boxes : whole) {
@@ -79,9 +79,9 @@ std::vector<Want> Wants::WorkOut(uint32_t form, const std::vector<TensorBox>* bo
   return wants;
 }
 
-std::vector<Portion> Wants::In(uint64_t block) const {
+std::vector<BlockCopy> Wants::In(uint64_t block) const {
   const Range range = plan_.RangeOf(block);
-  std::vector<Portion> portions;
+  std::vector<BlockCopy> block_copies;
   for (const Plan::Source& source : plan_.SourcesIn(block)) {
     const Range window{.begin = range.begin - std::min(range.begin, source.offset),
                        .end = range.end - source.offset};
@@ -90,21 +90,21 @@ std::vector<Portion> Wants::In(uint64_t block) const {
       if (want.copy.contiguous() && want.copy.from + want.copy.run_bytes <= window.begin) continue;
       Clip(want.copy, window, [&](StridedCopy part) {
         part.from = part.from + source.offset - range.begin;
-        portions.push_back({.want = &want, .target = source.target, .copy = std::move(part)});
+        block_copies.push_back({.want = &want, .target = source.target, .copy = std::move(part)});
       });
     }
   }
-  return portions;
+  return block_copies;
 }
 
-std::vector<Range> RangesToRead(std::span<const Portion> portions, uint64_t max_gap) {
+std::vector<Range> RangesToRead(std::span<const BlockCopy> block_copies, uint64_t max_gap) {
   std::vector<Range> runs;
-  for (const Portion& portion : portions) {
-    if (portion.copy.contiguous()) {
-      runs.push_back(portion.copy.SourceHull());
+  for (const BlockCopy& block_copy : block_copies) {
+    if (block_copy.copy.contiguous()) {
+      runs.push_back(block_copy.copy.SourceHull());
       continue;
     }
-    const StridedCopy bridged = Bridged(portion.copy, max_gap);
+    const StridedCopy bridged = Bridged(block_copy.copy, max_gap);
     for (Range run = NextRun(bridged, 0); !run.empty(); run = NextRun(bridged, run.end)) {
       runs.push_back(run);
     }

@@ -24,7 +24,7 @@ struct Want {
 };
 
 // The part of a Want that lies in one block.
-struct Portion {
+struct BlockCopy {
   const Want* want = nullptr;
   uint32_t target = 0;
   // From the start of the block to the start of the shard.
@@ -40,16 +40,16 @@ class Wants {
   enum class Detail : uint8_t { kDevices, kHosts };
 
   // `plan` outlives this. Without a supply, of all together.
-  Wants(const ExchangePlan& plan, std::optional<uint32_t> supply, Range devices,
+  Wants(const ExchangePlan& plan, std::optional<uint32_t> source_id, Range devices,
         Detail detail = Detail::kDevices)
-      : plan_(plan), supply_(supply), devices_(devices), detail_(detail) {}
+      : plan_(plan), source_id_(source_id), devices_(devices), detail_(detail) {}
 
   // They last as long as this.
   std::span<const Want> Of(const Plan::Source& source) const;
 
   // Their order does not depend on the devices asked about: one host's portions come in the same
   // order here as among those of the whole job. Sender and receiver rely on that.
-  std::vector<Portion> In(uint64_t block) const;
+  std::vector<BlockCopy> In(uint64_t block) const;
 
  private:
   struct Takers {
@@ -57,20 +57,20 @@ class Wants {
     std::vector<uint32_t> hosts;
   };
 
-  const std::vector<Takers>& TakersOf(uint32_t cut) const;
+  const std::vector<Takers>& TakersOf(uint32_t spec) const;
   std::vector<Want> WorkOut(uint32_t form, const std::vector<TensorBox>* boxes) const;
 
   const ExchangePlan& plan_;
-  const std::optional<uint32_t> supply_;
+  const std::optional<uint32_t> source_id_;
   const Range devices_;
   const Detail detail_;
 
   mutable std::mutex mutex_;
-  mutable absl::node_hash_map<uint32_t, std::vector<Takers>> by_cut_;
+  mutable absl::node_hash_map<uint32_t, std::vector<Takers>> by_spec_;
   mutable absl::node_hash_map<std::pair<uint32_t, uint32_t>, std::vector<Want>> by_form_and_kind_;
 };
 
 // What to read of a block for these portions: rising, and more than `max_gap` apart.
-std::vector<Range> RangesToRead(std::span<const Portion> portions, uint64_t max_gap);
+std::vector<Range> RangesToRead(std::span<const BlockCopy> block_copies, uint64_t max_gap);
 
 }  // namespace weightlift

@@ -38,7 +38,7 @@ class StorageConformance : public testing::Test {
   void SetUp() override {
     const std::string given = EnvironmentVariable("CONFORMANCE_FOLDER");
     ASSERT_NE(given, "");
-    WL_ASSERT_OK_AND_ASSIGN(folder_, storage_->Pin(given));
+    WL_ASSERT_OK_AND_ASSIGN(folder_, storage_->ResolveVersion(given));
     WL_ASSERT_OK_AND_ASSIGN(file_, storage_->Open(folder_ + "/data"));
   }
 
@@ -48,7 +48,9 @@ class StorageConformance : public testing::Test {
   std::unique_ptr<File> file_;
 };
 
-TEST_F(StorageConformance, PinsOnce) { EXPECT_EQ(storage_->Pin(folder_).value(), folder_); }
+TEST_F(StorageConformance, PinsOnce) {
+  EXPECT_EQ(storage_->ResolveVersion(folder_).value(), folder_);
+}
 
 TEST_F(StorageConformance, ListsAndStats) {
   for (const std::string& folder : {folder_, folder_ + "/"}) {

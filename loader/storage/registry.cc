@@ -30,8 +30,8 @@ class AnyStorage final : public Storage {
     }
   }
 
-  absl::StatusOr<std::string> Pin(const std::string& path) override {
-    return Call(&Storage::Pin, path);
+  absl::StatusOr<std::string> ResolveVersion(const std::string& path) override {
+    return Call(&Storage::ResolveVersion, path);
   }
   absl::StatusOr<EntryKind> Stat(const std::string& path) override {
     return Call(&Storage::Stat, path);

@@ -100,7 +100,7 @@ class Storage {
   virtual ~Storage() = default;
 
   // The path that will go on meaning what `path` means now: a branch becomes its commit.
-  virtual absl::StatusOr<std::string> Pin(const std::string& path) { return path; }
+  virtual absl::StatusOr<std::string> ResolveVersion(const std::string& path) { return path; }
 
   // NOT_FOUND (also for a link to nothing, and says so), PERMISSION_DENIED, or INVALID_ARGUMENT
   // for what is neither file nor folder.

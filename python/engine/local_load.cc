@@ -55,7 +55,7 @@ absl::StatusOr<LocalCheckpoint> LocalCheckpoint::Read(const std::string& path, v
   WL_ASSIGN_OR_RETURN(const Plan plan, MakePlan(checkpoint.manifest(), checkpoint.spec,
                                                 {HostShape()}, {.keep_f32 = checkpoint.keep_f32}));
   for (uint32_t target = 0; target < plan.sharding().targets.size(); ++target) {
-    checkpoint.cast_types.push_back(plan.CutOf(target).dtype);
+    checkpoint.cast_types.push_back(plan.ShardSpecOf(target).dtype);
   }
   return checkpoint;
 }

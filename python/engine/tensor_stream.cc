@@ -48,14 +48,15 @@ class TensorStream::Reader {
   absl::StatusOr<bool> Carry(Block block, std::span<const Address> addresses) {
     const File& file = *load_.files[block.file];
     const Route route = file.RouteFor(block.range.begin, block.range.size(), load_.fallbacks);
-    landing_ = Landing(std::move(block), route, ring_.slot(slot_), load_.host->kind(), addresses);
+    scatter_list_ =
+        ScatterList(std::move(block), route, ring_.slot(slot_), load_.host->kind(), addresses);
     WL_RETURN_IF_ERROR(Read(file));
     if (ring_.NeedsPin(slot_)) ring_.PinSlot(slot_, *load_.devices.front(), load_.fallbacks);
     while (copies_.size() < load_.devices.size()) {
       WL_ASSIGN_OR_RETURN(auto queue, load_.devices[copies_.size()]->NewQueue());
       copies_.push_back(std::move(queue));
     }
-    WL_RETURN_IF_ERROR(landing_.ForEachPlane(
+    WL_RETURN_IF_ERROR(scatter_list_.ForEachPlane(
         [&](uint32_t device, const Plane& plane) { return copies_[device]->Put(plane); }));
     bool overflowed = false;
     for (const std::unique_ptr<CopyQueue>& queue : copies_) {
@@ -69,17 +70,17 @@ class TensorStream::Reader {
 
  private:
   absl::Status Read(const File& file) {
-    const uint64_t offset = landing_.window().begin;
-    if (landing_.route() != Route::kDirect) return file.Read(offset, landing_.scatter());
+    const uint64_t offset = scatter_list_.window().begin;
+    if (scatter_list_.route() != Route::kDirect) return file.Read(offset, scatter_list_.scatter());
     if (reads_ == nullptr) reads_ = load_.storage->NewQueue(1, load_.fallbacks);
-    WL_RETURN_IF_ERROR(reads_->Submit(0, file, Route::kDirect, offset, landing_.scatter()));
+    WL_RETURN_IF_ERROR(reads_->Submit(0, file, Route::kDirect, offset, scatter_list_.scatter()));
     return reads_->Wait().status();
   }
 
   LocalLoad& load_;
   StagingRing& ring_;
   size_t slot_;
-  Landing landing_;
+  ScatterList scatter_list_;
   std::unique_ptr<ReadQueue> reads_;
   std::vector<std::unique_ptr<CopyQueue>> copies_;
 };
@@ -153,13 +154,13 @@ absl::Status TensorStream::StartReaders() {
   return absl::OkStatus();
 }
 
-std::optional<absl::StatusOr<LocalLoad::Loaded>> TensorStream::Next(absl::Duration patience) {
+std::optional<absl::StatusOr<LocalLoad::Loaded>> TensorStream::Next(absl::Duration timeout) {
   std::unique_lock lock(mutex_);
   if (handed_ == sources_.size()) return absl::OutOfRangeError("the stream is over");
   due_ = handed_ + 1 + prefetch_;
   more_due_.notify_one();
   const auto whole = [&] { return !coming_.empty() && coming_.front().whole; };
-  if (!arrived_.wait_for(lock, absl::ToChronoNanoseconds(patience),
+  if (!arrived_.wait_for(lock, absl::ToChronoNanoseconds(timeout),
                          [&] { return whole() || !status_.ok(); })) {
     return std::nullopt;
   }
@@ -180,12 +181,12 @@ std::optional<absl::StatusOr<LocalLoad::Loaded>> TensorStream::Next(absl::Durati
 absl::Status TensorStream::Work(size_t slot, const std::stop_token& stop) {
   Reader reader(*load_, *staging_, slot);
   while (true) {
-    WL_ASSIGN_OR_RETURN(std::optional<Chore> chore, TakeChore(stop));
-    if (!chore.has_value()) return absl::OkStatus();
-    const uint64_t bytes = chore->block.range.size();
+    WL_ASSIGN_OR_RETURN(std::optional<Chore> work, TakeChore(stop));
+    if (!work.has_value()) return absl::OkStatus();
+    const uint64_t bytes = work->block.range.size();
     WL_ASSIGN_OR_RETURN(const bool overflowed,
-                        reader.Carry(std::move(chore->block), chore->tensor->addresses));
-    WL_RETURN_IF_ERROR(Finish(*chore->tensor, bytes, overflowed));
+                        reader.Carry(std::move(work->block), work->tensor->addresses));
+    WL_RETURN_IF_ERROR(Finish(*work->tensor, bytes, overflowed));
   }
 }
 
@@ -202,10 +203,10 @@ absl::StatusOr<std::optional<TensorStream::Chore>> TensorStream::TakeChore(
       WL_RETURN_IF_ERROR(BeginTensor());
       continue;
     }
-    Chore chore{.tensor = &coming_.back(), .block = CutBlock(coming_.back())};
+    Chore work{.tensor = &coming_.back(), .block = CutBlock(coming_.back())};
     // One wakes the next, so that a small tensor does not wake them all.
     if (has_work()) more_due_.notify_one();
-    return chore;
+    return work;
   }
   return std::nullopt;
 }
@@ -230,8 +231,9 @@ absl::StatusOr<HeldBytes> TensorStream::Allocate(uint32_t target, size_t device)
   const std::shared_ptr<Device>& on = load_->devices[device];
   const uint64_t bytes = host_.ShardBytes(target, 0);
   const bool host_memory = host_.kind() == DeviceKind::kCpu;
-  const uint64_t alignment = std::max(host_.plan().options().host_alignment,
-                                      CeilDiv(DTypeBits(host_.plan().CutOf(target).dtype), 8));
+  const uint64_t alignment =
+      std::max(host_.plan().options().host_alignment,
+               CeilDiv(DTypeBits(host_.plan().ShardSpecOf(target).dtype), 8));
   WL_ASSIGN_OR_RETURN(const DeviceName name, DeviceName::Parse(on->info().name));
   if (bytes == 0) return HeldBytes{.device = name};
   if (bytes >= kOwnMapping) {

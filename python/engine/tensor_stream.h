@@ -33,9 +33,9 @@ class TensorStream {
   TensorStream& operator=(const TensorStream&) = delete;
   ~TensorStream();
 
-  // The next tensor by device, or nothing if it is not there within `patience`. It is whole, and
+  // The next tensor by device, or nothing if it is not there within `timeout`. It is whole, and
   // its files were unchanged after its last read. OUT_OF_RANGE after the last.
-  std::optional<absl::StatusOr<LocalLoad::Loaded>> Next(absl::Duration patience);
+  std::optional<absl::StatusOr<LocalLoad::Loaded>> Next(absl::Duration timeout);
 
   const Fallbacks& fallbacks() const { return load_->fallbacks; }
 

@@ -28,7 +28,7 @@ std::shared_ptr<grpc::ChannelCredentials> CredentialsFor(const Endpoint& endpoin
 
 absl::StatusOr<std::shared_ptr<grpc::Channel>> Dial(const Endpoint& endpoint,
                                                     const std::stop_token& stop,
-                                                    absl::Duration patience) {
+                                                    absl::Duration timeout) {
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);  // A proxy is for leaving the cluster.
@@ -43,7 +43,7 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> Dial(const Endpoint& endpoint,
   if (!endpoint.tls && endpoint.token.empty() && !endpoint.insecure) {
     // gRPC gets the very connection that was checked, and never makes another on this channel.
     WL_ASSIGN_OR_RETURN(const Descriptor checked,
-                        ConnectIfLoopback(endpoint.address, patience, stop));
+                        ConnectIfLoopback(endpoint.address, timeout, stop));
     if (checked.valid()) {
       const int fd = fcntl(checked.get(), F_DUPFD_CLOEXEC, 0);
       if (fd < 0) return absl::UnavailableError("cannot connect: " + ErrnoText(errno));

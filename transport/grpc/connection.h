@@ -23,7 +23,7 @@ inline constexpr const char* kAnsweredTrailer = "weightlift-answered";
 // That is checked before anything is sent, with the errors of ConnectIfLoopback.
 absl::StatusOr<std::shared_ptr<grpc::Channel>> Dial(const Endpoint& endpoint,
                                                     const std::stop_token& stop = {},
-                                                    absl::Duration patience = absl::Seconds(20));
+                                                    absl::Duration timeout = absl::Seconds(20));
 
 // For one call, with the token if there is one.
 std::unique_ptr<grpc::ClientContext> NewCall(const Endpoint& endpoint);

@@ -25,8 +25,8 @@ std::shared_ptr<grpc::Channel> DialPeer(const PeerAddress& peer,
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);  // They would keep the payloads.
-  arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, kPeerPatienceMs);  // Bounds connecting.
-  arguments.SetInt(GRPC_ARG_DNS_ARES_QUERY_TIMEOUT_MS, kPeerPatienceMs);
+  arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, kPeerTimeoutMs);  // Bounds connecting.
+  arguments.SetInt(GRPC_ARG_DNS_ARES_QUERY_TIMEOUT_MS, kPeerTimeoutMs);
   arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
   const std::shared_ptr<grpc::ChannelCredentials> credentials =
       identity.has_value() ? PinnedCredentials(*identity, peer.pin)
@@ -35,8 +35,8 @@ std::shared_ptr<grpc::Channel> DialPeer(const PeerAddress& peer,
 }
 
 // Shared by the stream, until the credit is back, and by the slice, until gRPC lets go of it.
-struct Parcel {
-  ~Parcel() { done(status); }
+struct Chunk {
+  ~Chunk() { done(status); }
 
   PushHeader header;
   std::span<const std::byte> payload;
@@ -63,15 +63,15 @@ class PushStream final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::
   }
 
   void Push(const Label& label, std::span<const std::byte> payload, PeerLink::Done done) {
-    auto parcel = std::make_shared<Parcel>(PushHeader{.label = label}, payload, std::move(done));
+    auto chunk = std::make_shared<Chunk>(PushHeader{.label = label}, payload, std::move(done));
     const std::scoped_lock lock(mutex_);
-    parcel->status = error_;
+    chunk->status = error_;
     if (!error_.ok()) return;
-    parcel->header.id = next_id_++;
-    parcels_.emplace(parcel->header.id, parcel);
-    unsent_.push_back(parcel);
-    if (loans_ == 0) return Write({PushHeader{.kind = PushHeader::kAsk}.ToSlice()});
-    --loans_;
+    chunk->header.id = next_id_++;
+    chunks_.emplace(chunk->header.id, chunk);
+    unsent_.push_back(chunk);
+    if (peer_transfers_ == 0) return Write({PushHeader{.kind = PushHeader::kAsk}.ToSlice()});
+    --peer_transfers_;
     Dispatch(PushHeader::kLentPayload);
   }
 
@@ -104,22 +104,22 @@ class PushStream final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::
                  ? absl::DataLossError(where_ + ": the peer's reply makes no sense")
                  : absl::Status(static_cast<absl::StatusCode>(status.error_code()),
                                 absl::StrCat(where_, ": ", Printable(status.error_message())));
-    for (const auto& [id, parcel] : parcels_) parcel->status = error_;
-    const auto remains = std::tuple(std::exchange(parcels_, {}), std::exchange(unsent_, {}),
+    for (const auto& [id, chunk] : chunks_) chunk->status = error_;
+    const auto remains = std::tuple(std::exchange(chunks_, {}), std::exchange(unsent_, {}),
                                     std::exchange(outbox_, {}));
     lock.unlock();
   }
 
  private:
   void Dispatch(PushHeader::Kind kind) {
-    Parcel& parcel = *unsent_.front();
-    parcel.header.kind = kind;
+    Chunk& chunk = *unsent_.front();
+    chunk.header.kind = kind;
     const grpc::Slice payload(
-        const_cast<std::byte*>(parcel.payload.data()), parcel.payload.size(),
-        [](void* share) { delete static_cast<std::shared_ptr<Parcel>*>(share); },
-        new std::shared_ptr<Parcel>(std::move(unsent_.front())));
+        const_cast<std::byte*>(chunk.payload.data()), chunk.payload.size(),
+        [](void* share) { delete static_cast<std::shared_ptr<Chunk>*>(share); },
+        new std::shared_ptr<Chunk>(std::move(unsent_.front())));
     unsent_.pop_front();
-    Write({parcel.header.ToSlice(), payload});
+    Write({chunk.header.ToSlice(), payload});
   }
 
   void Write(std::initializer_list<grpc::Slice> slices) {
@@ -134,16 +134,17 @@ class PushStream final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::
     PushHeader reply;
     if (reply_.Length() != sizeof(reply) || !reply_.DumpToSingleSlice(&bytes).ok()) return false;
     std::memcpy(&reply, bytes.begin(), sizeof(reply));
-    decltype(parcels_)::node_type credited;  // Let go of after the lock.
+    decltype(chunks_)::node_type credited;  // Let go of after the lock.
     const std::scoped_lock lock(mutex_);
     if (reply.kind == PushHeader::kGrant && !unsent_.empty()) {
       Dispatch(PushHeader::kGrantedPayload);
       return true;
     }
-    if (reply.kind != PushHeader::kCredit && reply.kind != PushHeader::kCreditAndLoan) return false;
+    if (reply.kind != PushHeader::kCredit && reply.kind != PushHeader::kCreditAndPeerTransfer)
+      return false;
     if (reply.id >= next_id_ - unsent_.size()) return false;
-    if (reply.kind == PushHeader::kCreditAndLoan) ++loans_;
-    credited = parcels_.extract(reply.id);
+    if (reply.kind == PushHeader::kCreditAndPeerTransfer) ++peer_transfers_;
+    credited = chunks_.extract(reply.id);
     return !credited.empty();
   }
 
@@ -153,11 +154,11 @@ class PushStream final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::
 
   std::mutex mutex_;
   std::shared_ptr<PushStream> self_;
-  std::map<uint64_t, std::shared_ptr<Parcel>> parcels_;  // Without their credit.
-  std::deque<std::shared_ptr<Parcel>> unsent_;
+  std::map<uint64_t, std::shared_ptr<Chunk>> chunks_;  // Without their credit.
+  std::deque<std::shared_ptr<Chunk>> unsent_;
   std::deque<grpc::ByteBuffer> outbox_;  // The first is being written.
   uint64_t next_id_ = 0;
-  uint64_t loans_ = 0;
+  uint64_t peer_transfers_ = 0;
   bool ended_ = false;
   bool garbled_ = false;
   absl::Status error_;

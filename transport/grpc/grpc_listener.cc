@@ -101,9 +101,9 @@ class InboundStream final : public grpc::ServerGenericBidiReactor,
       granted_.pop_back();
       lock.unlock();
       Deliver(message, std::move(slot));
-    } else if (kind == PushHeader::kLentPayload && !loans_.empty()) {
-      const std::shared_ptr<void> loan = std::move(loans_.back());
-      loans_.pop_back();
+    } else if (kind == PushHeader::kLentPayload && !peer_transfers_.empty()) {
+      const std::shared_ptr<void> peer_transfer = std::move(peer_transfers_.back());
+      peer_transfers_.pop_back();
       lock.unlock();
       port_->AwaitSlot(std::bind_front(&InboundStream::Deliver, shared_from_this(), message));
     } else {
@@ -130,11 +130,13 @@ class InboundStream final : public grpc::ServerGenericBidiReactor,
   }
 
   void Credit(uint64_t id) {
-    const std::shared_ptr<void> loan = port_->TryLend();
+    const std::shared_ptr<void> peer_transfer = port_->TryLend();
     const std::scoped_lock lock(mutex_);
     if (!outcome_.ok()) return;
-    if (loan != nullptr) loans_.push_back(loan);
-    Reply({.kind = loan != nullptr ? PushHeader::kCreditAndLoan : PushHeader::kCredit, .id = id});
+    if (peer_transfer != nullptr) peer_transfers_.push_back(peer_transfer);
+    Reply({.kind =
+               peer_transfer != nullptr ? PushHeader::kCreditAndPeerTransfer : PushHeader::kCredit,
+           .id = id});
   }
 
   void Reply(const PushHeader& header) {
@@ -150,7 +152,7 @@ class InboundStream final : public grpc::ServerGenericBidiReactor,
     if (!outcome_.ok()) return;
     outcome_ = why;
     granted.swap(granted_);
-    loans_.clear();
+    peer_transfers_.clear();
     if (outbox_.empty()) Conclude();
   }
 
@@ -165,7 +167,7 @@ class InboundStream final : public grpc::ServerGenericBidiReactor,
   std::shared_ptr<InboundStream> self_;
   int asks_ = 0;
   std::vector<PortCore::Slot> granted_;
-  std::vector<std::shared_ptr<void>> loans_;
+  std::vector<std::shared_ptr<void>> peer_transfers_;
   std::deque<grpc::ByteBuffer> outbox_;  // The first is being written.
   absl::Status outcome_;                 // OK while the stream lasts.
 };
@@ -198,7 +200,7 @@ class PushService final : public GrpcListener, public grpc::CallbackGenericServi
     for (const auto& [name, value] : kPushArguments) builder.AddChannelArgument(name, value);
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
     builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, 1);
-    builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, kPeerPatienceMs);
+    builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, kPeerTimeoutMs);
     builder.SetMaxReceiveMessageSize(-1);
     builder.RegisterCallbackGenericService(this);
     server_ = builder.BuildAndStart();

@@ -33,7 +33,7 @@ struct PushHeader {
     // From the receiver.
     kGrant,
     kCredit,
-    kCreditAndLoan,
+    kCreditAndPeerTransfer,
   };
 
   grpc::Slice ToSlice() const { return {this, sizeof(*this)}; }
@@ -45,14 +45,14 @@ struct PushHeader {
 static_assert(std::endian::native == std::endian::little && sizeof(PushHeader) == 48);
 
 inline constexpr int kPeerPingMs = 2'000;
-inline constexpr int kPeerPatienceMs = 8'000;
+inline constexpr int kPeerTimeoutMs = 8'000;
 
 // For both ends.
 inline constexpr auto kPushArguments = std::to_array<std::pair<const char*, int>>({
     {GRPC_ARG_KEEPALIVE_TIME_MS, kPeerPingMs},
     // Also TCP_USER_TIMEOUT, which ends a connection whose pings are stuck behind its payloads.
-    {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kPeerPatienceMs},
-    {"grpc.http2.ping_timeout_ms", kPeerPatienceMs},
+    {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kPeerTimeoutMs},
+    {"grpc.http2.ping_timeout_ms", kPeerTimeoutMs},
     {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
     {GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, kPeerPingMs / 2},
     {GRPC_ARG_HTTP2_BDP_PROBE, 0},

@@ -94,7 +94,7 @@ absl::StatusOr<Descriptor> ConnectToTrusted(const addrinfo& server, absl::Time d
 
 }  // namespace
 
-absl::StatusOr<Descriptor> ConnectIfLoopback(const NetworkAddress& address, absl::Duration patience,
+absl::StatusOr<Descriptor> ConnectIfLoopback(const NetworkAddress& address, absl::Duration timeout,
                                              const std::stop_token& stop) {
   const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
@@ -104,7 +104,7 @@ absl::StatusOr<Descriptor> ConnectIfLoopback(const NetworkAddress& address, absl
         absl::StrCat("cannot resolve ", address.host, ": ", gai_strerror(error)));
   }
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
-  const absl::Time deadline = SteadyNow() + patience;
+  const absl::Time deadline = SteadyNow() + timeout;
   absl::Status failure;
   for (; found != nullptr; found = found->ai_next) {
     if (!LeadsToLoopback(*found)) continue;

@@ -12,8 +12,8 @@ namespace weightlift {
 
 // A non-blocking socket on which nothing has been sent, or no valid one if `address` does not
 // resolve to loopback. PERMISSION_DENIED if the server is another user's. UNAVAILABLE if there is
-// none, or if it does not accept within `patience`. CANCELLED after `stop`.
-absl::StatusOr<Descriptor> ConnectIfLoopback(const NetworkAddress& address, absl::Duration patience,
+// none, or if it does not accept within `timeout`. CANCELLED after `stop`.
+absl::StatusOr<Descriptor> ConnectIfLoopback(const NetworkAddress& address, absl::Duration timeout,
                                              const std::stop_token& stop);
 
 }  // namespace weightlift

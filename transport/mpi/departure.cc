@@ -36,13 +36,13 @@ bool IsLockedByOthers(const Descriptor& folder) {
 
 }  // namespace
 
-Departure::Departure()
+MpiFinalizer::MpiFinalizer()
     : folder_(open(EnvironmentVariable("PMIX_SERVER_TMPDIR").c_str(),
                    O_RDONLY | O_DIRECTORY | O_CLOEXEC)) {
   SetLock(folder_, F_RDLCK);
 }
 
-Departure::~Departure() {
+MpiFinalizer::~MpiFinalizer() {
   SetLock(folder_, F_UNLCK);
   while (IsLockedByOthers(folder_)) std::this_thread::sleep_for(std::chrono::milliseconds(1));
 }

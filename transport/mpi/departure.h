@@ -10,14 +10,14 @@ namespace weightlift {
 // rank went on to another MPI program before a second had hung up, that program's MPI_Init would
 // pass its fence alone and then fail. MPI is gone by then, so the ranks meet through locks on the
 // server's folder. Where that cannot be locked, nobody is held back.
-class Departure {
+class MpiFinalizer {
  public:
   // Before the ranks' last barrier.
-  Departure();
+  MpiFinalizer();
   // After MPI_Finalize. Waits for the others.
-  ~Departure();
-  Departure(const Departure&) = delete;
-  Departure& operator=(const Departure&) = delete;
+  ~MpiFinalizer();
+  MpiFinalizer(const MpiFinalizer&) = delete;
+  MpiFinalizer& operator=(const MpiFinalizer&) = delete;
 
  private:
   Descriptor folder_;

@@ -46,7 +46,7 @@ class MpiGroup final : public Group {
   }
 
   ~MpiGroup() override {
-    const Departure departure;
+    const MpiFinalizer finalizer;
     // A synchronous send completes only once it is being received. So when every rank has seen its
     // own complete, and then its receives, nothing is in flight, as MPI_Finalize demands.
     while (!sends_.empty()) Idle();

@@ -17,7 +17,7 @@
 namespace weightlift {
 namespace {
 
-using Packet = NeighbourPacket;
+using Packet = ShmPacket;
 static_assert(sizeof(Label) == kSecretLength);
 
 absl::Status ErrorOf(Packet::Kind refusal) {
@@ -37,12 +37,10 @@ absl::Status ErrorOf(Packet::Kind refusal) {
 
 // Each Arrival keeps this, so the socket closes only once nothing reads the sender's memory.
 // NOLINTNEXTLINE(misc-multiple-inheritance): the second base is a mix-in.
-class Reader final : public NeighbourSocket, public std::enable_shared_from_this<Reader> {
+class Reader final : public ShmSocket, public std::enable_shared_from_this<Reader> {
  public:
   Reader(Descriptor socket, std::shared_ptr<Waker> loop, std::string token, const PortTable& ports)
-      : NeighbourSocket(std::move(socket), std::move(loop)),
-        token_(std::move(token)),
-        ports_(ports) {}
+      : ShmSocket(std::move(socket), std::move(loop)), token_(std::move(token)), ports_(ports) {}
 
   bool OnReadable() override {
     if (ended_) return false;
@@ -111,9 +109,9 @@ class Reader final : public NeighbourSocket, public std::enable_shared_from_this
 };
 
 // A message without its credit fails only when the reader has closed the socket.
-class Writer final : public NeighbourSocket {
+class Writer final : public ShmSocket {
  public:
-  using NeighbourSocket::NeighbourSocket;
+  using ShmSocket::ShmSocket;
 
   void Send(Packet message, PeerLink::Done done) {
     std::unique_lock lock(mutex_);
@@ -161,11 +159,11 @@ class Writer final : public NeighbourSocket {
   absl::Status error_;
 };
 
-class NeighbourLink final : public PeerLink {
+class ShmLink final : public PeerLink {
  public:
-  NeighbourLink(std::shared_ptr<PortCore> port, std::shared_ptr<Writer> writer)
+  ShmLink(std::shared_ptr<PortCore> port, std::shared_ptr<Writer> writer)
       : port_(std::move(port)), writer_(std::move(writer)) {}
-  ~NeighbourLink() override { writer_->Close(); }
+  ~ShmLink() override { writer_->Close(); }
 
   void Send(const Label& label, std::span<const std::byte> payload, Done done) override {
     writer_->Send({.kind = Packet::kMessage,
@@ -198,14 +196,15 @@ absl::StatusOr<PortMemory> NewSharedPortMemory(uint64_t bytes, Fallbacks& fallba
                     .fd = owner->buffers.front().fd.get()};
 }
 
-Neighbourhood::Neighbourhood(Descriptor listener, const std::string& token, const PortTable& ports)
+SharedMemoryTransport::SharedMemoryTransport(Descriptor listener, const std::string& token,
+                                             const PortTable& ports)
     : loop_(std::move(listener), [token, &ports](Descriptor socket, std::shared_ptr<Waker> loop) {
         return std::make_shared<Reader>(std::move(socket), std::move(loop), token, ports);
       }) {}
 
-absl::StatusOr<std::unique_ptr<PeerLink>> Neighbourhood::Connect(std::shared_ptr<PortCore> port,
-                                                                 const PeerAddress& peer) {
-  WL_ASSIGN_OR_RETURN(Descriptor socket, ConnectToNeighbour(peer.socket));
+absl::StatusOr<std::unique_ptr<PeerLink>> SharedMemoryTransport::Connect(
+    std::shared_ptr<PortCore> port, const PeerAddress& peer) {
+  WL_ASSIGN_OR_RETURN(Descriptor socket, ConnectToLocalPeer(peer.socket));
   auto writer = std::make_shared<Writer>(std::move(socket), loop_.waker());
   Packet hello{.kind = Packet::kHello,
                .id = port->options().load,
@@ -216,7 +215,7 @@ absl::StatusOr<std::unique_ptr<PeerLink>> Neighbourhood::Connect(std::shared_ptr
   absl::Status sent = SendDescriptor(writer->fd(), port->memory().fd);
   if (!sent.ok() && !absl::IsUnavailable(sent)) return sent;
   loop_.Add(writer);
-  return std::make_unique<NeighbourLink>(std::move(port), std::move(writer));
+  return std::make_unique<ShmLink>(std::move(port), std::move(writer));
 }
 
 }  // namespace weightlift

@@ -17,17 +17,17 @@ namespace weightlift {
 absl::StatusOr<PortMemory> NewSharedPortMemory(uint64_t bytes, Fallbacks& fallbacks);
 
 // Thread-safe.
-class Neighbourhood {
+class SharedMemoryTransport {
  public:
   // Serves `ports`, which outlive it, on `listener` to whoever has `token`.
-  Neighbourhood(Descriptor listener, const std::string& token, const PortTable& ports);
+  SharedMemoryTransport(Descriptor listener, const std::string& token, const PortTable& ports);
 
   // The port's memory is shared.
   absl::StatusOr<std::unique_ptr<PeerLink>> Connect(std::shared_ptr<PortCore> port,
                                                     const PeerAddress& peer);
 
  private:
-  NeighbourLoop loop_;
+  ShmLoop loop_;
 };
 
 }  // namespace weightlift

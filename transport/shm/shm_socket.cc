@@ -44,19 +44,19 @@ bool IsOwnUser(const Descriptor& socket) {
 
 }  // namespace
 
-absl::StatusOr<Descriptor> ListenForNeighbours(std::string_view name) {
+absl::StatusOr<Descriptor> ListenForLocalPeers(std::string_view name) {
   WL_ASSIGN_OR_RETURN(Descriptor socket, OpenSocket(name, "bind", bind));
   if (listen(socket.get(), SOMAXCONN) != 0) return SocketError("listen");
   return socket;
 }
 
-absl::StatusOr<Descriptor> ConnectToNeighbour(std::string_view name) {
+absl::StatusOr<Descriptor> ConnectToLocalPeer(std::string_view name) {
   WL_ASSIGN_OR_RETURN(Descriptor socket, OpenSocket(name, "connect", connect));
   if (!IsOwnUser(socket)) return absl::PermissionDeniedError("the peer's socket is another user's");
   return socket;
 }
 
-void NeighbourSocket::Post(const NeighbourPacket& packet) {
+void ShmSocket::Post(const ShmPacket& packet) {
   {
     const std::scoped_lock lock(mutex_);
     outbox_.push_back(packet);
@@ -64,47 +64,47 @@ void NeighbourSocket::Post(const NeighbourPacket& packet) {
   if (Flush()) loop_->Wake();
 }
 
-bool NeighbourSocket::Flush() {
+bool ShmSocket::Flush() {
   const std::scoped_lock lock(mutex_);
   for (; !outbox_.empty(); outbox_.pop_front()) {
-    if (send(fd(), &outbox_.front(), sizeof(NeighbourPacket), MSG_NOSIGNAL) >= 0) continue;
+    if (send(fd(), &outbox_.front(), sizeof(ShmPacket), MSG_NOSIGNAL) >= 0) continue;
     if (errno != EPIPE && errno != ECONNRESET) return true;
   }
   return false;
 }
 
-NeighbourSocket::Heard NeighbourSocket::Receive(NeighbourPacket& packet) const {
+ShmSocket::Heard ShmSocket::Receive(ShmPacket& packet) const {
   const ssize_t size = recv(fd(), &packet, sizeof(packet), MSG_TRUNC);
   if (size > 0) return size == sizeof(packet) ? Heard::kPacket : Heard::kNonsense;
   // A reset is reported once, ahead of what the peer had still sent.
   return size < 0 && (errno == EAGAIN || errno == ECONNRESET) ? Heard::kNothing : Heard::kEnd;
 }
 
-NeighbourLoop::NeighbourLoop(Descriptor listener, Greeter greet)
+ShmLoop::ShmLoop(Descriptor listener, Greeter greet)
     : listener_(std::move(listener)),
       greet_(std::move(greet)),
       thread_([this](const std::stop_token& stop) { Run(stop); }) {}
 
-NeighbourLoop::~NeighbourLoop() {
+ShmLoop::~ShmLoop() {
   thread_.request_stop();
   waker_->Wake();
 }
 
-void NeighbourLoop::Add(std::shared_ptr<NeighbourSocket> socket) {
+void ShmLoop::Add(std::shared_ptr<ShmSocket> socket) {
   const std::scoped_lock lock(mutex_);
   added_.push_back(std::move(socket));
   waker_->Wake();
 }
 
-bool NeighbourLoop::Accept() {
+bool ShmLoop::Accept() {
   Descriptor socket(accept4(listener_.get(), nullptr, nullptr, kSocketFlags));
   if (!socket.valid()) return errno == EAGAIN;
   if (IsOwnUser(socket)) Add(greet_(std::move(socket), waker_));
   return true;
 }
 
-void NeighbourLoop::Run(const std::stop_token& stop) {
-  std::vector<std::shared_ptr<NeighbourSocket>> sockets;
+void ShmLoop::Run(const std::stop_token& stop) {
+  std::vector<std::shared_ptr<ShmSocket>> sockets;
   std::vector<pollfd> watched;
   for (bool accepting = true; !stop.stop_requested();) {
     {
@@ -114,7 +114,7 @@ void NeighbourLoop::Run(const std::stop_token& stop) {
     }
     watched = {{.fd = waker_->fd(), .events = POLLIN},
                {.fd = accepting ? listener_.get() : -1, .events = POLLIN}};
-    for (const std::shared_ptr<NeighbourSocket>& socket : sockets) {
+    for (const std::shared_ptr<ShmSocket>& socket : sockets) {
       pollfd& entry = watched.emplace_back(socket->fd(), POLLIN);
       if (socket->Flush()) entry.events |= POLLOUT;
     }

@@ -18,7 +18,7 @@
 
 namespace weightlift {
 
-struct NeighbourPacket {
+struct ShmPacket {
   enum Kind : uint64_t {
     // From the sender, first: `id` is the load, `bytes` the size of its memory and `label` the
     // token. The memory's descriptor follows by itself.
@@ -42,21 +42,21 @@ struct NeighbourPacket {
 };
 
 // Sockets of packets, with abstract names, that do not block. Both ends must be one user's.
-absl::StatusOr<Descriptor> ListenForNeighbours(std::string_view name);
+absl::StatusOr<Descriptor> ListenForLocalPeers(std::string_view name);
 // NOT_FOUND if nothing listens there, and PERMISSION_DENIED if another user does.
-absl::StatusOr<Descriptor> ConnectToNeighbour(std::string_view name);
+absl::StatusOr<Descriptor> ConnectToLocalPeer(std::string_view name);
 
 // One end of a connection. Thread-safe.
-class NeighbourSocket {
+class ShmSocket {
  public:
-  NeighbourSocket(Descriptor socket, std::shared_ptr<Waker> loop)
+  ShmSocket(Descriptor socket, std::shared_ptr<Waker> loop)
       : socket_(std::move(socket)), loop_(std::move(loop)) {}
-  virtual ~NeighbourSocket() = default;
+  virtual ~ShmSocket() = default;
 
   int fd() const { return socket_.get(); }
 
   // Does not wait. A failure shows at the reading side.
-  void Post(const NeighbourPacket& packet);
+  void Post(const ShmPacket& packet);
 
   // Whether packets are left over, for want of room.
   bool Flush();
@@ -66,28 +66,27 @@ class NeighbourSocket {
 
  protected:
   enum class Heard : uint8_t { kPacket, kNothing, kNonsense, kEnd };
-  Heard Receive(NeighbourPacket& packet) const;
+  Heard Receive(ShmPacket& packet) const;
 
  private:
   const Descriptor socket_;
   const std::shared_ptr<Waker> loop_;
   std::mutex mutex_;
-  std::deque<NeighbourPacket> outbox_;
+  std::deque<ShmPacket> outbox_;
 };
 
-class NeighbourLoop {
+class ShmLoop {
  public:
-  using Greeter =
-      std::function<std::shared_ptr<NeighbourSocket>(Descriptor, std::shared_ptr<Waker>)>;
+  using Greeter = std::function<std::shared_ptr<ShmSocket>(Descriptor, std::shared_ptr<Waker>)>;
 
   // `greet` is given each connection that this user makes to `listener`.
-  NeighbourLoop(Descriptor listener, Greeter greet);
-  ~NeighbourLoop();
+  ShmLoop(Descriptor listener, Greeter greet);
+  ~ShmLoop();
 
   const std::shared_ptr<Waker>& waker() const { return waker_; }
 
   // Thread-safe.
-  void Add(std::shared_ptr<NeighbourSocket> socket);
+  void Add(std::shared_ptr<ShmSocket> socket);
 
  private:
   void Run(const std::stop_token& stop);
@@ -98,7 +97,7 @@ class NeighbourLoop {
   const Greeter greet_;
   const std::shared_ptr<Waker> waker_ = std::make_shared<Waker>();
   std::mutex mutex_;
-  std::vector<std::shared_ptr<NeighbourSocket>> added_;
+  std::vector<std::shared_ptr<ShmSocket>> added_;
   std::jthread thread_;
 };
 

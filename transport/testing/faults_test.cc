@@ -97,9 +97,9 @@ TEST(SocketTransport, NeighboursNeedNoNetworkAndFallBackOnIt) {
   pair.ExpectToWork();
   pair.peer = whole;
   pair.peer.socket = NewSecret();
-  const Descriptor busy = ListenForNeighbours(pair.peer.socket).value();
+  const Descriptor busy = ListenForLocalPeers(pair.peer.socket).value();
   ASSERT_EQ(listen(busy.get(), 0), 0);
-  const Descriptor queued = ConnectToNeighbour(pair.peer.socket).value();
+  const Descriptor queued = ConnectToLocalPeer(pair.peer.socket).value();
   pair.ExpectToWork();
 }
 
@@ -209,11 +209,11 @@ TEST(SocketTransport, RefusesGrpcMessagesOutOfTurn) {
 }
 
 TEST(SocketTransport, RefusesANeighbourThatCouldMakeItFault) {
-  using Packet = NeighbourPacket;
+  using Packet = ShmPacket;
   Pair pair({});
   const auto offer = [&](int fd, uint64_t bytes, const Packet& message,
                          size_t size = sizeof(Packet)) {
-    const Descriptor socket = ConnectToNeighbour(pair.peer.socket).value();
+    const Descriptor socket = ConnectToLocalPeer(pair.peer.socket).value();
     Packet packet{.kind = Packet::kHello, .id = 7, .bytes = bytes};
     std::memcpy(packet.label.data(), pair.peer.token.data(), kSecretLength);
     send(socket.get(), &packet, sizeof(packet), MSG_NOSIGNAL);

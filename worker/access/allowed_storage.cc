@@ -38,8 +38,8 @@ class AllowedStorage final : public Storage {
         prefixes_(std::move(prefixes)),
         addresses_(std::move(addresses)) {}
 
-  absl::StatusOr<std::string> Pin(const std::string& path) override {
-    return IsAddress(path) ? AtAddress(path, &Storage::Pin) : path;
+  absl::StatusOr<std::string> ResolveVersion(const std::string& path) override {
+    return IsAddress(path) ? AtAddress(path, &Storage::ResolveVersion) : path;
   }
 
   absl::StatusOr<EntryKind> Stat(const std::string& path) override {

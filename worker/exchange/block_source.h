@@ -22,8 +22,8 @@ class BlockReader {
 
   // Chooses what Read gets: at least these portions of the errand's block, which outlive the read.
   // Returns about how many bytes that is.
-  virtual absl::StatusOr<uint64_t> Aim(const ExchangePlan& plan, const Errand& errand,
-                                       std::span<const Portion> portions) = 0;
+  virtual absl::StatusOr<uint64_t> Aim(const ExchangePlan& plan, const ReadTask& read_task,
+                                       std::span<const BlockCopy> block_copies) = 0;
 
   // Puts each byte at its offset in the block. If the source may hang, this uses nothing that the
   // source does not own, since it may outlast the exchange. It gives up on `stop` where it can.

@@ -7,7 +7,7 @@ namespace weightlift {
 namespace {
 
 struct Sealed {
-  Envelope envelope;
+  ChunkHeader chunk_header;
   // Of the payload and then the envelope, so that a payload for many hosts is summed once.
   uint64_t crc = 0;
 };
@@ -27,15 +27,17 @@ absl::crc32c_t CrcOf(Fragments payload) {
   return crc;
 }
 
-Label Seal(const Envelope& envelope, absl::crc32c_t payload_crc) {
-  const absl::crc32c_t crc = Extend(payload_crc, std::as_bytes(std::span(&envelope, 1)));
-  return std::bit_cast<Label>(Sealed{envelope, static_cast<uint32_t>(crc)});
+Label EncodeChunkHeader(const ChunkHeader& chunk_header, absl::crc32c_t payload_crc) {
+  const absl::crc32c_t crc = Extend(payload_crc, std::as_bytes(std::span(&chunk_header, 1)));
+  return std::bit_cast<Label>(Sealed{chunk_header, static_cast<uint32_t>(crc)});
 }
 
-Envelope EnvelopeIn(const Label& label) { return std::bit_cast<Sealed>(label).envelope; }
+ChunkHeader DecodeChunkHeader(const Label& label) {
+  return std::bit_cast<Sealed>(label).chunk_header;
+}
 
 bool IsIntact(const Label& label, Fragments payload) {
-  return Seal(EnvelopeIn(label), CrcOf(payload)) == label;
+  return EncodeChunkHeader(DecodeChunkHeader(label), CrcOf(payload)) == label;
 }
 
 }  // namespace weightlift

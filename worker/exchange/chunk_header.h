@@ -10,11 +10,11 @@
 
 namespace weightlift {
 
-// A message holds one host's Parcel of one block of one supply.
-struct Envelope {
+// A message holds one host's Chunk of one block of one supply.
+struct ChunkHeader {
   uint64_t load = 0;
   uint64_t block = 0;
-  uint32_t supply = 0;
+  uint32_t source_id = 0;
   uint32_t host = 0;
 };
 
@@ -22,12 +22,12 @@ using Fragments = std::span<const std::span<const std::byte>>;
 
 absl::crc32c_t CrcOf(Fragments payload);
 
-Label Seal(const Envelope& envelope, absl::crc32c_t payload_crc);
+Label EncodeChunkHeader(const ChunkHeader& chunk_header, absl::crc32c_t payload_crc);
 
 // What the label claims, unchecked.
-Envelope EnvelopeIn(const Label& label);
+ChunkHeader DecodeChunkHeader(const Label& label);
 
-// Whether neither has changed since Seal.
+// Whether neither has changed since EncodeChunkHeader.
 bool IsIntact(const Label& label, Fragments payload);
 
 }  // namespace weightlift

@@ -23,9 +23,9 @@ constexpr Activity kPackActivity{"pack", Cost::kCpu};
 constexpr Activity kChecksumActivity{"checksum", Cost::kCpu};
 constexpr Activity kAwaitCreditActivity{"wait for credit", Cost::kSending};
 
-absl::Status Pack(const Plan& plan, const Parcel& parcel, const std::byte* block, std::byte* into,
+absl::Status Pack(const Plan& plan, const Chunk& chunk, const std::byte* block, std::byte* into,
                   Overflows& overflows) {
-  for (const auto& [want, target, copy] : parcel.Packing()) {
+  for (const auto& [want, target, copy] : chunk.Packing()) {
     WL_RETURN_IF_ERROR(ForEachPlaneOf(copy, block + copy.from, copy.to, [&](const Plane& plane) {
       bool overflowed = false;
       for (uint64_t row = 0; row < plane.rows; ++row) {
@@ -114,7 +114,7 @@ absl::Status Exchange::Start() {
       Outbox::Options{.hosts = hosts,
                       .first_host = options_.host.value_or(0) + 1,
                       .window_bytes = std::max(window_blocks, 2U) * block_bytes,
-                      .window_letters = pack_slots / 2,
+                      .window_messages = pack_slots / 2,
                       .recorder = options_.progress.recorder},
       fallbacks_);
   readers_ = std::make_unique<Readers>(
@@ -168,48 +168,49 @@ absl::Status Exchange::Fill(const Weights& weights, const std::stop_token& stop)
 
 void Exchange::PassOn(const ReadBlock& block, Track& track, const std::stop_token& stop) {
   ++options_.progress.steps;
-  const Errand& errand = block.errand;
+  const ReadTask& read_task = block.read_task;
   SlotPool::Slot packed;  // Takes one parcel after another.
   uint64_t packed_bytes = 0;
   // The block counts as being sent for as long as any letter of it is on its way.
   std::weak_ptr<void> receipt;
-  for (auto& [parcel, hosts] : Consign(block.portions)) {
-    if (errand.only_for.has_value()) {
-      std::erase_if(hosts, [&](uint32_t host) { return host != *errand.only_for; });
+  for (auto& [chunk, hosts] : SplitIntoChunks(block.block_copies)) {
+    if (read_task.only_for.has_value()) {
+      std::erase_if(hosts, [&](uint32_t host) { return host != *read_task.only_for; });
     }
     if (options_.host.has_value() && std::erase(hosts, *options_.host) > 0) inbox_->Add(block);
     if (hosts.empty()) continue;
 
-    Letter letter{.payload = {block.slot.get() + parcel.hull().begin, parcel.bytes()},
-                  .memory = block.slot,
-                  .repair = errand.only_for.has_value() ? errand.task : 0};
-    if (!parcel.is_stretch()) {
-      if (packed_bytes + parcel.bytes() > options_.plan.staging().block_bytes) packed = nullptr;
+    OutgoingMessage message{.payload = {block.slot.get() + chunk.hull().begin, chunk.bytes()},
+                            .memory = block.slot,
+                            .repair = read_task.only_for.has_value() ? read_task.task : 0};
+    if (!chunk.is_stretch()) {
+      if (packed_bytes + chunk.bytes() > options_.plan.staging().block_bytes) packed = nullptr;
       if (packed == nullptr) {
         packed = pack_slots_->Take(track, kAwaitCreditActivity, stop);
         packed_bytes = 0;
       }
       if (packed == nullptr) return;
-      std::byte* into = packed.get() + std::exchange(packed_bytes, packed_bytes + parcel.bytes());
-      const Stint stint(track, kPackActivity, parcel.bytes());
+      std::byte* into = packed.get() + std::exchange(packed_bytes, packed_bytes + chunk.bytes());
+      const ScopedSpan scoped_span(track, kPackActivity, chunk.bytes());
       // The receiver could not tell these infinities from stored ones, so they are never sent.
       const absl::Status status =
-          Pack(options_.plan.plan(), parcel, block.slot.get(), into, overflows_);
+          Pack(options_.plan.plan(), chunk, block.slot.get(), into, overflows_);
       if (!status.ok()) return Fail(status);
-      letter.payload = {into, parcel.bytes()};
-      letter.memory = packed;
+      message.payload = {into, chunk.bytes()};
+      message.memory = packed;
     }
     const absl::crc32c_t crc =
-        track.Do(kChecksumActivity, parcel.bytes(), [&] { return CrcOf({&letter.payload, 1}); });
-    letter.receipt = receipt.lock();
-    if (letter.receipt == nullptr) {
-      receipt = letter.receipt =
+        track.Do(kChecksumActivity, chunk.bytes(), [&] { return CrcOf({&message.payload, 1}); });
+    message.receipt = receipt.lock();
+    if (message.receipt == nullptr) {
+      receipt = message.receipt =
           std::make_shared<std::pair<std::shared_ptr<void>, std::shared_ptr<void>>>(
-              block.receipt, options_.progress.recorder->Backlog(Crew::kSending));
+              block.receipt, options_.progress.recorder->Backlog(ThreadRole::kSending));
     }
     for (const uint32_t host : hosts) {
-      letter.label = Seal({options_.load, errand.block, errand.supply, host}, crc);
-      outbox_->Post(host, letter);
+      message.label =
+          EncodeChunkHeader({options_.load, read_task.block, read_task.source_id, host}, crc);
+      outbox_->Post(host, message);
     }
   }
 }
@@ -235,8 +236,8 @@ internal::ExchangeState Exchange::State() const {
   internal::ExchangeState state;
   readers_->Report(state);
   if (inbox_ != nullptr) inbox_->Report(state);
-  options_.progress.recorder->Report(*state.mutable_effort());
-  outbox_->Report(*state.mutable_effort());
+  options_.progress.recorder->Report(*state.mutable_stage_times());
+  outbox_->Report(*state.mutable_stage_times());
   v1::HostReport& counts = *state.mutable_counts();
   options_.source->Count(counts);
   overflows_.Report(options_.plan.plan(), counts);

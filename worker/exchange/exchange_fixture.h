@@ -103,7 +103,7 @@ struct TestJob {
         ParseLayout(absl::StrCat(R"({"rules": [{"match": ".*", "split": [)", shape.splits, "]}]}"));
     const std::string mesh = absl::StrCat("a=2,b=", devices / 2);
     Sharding sharding = ApplyLayout(*checkpoint.manifest, layout.value(), mesh, devices).value();
-    for (Cut& cut : sharding.cuts) {
+    for (ShardSpec& cut : sharding.shard_specs) {
       while (shape.box && cut.boxes.size() < devices) cut.boxes.push_back(shape.box(cut.shape));
     }
     return Plan::Create(checkpoint.manifest, std::move(sharding),
@@ -120,8 +120,8 @@ struct TestJob {
 class TestExchange {
  public:
   TestExchange(FakeNetwork& network, TestJob& job, TestJob* resident = nullptr,
-               const std::vector<bool>& lends = {})
-      : job_(job), plan_(job.plan, ResidentOf(resident, lends)) {
+               const std::vector<bool>& serves = {})
+      : job_(job), plan_(job.plan, ResidentOf(resident, serves)) {
     for (uint32_t i = 0; i < job.hosts.size(); ++i) {
       TestHost& host = job.hosts[i];
       const auto open = [&host](uint32_t /*file*/) { return host.files[0].get(); };
@@ -131,7 +131,7 @@ class TestExchange {
         return exchange.Fill(*host.weights, stop_.get_token());
       }));
     }
-    for (uint32_t i = 0; i < lends.size(); ++i) {
+    for (uint32_t i = 0; i < serves.size(); ++i) {
       TestHost& host = resident->hosts[i];
       const auto borrow = [&host](WeightsUse use) {
         std::vector<Address> regions(host.devices.size());
@@ -147,15 +147,17 @@ class TestExchange {
 
   // Returns the traffic that is planned.
   std::vector<Traffic> Start() {
-    auto [duties, traffic] = AssignDuties(plan_, [](uint32_t, uint32_t) { return true; });
-    for (const Duty& duty : duties) {
+    auto [read_assignments, traffic] = AssignReads(plan_, [](uint32_t, uint32_t) { return true; });
+    for (const ReadAssignment& read_assignment : read_assignments) {
       internal::Task task;
-      task.mutable_blocks()->set_supply(duty.supply);
-      for (const Range& run : duty.runs) {
+      task.mutable_blocks()->set_source_id(read_assignment.source_id);
+      for (const Range& run : read_assignment.runs) {
         task.mutable_blocks()->add_runs(run.begin);
         task.mutable_blocks()->add_runs(run.end);
       }
-      Give(duty.sender + (duty.supply == kStorageSupply ? 0 : job_.hosts.size()), task);
+      Give(read_assignment.sender +
+               (read_assignment.source_id == kStorageSource ? 0 : job_.hosts.size()),
+           task);
     }
     SendPeers();
     return std::move(traffic);
@@ -173,7 +175,7 @@ class TestExchange {
   }
 
   // Takes away a sender's one task.
-  internal::Task Relieve(size_t sender) {
+  internal::Task StealFrom(size_t sender) {
     const internal::Task task = orders_[sender].tasks(0);
     orders_[sender].clear_tasks();
     SendOrders(sender);
@@ -229,10 +231,10 @@ class TestExchange {
   v1::HostReport CountsOf(size_t sender) const { return senders[sender]->State().counts(); }
 
  private:
-  static std::optional<Resident> ResidentOf(TestJob* job, const std::vector<bool>& lends) {
+  static std::optional<Resident> ResidentOf(TestJob* job, const std::vector<bool>& serves) {
     if (job == nullptr) return std::nullopt;
     for (TestHost& host : job->hosts) host.Read(*host.weights);
-    return Resident{job->plan.sharding(), job->plan.hosts(), lends};
+    return Resident{job->plan.sharding(), job->plan.hosts(), serves};
   }
 
   Exchange& Open(FakeNetwork& network, std::optional<uint32_t> host,

@@ -69,9 +69,9 @@ TEST(Exchange, TakesResidentWeightsIntoAnyOtherLayout) {
     FakeNetwork network;
     TestJob resident(checkpoint, RandomShape(random));
     TestJob job(checkpoint, RandomShape(random));
-    std::vector<bool> lends(resident.hosts.size(), true);
-    if (round % 2 == 1) lends[random() % lends.size()] = false;
-    TestExchange exchange(network, job, &resident, lends);
+    std::vector<bool> serves(resident.hosts.size(), true);
+    if (round % 2 == 1) serves[random() % serves.size()] = false;
+    TestExchange exchange(network, job, &resident, serves);
     exchange.Start();
     exchange.AwaitTasks();
     for (const TestHost& host : job.hosts) EXPECT_TRUE(round % 2 == 1 || host.storage.bytes == 0);
@@ -219,7 +219,7 @@ TEST_F(Faults, AHostWhoseReadsHangIsStillFilled) {
   exchange_.Start();
   TestExchange::Until([&] { return storage.held == 2; });
   EXPECT_EQ(exchange_.senders[1]->State().reads(), 2);
-  exchange_.Give(0, exchange_.Relieve(1));
+  exchange_.Give(0, exchange_.StealFrom(1));
   WL_EXPECT_OK(exchange_.Fill(1));
   const std::string filled = job_.hosts[1].BytesIn(*job_.hosts[1].weights);
   for (const uint32_t host : {0, 2, 3}) exchange_.ExpectExact(host);
@@ -234,7 +234,7 @@ TEST_F(Faults, AFailedReadIsAnErrorAndIsNeverDone) {
   EXPECT_THAT(exchange_.Fill(2), IsError(absl::StatusCode::kDataLoss, "bad sector"));
   EXPECT_THAT(exchange_.senders[2]->error(), IsError(absl::StatusCode::kDataLoss, "bad sector"));
   const uint64_t done = exchange_.senders[2]->State().tasks(0).done();
-  EXPECT_EQ(done, exchange_.Relieve(2).blocks().runs(0));
+  EXPECT_EQ(done, exchange_.StealFrom(2).blocks().runs(0));
 }
 
 TEST_F(Faults, NothingIsSentOfAFileThatHasChanged) {
@@ -254,7 +254,7 @@ TEST_F(Faults, OrdersForAnotherPlanAreRefused) {
   EXPECT_THAT(exchange_.Fill(0), IsError(absl::StatusCode::kInvalidArgument, "another plan"));
 }
 
-TEST(Envelope, TheCheckIsCrc32c) {
+TEST(ChunkHeader, TheCheckIsCrc32c) {
   const std::string_view digits = "123456789";
   const std::array halves = {std::as_bytes(std::span(digits).first(4)),
                              std::as_bytes(std::span(digits).subspan(4))};

@@ -34,15 +34,15 @@ size_t ThreadsFor(const Weights& weights) {
 }  // namespace
 
 Inbox::Inbox(Options options) : options_(std::move(options)) {
-  for (uint32_t supply = 0; supply < options_.plan.supplies().size(); ++supply) {
-    wants_.emplace_back(options_.plan, supply, options_.plan.DevicesOf(options_.host));
+  for (uint32_t source_id = 0; source_id < options_.plan.source_map().size(); ++source_id) {
+    wants_.emplace_back(options_.plan, source_id, options_.plan.DevicesOf(options_.host));
   }
 }
 
 void Inbox::Add(std::unique_ptr<Arrival> arrival) { Add(Item{.arrival = std::move(arrival)}); }
 
 void Inbox::Add(const ReadBlock& block) {
-  Add(Item{.own = {.errand = block.errand, .slot = block.slot, .receipt = block.receipt}});
+  Add(Item{.own = {.read_task = block.read_task, .slot = block.slot, .receipt = block.receipt}});
 }
 
 void Inbox::Survey(uint64_t survey) {
@@ -66,7 +66,7 @@ void Inbox::CountHeld(int change) {
 
 void Inbox::Add(Item item) {
   item.added = std::chrono::steady_clock::now();
-  item.backlog = options_.progress.recorder->Backlog(Crew::kPutting);
+  item.backlog = options_.progress.recorder->Backlog(ThreadRole::kPutting);
   const std::scoped_lock lock(mutex_);
   if (closed_) return;
   if (item.arrival != nullptr) CountHeld(1);
@@ -111,13 +111,13 @@ void Inbox::Close() {
 void Inbox::Run(const std::stop_token& stop, const Weights& weights, int thread) {
   const uint64_t block_bytes = options_.plan.staging().block_bytes;
   Putter putter{
-      .track = {options_.progress.recorder, Crew::kPutting, absl::StrCat("putter ", thread)},
+      .track = {options_.progress.recorder, ThreadRole::kPutting, absl::StrCat("putter ", thread)},
       .stop = stop};
   putter.queues.resize(options_.plan.DevicesOf(options_.host).size());
   for (absl::Status status; status.ok();) {
     std::unique_lock lock(mutex_);
     if (items_.empty()) {
-      const Stint stint(putter.track, kAwaitBlockActivity);
+      const ScopedSpan scoped_span(putter.track, kAwaitBlockActivity);
       if (!added_.wait(lock, stop, [&] { return !items_.empty(); })) return;
     }
     Item item = std::move(items_.front());
@@ -130,10 +130,11 @@ void Inbox::Run(const std::stop_token& stop, const Weights& weights, int thread)
         const std::scoped_lock counting(mutex_);
         CountHeld(-1);
       } else if (item.own.slot != nullptr) {
-        const Errand& errand = item.own.errand;
+        const ReadTask& read_task = item.own.read_task;
         const std::span<const std::byte> block(item.own.slot.get(), block_bytes);
-        status = Accept(errand.supply, errand.block, wants_[errand.supply].In(errand.block),
-                        {&block, 1}, weights, putter);
+        status =
+            Accept(read_task.source_id, read_task.block,
+                   wants_[read_task.source_id].In(read_task.block), {&block, 1}, weights, putter);
       } else {
         Answer(item.survey);
       }
@@ -159,18 +160,18 @@ absl::Status Inbox::Receive(const Item& item, const Weights& weights, Putter& pu
     payload = {&gathered, 1};
   }
   const auto is_intact = [&] { return IsIntact(arrival.label(), payload); };
-  const auto [load, block, supply, host] = EnvelopeIn(arrival.label());
-  std::vector<Portion> portions;
-  if (load == options_.load && host == options_.host && supply < wants_.size() &&
+  const auto [load, block, source_id, host] = DecodeChunkHeader(arrival.label());
+  std::vector<BlockCopy> block_copies;
+  if (load == options_.load && host == options_.host && source_id < wants_.size() &&
       block < options_.plan.blocks() && putter.track.Do(kVerifyActivity, bytes, is_intact)) {
-    portions = wants_[supply].In(block);
+    block_copies = wants_[source_id].In(block);
   }
-  std::vector<const Portion*> all;
-  all.reserve(portions.size());
-  for (const Portion& portion : portions) all.push_back(&portion);
-  const std::optional<Parcel> parcel =
-      all.empty() ? std::nullopt : std::optional(Parcel(std::move(all)));
-  const bool sound = parcel.has_value() && parcel->bytes() == bytes;
+  std::vector<const BlockCopy*> all;
+  all.reserve(block_copies.size());
+  for (const BlockCopy& block_copy : block_copies) all.push_back(&block_copy);
+  const std::optional<Chunk> chunk =
+      all.empty() ? std::nullopt : std::optional(Chunk(std::move(all)));
+  const bool sound = chunk.has_value() && chunk->bytes() == bytes;
   {
     const std::scoped_lock lock(mutex_);
     received_bytes_ += bytes;
@@ -179,13 +180,13 @@ absl::Status Inbox::Receive(const Item& item, const Weights& weights, Putter& pu
   Totals().received_bytes += bytes;
   Totals().corrupt_messages += sound ? 0 : 1;
   if (!sound) return absl::OkStatus();  // The block shows as lacking in the next survey.
-  return Accept(supply, block, parcel->Unpacking(), payload, weights, putter);
+  return Accept(source_id, block, chunk->Unpacking(), payload, weights, putter);
 }
 
 std::span<const std::byte> Inbox::Gather(Fragments payload, uint64_t bytes, Putter& putter) {
   putter.gathered = gather_slots_->Take(putter.track, kAwaitGatherSlotActivity, putter.stop);
   if (putter.gathered == nullptr) return {};
-  const Stint stint(putter.track, kGatherActivity, bytes);
+  const ScopedSpan scoped_span(putter.track, kGatherActivity, bytes);
   std::byte* next = putter.gathered.get();
   for (const std::span<const std::byte> fragment : payload) {
     next = std::ranges::copy(fragment, next).out;
@@ -193,17 +194,18 @@ std::span<const std::byte> Inbox::Gather(Fragments payload, uint64_t bytes, Putt
   return {putter.gathered.get(), bytes};
 }
 
-absl::Status Inbox::Accept(uint32_t supply, uint64_t block, std::span<const Portion> portions,
-                           Fragments payload, const Weights& weights, Putter& putter) {
-  if (Mark(supply, block)) return absl::OkStatus();
+absl::Status Inbox::Accept(uint32_t source_id, uint64_t block,
+                           std::span<const BlockCopy> block_copies, Fragments payload,
+                           const Weights& weights, Putter& putter) {
+  if (Mark(source_id, block)) return absl::OkStatus();
   const Payload source(payload);
   uint64_t bytes = 0;
-  for (const Portion& portion : portions) {
-    bytes += portion.copy.ResultBytes() * portion.want->devices.size();
+  for (const BlockCopy& block_copy : block_copies) {
+    bytes += block_copy.copy.ResultBytes() * block_copy.want->devices.size();
   }
   {
-    const Stint stint(putter.track, CopyActivity(weights.plan().kind()), bytes);
-    for (const auto& [want, target, copy] : portions) {
+    const ScopedSpan scoped_span(putter.track, CopyActivity(weights.plan().kind()), bytes);
+    for (const auto& [want, target, copy] : block_copies) {
       for (const uint32_t global_device : want->devices) {
         const uint32_t device = global_device - weights.plan().first_device();
         std::unique_ptr<CopyQueue>& queue = putter.queues[device];
@@ -224,7 +226,7 @@ absl::Status Inbox::Accept(uint32_t supply, uint64_t block, std::span<const Port
 }
 
 absl::Status Inbox::Drain(Putter& putter) {
-  const Stint stint(putter.track, kAwaitCopyActivity);
+  const ScopedSpan scoped_span(putter.track, kAwaitCopyActivity);
   for (const std::unique_ptr<CopyQueue>& queue : putter.queues) {
     if (queue == nullptr) continue;
     WL_ASSIGN_OR_RETURN(const CopyQueue::Ticket ticket, queue->Mark());
@@ -236,31 +238,31 @@ absl::Status Inbox::Drain(Putter& putter) {
   return absl::OkStatus();
 }
 
-bool Inbox::Mark(uint32_t supply, uint64_t block) {
+bool Inbox::Mark(uint32_t source_id, uint64_t block) {
   const uint64_t bit = uint64_t{1} << block % 64;
   const std::scoped_lock lock(mutex_);
-  uint64_t& word = accepted_[{supply, block / 64}];
+  uint64_t& word = accepted_[{source_id, block / 64}];
   return (std::exchange(word, word | bit) & bit) != 0;
 }
 
-bool Inbox::Has(uint32_t supply, uint64_t block) const {
+bool Inbox::Has(uint32_t source_id, uint64_t block) const {
   const std::scoped_lock lock(mutex_);
-  const auto word = accepted_.find({supply, block / 64});
+  const auto word = accepted_.find({source_id, block / 64});
   return word != accepted_.end() && (word->second >> block % 64 & 1) != 0;
 }
 
 void Inbox::Answer(uint64_t survey) {
   const ExchangePlan& plan = options_.plan;
   std::vector<internal::Blocks> lacking;
-  for (uint32_t supply = 0; supply < wants_.size(); ++supply) {
+  for (uint32_t source_id = 0; source_id < wants_.size(); ++source_id) {
     internal::Blocks blocks;
-    blocks.set_supply(supply);
+    blocks.set_source_id(source_id);
     uint64_t may_join_until = 0;  // A run goes on across unwanted blocks, within its file.
     for (uint64_t block = plan.NextWithSource(0); block < plan.blocks();
          block = plan.NextWithSource(block + 1)) {
-      if (Has(supply, block)) {
+      if (Has(source_id, block)) {
         may_join_until = 0;
-      } else if (!wants_[supply].In(block).empty()) {
+      } else if (!wants_[source_id].In(block).empty()) {
         block < may_join_until ? blocks.mutable_runs()->RemoveLast() : blocks.add_runs(block);
         blocks.add_runs(block + 1);
         may_join_until = plan.BlocksOf(plan.FileOf(block)).end;
@@ -282,8 +284,9 @@ void Inbox::Report(internal::ExchangeState& state) const {
   state.mutable_counts()->set_received_bytes(received_bytes_);
   state.mutable_counts()->set_corrupt_messages(corrupt_messages_);
   if (arrivals_ == 0) return;
-  state.mutable_effort()->set_mean_hold_seconds(hold_seconds_ / static_cast<double>(arrivals_));
-  state.mutable_effort()->set_full_seconds(full_seconds_);
+  state.mutable_stage_times()->set_mean_hold_seconds(hold_seconds_ /
+                                                     static_cast<double>(arrivals_));
+  state.mutable_stage_times()->set_full_seconds(full_seconds_);
 }
 
 }  // namespace weightlift

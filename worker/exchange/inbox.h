@@ -86,13 +86,13 @@ class Inbox {
   // With the mutex held.
   void CountHeld(int change);
   // The portions count from the start of `payload`.
-  absl::Status Accept(uint32_t supply, uint64_t block, std::span<const Portion> portions,
+  absl::Status Accept(uint32_t source_id, uint64_t block, std::span<const BlockCopy> block_copies,
                       Fragments payload, const Weights& weights, Putter& putter);
   // Waits for all that was put.
   absl::Status Drain(Putter& putter);
   // Returns whether it was there before.
-  bool Mark(uint32_t supply, uint64_t block);
-  bool Has(uint32_t supply, uint64_t block) const;
+  bool Mark(uint32_t source_id, uint64_t block);
+  bool Has(uint32_t source_id, uint64_t block) const;
   void Answer(uint64_t survey);
 
   const Options options_;

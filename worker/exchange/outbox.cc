@@ -21,9 +21,9 @@ constexpr size_t kReportedRecipients = 8;
 
 }  // namespace
 
-void Outbox::Chores::Add(std::function<void()> chore) {
+void Outbox::WorkQueue::Add(std::function<void()> work) {
   const std::scoped_lock lock(mutex);
-  list.push_back(std::move(chore));
+  list.push_back(std::move(work));
   added.notify_one();
 }
 
@@ -37,18 +37,18 @@ Outbox::Outbox(Port& port, Options options, Fallbacks& fallbacks)
 
 void Outbox::SetAddresses(std::vector<std::string> addresses) {
   addresses.resize(options_.hosts);
-  chores_->Add([this, addresses = std::move(addresses)] {
+  work_queue_->Add([this, addresses = std::move(addresses)] {
     for (uint32_t host = 0; host < addresses.size(); ++host) Readdress(host, addresses[host]);
   });
 }
 
-void Outbox::Post(uint32_t host, Letter letter) {
-  letter.posted = Clock::now();
-  chores_->Add(
-      [this, host, letter = std::move(letter)]() mutable { Enqueue(host, std::move(letter)); });
+void Outbox::Post(uint32_t host, OutgoingMessage message) {
+  message.posted = Clock::now();
+  work_queue_->Add(
+      [this, host, message = std::move(message)]() mutable { Enqueue(host, std::move(message)); });
 }
 
-void Outbox::Report(internal::Effort& effort) const {
+void Outbox::Report(internal::StageTimes& stage_times) const {
   std::unique_lock lock(waits_mutex_);
   std::vector<std::pair<uint32_t, Waits>> longest(std::min(waits_.size(), kReportedRecipients));
   const auto waited = [](const auto& entry) { return entry.second.since_posted; };
@@ -56,10 +56,10 @@ void Outbox::Report(internal::Effort& effort) const {
   lock.unlock();
   using Seconds = std::chrono::duration<double>;
   for (const auto& [host, waits] : longest) {
-    internal::Effort::Recipient& recipient = *effort.add_recipients();
+    internal::StageTimes::Recipient& recipient = *stage_times.add_recipients();
     recipient.set_host(host);
     recipient.set_waited_seconds(Seconds(waits.since_posted).count());
-    recipient.set_mean_flight_seconds(Seconds(waits.in_flight / waits.letters).count());
+    recipient.set_mean_flight_seconds(Seconds(waits.in_flight / waits.messages).count());
   }
 }
 
@@ -70,27 +70,28 @@ void Outbox::EndSpans() {
   }
 }
 
-void Outbox::Measure(uint64_t flight, uint32_t host, const Letter& letter, Clock::time_point sent) {
+void Outbox::Measure(uint64_t flight, uint32_t host, const OutgoingMessage& message,
+                     Clock::time_point sent) {
   const Clock::time_point now = Clock::now();
   const std::scoped_lock lock(waits_mutex_);
   if (open_spans_.erase(flight) > 0) {
-    options_.recorder->Note("outbox", "send", sent, letter.payload.size(), host);
+    options_.recorder->Note("outbox", "send", sent, message.payload.size(), host);
   }
   Waits& waits = waits_[host];
-  waits.since_posted += now - letter.posted;
+  waits.since_posted += now - message.posted;
   waits.in_flight += now - sent;
-  ++waits.letters;
+  ++waits.messages;
 }
 
 void Outbox::Run(const std::stop_token& stop) {
   while (!stop.stop_requested()) {
     Clock::time_point until = Clock::now() + std::chrono::hours(1);
     for (const auto& [host, time] : resting_) until = std::min(until, time);
-    std::unique_lock lock(chores_->mutex);
-    chores_->added.wait_until(lock, stop, until, [&] { return !chores_->list.empty(); });
-    const std::vector<std::function<void()>> chores = std::exchange(chores_->list, {});
+    std::unique_lock lock(work_queue_->mutex);
+    work_queue_->added.wait_until(lock, stop, until, [&] { return !work_queue_->list.empty(); });
+    const std::vector<std::function<void()>> work_queue = std::exchange(work_queue_->list, {});
     lock.unlock();
-    for (const std::function<void()>& chore : chores) chore();
+    for (const std::function<void()>& work : work_queue) work();
     std::erase_if(resting_, [](const auto& rest) { return rest.second <= Clock::now(); });
     for (const uint32_t host : linked_) Push(host);
     Rotate();
@@ -105,29 +106,29 @@ void Outbox::Readdress(uint32_t host, std::string address) {
   recipient.given_up = false;
 }
 
-void Outbox::Enqueue(uint32_t host, Letter letter) {
+void Outbox::Enqueue(uint32_t host, OutgoingMessage message) {
   Recipient& recipient = recipients_[host];
-  if (letter.repair > recipient.repair) {
-    recipient.repair = letter.repair;
+  if (message.repair > recipient.repair) {
+    recipient.repair = message.repair;
     recipient.given_up = false;
   }
   if (recipient.address.empty() || recipient.given_up) return;
-  recipient.queue.push_back(std::move(letter));
+  recipient.queue.push_back(std::move(message));
   if (recipient.link == nullptr) waiting_.insert(host);
 }
 
 void Outbox::Land(uint64_t flight, const absl::Status& status) {
-  auto [host, link_number, sent, letter] = std::move(flights_.extract(flight).mapped());
+  auto [host, link_number, sent, message] = std::move(flights_.extract(flight).mapped());
   Recipient& recipient = recipients_[host];
-  Measure(flight, host, letter, sent);
-  const bool abandoned = letter.receipt == nullptr;
+  Measure(flight, host, message, sent);
+  const bool abandoned = message.receipt == nullptr;
   if (link_number == recipient.link_number) {
-    recipient.window_bytes -= letter.payload.size();
-    --recipient.window_letters;
+    recipient.window_bytes -= message.payload.size();
+    --recipient.window_messages;
     if (status.ok()) recipient.failures = 0;
     if (!status.ok()) Fail(host, status, Clock::now() - sent);
   }
-  if (!status.ok() && !abandoned) Enqueue(host, std::move(letter));
+  if (!status.ok() && !abandoned) Enqueue(host, std::move(message));
 }
 
 void Outbox::Fail(uint32_t host, const absl::Status& status, Clock::duration waited) {
@@ -147,7 +148,7 @@ void Outbox::Unlink(uint32_t host) {
   Recipient& recipient = recipients_[host];
   recipient.link.reset();
   ++recipient.link_number;
-  recipient.window_bytes = recipient.window_letters = 0;
+  recipient.window_bytes = recipient.window_messages = 0;
   linked_.erase(host);
   if (!recipient.queue.empty()) waiting_.insert(host);
 }
@@ -159,13 +160,13 @@ void Outbox::Abandon(uint32_t host) {
   waiting_.erase(host);
   resting_.erase(host);
   for (Flight& flight : std::views::values(flights_)) {
-    if (flight.host == host) flight.letter.receipt = nullptr;
+    if (flight.host == host) flight.message.receipt = nullptr;
   }
 }
 
 // No host waits for ever: its letters hold staging slots, so reading stops and the links run dry.
 void Outbox::Rotate() {
-  const auto is_idle = [&](uint32_t host) { return recipients_[host].window_letters == 0; };
+  const auto is_idle = [&](uint32_t host) { return recipients_[host].window_messages == 0; };
   for (size_t left = waiting_.size(); left > 0; --left) {
     const auto next = waiting_.lower_bound(turn_);
     const uint32_t host = next == waiting_.end() ? *waiting_.begin() : *next;
@@ -188,12 +189,12 @@ void Outbox::Push(uint32_t host) {
   Recipient& recipient = recipients_[host];
   for (; !recipient.queue.empty(); recipient.queue.pop_front()) {
     const uint64_t bytes = recipient.queue.front().payload.size();
-    if (recipient.window_letters > 0 && (recipient.window_letters >= options_.window_letters ||
-                                         recipient.window_bytes + bytes > options_.window_bytes)) {
+    if (recipient.window_messages > 0 && (recipient.window_messages >= options_.window_messages ||
+                                          recipient.window_bytes + bytes > options_.window_bytes)) {
       return;
     }
     recipient.window_bytes += bytes;
-    ++recipient.window_letters;
+    ++recipient.window_messages;
     const uint64_t number = ++last_flight_;
     {
       const std::scoped_lock lock(waits_mutex_);
@@ -203,9 +204,9 @@ void Outbox::Push(uint32_t host) {
     Totals().sent_bytes += bytes;
     const Flight& flight = flights_[number] = {host, recipient.link_number, Clock::now(),
                                                std::move(recipient.queue.front())};
-    recipient.link->Send(flight.letter.label, flight.letter.payload,
-                         [this, chores = chores_, number](const absl::Status& status) {
-                           chores->Add([this, number, status] { Land(number, status); });
+    recipient.link->Send(flight.message.label, flight.message.payload,
+                         [this, work_queue = work_queue_, number](const absl::Status& status) {
+                           work_queue->Add([this, number, status] { Land(number, status); });
                          });
   }
 }

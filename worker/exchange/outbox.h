@@ -21,7 +21,7 @@
 
 namespace weightlift {
 
-struct Letter {
+struct OutgoingMessage {
   Label label;
   std::span<const std::byte> payload;
   // Keeps the payload as it is. Held for as long as the transport may read it.
@@ -45,7 +45,7 @@ class Outbox {
     uint32_t first_host = 0;
     // What may be on its way to one host. One letter always may.
     uint64_t window_bytes = 0;
-    uint32_t window_letters = 0;
+    uint32_t window_messages = 0;
     uint32_t max_links = 32;
     std::shared_ptr<Recorder> recorder = std::make_shared<Recorder>();
   };
@@ -56,11 +56,11 @@ class Outbox {
   // By host. Letters to one with an empty address are dropped.
   void SetAddresses(std::vector<std::string> addresses);
 
-  void Post(uint32_t host, Letter letter);
+  void Post(uint32_t host, OutgoingMessage message);
 
   uint64_t sent_bytes() const { return sent_bytes_; }
   // Adds the recipients that it has waited for longest.
-  void Report(internal::Effort& effort) const;
+  void Report(internal::StageTimes& stage_times) const;
   // Ends the spans of the letters whose credit has not come back yet, so that a trace that is taken
   // now has all of sent_bytes. A load can be over before the last credit arrives.
   void EndSpans();
@@ -70,12 +70,12 @@ class Outbox {
 
   struct Recipient {
     std::string address;
-    std::deque<Letter> queue;
+    std::deque<OutgoingMessage> queue;
     std::unique_ptr<PeerLink> link;
     // Of that link, or of the next if there is none.
     uint64_t link_number = 0;
     uint64_t window_bytes = 0;
-    uint32_t window_letters = 0;
+    uint32_t window_messages = 0;
     int failures = 0;  // In a row.
     bool given_up = false;
     uint64_t repair = 0;
@@ -86,14 +86,14 @@ class Outbox {
     uint32_t host = 0;
     uint64_t link_number = 0;
     Clock::time_point sent;
-    Letter letter;
+    OutgoingMessage message;
   };
 
   // Of the letters to one host that have been taken or have failed.
   struct Waits {
     Clock::duration since_posted{};
     Clock::duration in_flight{};
-    int64_t letters = 0;
+    int64_t messages = 0;
   };
 
   // A send that the trace does not have yet.
@@ -104,20 +104,21 @@ class Outbox {
   };
 
   // Work for the outbox's thread. Links may add to it for as long as the port is there.
-  struct Chores {
+  struct WorkQueue {
     std::mutex mutex;
     std::condition_variable_any added;
     std::vector<std::function<void()>> list;
 
-    void Add(std::function<void()> chore);
+    void Add(std::function<void()> work);
   };
 
   // The rest is for that thread.
   void Run(const std::stop_token& stop);
   void Readdress(uint32_t host, std::string address);
-  void Enqueue(uint32_t host, Letter letter);
+  void Enqueue(uint32_t host, OutgoingMessage message);
   void Land(uint64_t flight, const absl::Status& status);
-  void Measure(uint64_t flight, uint32_t host, const Letter& letter, Clock::time_point sent);
+  void Measure(uint64_t flight, uint32_t host, const OutgoingMessage& message,
+               Clock::time_point sent);
   void Fail(uint32_t host, const absl::Status& status, Clock::duration waited);
   void Unlink(uint32_t host);
   // Forgets what is due to it.
@@ -128,7 +129,7 @@ class Outbox {
   Port& port_;
   const Options options_;
   Fallbacks& fallbacks_;
-  const std::shared_ptr<Chores> chores_ = std::make_shared<Chores>();
+  const std::shared_ptr<WorkQueue> work_queue_ = std::make_shared<WorkQueue>();
   std::atomic<uint64_t> sent_bytes_ = 0;
   mutable std::mutex waits_mutex_;
   std::map<uint32_t, Waits> waits_;          // By host.

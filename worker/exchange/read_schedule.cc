@@ -10,22 +10,22 @@ bool IsValid(const internal::Task& task, const ExchangePlan& plan) {
   const auto& runs = task.blocks().runs();
   return runs.size() % 2 == 0 && std::ranges::is_sorted(runs) &&
          (runs.empty() || *runs.rbegin() <= plan.blocks()) &&
-         task.blocks().supply() < plan.supplies().size() &&
+         task.blocks().source_id() < plan.source_map().size() &&
          task.only_for() < plan.plan().hosts().size();
 }
 
 }  // namespace
 
-void Agenda::Entry::Settle() {
+void ReadSchedule::Entry::Settle() {
   while (!runs.empty() && (runs.back().empty() || runs.back().end <= next.block)) runs.pop_back();
   next.block = runs.empty() ? end : std::max(next.block, runs.back().begin);
 }
 
-uint64_t Agenda::Entry::done() const {
+uint64_t ReadSchedule::Entry::done() const {
   return unfinished.empty() ? next.block : std::min(next.block, *unfinished.begin());
 }
 
-absl::Status Agenda::Follow(const internal::Orders& orders, const ExchangePlan& plan) {
+absl::Status ReadSchedule::Follow(const internal::Orders& orders, const ExchangePlan& plan) {
   if (orders.version() <= version_) return absl::OkStatus();
   if (!std::ranges::all_of(orders.tasks(), [&](const auto& task) { return IsValid(task, plan); })) {
     return absl::InvalidArgumentError("the coordinator's orders are for another plan");
@@ -40,7 +40,7 @@ absl::Status Agenda::Follow(const internal::Orders& orders, const ExchangePlan& 
       entry.reach = known->reach;
       entry.unfinished = std::move(known->unfinished);
     } else {
-      entry.next = {.task = task.id(), .supply = task.blocks().supply()};
+      entry.next = {.task = task.id(), .source_id = task.blocks().source_id()};
       if (task.has_only_for()) entry.next.only_for = task.only_for();
     }
     const auto& runs = task.blocks().runs();
@@ -51,27 +51,28 @@ absl::Status Agenda::Follow(const internal::Orders& orders, const ExchangePlan& 
   return absl::OkStatus();
 }
 
-bool Agenda::HasNext() const {
+bool ReadSchedule::HasNext() const {
   return std::ranges::any_of(entries_, [](const Entry& entry) { return !entry.runs.empty(); });
 }
 
-Errand Agenda::Start() {
+ReadTask ReadSchedule::Start() {
   Entry& entry = *std::ranges::find_if(entries_, [](const Entry& e) { return !e.runs.empty(); });
-  const Errand errand = entry.next;
-  entry.unfinished.insert(errand.block);
+  const ReadTask read_task = entry.next;
+  entry.unfinished.insert(read_task.block);
   entry.reach = ++entry.next.block;
   entry.Settle();
-  return errand;
+  return read_task;
 }
 
-bool Agenda::Finish(const Errand& errand) {
-  const auto entry = std::ranges::find(entries_, errand.task, [](auto& e) { return e.next.task; });
+bool ReadSchedule::Finish(const ReadTask& read_task) {
+  const auto entry =
+      std::ranges::find(entries_, read_task.task, [](auto& e) { return e.next.task; });
   if (entry == entries_.end()) return false;
-  entry->unfinished.erase(errand.block);
+  entry->unfinished.erase(read_task.block);
   return entry->done() == entry->end;
 }
 
-void Agenda::Report(internal::ExchangeState& state) const {
+void ReadSchedule::Report(internal::ExchangeState& state) const {
   state.set_orders_version(version_);
   for (const Entry& entry : entries_) {
     internal::ExchangeState::TaskState& task = *state.add_tasks();

@@ -11,24 +11,24 @@
 namespace weightlift {
 
 // One block of a task.
-struct Errand {
+struct ReadTask {
   uint64_t task = 0;
-  uint32_t supply = 0;
+  uint32_t source_id = 0;
   uint64_t block = 0;
   std::optional<uint32_t> only_for;
 };
 
 // A sender's tasks, and how far each has come. Not thread-safe.
-class Agenda {
+class ReadSchedule {
  public:
   // INVALID_ARGUMENT, with no change, for blocks, supplies or hosts that the plan does not have.
   absl::Status Follow(const internal::Orders& orders, const ExchangePlan& plan);
 
   bool HasNext() const;
   // If it has one.
-  Errand Start();
+  ReadTask Start();
   // Returns whether that was the last of its task.
-  bool Finish(const Errand& errand);
+  bool Finish(const ReadTask& read_task);
 
   // Its version and tasks.
   void Report(internal::ExchangeState& state) const;
@@ -36,7 +36,7 @@ class Agenda {
  private:
   struct Entry {
     // Its block is the next to start.
-    Errand next;
+    ReadTask next;
     // The runs that are not wholly started, the last first.
     std::vector<Range> runs;
     uint64_t end = 0;

@@ -25,7 +25,7 @@ constexpr std::chrono::milliseconds kQuickRead(150);
 // How long the end of an exchange waits for the reads in flight.
 constexpr std::chrono::milliseconds kGrace(250);
 
-constexpr Activity kAwaitErrandActivity{"wait for work", Cost::kNothing};
+constexpr Activity kAwaitReadTaskActivity{"wait for work", Cost::kNothing};
 // The blocks that hold the slots count where they are.
 constexpr Activity kAwaitSlotActivity{"wait for staging", Cost::kNothing};
 
@@ -38,8 +38,8 @@ class Readers::Shared : public std::enable_shared_from_this<Shared> {
       : options_(std::move(options)),
         block_bytes_(options_.plan.staging().block_bytes),
         in_read_(std::min(kMaxReaders, options_.plan.staging().read_slots)) {
-    for (uint32_t supply = 0; supply < options_.plan.supplies().size(); ++supply) {
-      wants_.emplace_back(options_.plan, supply, options_.plan.AllDevices());
+    for (uint32_t source_id = 0; source_id < options_.plan.source_map().size(); ++source_id) {
+      wants_.emplace_back(options_.plan, source_id, options_.plan.AllDevices());
     }
   }
 
@@ -48,7 +48,7 @@ class Readers::Shared : public std::enable_shared_from_this<Shared> {
   void Run(size_t thread) {
     absl::Status status;
     try {
-      Track track(options_.recorder, Crew::kReading, absl::StrCat("reader ", thread));
+      Track track(options_.recorder, ThreadRole::kReading, absl::StrCat("reader ", thread));
       const std::unique_ptr<BlockReader> reader = options_.source->NewReader();
       while (status.ok()) status = Serve(thread, track, *reader);
     } catch (const std::bad_alloc&) {
@@ -60,7 +60,7 @@ class Readers::Shared : public std::enable_shared_from_this<Shared> {
 
   void Follow(const internal::Orders& orders) {
     std::unique_lock lock(mutex_);
-    const absl::Status status = agenda_.Follow(orders, options_.plan);
+    const absl::Status status = read_schedule_.Follow(orders, options_.plan);
     changed_.notify_all();
     lock.unlock();
     if (!status.ok()) options_.fail(status);
@@ -74,7 +74,7 @@ class Readers::Shared : public std::enable_shared_from_this<Shared> {
 
   void Report(internal::ExchangeState& state) const {
     const std::scoped_lock lock(mutex_);
-    agenda_.Report(state);
+    read_schedule_.Report(state);
     state.set_reads(std::ranges::count(in_read_, true));
   }
 
@@ -95,49 +95,50 @@ class Readers::Shared : public std::enable_shared_from_this<Shared> {
   absl::Status Serve(size_t thread, Track& track, BlockReader& reader) {
     const std::stop_token stop = stop_.get_token();
     std::unique_lock lock(mutex_);
-    const auto may_start = [&] { return begun_ && busy_ < depth_ && agenda_.HasNext(); };
+    const auto may_start = [&] { return begun_ && busy_ < depth_ && read_schedule_.HasNext(); };
     if (!may_start()) {
-      const Stint stint(track, kAwaitErrandActivity);
+      const ScopedSpan scoped_span(track, kAwaitReadTaskActivity);
       changed_.wait(lock, stop, may_start);
     }
     ++busy_;
     lock.unlock();
     ReadBlock block{.slot = options_.slots->Take(track, kAwaitSlotActivity, stop)};
     if (block.slot == nullptr) return Stopped();
-    const std::vector<Portion> portions = StartErrand(block.errand);
-    block.portions = portions;
-    if (!portions.empty()) {
-      WL_ASSIGN_OR_RETURN(const uint64_t bytes, reader.Aim(options_.plan, block.errand, portions));
+    const std::vector<BlockCopy> block_copies = StartReadTask(block.read_task);
+    block.block_copies = block_copies;
+    if (!block_copies.empty()) {
+      WL_ASSIGN_OR_RETURN(const uint64_t bytes,
+                          reader.Aim(options_.plan, block.read_task, block_copies));
       WL_RETURN_IF_ERROR(track.Do(options_.source->activity(), bytes,
                                   [&] { return Read(thread, reader, block.slot.get()); }));
       // Only now, so that a block whose read has failed is never reported as done.
-      block.receipt = {this, [self = shared_from_this(), errand = block.errand](void*) {
-                         self->Finish(errand);
+      block.receipt = {this, [self = shared_from_this(), read_task = block.read_task](void*) {
+                         self->Finish(read_task);
                        }};
     }
     lock.lock();
     --busy_;
     changed_.notify_all();
     lock.unlock();
-    if (!portions.empty()) options_.pass_on(block, track, stop);
+    if (!block_copies.empty()) options_.pass_on(block, track, stop);
     return absl::OkStatus();
   }
 
   // The next that anyone wants bytes of. No portions if there is none.
-  std::vector<Portion> StartErrand(Errand& errand) {
+  std::vector<BlockCopy> StartReadTask(ReadTask& read_task) {
     while (!stop_.stop_requested()) {
       {
         const std::scoped_lock lock(mutex_);
-        if (!agenda_.HasNext()) break;
-        errand = agenda_.Start();
+        if (!read_schedule_.HasNext()) break;
+        read_task = read_schedule_.Start();
       }
-      std::vector<Portion> portions = wants_[errand.supply].In(errand.block);
-      std::erase_if(portions, [&](const Portion& portion) {
-        return errand.only_for.has_value() &&
-               !std::ranges::binary_search(portion.want->hosts, *errand.only_for);
+      std::vector<BlockCopy> block_copies = wants_[read_task.source_id].In(read_task.block);
+      std::erase_if(block_copies, [&](const BlockCopy& block_copy) {
+        return read_task.only_for.has_value() &&
+               !std::ranges::binary_search(block_copy.want->hosts, *read_task.only_for);
       });
-      if (!portions.empty()) return portions;
-      Finish(errand);
+      if (!block_copies.empty()) return block_copies;
+      Finish(read_task);
     }
     return {};
   }
@@ -157,9 +158,9 @@ class Readers::Shared : public std::enable_shared_from_this<Shared> {
     return stop_.stop_requested() ? Stopped() : status;
   }
 
-  void Finish(const Errand& errand) {
+  void Finish(const ReadTask& read_task) {
     const std::scoped_lock lock(mutex_);
-    if (agenda_.Finish(errand) && !stop_.stop_requested()) options_.changed();
+    if (read_schedule_.Finish(read_task) && !stop_.stop_requested()) options_.changed();
   }
 
   const Options options_;
@@ -169,7 +170,7 @@ class Readers::Shared : public std::enable_shared_from_this<Shared> {
 
   mutable std::mutex mutex_;
   std::condition_variable_any changed_;
-  Agenda agenda_;
+  ReadSchedule read_schedule_;
   bool begun_ = false;
   // An object store is quick only with many.
   const uint32_t fewest_reads_ = options_.plan.plan().remote() ? kMaxReaders : kFewestReads;

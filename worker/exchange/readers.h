@@ -17,8 +17,8 @@ namespace weightlift {
 
 // A block that has been read.
 struct ReadBlock {
-  Errand errand;
-  std::span<const Portion> portions;
+  ReadTask read_task;
+  std::span<const BlockCopy> block_copies;
   SlotPool::Slot slot;
   // The errand is finished when its last copy is gone.
   std::shared_ptr<void> receipt;

@@ -15,18 +15,19 @@ namespace {
 // A block comes from doing backwards the puts that once took it to the devices.
 class ResidentReader final : public BlockReader {
  public:
-  explicit ResidentReader(const Lender& lender)
-      : lender_(lender), weights_(*lender.weights), rebuilder_(weights_.devices()) {}
+  explicit ResidentReader(const SourcePeer& source_peer)
+      : source_peer_(source_peer), weights_(*source_peer.weights), rebuilder_(weights_.devices()) {}
 
-  absl::StatusOr<uint64_t> Aim(const ExchangePlan& plan, const Errand& errand,
-                               std::span<const Portion> /*portions*/) override {
-    if (!std::ranges::binary_search(plan.supplies().HoldersOf(errand.supply), lender_.host)) {
+  absl::StatusOr<uint64_t> Aim(const ExchangePlan& plan, const ReadTask& read_task,
+                               std::span<const BlockCopy> /*portions*/) override {
+    if (!std::ranges::binary_search(plan.source_map().HoldersOf(read_task.source_id),
+                                    source_peer_.host)) {
       return absl::InvalidArgumentError("it was asked for weights that it does not hold");
     }
     puts_.clear();
-    Range block = plan.RangeOf(errand.block);
+    Range block = plan.RangeOf(read_task.block);
     if (plan.plan().straddles()) block.end += FloatBytes(Float::kF32);
-    for (const Plan::Source& wanted : plan.SourcesIn(errand.block)) {
+    for (const Plan::Source& wanted : plan.SourcesIn(read_task.block)) {
       const auto place = [](const Plan::Source& at) { return std::pair(at.file, at.offset); };
       for (const Plan::Source& held :
            std::ranges::equal_range(weights_.plan().plan().sources(), place(wanted), {}, place)) {
@@ -40,7 +41,7 @@ class ResidentReader final : public BlockReader {
   }
 
   absl::Status Read(std::span<std::byte> slot, const std::stop_token& /*stop*/) override {
-    return lender_.borrow([&](std::span<const Address> regions) {
+    return source_peer_.borrow([&](std::span<const Address> regions) {
       absl::Status status = StartCopies(slot, regions);
       status.Update(rebuilder_.Finish());  // The regions may be freed once this returns.
       return status;
@@ -71,7 +72,7 @@ class ResidentReader final : public BlockReader {
     return absl::OkStatus();
   }
 
-  const Lender& lender_;
+  const SourcePeer& source_peer_;
   const Weights& weights_;
   std::vector<Put> puts_;  // From the start of the block.
   Rebuilder rebuilder_;
@@ -79,27 +80,27 @@ class ResidentReader final : public BlockReader {
 
 class ResidentSource final : public BlockSource {
  public:
-  explicit ResidentSource(Lender lender) : lender_(std::move(lender)) {}
+  explicit ResidentSource(SourcePeer source_peer) : source_peer_(std::move(source_peer)) {}
 
   bool may_hang() const override { return false; }
   const Activity& activity() const override {
     static constexpr Activity kFromHost{"read resident", Cost::kCpu};
     static constexpr Activity kFromDevice{"read resident", Cost::kDeviceCopy};
-    return lender_.weights->plan().kind() == DeviceKind::kCpu ? kFromHost : kFromDevice;
+    return source_peer_.weights->plan().kind() == DeviceKind::kCpu ? kFromHost : kFromDevice;
   }
   std::unique_ptr<BlockReader> NewReader() override {
-    return std::make_unique<ResidentReader>(lender_);
+    return std::make_unique<ResidentReader>(source_peer_);
   }
   void Count(v1::HostReport& /*counts*/) const override {}
 
  private:
-  const Lender lender_;
+  const SourcePeer source_peer_;
 };
 
 }  // namespace
 
-std::shared_ptr<BlockSource> NewResidentSource(Lender lender) {
-  return std::make_shared<ResidentSource>(std::move(lender));
+std::shared_ptr<BlockSource> NewResidentSource(SourcePeer source_peer) {
+  return std::make_shared<ResidentSource>(std::move(source_peer));
 }
 
 }  // namespace weightlift

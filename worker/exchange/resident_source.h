@@ -14,7 +14,7 @@ namespace weightlift {
 // Copies from resident weights, given the address of each device's region.
 using WeightsUse = absl::FunctionRef<absl::Status(std::span<const Address> regions)>;
 
-struct Lender {
+struct SourcePeer {
   // In the resident load.
   uint32_t host = 0;
   // For the plan, the placement and the devices.
@@ -24,6 +24,6 @@ struct Lender {
 };
 
 // Blocks from weights that this worker holds, for the supplies that it is a holder of.
-std::shared_ptr<BlockSource> NewResidentSource(Lender lender);
+std::shared_ptr<BlockSource> NewResidentSource(SourcePeer source_peer);
 
 }  // namespace weightlift

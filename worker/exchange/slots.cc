@@ -14,7 +14,7 @@ SlotPool::SlotPool(std::span<std::byte> memory, uint64_t slot_bytes, std::shared
 SlotPool::Slot SlotPool::Take(Track& track, const Activity& wait, const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
   if (free_.empty()) {
-    const Stint stint(track, wait);
+    const ScopedSpan scoped_span(track, wait);
     freed_.wait(lock, stop, [&] { return !free_.empty(); });
   }
   if (stop.stop_requested()) return nullptr;

@@ -36,12 +36,12 @@ class StorageSource final : public BlockSource {
    public:
     explicit Reader(StorageSource& source) : source_(source) {}
 
-    absl::StatusOr<uint64_t> Aim(const ExchangePlan& plan, const Errand& errand,
-                                 std::span<const Portion> portions) override {
-      WL_ASSIGN_OR_RETURN(file_, source_.open_(plan.FileOf(errand.block)));
+    absl::StatusOr<uint64_t> Aim(const ExchangePlan& plan, const ReadTask& read_task,
+                                 std::span<const BlockCopy> block_copies) override {
+      WL_ASSIGN_OR_RETURN(file_, source_.open_(plan.FileOf(read_task.block)));
       if (queue_ == nullptr) queue_ = source_.storage_.NewQueue(kDepth, source_.fallbacks_);
-      start_ = plan.RangeOf(errand.block).begin;
-      ranges_ = RangesToRead(portions, plan.plan().max_gap());
+      start_ = plan.RangeOf(read_task.block).begin;
+      ranges_ = RangesToRead(block_copies, plan.plan().max_gap());
       uint64_t bytes = 0;
       for (const Range& range : ranges_) bytes += range.size();
       return bytes;

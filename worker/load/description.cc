@@ -13,13 +13,14 @@ void Assign(const Dims& dims, google::protobuf::RepeatedField<uint64_t>* field) 
   field->Assign(dims.begin(), dims.end());
 }
 
-void DescribeCut(const Cut& cut, uint32_t global_device, v1::AttachResponse::Form& form) {
-  const Shard shard = cut.ShardOn(global_device);
-  form.set_dtype(DTypeName(cut.dtype));
-  form.set_bytes(cut.BytesOf(shard));
+void DescribeShardSpec(const ShardSpec& spec, uint32_t global_device,
+                       v1::AttachResponse::Form& form) {
+  const Shard shard = spec.ShardOn(global_device);
+  form.set_dtype(DTypeName(spec.dtype));
+  form.set_bytes(spec.BytesOf(shard));
   Assign(shard.shape, form.mutable_shape());
-  Assign(cut.shape, form.mutable_global_shape());
-  Assign(cut.OriginOn(global_device), form.mutable_global_offsets());
+  Assign(spec.shape, form.mutable_global_shape());
+  Assign(spec.OriginOn(global_device), form.mutable_global_offsets());
   for (const Fill& fill : shard.fills) {
     v1::AttachResponse::Box& box = *form.add_boxes();
     Assign(fill.from, box.mutable_global_offsets());
@@ -37,14 +38,14 @@ std::string DescribeDevice(const HostPlan& host, const Placement& placement, uin
   response.set_local_device(device);
   response.set_global_device(host.first_device() + device);
   response.set_mesh(sharding.mesh);
-  std::vector<std::optional<uint32_t>> forms(sharding.cuts.size());
-  for (size_t cut = 0; cut < forms.size(); ++cut) {
-    if (!sharding.cuts[cut].IsOn(response.global_device())) continue;
-    forms[cut] = response.forms_size();
-    DescribeCut(sharding.cuts[cut], response.global_device(), *response.add_forms());
+  std::vector<std::optional<uint32_t>> forms(sharding.shard_specs.size());
+  for (size_t spec = 0; spec < forms.size(); ++spec) {
+    if (!sharding.shard_specs[spec].IsOn(response.global_device())) continue;
+    forms[spec] = response.forms_size();
+    DescribeShardSpec(sharding.shard_specs[spec], response.global_device(), *response.add_forms());
   }
   for (uint32_t target = 0; target < sharding.targets.size(); ++target) {
-    const std::optional<uint32_t> form = forms[sharding.targets[target].cut];
+    const std::optional<uint32_t> form = forms[sharding.targets[target].spec];
     if (!form.has_value()) continue;
     v1::AttachResponse::Shard& shard = *response.add_shards();
     shard.set_name(host.plan().TensorOf(target).name);

@@ -28,8 +28,8 @@ uint64_t PeakMemoryBytes() {
 
 }  // namespace
 
-Holding::Holding(const Host& host, uint64_t load, uint32_t index, std::unique_ptr<const Plan> plan,
-                 HostPlan host_plan, Progress& progress)
+HostShards::HostShards(const Host& host, uint64_t load, uint32_t index,
+                       std::unique_ptr<const Plan> plan, HostPlan host_plan, Progress& progress)
     : host_(host),
       load_(load),
       index_(index),
@@ -38,7 +38,7 @@ Holding::Holding(const Host& host, uint64_t load, uint32_t index, std::unique_pt
       progress_(progress),
       descriptions_(host.devices.size()) {}
 
-absl::StatusOr<std::unique_ptr<Holding>> Holding::Prepare(
+absl::StatusOr<std::unique_ptr<HostShards>> HostShards::Prepare(
     const Host& host, const internal::LoadRecord& record,
     const std::shared_ptr<const Manifest>& manifest, Progress& progress) {
   const auto index = static_cast<int>(std::ranges::find(record.workers(), host.worker_id) -
@@ -52,21 +52,21 @@ absl::StatusOr<std::unique_ptr<Holding>> Holding::Prepare(
   WL_ASSIGN_OR_RETURN(Plan made, PlanOfRecord(manifest, record));
   auto plan = std::make_unique<const Plan>(std::move(made));
   WL_ASSIGN_OR_RETURN(HostPlan host_plan, HostPlan::Create(*plan, index));
-  std::unique_ptr<Holding> holding(
-      new Holding(host, record.id(), index, std::move(plan), std::move(host_plan), progress));
-  holding->files_ =
+  std::unique_ptr<HostShards> host_shards(
+      new HostShards(host, record.id(), index, std::move(plan), std::move(host_plan), progress));
+  host_shards->files_ =
       std::make_shared<HostFiles>(*host.storage, host.CheckpointOf(record), manifest, progress);
   const bool may_lack = record.hosts_size() > 1 && record.request().spec().strategy() != "local";
-  WL_RETURN_IF_ERROR(holding->files_->Open(holding->host_plan_.files(), may_lack));
-  return holding;
+  WL_RETURN_IF_ERROR(host_shards->files_->Open(host_shards->host_plan_.files(), may_lack));
+  return host_shards;
 }
 
-absl::StatusOr<std::unique_ptr<Exchange>> Holding::JoinExchange(
+absl::StatusOr<std::unique_ptr<Exchange>> HostShards::JoinExchange(
     const internal::Command::Stage& stage, std::function<void()> changed) {
   if (host_.transport == nullptr) {
     return absl::FailedPreconditionError("this worker cannot reach others; use --strategy local");
   }
-  WL_ASSIGN_OR_RETURN(const auto resident, ResidentOf(files_->manifest(), stage.lending()));
+  WL_ASSIGN_OR_RETURN(const auto resident, ResidentOf(files_->manifest(), stage.resident_source()));
   ExchangePlan plan(*plan_, resident);
   exchange_staging_bytes_ = plan.staging().bytes();
   return Exchange::Open(
@@ -81,7 +81,7 @@ absl::StatusOr<std::unique_ptr<Exchange>> Holding::JoinExchange(
        .devices = host_.devices});
 }
 
-absl::StatusOr<Footprint> Holding::Allocate(const std::stop_token& stop) {
+absl::StatusOr<Footprint> HostShards::Allocate(const std::stop_token& stop) {
   started_ = std::chrono::steady_clock::now();
   Footprint footprint{.staging_bytes =
                           exchange_staging_bytes_.value_or(host_plan_.staging().bytes())};
@@ -108,8 +108,8 @@ absl::StatusOr<Footprint> Holding::Allocate(const std::stop_token& stop) {
   return footprint;
 }
 
-absl::StatusOr<v1::HostReport> Holding::Read(bool through_cache, const std::stop_token& stop,
-                                             std::function<void(const absl::Status&)> on_error) {
+absl::StatusOr<v1::HostReport> HostShards::Read(bool through_cache, const std::stop_token& stop,
+                                                std::function<void(const absl::Status&)> on_error) {
   for (const uint32_t file : host_plan_.files()) WL_RETURN_IF_ERROR(files_->Get(file).status());
   WL_ASSIGN_OR_RETURN(const ReadCounts counts,
                       RunPipeline({*host_.storage, files_->all(), *weights_, progress_, fallbacks_,
@@ -126,12 +126,13 @@ absl::StatusOr<v1::HostReport> Holding::Read(bool through_cache, const std::stop
   return report;
 }
 
-absl::StatusOr<v1::HostReport> Holding::Receive(Exchange& exchange, const std::stop_token& stop) {
+absl::StatusOr<v1::HostReport> HostShards::Receive(Exchange& exchange,
+                                                   const std::stop_token& stop) {
   WL_RETURN_IF_ERROR(exchange.Fill(*weights_, stop));
   return Conclude();
 }
 
-v1::HostReport Holding::Conclude() {
+v1::HostReport HostShards::Conclude() {
   origins_ = std::exchange(files_, nullptr)->Origins();
   v1::HostReport report;
   report.set_seconds(
@@ -141,7 +142,7 @@ v1::HostReport Holding::Conclude() {
   return report;
 }
 
-const std::string& Holding::Describe(uint32_t device) const {
+const std::string& HostShards::Describe(uint32_t device) const {
   Description& description = descriptions_[device];
   std::call_once(description.once, [&] {
     description.bytes = DescribeDevice(host_plan_, weights_->placement(), device);

@@ -45,7 +45,7 @@ struct Host {
   const std::string& CheckpointOf(const internal::LoadRecord& record) const {
     const std::string& named = record.request().spec().checkpoint();
     if (!own_checkpoint.empty() && own_checkpoint != named) return own_checkpoint;
-    return record.pinned_checkpoint().empty() ? named : record.pinned_checkpoint();
+    return record.resolved_checkpoint().empty() ? named : record.resolved_checkpoint();
   }
 };
 
@@ -62,10 +62,10 @@ struct Footprint {
 };
 
 // One host's plan, files and weights for one load. Its steps come in the order given here.
-class Holding {
+class HostShards {
  public:
   // Works out the host's part, and opens and checks its files. Takes no device memory.
-  static absl::StatusOr<std::unique_ptr<Holding>> Prepare(
+  static absl::StatusOr<std::unique_ptr<HostShards>> Prepare(
       const Host& host, const internal::LoadRecord& record,
       const std::shared_ptr<const Manifest>& manifest, Progress& progress);
 
@@ -107,8 +107,8 @@ class Holding {
     std::string bytes;
   };
 
-  Holding(const Host& host, uint64_t load, uint32_t index, std::unique_ptr<const Plan> plan,
-          HostPlan host_plan, Progress& progress);
+  HostShards(const Host& host, uint64_t load, uint32_t index, std::unique_ptr<const Plan> plan,
+             HostPlan host_plan, Progress& progress);
 
   v1::HostReport Conclude();
 

@@ -16,12 +16,13 @@ namespace weightlift {
 using internal::Command;
 using internal::WorkerMessage;
 
-Part::Part(Context context, uint64_t load, internal::LoadRecord record, absl::Status refusal)
+LoadTask::LoadTask(Context context, uint64_t load, internal::LoadRecord record,
+                   absl::Status refusal)
     : host_(context.host),
       catalog_(context.catalog),
       load_(load),
       changed_(std::move(context.changed)),
-      residence_(std::make_shared<Residence>(host_, record, context.patience, changed_)),
+      resident_model_(std::make_shared<ResidentModel>(host_, record, context.timeouts, changed_)),
       record_(std::move(record)) {
   if (record_.request().spec().trace()) {
     progress_.recorder->KeepSpans(MaxSpansFor(record_.workers_size()));
@@ -29,32 +30,32 @@ Part::Part(Context context, uint64_t load, internal::LoadRecord record, absl::St
   if (refusal.ok()) {
     try {
       thread_ = std::jthread([this](const std::stop_token& stop) { Run(stop); });
-      catalog_.Add(load_, residence_);
+      catalog_.Add(load_, resident_model_);
       return;
     } catch (const std::system_error& error) {
       refusal = NoThread(error);
     }
   }
   error_ = std::move(refusal);
-  phase_ = internal::Part::FAILED;
+  phase_ = internal::LoadTaskState::FAILED;
 }
 
-Part::~Part() {
+LoadTask::~LoadTask() {
   Abandon();
   catalog_.Remove(load_);
 }
 
-void Part::Abandon() {
-  residence_->Abandon();
+void LoadTask::Abandon() {
+  resident_model_->Abandon();
   thread_.request_stop();
 }
 
-internal::LoadRecord Part::record() const {
+internal::LoadRecord LoadTask::record() const {
   const std::scoped_lock lock(mutex_);
   return record_;
 }
 
-void Part::Handle(std::shared_ptr<const Command> command) {
+void LoadTask::Handle(std::shared_ptr<const Command> command) {
   {
     const std::scoped_lock lock(mutex_);
     switch (command->action_case()) {
@@ -64,7 +65,7 @@ void Part::Handle(std::shared_ptr<const Command> command) {
         break;
       case Command::kPrepare:
         wanted_.insert(WorkerMessage::kPrepared);
-        if (phase_ > internal::Part::SCANNED) break;
+        if (phase_ > internal::LoadTaskState::SCANNED) break;
         record_ = command->prepare().record();
         record_.set_id(load_);
         prepare_ = std::move(command);
@@ -74,7 +75,7 @@ void Part::Handle(std::shared_ptr<const Command> command) {
         break;
       case Command::kStage:
         wanted_.insert(WorkerMessage::kStaged);
-        if (phase_ <= internal::Part::PREPARED) stage_ = std::move(command);
+        if (phase_ <= internal::LoadTaskState::PREPARED) stage_ = std::move(command);
         break;
       case Command::kPeers:
         if (exchange_ != nullptr) exchange_->Follow(command->peers());
@@ -83,37 +84,37 @@ void Part::Handle(std::shared_ptr<const Command> command) {
         if (exchange_ != nullptr) exchange_->Follow(command->orders());
         break;
       case Command::kCommit:
-        if (phase_ != internal::Part::STAGED) break;
-        phase_ = internal::Part::COMMITTED;
+        if (phase_ != internal::LoadTaskState::STAGED) break;
+        phase_ = internal::LoadTaskState::COMMITTED;
         if (const auto& workers = command->commit().workers(); !workers.empty()) {
           *record_.mutable_workers() = workers;
         }
         record_.set_overflowed(command->commit().overflowed());
-        residence_->Commit(record_);
+        resident_model_->Commit(record_);
         break;
       case Command::kDrop:
-        phase_ = internal::Part::DROPPING;
+        phase_ = internal::LoadTaskState::DROPPING;
         gone_ = gone_ || !thread_.joinable();
-        residence_->Drop();
+        resident_model_->Drop();
         break;
       default:
         break;
     }
-    if (phase_ < internal::Part::DROPPING) return commanded_.notify_all();
+    if (phase_ < internal::LoadTaskState::DROPPING) return commanded_.notify_all();
   }
   thread_.request_stop();
 }
 
-std::optional<internal::Part> Part::State() const {
+std::optional<internal::LoadTaskState> LoadTask::State() const {
   const std::scoped_lock lock(mutex_);
   if (gone_) return std::nullopt;
-  const Residence::Usage usage =
-      residence_->usage().value_or(Residence::Usage{.device_bytes = footprint_.device_bytes});
-  internal::Part state;
+  const ResidentModel::Usage usage = resident_model_->usage().value_or(
+      ResidentModel::Usage{.device_bytes = footprint_.device_bytes});
+  internal::LoadTaskState state;
   state.set_load(load_);
-  state.set_phase(usage.retired ? internal::Part::RETIRED : phase_);
+  state.set_phase(usage.retired ? internal::LoadTaskState::RETIRED : phase_);
   absl::Status error = error_;
-  if (exchange_ != nullptr && phase_ < internal::Part::COMMITTED) {
+  if (exchange_ != nullptr && phase_ < internal::LoadTaskState::COMMITTED) {
     error.Update(exchange_->error());
     *state.mutable_exchange() = exchange_->State();
   }
@@ -127,11 +128,11 @@ std::optional<internal::Part> Part::State() const {
   return state;
 }
 
-Footprint Part::Promised() const {
+Footprint LoadTask::Promised() const {
   const std::scoped_lock lock(mutex_);
-  if (std::optional<Residence::Usage> usage = residence_->usage())
+  if (std::optional<ResidentModel::Usage> usage = resident_model_->usage())
     return std::move(usage->promised);
-  if (phase_ != internal::Part::READING || footprint_.total_bytes == 0) return {};
+  if (phase_ != internal::LoadTaskState::READING || footprint_.total_bytes == 0) return {};
   const double done =
       static_cast<double>(progress_.bytes) / static_cast<double>(footprint_.total_bytes);
   const auto untouched = [&](uint64_t bytes) {
@@ -145,7 +146,7 @@ Footprint Part::Promised() const {
   return promised;
 }
 
-std::vector<internal::WorkerMessage> Part::TakeAnswers() {
+std::vector<internal::WorkerMessage> LoadTask::TakeAnswers() {
   const std::scoped_lock lock(mutex_);
   std::vector<WorkerMessage> due;
   for (const auto& [kind, answer] : answers_) {
@@ -154,7 +155,7 @@ std::vector<internal::WorkerMessage> Part::TakeAnswers() {
   return due;
 }
 
-v1::Timeline Part::Trace() const {
+v1::Timeline LoadTask::Trace() const {
   const std::scoped_lock lock(mutex_);
   if (exchange_ != nullptr) exchange_->EndSpans();
   v1::Timeline timeline;

@@ -22,22 +22,22 @@ namespace weightlift {
 class Catalog;
 
 // A worker's share of one load. A thread of its own takes it through the phases of
-// internal::Part as the coordinator's commands allow. Thread-safe.
-class Part {
+// internal::LoadTaskState as the coordinator's commands allow. Thread-safe.
+class LoadTask {
  public:
   struct Context {
     const Host& host;
     // The part is listed here for as long as it exists.
     Catalog& catalog;
-    Patience patience;
+    AttachTimeouts timeouts;
     // Called from any thread when there is something new to report.
     std::function<void()> changed;
   };
 
   // Unless `refusal` is OK, the part has failed with it from the start.
-  Part(Context context, uint64_t load, internal::LoadRecord record, absl::Status refusal);
+  LoadTask(Context context, uint64_t load, internal::LoadRecord record, absl::Status refusal);
   // Frees everything, whoever is attached, and so waits for the reads in flight.
-  ~Part();
+  ~LoadTask();
 
   // Starts what destruction waits for.
   void Abandon();
@@ -49,7 +49,7 @@ class Part {
   void Handle(std::shared_ptr<const internal::Command> command);
 
   // Nothing once it has been dropped and has freed everything.
-  std::optional<internal::Part> State() const;
+  std::optional<internal::LoadTaskState> State() const;
 
   // What it has done so far.
   v1::Timeline Trace() const;
@@ -61,7 +61,7 @@ class Part {
   std::vector<internal::WorkerMessage> TakeAnswers();
 
  private:
-  using Phase = internal::Part::Phase;
+  using Phase = internal::LoadTaskState::Phase;
 
   // On the part's thread, in part_steps.cc.
   void Run(const std::stop_token& stop);
@@ -78,13 +78,13 @@ class Part {
   Catalog& catalog_;
   const uint64_t load_;
   const std::function<void()> changed_;
-  const std::shared_ptr<Residence> residence_;
+  const std::shared_ptr<ResidentModel> resident_model_;
   Progress progress_;
 
   // Only for the part's thread.
-  std::optional<OfferedManifest> scanned_;  // From its own scan until it prepares.
-  std::unique_ptr<Holding> holding_;        // Until the residence adopts it.
-  std::vector<Claim> bars_;                 // On the parts that this one replaces.
+  std::optional<OfferedManifest> scanned_;   // From its own scan until it prepares.
+  std::unique_ptr<HostShards> host_shards_;  // Until the residence adopts it.
+  std::vector<Hold> exclusive_locks_;        // On the parts that this one replaces.
 
   mutable std::mutex mutex_;
   std::condition_variable_any commanded_;
@@ -94,7 +94,7 @@ class Part {
   std::shared_ptr<const internal::Command> stage_;
   internal::LoadRecord record_;
   std::unique_ptr<Exchange> exchange_;  // Only the part's thread changes it.
-  Phase phase_ = internal::Part::SCANNING;
+  Phase phase_ = internal::LoadTaskState::SCANNING;
   absl::Status error_;
   Footprint footprint_;
   bool gone_ = false;

@@ -56,7 +56,7 @@ absl::Status CheckStillScanned(const Host& host, const internal::LoadRecord& rec
 
 }  // namespace
 
-void Part::Run(const std::stop_token& stop) {
+void LoadTask::Run(const std::stop_token& stop) {
   absl::Status status;
   try {
     status = Load(stop);
@@ -66,19 +66,19 @@ void Part::Run(const std::stop_token& stop) {
   SetExchange(nullptr);  // Before the weights go, which it may be writing to.
   if (!status.ok()) {
     scanned_.reset();
-    holding_.reset();
-    bars_.clear();
-    residence_->Drop();
+    host_shards_.reset();
+    exclusive_locks_.clear();
+    resident_model_->Drop();
     {
       const std::scoped_lock lock(mutex_);
       if (!stop.stop_requested()) error_ = std::move(status);
       footprint_ = {};
     }
-    Enter(internal::Part::FAILED);
+    Enter(internal::LoadTaskState::FAILED);
   }
   Await(stop, [] { return false; }).IgnoreError();
-  bars_.clear();
-  residence_->Release();
+  exclusive_locks_.clear();
+  resident_model_->Release();
   // Each part has a new thread, and so its plan would linger in yet another of malloc's arenas.
   malloc_trim(0);
   {
@@ -88,7 +88,7 @@ void Part::Run(const std::stop_token& stop) {
   changed_();
 }
 
-absl::Status Part::Load(const std::stop_token& stop) {
+absl::Status LoadTask::Load(const std::stop_token& stop) {
   std::shared_ptr<const Command> command;
   WL_RETURN_IF_ERROR(
       Await(stop, [&] { return (command = prepare_ ? prepare_ : scan_) != nullptr; }));
@@ -96,7 +96,7 @@ absl::Status Part::Load(const std::stop_token& stop) {
     WL_RETURN_IF_ERROR(Scan(command->scan().record()));
     WL_RETURN_IF_ERROR(Await(stop, [&] { return (command = prepare_) != nullptr; }));
   }
-  Enter(internal::Part::PREPARING);
+  Enter(internal::LoadTaskState::PREPARING);
   WL_RETURN_IF_ERROR(Prepare(command->prepare(), stop));
   while (true) {
     WL_RETURN_IF_ERROR(Await(stop, [&] {
@@ -107,7 +107,7 @@ absl::Status Part::Load(const std::stop_token& stop) {
   }
 }
 
-absl::Status Part::Scan(const internal::LoadRecord& record) {
+absl::Status LoadTask::Scan(const internal::LoadRecord& record) {
   const auto step = TraceStep(progress_, "scan");
   const v1::LoadSpec& spec = record.request().spec();
   const auto outcome = ScanOn(host_, record, progress_);
@@ -126,7 +126,7 @@ absl::Status Part::Scan(const internal::LoadRecord& record) {
         NamesKeptInF32(*host_.storage, found->checkpoint, found->manifest, spec.dtype()));
     scanned.mutable_keep_f32()->Assign(keep_f32.begin(), keep_f32.end());
     if (host_.CheckpointOf(record) == spec.checkpoint() && found->checkpoint != spec.checkpoint()) {
-      scanned.set_pinned_checkpoint(found->checkpoint);
+      scanned.set_resolved_checkpoint(found->checkpoint);
     }
     scanned_.emplace(std::shared_ptr<const Manifest>(*outcome, &found->manifest));
     scanned.set_manifest(scanned_->encoded());
@@ -136,22 +136,22 @@ absl::Status Part::Scan(const internal::LoadRecord& record) {
     scanned.mutable_view()->set_cached(found->cached);
     scanned.mutable_view()->set_machine(MachineId());
   }
-  Enter(internal::Part::SCANNED, std::move(answer));
+  Enter(internal::LoadTaskState::SCANNED, std::move(answer));
   return absl::OkStatus();
 }
 
-absl::Status Part::Prepare(const Command::Prepare& prepare, const std::stop_token& stop) {
+absl::Status LoadTask::Prepare(const Command::Prepare& prepare, const std::stop_token& stop) {
   const auto step = TraceStep(progress_, "prepare");
   WL_ASSIGN_OR_RETURN(const auto manifest, SharedManifest(prepare.manifest()));
   const bool scanned_here = scanned_.has_value();
   scanned_.reset();
-  auto holding = Holding::Prepare(host_, prepare.record(), manifest, progress_);
-  if (scanned_here && absl::IsFailedPrecondition(holding.status())) {
+  auto host_shards = HostShards::Prepare(host_, prepare.record(), manifest, progress_);
+  if (scanned_here && absl::IsFailedPrecondition(host_shards.status())) {
     WL_RETURN_IF_ERROR(CheckStillScanned(host_, prepare.record(), *manifest));
   }
-  WL_ASSIGN_OR_RETURN(holding_, std::move(holding));
+  WL_ASSIGN_OR_RETURN(host_shards_, std::move(host_shards));
   // This host's address for the checkpoint may be another than the one that was scanned.
-  for (const std::unique_ptr<File>& file : holding_->files().all()) {
+  for (const std::unique_ptr<File>& file : host_shards_->files().all()) {
     if (file == nullptr || prepare.record().request().spec().allow_unversioned()) continue;
     WL_RETURN_IF_ERROR(CheckVersioned(*file));
   }
@@ -160,18 +160,18 @@ absl::Status Part::Prepare(const Command::Prepare& prepare, const std::stop_toke
     return absl::InvalidArgumentError("a load cannot replace itself");
   }
   // Last, so that a bad checkpoint keeps nobody from the old version.
-  WL_ASSIGN_OR_RETURN(bars_, catalog_.Bar(replaces, stop));
+  WL_ASSIGN_OR_RETURN(exclusive_locks_, catalog_.LockExclusive(replaces, stop));
   internal::WorkerMessage answer;
   answer.mutable_prepared()->set_load(load_);
-  *answer.mutable_prepared()->mutable_view() = holding_->files().view();
-  Enter(internal::Part::PREPARED, std::move(answer));
+  *answer.mutable_prepared()->mutable_view() = host_shards_->files().view();
+  Enter(internal::LoadTaskState::PREPARED, std::move(answer));
   return absl::OkStatus();
 }
 
-absl::Status Part::HashFiles(const Command::Hash& hash, const std::stop_token& stop) {
+absl::Status LoadTask::HashFiles(const Command::Hash& hash, const std::stop_token& stop) {
   const auto step = TraceStep(progress_, "hash");
   WL_ASSIGN_OR_RETURN(const std::vector<uint64_t> hashes,
-                      holding_->files().Hash(hash.files(), stop));
+                      host_shards_->files().Hash(hash.files(), stop));
   internal::WorkerMessage answer;
   internal::WorkerMessage::Hashed& hashed = *answer.mutable_hashed();
   hashed.set_load(load_);
@@ -181,24 +181,24 @@ absl::Status Part::HashFiles(const Command::Hash& hash, const std::stop_token& s
     const std::scoped_lock lock(mutex_);
     wanted_.insert(answer.body_case());
   }
-  Enter(internal::Part::PREPARED, std::move(answer));
+  Enter(internal::LoadTaskState::PREPARED, std::move(answer));
   return absl::OkStatus();
 }
 
-absl::Status Part::Stage(const Command::Stage& stage, const std::stop_token& stop) {
+absl::Status LoadTask::Stage(const Command::Stage& stage, const std::stop_token& stop) {
   malloc_trim(0);  // Scanning and planning have freed far more than they keep.
   if (stage.exchange()) {
     const auto step = TraceStep(progress_, "join exchange");
     // First, so that storage is being read while the memory is allocated.
-    WL_ASSIGN_OR_RETURN(auto exchange, holding_->JoinExchange(stage, changed_));
+    WL_ASSIGN_OR_RETURN(auto exchange, host_shards_->JoinExchange(stage, changed_));
     SetExchange(std::move(exchange));
   }
-  WL_ASSIGN_OR_RETURN(Footprint footprint, holding_->Allocate(stop));
+  WL_ASSIGN_OR_RETURN(Footprint footprint, host_shards_->Allocate(stop));
   {
     const std::scoped_lock lock(mutex_);
     footprint_ = std::move(footprint);
   }
-  Enter(internal::Part::READING);
+  Enter(internal::LoadTaskState::READING);
   internal::WorkerMessage answer;
   internal::WorkerMessage::Staged& staged = *answer.mutable_staged();
   staged.set_load(load_);
@@ -210,23 +210,24 @@ absl::Status Part::Stage(const Command::Stage& stage, const std::stop_token& sto
     changed_();
   };
   WL_ASSIGN_OR_RETURN(*staged.mutable_report(),
-                      stage.exchange() ? holding_->Receive(*exchange_, stop)
-                                       : holding_->Read(stage.through_cache(), stop, tell_early));
-  if (!stage.exchange()) progress_.recorder->Report(*staged.mutable_effort());
+                      stage.exchange()
+                          ? host_shards_->Receive(*exchange_, stop)
+                          : host_shards_->Read(stage.through_cache(), stop, tell_early));
+  if (!stage.exchange()) progress_.recorder->Report(*staged.mutable_stage_times());
   if (record().request().spec().digest()) {
     const auto step = TraceStep(progress_, "digest");
-    Enter(internal::Part::DIGESTING);
+    Enter(internal::LoadTaskState::DIGESTING);
     WL_ASSIGN_OR_RETURN(*staged.mutable_digests(),
-                        DigestShards(holding_->weights(), progress_, stop));
+                        DigestShards(host_shards_->weights(), progress_, stop));
   }
-  residence_->Adopt(std::move(holding_));
-  Enter(internal::Part::STAGED, std::move(answer));
+  resident_model_->Adopt(std::move(host_shards_));
+  Enter(internal::LoadTaskState::STAGED, std::move(answer));
   // Until the commit, others may still need what it can read.
-  Await(stop, [&] { return phase_ > internal::Part::STAGED; }).IgnoreError();
+  Await(stop, [&] { return phase_ > internal::LoadTaskState::STAGED; }).IgnoreError();
   return absl::OkStatus();
 }
 
-void Part::SetExchange(std::unique_ptr<Exchange> exchange) {
+void LoadTask::SetExchange(std::unique_ptr<Exchange> exchange) {
   {
     const std::scoped_lock lock(mutex_);
     exchange_.swap(exchange);
@@ -234,19 +235,19 @@ void Part::SetExchange(std::unique_ptr<Exchange> exchange) {
   changed_();
 }
 
-absl::Status Part::Await(const std::stop_token& stop, const std::function<bool()>& condition) {
+absl::Status LoadTask::Await(const std::stop_token& stop, const std::function<bool()>& condition) {
   std::unique_lock lock(mutex_);
   commanded_.wait(lock, stop, condition);
   return stop.stop_requested() ? absl::CancelledError("the load was dropped") : absl::OkStatus();
 }
 
-void Part::Enter(Phase phase, std::optional<internal::WorkerMessage> answer) {
+void LoadTask::Enter(Phase phase, std::optional<internal::WorkerMessage> answer) {
   {
     const std::scoped_lock lock(mutex_);
     phase_ = std::max(phase_, phase);
     if (answer.has_value()) answers_[answer->body_case()].Swap(&*answer);
     // Both hold the whole manifest.
-    if (phase_ > internal::Part::SCANNED) {
+    if (phase_ > internal::LoadTaskState::SCANNED) {
       prepare_.reset();
       answers_.erase(internal::WorkerMessage::kScanned);
     }

@@ -30,13 +30,14 @@ absl::Status CheckRoom(uint64_t staging_bytes) {
 
 }  // namespace
 
-Loan::Loan(const Host& host, std::shared_ptr<Residence> residence,
-           std::shared_ptr<const internal::Command> command, std::function<void()> changed)
+PeerTransfer::PeerTransfer(const Host& host, std::shared_ptr<ResidentModel> resident_model,
+                           std::shared_ptr<const internal::Command> command,
+                           std::function<void()> changed)
     : host_(host),
-      residence_(std::move(residence)),
+      resident_model_(std::move(resident_model)),
       command_(std::move(command)),
       changed_(std::move(changed)) {
-  if (const internal::LoadRecord& record = command_->lend().record();
+  if (const internal::LoadRecord& record = command_->send_resident().record();
       record.request().spec().trace()) {
     progress_.recorder->KeepSpans(MaxSpansFor(record.workers_size()));
   }
@@ -47,9 +48,9 @@ Loan::Loan(const Host& host, std::shared_ptr<Residence> residence,
   }
 }
 
-Loan::~Loan() = default;
+PeerTransfer::~PeerTransfer() = default;
 
-void Loan::Handle(const internal::Command& command) {
+void PeerTransfer::Handle(const internal::Command& command) {
   if (command.has_drop()) thread_.request_stop();
   const std::scoped_lock lock(mutex_);
   if (command.has_drop() && !thread_.joinable()) gone_ = true;
@@ -58,10 +59,10 @@ void Loan::Handle(const internal::Command& command) {
   if (command.has_orders()) exchange_->Follow(command.orders());
 }
 
-std::optional<internal::Loan> Loan::State() const {
+std::optional<internal::PeerTransferState> PeerTransfer::State() const {
   const std::scoped_lock lock(mutex_);
   if (gone_) return std::nullopt;
-  internal::Loan state;
+  internal::PeerTransferState state;
   state.set_load(command_->load());
   if (exchange_ != nullptr) *state.mutable_exchange() = exchange_->State();
   const absl::Status error = exchange_ != nullptr ? exchange_->error() : error_;
@@ -69,7 +70,7 @@ std::optional<internal::Loan> Loan::State() const {
   return state;
 }
 
-void Loan::Run(const std::stop_token& stop) {
+void PeerTransfer::Run(const std::stop_token& stop) {
   absl::Status status;
   try {
     status = Open();
@@ -90,18 +91,20 @@ void Loan::Run(const std::stop_token& stop) {
   changed_();
 }
 
-absl::Status Loan::Open() {
-  const internal::Command::Lend& lend = command_->lend();
-  const std::shared_ptr<const Holding> holding =
-      residence_ == nullptr ? nullptr : residence_->holding();
-  if (holding == nullptr || host_.transport == nullptr ||
-      lend.record().fingerprint() != lend.lending().record().fingerprint()) {
+absl::Status PeerTransfer::Open() {
+  const internal::Command::SendResident& send_resident = command_->send_resident();
+  const std::shared_ptr<const HostShards> host_shards =
+      resident_model_ == nullptr ? nullptr : resident_model_->host_shards();
+  if (host_shards == nullptr || host_.transport == nullptr ||
+      send_resident.record().fingerprint() !=
+          send_resident.resident_source().record().fingerprint()) {
     return absl::FailedPreconditionError("it does not have those weights to lend");
   }
-  const std::shared_ptr<const Manifest> manifest(holding, &holding->plan().plan().manifest());
-  WL_ASSIGN_OR_RETURN(Plan plan, PlanOfRecord(manifest, lend.record()));
+  const std::shared_ptr<const Manifest> manifest(host_shards,
+                                                 &host_shards->plan().plan().manifest());
+  WL_ASSIGN_OR_RETURN(Plan plan, PlanOfRecord(manifest, send_resident.record()));
   plan_ = std::make_unique<const Plan>(std::move(plan));
-  WL_ASSIGN_OR_RETURN(const auto resident, ResidentOf(manifest, lend.lending()));
+  WL_ASSIGN_OR_RETURN(const auto resident, ResidentOf(manifest, send_resident.resident_source()));
   ExchangePlan exchange_plan(*plan_, resident);
   WL_RETURN_IF_ERROR(CheckRoom(Exchange::StagingBytes(exchange_plan, /*receives=*/false)));
   WL_ASSIGN_OR_RETURN(
@@ -109,11 +112,12 @@ absl::Status Loan::Open() {
       Exchange::Open(
           {.load = command_->load(),
            .plan = std::move(exchange_plan),
-           .addresses = {lend.addresses().begin(), lend.addresses().end()},
+           .addresses = {send_resident.addresses().begin(), send_resident.addresses().end()},
            .transport = *host_.transport,
-           .source = NewResidentSource({.host = holding->index(),
-                                        .weights = {holding, &holding->weights()},
-                                        .borrow = std::bind_front(&Residence::Lend, residence_)}),
+           .source = NewResidentSource(
+               {.host = host_shards->index(),
+                .weights = {host_shards, &host_shards->weights()},
+                .borrow = std::bind_front(&ResidentModel::ReadForPeers, resident_model_)}),
            .progress = progress_,
            .changed = changed_,
            .devices = host_.devices}));
@@ -122,7 +126,7 @@ absl::Status Loan::Open() {
   return absl::OkStatus();
 }
 
-v1::Timeline Loan::Trace() const {
+v1::Timeline PeerTransfer::Trace() const {
   const std::scoped_lock lock(mutex_);
   if (exchange_ != nullptr) exchange_->EndSpans();
   v1::Timeline timeline;

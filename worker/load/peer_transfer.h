@@ -14,18 +14,18 @@ namespace weightlift {
 
 // A worker's lending of resident weights to another load's exchange. It has a thread of its own,
 // and none of its calls waits. Thread-safe.
-class Loan {
+class PeerTransfer {
  public:
-  // `command` is a Lend. `residence` is of the load that it names, or null if that is not here.
-  // `changed` is called from any thread when there is something new to report.
-  Loan(const Host& host, std::shared_ptr<Residence> residence,
-       std::shared_ptr<const internal::Command> command, std::function<void()> changed);
-  ~Loan();
+  // `command` is a ReadForPeers. `resident_model` is of the load that it names, or null if that is
+  // not here. `changed` is called from any thread when there is something new to report.
+  PeerTransfer(const Host& host, std::shared_ptr<ResidentModel> resident_model,
+               std::shared_ptr<const internal::Command> command, std::function<void()> changed);
+  ~PeerTransfer();
 
   void Handle(const internal::Command& command);
 
   // Nothing once it has been dropped and has freed everything.
-  std::optional<internal::Loan> State() const;
+  std::optional<internal::PeerTransferState> State() const;
 
   // What it has done so far.
   v1::Timeline Trace() const;
@@ -35,7 +35,7 @@ class Loan {
   absl::Status Open();
 
   const Host& host_;
-  const std::shared_ptr<Residence> residence_;
+  const std::shared_ptr<ResidentModel> resident_model_;
   const std::shared_ptr<const internal::Command> command_;
   const std::function<void()> changed_;
   Progress progress_;

@@ -12,15 +12,15 @@
 namespace weightlift {
 namespace {
 
-using Stage = Residence::Stage;
+using Stage = ResidentModel::Stage;
 
-bool Answers(const Residence& residence, uint64_t version) {
-  const Stage stage = residence.stage();
+bool Answers(const ResidentModel& resident_model, uint64_t version) {
+  const Stage stage = resident_model.stage();
   if (version == 0) return stage == Stage::kCommitted;
-  return residence.version() == version && stage != Stage::kLoading;
+  return resident_model.version() == version && stage != Stage::kLoading;
 }
 
-absl::Status VersionsCouldMix(const Residence& newest) {
+absl::Status VersionsCouldMix(const ResidentModel& newest) {
   return absl::FailedPreconditionError(absl::StrCat(
       "no version is given, and this name had other weights before version ", newest.version(),
       ", which other ranks may hold; have all ranks attach with group=, or with one version. "
@@ -35,20 +35,20 @@ Catalog::Catalog(const Host& host) : devices_(host.devices.size()), sharing_(hos
   }
 }
 
-void Catalog::Add(uint64_t load, std::shared_ptr<Residence> residence) {
+void Catalog::Add(uint64_t load, std::shared_ptr<ResidentModel> resident_model) {
   const std::scoped_lock lock(mutex_);
-  residences_.emplace(load, std::move(residence));
+  resident_models_.emplace(load, std::move(resident_model));
 }
 
 void Catalog::Remove(uint64_t load) {
   const std::scoped_lock lock(mutex_);
-  residences_.erase(load);
+  resident_models_.erase(load);
 }
 
-std::shared_ptr<Residence> Catalog::Find(uint64_t load) const {
+std::shared_ptr<ResidentModel> Catalog::Find(uint64_t load) const {
   const std::scoped_lock lock(mutex_);
-  const auto found = residences_.find(load);
-  return found == residences_.end() ? nullptr : found->second;
+  const auto found = resident_models_.find(load);
+  return found == resident_models_.end() ? nullptr : found->second;
 }
 
 absl::StatusOr<Grant> Catalog::Attach(const v1::AttachRequest& request, const Peer& peer,
@@ -64,13 +64,14 @@ absl::StatusOr<Grant> Catalog::Attach(const v1::AttachRequest& request, const Pe
   WL_ASSIGN_OR_RETURN(const uint32_t device, DeviceOf(request));
   const Access access = request.mode() == v1::AttachRequest::OWN ? Access::kWrite : Access::kRead;
 
-  Residences dropped;
+  ResidentModels dropped;
   while (true) {
     // Oldest first, so that a commit and the drop that follows it cannot hide both versions.
-    std::shared_ptr<Residence> best;
-    for (std::shared_ptr<Residence>& residence : Named(request.name())) {
-      if (Answers(*residence, request.version()) && std::ranges::count(dropped, residence) == 0) {
-        best = std::move(residence);
+    std::shared_ptr<ResidentModel> best;
+    for (std::shared_ptr<ResidentModel>& resident_model : Named(request.name())) {
+      if (Answers(*resident_model, request.version()) &&
+          std::ranges::count(dropped, resident_model) == 0) {
+        best = std::move(resident_model);
       }
     }
     if (best == nullptr) return NotHere(request);
@@ -101,13 +102,13 @@ absl::StatusOr<uint32_t> Catalog::DeviceOf(const v1::AttachRequest& request) con
                                           "; it has ", Count(devices_, "device")));
 }
 
-Catalog::Residences Catalog::Named(const std::string& name) const {
-  Residences named;
+Catalog::ResidentModels Catalog::Named(const std::string& name) const {
+  ResidentModels named;
   const std::scoped_lock lock(mutex_);
-  for (const auto& [load, residence] : residences_) {
-    if (residence->name() == name) named.push_back(residence);
+  for (const auto& [load, resident_model] : resident_models_) {
+    if (resident_model->name() == name) named.push_back(resident_model);
   }
-  std::ranges::stable_sort(named, {}, &Residence::order);
+  std::ranges::stable_sort(named, {}, &ResidentModel::order);
   return named;
 }
 
@@ -115,12 +116,13 @@ absl::Status Catalog::NotHere(const v1::AttachRequest& request) const {
   std::set<std::string> there;
   bool loading = false;
   const std::scoped_lock lock(mutex_);
-  for (const auto& [load, residence] : residences_) {
-    const Stage stage = residence->stage();
+  for (const auto& [load, resident_model] : resident_models_) {
+    const Stage stage = resident_model->stage();
     if (stage == Stage::kCommitted) {
-      there.insert(absl::StrCat(Quote(residence->name()), " version ", residence->version()));
-    } else if (stage != Stage::kDropped && residence->name() == request.name()) {
-      loading = loading || request.version() == 0 || request.version() == residence->version();
+      there.insert(
+          absl::StrCat(Quote(resident_model->name()), " version ", resident_model->version()));
+    } else if (stage != Stage::kDropped && resident_model->name() == request.name()) {
+      loading = loading || request.version() == 0 || request.version() == resident_model->version();
     }
   }
   return absl::NotFoundError(absl::StrCat(
@@ -130,20 +132,20 @@ absl::Status Catalog::NotHere(const v1::AttachRequest& request) const {
       there.empty() ? "none" : ListSome({there.begin(), there.end()})));
 }
 
-absl::StatusOr<std::vector<Claim>> Catalog::Bar(const std::vector<uint64_t>& loads,
-                                                const std::stop_token& stop) const {
-  Residences found;
+absl::StatusOr<std::vector<Hold>> Catalog::LockExclusive(const std::vector<uint64_t>& loads,
+                                                         const std::stop_token& stop) const {
+  ResidentModels found;
   {
     const std::scoped_lock lock(mutex_);
-    for (const auto& [load, residence] : residences_) {
-      if (std::ranges::count(loads, load) > 0) found.push_back(residence);
+    for (const auto& [load, resident_model] : resident_models_) {
+      if (std::ranges::count(loads, load) > 0) found.push_back(resident_model);
     }
   }
-  std::vector<Claim> bars;
-  for (const std::shared_ptr<Residence>& residence : found) {
-    WL_ASSIGN_OR_RETURN(bars.emplace_back(), residence->Bar(stop));
+  std::vector<Hold> exclusive_locks;
+  for (const std::shared_ptr<ResidentModel>& resident_model : found) {
+    WL_ASSIGN_OR_RETURN(exclusive_locks.emplace_back(), resident_model->LockExclusive(stop));
   }
-  return bars;
+  return exclusive_locks;
 }
 
 }  // namespace weightlift

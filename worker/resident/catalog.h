@@ -22,25 +22,25 @@ class Catalog {
   // Of the worker's GPUs, in order. Empty for host memory.
   const std::vector<std::string>& uuids() const { return uuids_; }
 
-  void Add(uint64_t load, std::shared_ptr<Residence> residence);
+  void Add(uint64_t load, std::shared_ptr<ResidentModel> resident_model);
   void Remove(uint64_t load);
   // Null if it is not here.
-  std::shared_ptr<Residence> Find(uint64_t load) const;
+  std::shared_ptr<ResidentModel> Find(uint64_t load) const;
 
-  // The errors are those of attach.proto. It may wait: see Residence::Attach.
+  // The errors are those of attach.proto. It may wait: see ResidentModel::Attach.
   absl::StatusOr<Grant> Attach(const v1::AttachRequest& request, const Peer& peer,
                                const std::stop_token& stop) const;
 
-  // Bars those of these loads that are here, or none: see Residence::Bar.
-  absl::StatusOr<std::vector<Claim>> Bar(const std::vector<uint64_t>& loads,
-                                         const std::stop_token& stop) const;
+  // Bars those of these loads that are here, or none: see ResidentModel::LockExclusive.
+  absl::StatusOr<std::vector<Hold>> LockExclusive(const std::vector<uint64_t>& loads,
+                                                  const std::stop_token& stop) const;
 
  private:
-  using Residences = std::vector<std::shared_ptr<Residence>>;
+  using ResidentModels = std::vector<std::shared_ptr<ResidentModel>>;
 
   absl::StatusOr<uint32_t> DeviceOf(const v1::AttachRequest& request) const;
   // Oldest first.
-  Residences Named(const std::string& name) const;
+  ResidentModels Named(const std::string& name) const;
   absl::Status NotHere(const v1::AttachRequest& request) const;
 
   const size_t devices_;
@@ -48,7 +48,7 @@ class Catalog {
   std::vector<std::string> uuids_;
 
   mutable std::mutex mutex_;
-  std::map<uint64_t, std::shared_ptr<Residence>> residences_;
+  std::map<uint64_t, std::shared_ptr<ResidentModel>> resident_models_;
 };
 
 }  // namespace weightlift

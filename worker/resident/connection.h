@@ -52,7 +52,7 @@ class Connection {
   const absl::Time deadline_;
   Phase phase_ = Phase::kReading;
   std::string request_;  // With its length in front.
-  Claim lease_;          // After the socket, which is polled for as long as this lasts.
+  Hold lease_;           // After the socket, which is polled for as long as this lasts.
   std::atomic<bool> done_ = false;
   std::jthread thread_;  // Last: it uses all of the above.
 };

@@ -10,26 +10,26 @@
 
 namespace weightlift {
 
-Residence::Residence(const Host& host, const internal::LoadRecord& record, Patience patience,
-                     std::function<void()> changed)
+ResidentModel::ResidentModel(const Host& host, const internal::LoadRecord& record,
+                             AttachTimeouts timeouts, std::function<void()> changed)
     : host_(host),
       name_(record.request().name()),
       version_(record.version()),
       order_(record.order()),
-      patience_(patience),
+      timeouts_(timeouts),
       on_change_(std::move(changed)) {}
 
-Residence::Stage Residence::stage() const {
+ResidentModel::Stage ResidentModel::stage() const {
   const std::scoped_lock lock(mutex_);
   return stage_;
 }
 
-bool Residence::could_mix() const {
+bool ResidentModel::could_mix() const {
   const std::scoped_lock lock(mutex_);
   return could_mix_;
 }
 
-std::optional<Residence::Usage> Residence::usage() const {
+std::optional<ResidentModel::Usage> ResidentModel::usage() const {
   const std::scoped_lock lock(mutex_);
   if (slots_.empty()) return std::nullopt;
   Usage usage{.retired = retired_};
@@ -44,18 +44,18 @@ std::optional<Residence::Usage> Residence::usage() const {
   return usage;
 }
 
-void Residence::Adopt(std::unique_ptr<Holding> holding) {
+void ResidentModel::Adopt(std::unique_ptr<HostShards> host_shards) {
   const std::scoped_lock lock(mutex_);
   slots_ = std::vector<Slot>(host_.devices.size());
   for (uint32_t device = 0; device < slots_.size(); ++device) {
-    slots_[device].region = holding->TakeRegion(device);
-    slots_[device].bytes = holding->plan().devices()[device].bytes;
+    slots_[device].region = host_shards->TakeRegion(device);
+    slots_[device].bytes = host_shards->plan().devices()[device].bytes;
   }
-  holding_ = std::move(holding);
+  host_shards_ = std::move(host_shards);
   stage_ = std::max(stage_, Stage::kStaged);
 }
 
-void Residence::Commit(const internal::LoadRecord& record) {
+void ResidentModel::Commit(const internal::LoadRecord& record) {
   const std::scoped_lock lock(mutex_);
   weights_id_ = WeightsId(record);
   could_mix_ = CouldMix(record);
@@ -63,24 +63,24 @@ void Residence::Commit(const internal::LoadRecord& record) {
   changed_.notify_all();
 }
 
-void Residence::Drop() {
+void ResidentModel::Drop() {
   const std::scoped_lock lock(mutex_);
   stage_ = Stage::kDropped;
   dropped_.request_stop();
   changed_.notify_all();
 }
 
-void Residence::Abandon() {
+void ResidentModel::Abandon() {
   Drop();
   const std::scoped_lock lock(mutex_);
   for (Slot& slot : slots_) slot.holders.clear();
   changed_.notify_all();
 }
 
-void Residence::Release() {
+void ResidentModel::Release() {
   const auto leased = [](const Slot& slot) { return !slot.holders.empty(); };
   const auto idle = [&](const Slot& slot) { return slot.bytes > 0 && !slot.busy && !leased(slot); };
-  AwaitBorrowers();
+  AwaitReaders();
   Lock lock(mutex_);
   ForgetHungUp();
   while (true) {
@@ -99,15 +99,15 @@ void Residence::Release() {
     }
     changed_.wait(lock);
   }
-  const std::shared_ptr<const Holding> holding = std::move(holding_);
+  const std::shared_ptr<const HostShards> host_shards = std::move(host_shards_);
   lock.unlock();
 }
 
-std::string Residence::Label() const {
+std::string ResidentModel::Label() const {
   return absl::StrCat("version ", version_, " of ", Quote(name_));
 }
 
-void Residence::Changed() {
+void ResidentModel::Changed() {
   changed_.notify_all();
   on_change_();
 }

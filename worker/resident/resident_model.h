@@ -19,7 +19,7 @@
 namespace weightlift {
 
 // How long to wait for what is about to happen, before refusing.
-struct Patience {
+struct AttachTimeouts {
   // For a pinned version that other hosts have already committed.
   absl::Duration commit = absl::Seconds(5);
   // For a lease in the way. A killed program closes its socket only after it has unmapped its
@@ -31,21 +31,21 @@ struct Patience {
 struct Peer {
   // For messages: "process 71 of user 1000".
   std::string who;
-  // Does not block. Called from any thread, for as long as the program's Claim lasts.
+  // Does not block. Called from any thread, for as long as the program's Hold lasts.
   std::function<bool()> has_hung_up;
 };
 
 // A lease or a bar. It lasts until it is destroyed, which may be after the worker is.
-class Claim {
+class Hold {
  public:
-  Claim() = default;
-  explicit Claim(std::function<void()> end) : end_(std::move(end)) {}
-  Claim(Claim&& other) noexcept : end_(std::exchange(other.end_, nullptr)) {}
-  Claim& operator=(Claim&& other) noexcept {
+  Hold() = default;
+  explicit Hold(std::function<void()> end) : end_(std::move(end)) {}
+  Hold(Hold&& other) noexcept : end_(std::exchange(other.end_, nullptr)) {}
+  Hold& operator=(Hold&& other) noexcept {
     std::swap(end_, other.end_);
     return *this;
   }
-  ~Claim() {
+  ~Hold() {
     if (held()) end_();
   }
 
@@ -56,17 +56,17 @@ class Claim {
 };
 
 struct Grant {
-  Claim lease;
+  Hold lease;
   uint64_t version = 0;
   uint64_t weights_id = 0;
   std::vector<SharedBuffer> buffers;
-  // From Holding::Describe.
+  // From HostShards::Describe.
   std::shared_ptr<const std::string> description;
 };
 
 // The memory of one part from the moment that it is staged, and the leases on it, device by device.
 // Thread-safe, and owned by shared_ptr. It neither reads nor frees under its lock.
-class Residence : public std::enable_shared_from_this<Residence> {
+class ResidentModel : public std::enable_shared_from_this<ResidentModel> {
  public:
   enum class Stage : uint8_t { kLoading, kStaged, kCommitted, kDropped };
 
@@ -84,8 +84,8 @@ class Residence : public std::enable_shared_from_this<Residence> {
 
   // `changed` is called when the usage has. Neither it nor `host` is used once Release has
   // returned.
-  Residence(const Host& host, const internal::LoadRecord& record, Patience patience,
-            std::function<void()> changed);
+  ResidentModel(const Host& host, const internal::LoadRecord& record, AttachTimeouts timeouts,
+                std::function<void()> changed);
 
   const std::string& name() const { return name_; }
   uint64_t version() const { return version_; }
@@ -97,7 +97,7 @@ class Residence : public std::enable_shared_from_this<Residence> {
   std::optional<Usage> usage() const;
 
   // Takes over a holding that has been filled.
-  void Adopt(std::unique_ptr<Holding> holding);
+  void Adopt(std::unique_ptr<HostShards> host_shards);
   // `record` is the one that it was prepared with.
   void Commit(const internal::LoadRecord& record);
   // Cancels loading afresh. Only a device that is still leased can be attached to from now on.
@@ -115,14 +115,14 @@ class Residence : public std::enable_shared_from_this<Residence> {
                                const std::stop_token& stop);
 
   // Refuses attaches while the result lasts. FAILED_PRECONDITION if there is a lease.
-  absl::StatusOr<Claim> Bar(const std::stop_token& stop);
+  absl::StatusOr<Hold> LockExclusive(const std::stop_token& stop);
 
   // Null before Adopt and after Release.
-  std::shared_ptr<const Holding> holding() const;
+  std::shared_ptr<const HostShards> host_shards() const;
 
   // Lets `use` copy from the devices' regions. FAILED_PRECONDITION unless they were committed and
   // as loaded from its start to its end. It keeps no program waiting.
-  absl::Status Lend(absl::FunctionRef<absl::Status(std::span<const Address>)> use);
+  absl::Status ReadForPeers(absl::FunctionRef<absl::Status(std::span<const Address>)> use);
 
  private:
   struct Holder {
@@ -155,23 +155,23 @@ class Residence : public std::enable_shared_from_this<Residence> {
   absl::Status AwaitTurn(Lock& lock, uint32_t device, Access access, const Peer& peer,
                          const std::stop_token& stop);
   absl::Status Conflict(uint32_t device, Access access) const;
-  Claim AddHolder(uint32_t device, Access access, const Peer& peer);
-  absl::Status CheckLendable() const;
+  Hold AddHolder(uint32_t device, Access access, const Peer& peer);
+  absl::Status CheckReadable() const;
   uint64_t StagingShare() const;
-  bool MayLoadAfresh() const;
-  absl::Status LoadAfresh(Lock& lock, uint32_t device, const std::stop_token& stop);
+  bool MayReload() const;
+  absl::Status Reload(Lock& lock, uint32_t device, const std::stop_token& stop);
 
   // Without the lock, while the slot is busy.
   absl::Status Refill(uint32_t device, const std::stop_token& stop);
 
   // Without the lock, once nothing can be lent any more. Then memory may be freed.
-  void AwaitBorrowers();
+  void AwaitReaders();
 
   const Host& host_;
   const std::string name_;
   const uint64_t version_;
   const uint64_t order_;
-  const Patience patience_;
+  const AttachTimeouts timeouts_;
   const std::function<void()> on_change_;
   std::stop_source dropped_;
 
@@ -180,11 +180,11 @@ class Residence : public std::enable_shared_from_this<Residence> {
   Stage stage_ = Stage::kLoading;
   uint64_t weights_id_ = 0;
   bool could_mix_ = false;
-  std::shared_ptr<const Holding> holding_;
+  std::shared_ptr<const HostShards> host_shards_;
   std::vector<Slot> slots_;
   uint64_t last_holder_ = 0;
-  int bars_ = 0;
-  int borrowers_ = 0;
+  int exclusive_locks_ = 0;
+  int readers_ = 0;
   bool retired_ = false;
 };
 

@@ -14,11 +14,11 @@ absl::Status ShuttingDown() { return absl::UnavailableError("the worker is shutt
 
 }  // namespace
 
-absl::StatusOr<Grant> Residence::Attach(uint32_t device, Access access, const Peer& peer,
-                                        const std::stop_token& stop) {
+absl::StatusOr<Grant> ResidentModel::Attach(uint32_t device, Access access, const Peer& peer,
+                                            const std::stop_token& stop) {
   Grant grant{.version = version_};  // Before the lock, which its lease takes in order to end.
   Lock lock(mutex_);
-  if (!changed_.wait_for(lock, stop, absl::ToChronoNanoseconds(patience_.commit),
+  if (!changed_.wait_for(lock, stop, absl::ToChronoNanoseconds(timeouts_.commit),
                          [&] { return stage_ >= Stage::kCommitted; })) {
     if (stop.stop_requested()) return ShuttingDown();
     return absl::NotFoundError(
@@ -28,20 +28,20 @@ absl::StatusOr<Grant> Residence::Attach(uint32_t device, Access access, const Pe
 
   if (Slot& slot = slots_[device]; slot.bytes > 0) {
     // An export that fails may still have sealed some buffers.
-    if (access == Access::kRead) slot.sealed = holding_->plan().kind() == DeviceKind::kCpu;
+    if (access == Access::kRead) slot.sealed = host_shards_->plan().kind() == DeviceKind::kCpu;
     WL_ASSIGN_OR_RETURN(grant.buffers, slot.region->Export(access));
     slot.dirty = access == Access::kWrite;
   }
   grant.weights_id = weights_id_;
   grant.lease = AddHolder(device, access, peer);
-  const std::shared_ptr<const Holding> holding = holding_;
+  const std::shared_ptr<const HostShards> host_shards = host_shards_;
   lock.unlock();
-  grant.description = {holding, &holding->Describe(device)};
+  grant.description = {host_shards, &host_shards->Describe(device)};
   return grant;
 }
 
-absl::Status Residence::AwaitTurn(Lock& lock, uint32_t device, Access access, const Peer& peer,
-                                  const std::stop_token& stop) {
+absl::Status ResidentModel::AwaitTurn(Lock& lock, uint32_t device, Access access, const Peer& peer,
+                                      const std::stop_token& stop) {
   const auto dropped = [&] { return stage_ == Stage::kDropped; };
   bool waited_for_lease = false;
   while (true) {
@@ -50,7 +50,7 @@ absl::Status Residence::AwaitTurn(Lock& lock, uint32_t device, Access access, co
     if (dropped() && (slots_.empty() || slots_[device].holders.empty())) {
       return absl::AbortedError(absl::StrCat(Label(), " has been unloaded"));
     }
-    if (bars_ > 0) {
+    if (exclusive_locks_ > 0) {
       return absl::FailedPreconditionError(
           absl::StrCat(Label(), " is being replaced; attach again when the new version is ready"));
     }
@@ -59,13 +59,13 @@ absl::Status Residence::AwaitTurn(Lock& lock, uint32_t device, Access access, co
     const Slot& slot = slots_[device];
     if (absl::Status conflict = Conflict(device, access); !conflict.ok()) {
       if (std::exchange(waited_for_lease, true)) return conflict;
-      changed_.wait_for(lock, stop, absl::ToChronoNanoseconds(patience_.lease),
+      changed_.wait_for(lock, stop, absl::ToChronoNanoseconds(timeouts_.lease),
                         [&] { return Conflict(device, access).ok(); });
     } else if (!slot.busy && !slot.dirty && (!slot.sealed || access == Access::kRead)) {
       return absl::OkStatus();
-    } else if (slot.busy || !MayLoadAfresh()) {
-      changed_.wait(lock, stop, [&] { return dropped() || (!slot.busy && MayLoadAfresh()); });
-    } else if (const absl::Status loaded = LoadAfresh(lock, device, stop);
+    } else if (slot.busy || !MayReload()) {
+      changed_.wait(lock, stop, [&] { return dropped() || (!slot.busy && MayReload()); });
+    } else if (const absl::Status loaded = Reload(lock, device, stop);
                !loaded.ok() && !dropped() && !stop.stop_requested()) {
       return absl::FailedPreconditionError(
           absl::StrCat(Label(), " has to be loaded afresh on ", host_.devices[device]->info().name,
@@ -74,7 +74,7 @@ absl::Status Residence::AwaitTurn(Lock& lock, uint32_t device, Access access, co
   }
 }
 
-absl::Status Residence::Conflict(uint32_t device, Access access) const {
+absl::Status ResidentModel::Conflict(uint32_t device, Access access) const {
   const std::list<Holder>& holders = slots_[device].holders;
   if (holders.empty()) return absl::OkStatus();
   const bool owned = holders.front().access == Access::kWrite;
@@ -86,11 +86,11 @@ absl::Status Residence::Conflict(uint32_t device, Access access) const {
       owned ? "own" : "read", " by ", ListSome(who), "; mode own needs it for one program alone"));
 }
 
-Claim Residence::AddHolder(uint32_t device, Access access, const Peer& peer) {
+Hold ResidentModel::AddHolder(uint32_t device, Access access, const Peer& peer) {
   const uint64_t id = ++last_holder_;
   slots_[device].holders.push_back({.id = id, .access = access, .peer = peer});
   Changed();
-  return Claim([self = shared_from_this(), device, id] {
+  return Hold([self = shared_from_this(), device, id] {
     const std::scoped_lock lock(self->mutex_);
     const auto is_mine = [id](const Holder& holder) { return holder.id == id; };
     if (self->slots_[device].holders.remove_if(is_mine) > 0) self->Changed();
@@ -98,14 +98,14 @@ Claim Residence::AddHolder(uint32_t device, Access access, const Peer& peer) {
 }
 
 // The server may not have seen a hang-up yet that the next program already knows of.
-void Residence::ForgetHungUp() {
+void ResidentModel::ForgetHungUp() {
   const auto gone = [](const Holder& holder) { return holder.peer.has_hung_up(); };
   for (Slot& slot : slots_) {
     if (slot.holders.remove_if(gone) > 0) Changed();
   }
 }
 
-absl::StatusOr<Claim> Residence::Bar(const std::stop_token& stop) {
+absl::StatusOr<Hold> ResidentModel::LockExclusive(const std::stop_token& stop) {
   Lock lock(mutex_);
   std::vector<std::string> who;
   const auto unleased = [&] {
@@ -116,15 +116,15 @@ absl::StatusOr<Claim> Residence::Bar(const std::stop_token& stop) {
     }
     return who.empty();
   };
-  if (!changed_.wait_for(lock, stop, absl::ToChronoNanoseconds(patience_.lease), unleased)) {
+  if (!changed_.wait_for(lock, stop, absl::ToChronoNanoseconds(timeouts_.lease), unleased)) {
     return absl::FailedPreconditionError(
         absl::StrCat("cannot replace ", Label(), " while it is attached, by ", ListSome(who),
                      "; end those programs, or load without --replace"));
   }
-  ++bars_;
-  return Claim([self = shared_from_this()] {
+  ++exclusive_locks_;
+  return Hold([self = shared_from_this()] {
     const std::scoped_lock ending(self->mutex_);
-    --self->bars_;
+    --self->exclusive_locks_;
   });
 }
 

@@ -10,16 +10,16 @@
 
 namespace weightlift {
 
-uint64_t Residence::StagingShare() const {
-  return std::max(kPageBytes, holding_->plan().plan().options().staging_bytes / slots_.size());
+uint64_t ResidentModel::StagingShare() const {
+  return std::max(kPageBytes, host_shards_->plan().plan().options().staging_bytes / slots_.size());
 }
 
-bool Residence::MayLoadAfresh() const {
+bool ResidentModel::MayReload() const {
   const uint64_t running = std::ranges::count_if(slots_, &Slot::busy);
-  return running < holding_->plan().plan().options().staging_bytes / StagingShare();
+  return running < host_shards_->plan().plan().options().staging_bytes / StagingShare();
 }
 
-absl::Status Residence::LoadAfresh(Lock& lock, uint32_t device, const std::stop_token& stop) {
+absl::Status ResidentModel::Reload(Lock& lock, uint32_t device, const std::stop_token& stop) {
   const std::stop_source cancel;
   const auto request = [&] { cancel.request_stop(); };
   const std::stop_callback on_stop(stop, request);
@@ -44,7 +44,7 @@ absl::Status Residence::LoadAfresh(Lock& lock, uint32_t device, const std::stop_
   return status;
 }
 
-absl::Status Residence::Refill(uint32_t device, const std::stop_token& stop) {
+absl::Status ResidentModel::Refill(uint32_t device, const std::stop_token& stop) {
   const auto update = [&](const auto& change) {
     const std::scoped_lock lock(mutex_);
     change(slots_[device]);
@@ -52,8 +52,9 @@ absl::Status Residence::Refill(uint32_t device, const std::stop_token& stop) {
   };
   const auto promise_all = [](Slot& slot) { slot.promised_bytes = slot.bytes; };
 
-  const HostPlan plan = holding_->plan().OfDevice(device, StagingShare());
-  WL_ASSIGN_OR_RETURN(const auto files, holding_->origins().Reopen(*host_.storage, plan.files()));
+  const HostPlan plan = host_shards_->plan().OfDevice(device, StagingShare());
+  WL_ASSIGN_OR_RETURN(const auto files,
+                      host_shards_->origins().Reopen(*host_.storage, plan.files()));
   if (stop.stop_requested()) return absl::CancelledError("it was cancelled");
 
   // Never the old memory, since its last user may still have it mapped.
@@ -64,7 +65,7 @@ absl::Status Residence::Refill(uint32_t device, const std::stop_token& stop) {
     slot.staging_bytes = plan.staging().bytes();
     slot.dirty = true;
   });
-  AwaitBorrowers();
+  AwaitReaders();
   old.reset();
 
   Fallbacks fallbacks;

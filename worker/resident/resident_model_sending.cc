@@ -8,33 +8,34 @@
 
 namespace weightlift {
 
-std::shared_ptr<const Holding> Residence::holding() const {
+std::shared_ptr<const HostShards> ResidentModel::host_shards() const {
   const std::scoped_lock lock(mutex_);
-  return holding_;
+  return host_shards_;
 }
 
-// A device is dirty before its owner can write to it, and is clean again only after AwaitBorrowers.
+// A device is dirty before its owner can write to it, and is clean again only after AwaitReaders.
 // So the second check sees whatever happened in between.
-absl::Status Residence::Lend(absl::FunctionRef<absl::Status(std::span<const Address>)> use) {
+absl::Status ResidentModel::ReadForPeers(
+    absl::FunctionRef<absl::Status(std::span<const Address>)> use) {
   std::vector<Address> regions;
   {
     const std::scoped_lock lock(mutex_);
-    WL_RETURN_IF_ERROR(CheckLendable());
+    WL_RETURN_IF_ERROR(CheckReadable());
     for (const Slot& slot : slots_) {
       regions.push_back(slot.region == nullptr ? 0 : slot.region->address());
     }
-    ++borrowers_;
+    ++readers_;
   }
   const absl::Cleanup done = [&] {
     const std::scoped_lock lock(mutex_);
-    if (--borrowers_ == 0) changed_.notify_all();
+    if (--readers_ == 0) changed_.notify_all();
   };
   WL_RETURN_IF_ERROR(use(regions));
   const std::scoped_lock lock(mutex_);
-  return CheckLendable();
+  return CheckReadable();
 }
 
-absl::Status Residence::CheckLendable() const {
+absl::Status ResidentModel::CheckReadable() const {
   if (stage_ != Stage::kCommitted) {
     return absl::FailedPreconditionError(absl::StrCat(Label(), " is not resident"));
   }
@@ -45,9 +46,9 @@ absl::Status Residence::CheckLendable() const {
   return absl::OkStatus();
 }
 
-void Residence::AwaitBorrowers() {
+void ResidentModel::AwaitReaders() {
   Lock lock(mutex_);
-  changed_.wait(lock, [&] { return borrowers_ == 0; });
+  changed_.wait(lock, [&] { return readers_ == 0; });
 }
 
 }  // namespace weightlift

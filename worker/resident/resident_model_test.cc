@@ -11,9 +11,9 @@ namespace {
 
 using testing::ElementsAre;
 
-class ResidenceTest : public WorkerTest {
+class ResidentModelTest : public WorkerTest {
  protected:
-  ResidenceTest() { Load(record_); }
+  ResidentModelTest() { Load(record_); }
 
   void Spoil(uint32_t device) const { ASSERT_TRUE(Attach(kOwn, device).value().Scribble()); }
 
@@ -27,23 +27,23 @@ class ResidenceTest : public WorkerTest {
   internal::LoadRecord record_ = Record(1);
 };
 
-TEST_F(WorkerTest, LendsOnlyWeightsThatStayAsLoaded) {
-  const auto lend = [&](const std::function<void()>& meanwhile = [] {}) {
-    return worker_->catalog()->Find(1)->Lend([&](std::span<const Address> /*regions*/) {
+TEST_F(WorkerTest, SendsOnlyWeightsThatStayAsLoaded) {
+  const auto send_resident = [&](const std::function<void()>& meanwhile = [] {}) {
+    return worker_->catalog()->Find(1)->ReadForPeers([&](std::span<const Address> /*regions*/) {
       meanwhile();
       return absl::OkStatus();
     });
   };
   Stage(Record(1));
-  EXPECT_THAT(lend(), IsError(Code::kFailedPrecondition, "not resident"));
+  EXPECT_THAT(send_resident(), IsError(Code::kFailedPrecondition, "not resident"));
   Send(1, &Command::mutable_commit);
-  WL_EXPECT_OK(lend([&] { WL_EXPECT_OK(Attach(kRead, 1)); }));
+  WL_EXPECT_OK(send_resident([&] { WL_EXPECT_OK(Attach(kRead, 1)); }));
   // The trainer is not kept waiting. It is the copy that does not count.
-  EXPECT_THAT(lend([&] { EXPECT_TRUE(Attach(kOwn).value().Scribble()); }),
+  EXPECT_THAT(send_resident([&] { EXPECT_TRUE(Attach(kOwn).value().Scribble()); }),
               IsError(Code::kFailedPrecondition, "mode own"));
-  EXPECT_THAT(lend(), IsError(Code::kFailedPrecondition, "mode own"));
+  EXPECT_THAT(send_resident(), IsError(Code::kFailedPrecondition, "mode own"));
   EXPECT_EQ(Attach(kRead).value().Bytes(0), Row(1, 0));
-  WL_EXPECT_OK(lend());
+  WL_EXPECT_OK(send_resident());
 }
 
 TEST_F(WorkerTest, DescribesShardsAsDTensorWould) {
@@ -76,12 +76,12 @@ TEST_F(WorkerTest, LeasesADeviceThatHoldsNothing) {
   WL_EXPECT_OK(Attach(kOwn, 1));
   Program program = Attach(kOwn, 1).value();
   EXPECT_TRUE(program.buffers.empty());
-  Drop(1, PartState::RETIRED);
+  Drop(1, LoadTaskStateOf::RETIRED);
   program.HangUp();
-  Reach(1, PartState::PHASE_UNSPECIFIED);
+  Reach(1, LoadTaskStateOf::PHASE_UNSPECIFIED);
 }
 
-TEST_F(ResidenceTest, ReadIsSharedAndOwnIsSoleOnEachDevice) {
+TEST_F(ResidentModelTest, ReadIsSharedAndOwnIsSoleOnEachDevice) {
   const Program first = Attach(kRead).value();
   const Program second = Attach(kRead).value();
   EXPECT_EQ(second.Bytes(0), Row(1, 0));
@@ -93,10 +93,10 @@ TEST_F(ResidenceTest, ReadIsSharedAndOwnIsSoleOnEachDevice) {
   for (const auto mode : {kRead, kOwn}) {
     EXPECT_THAT(Attach(mode, 1), IsError(Code::kFailedPrecondition, "mode own" + me));
   }
-  Until([&] { return PartOf(1).clients() == 3 && PartOf(1).dirty(); });
+  Until([&] { return LoadTaskOf(1).clients() == 3 && LoadTaskOf(1).dirty(); });
 }
 
-TEST_F(ResidenceTest, TheLeaseOfAProgramThatHasGoneIsInNobodysWay) {
+TEST_F(ResidentModelTest, TheLeaseOfAProgramThatHasGoneIsInNobodysWay) {
   std::atomic<bool> gone = false;
   const Peer peer{.who = "it", .has_hung_up = [&] { return gone.load(); }};
   const Grant unnoticed = worker_->catalog()->Attach(Request(kOwn), peer, {}).value();
@@ -104,11 +104,11 @@ TEST_F(ResidenceTest, TheLeaseOfAProgramThatHasGoneIsInNobodysWay) {
   gone = true;
   for (int i = 0; i < 50; ++i) WL_ASSERT_OK(Attach(kOwn));
   Send(Replacement(2));
-  Reach(2, PartState::PREPARED);
+  Reach(2, LoadTaskStateOf::PREPARED);
 }
 
-TEST_F(ResidenceTest, WaitsForALeaseThatIsAboutToEnd) {
-  options_.patience.lease = kForever;
+TEST_F(ResidentModelTest, WaitsForALeaseThatIsAboutToEnd) {
+  options_.timeouts.lease = kForever;
   Restart();
   Load(record_);
   Program dying = Attach(kOwn).value();
@@ -118,7 +118,7 @@ TEST_F(ResidenceTest, WaitsForALeaseThatIsAboutToEnd) {
   WL_EXPECT_OK(next.Finish());
 }
 
-TEST_F(ResidenceTest, GivesTheNewestCommittedVersionOrThePinnedOne) {
+TEST_F(ResidentModelTest, GivesTheNewestCommittedVersionOrThePinnedOne) {
   Stage(Record(3));
   EXPECT_EQ(Attach(kRead).value().response.version(), 1);
   Program early = Ask(Request(kRead, 0, 3));
@@ -130,37 +130,37 @@ TEST_F(ResidenceTest, GivesTheNewestCommittedVersionOrThePinnedOne) {
   EXPECT_EQ(Attach(kRead).value().response.version(), 3);
 }
 
-TEST_F(ResidenceTest, NeverGivesAVersionThatIsNotCommitted) {
+TEST_F(ResidentModelTest, NeverGivesAVersionThatIsNotCommitted) {
   Stage(Record(2));
   Program waiting = Ask(Request(kRead, 0, 2));
   Drop(2);
   EXPECT_THAT(waiting.Finish(), IsError(Code::kNotFound, "version 2"));
-  options_.patience.commit = absl::ZeroDuration();
+  options_.timeouts.commit = absl::ZeroDuration();
   Restart();
   Stage(record_);
   EXPECT_THAT(Attach(kRead), IsError(Code::kNotFound, "still loading"));
   EXPECT_THAT(Attach(kRead, 0, 1), IsError(Code::kNotFound, "not been committed"));
 }
 
-TEST_F(ResidenceTest, ADroppedPartLastsAsLongAsItsLeases) {
-  const uint64_t bytes = PartOf(1).device_bytes(1);
+TEST_F(ResidentModelTest, ADroppedPartLastsAsLongAsItsLeases) {
+  const uint64_t bytes = LoadTaskOf(1).device_bytes(1);
   Program first = Attach(kRead, 1).value();
-  Drop(1, PartState::RETIRED);
-  EXPECT_THAT(PartOf(1).device_bytes(), ElementsAre(0, bytes));
+  Drop(1, LoadTaskStateOf::RETIRED);
+  EXPECT_THAT(LoadTaskOf(1).device_bytes(), ElementsAre(0, bytes));
   EXPECT_FALSE(worker_->IsBusy());
   EXPECT_THAT(Attach(kRead, 1), IsError(Code::kNotFound, "no model 'm'"));
   EXPECT_THAT(Attach(kRead, 0, 1), IsError(Code::kNotFound, "no version 1"));
   Program second = Attach(kRead, 1, 1).value();
-  Until([&] { return PartOf(1).clients() == 2; });
+  Until([&] { return LoadTaskOf(1).clients() == 2; });
   first.HangUp();
-  Until([&] { return PartOf(1).clients() == 1; });
-  Drop(1, PartState::RETIRED);
+  Until([&] { return LoadTaskOf(1).clients() == 1; });
+  Drop(1, LoadTaskStateOf::RETIRED);
   second.HangUp();
-  Reach(1, PartState::PHASE_UNSPECIFIED);
+  Reach(1, LoadTaskStateOf::PHASE_UNSPECIFIED);
   EXPECT_EQ(second.Bytes(0), Row(1, 1));
 }
 
-TEST_F(ResidenceTest, TheWorkerEndsWithoutWaitingForPrograms) {
+TEST_F(ResidentModelTest, TheWorkerEndsWithoutWaitingForPrograms) {
   const Program program = Attach(kRead).value();
   worker_.reset();
   EXPECT_THAT(Attach(kRead), IsError(Code::kNotFound, "holds none"));
@@ -168,7 +168,7 @@ TEST_F(ResidenceTest, TheWorkerEndsWithoutWaitingForPrograms) {
   EXPECT_EQ(program.Bytes(0), Row(1, 0));
 }
 
-TEST_F(ResidenceTest, ReplacingNeedsNoLeasesAndThenBarsThem) {
+TEST_F(ResidentModelTest, ReplacingNeedsNoLeasesAndThenLocksThemOut) {
   Program program = Attach(kRead, 1).value();
   Send(Replacement(2));
   EXPECT_THAT(Failure(2), IsError(Code::kFailedPrecondition, "attached"));
@@ -176,7 +176,7 @@ TEST_F(ResidenceTest, ReplacingNeedsNoLeasesAndThenBarsThem) {
   program.HangUp();
   for (const uint64_t load : {3, 4}) {
     Send(Replacement(load));
-    Reach(load, PartState::PREPARED);
+    Reach(load, LoadTaskStateOf::PREPARED);
   }
   Drop(3);
   EXPECT_THAT(Attach(kRead), IsError(Code::kFailedPrecondition, "being replaced"));
@@ -186,11 +186,11 @@ TEST_F(ResidenceTest, ReplacingNeedsNoLeasesAndThenBarsThem) {
   WL_EXPECT_OK(Attach(kRead));
 }
 
-TEST_F(ResidenceTest, LoadsOnlyADirtyDeviceAfreshAndIntoNewMemory) {
+TEST_F(ResidentModelTest, ReloadsOnlyADirtyDeviceAndIntoNewMemory) {
   for (const auto mode : {kOwn, kRead}) {
     Program old = Attach(kOwn, 1).value();
     old.HangUp();
-    Until([&] { return PartOf(1).dirty() && PartOf(1).clients() == 0; });
+    Until([&] { return LoadTaskOf(1).dirty() && LoadTaskOf(1).clients() == 0; });
     storage_.bytes = 0;
     const Program next = Attach(mode, 1).value();
     EXPECT_TRUE(old.Scribble());
@@ -198,10 +198,10 @@ TEST_F(ResidenceTest, LoadsOnlyADirtyDeviceAfreshAndIntoNewMemory) {
     EXPECT_EQ(Attach(kRead, 0).value().Bytes(0), Row(1, 0));
     EXPECT_EQ(storage_.bytes, kRowBytes);
   }
-  Until([&] { return !PartOf(1).dirty(); });
+  Until([&] { return !LoadTaskOf(1).dirty(); });
 }
 
-TEST_F(ResidenceTest, OwnsMemoryThatReadHasSealedByLoadingItAfresh) {
+TEST_F(ResidentModelTest, OwnsMemoryThatReadHasSealedByReloadingIt) {
   Program reader = Attach(kRead).value();
   reader.HangUp();
   const Program owner = Attach(kOwn).value();
@@ -210,7 +210,7 @@ TEST_F(ResidenceTest, OwnsMemoryThatReadHasSealedByLoadingItAfresh) {
   EXPECT_EQ(reader.Bytes(0), Row(1, 0));
 }
 
-TEST_F(ResidenceTest, PlacesLargeRunsAlikeWhenLoadingAfresh) {
+TEST_F(ResidentModelTest, PlacesLargeRunsAlikeWhenReloading) {
   const std::string large = RandomBytes(2 * (kMiB + 3), 5);
   Load(Record(2, {{"a", DType::kU8, {6}, "abcdef"}, {"b", DType::kU8, {2, kMiB + 3}, large}}));
   Spoil(1);
@@ -219,7 +219,7 @@ TEST_F(ResidenceTest, PlacesLargeRunsAlikeWhenLoadingAfresh) {
   EXPECT_TRUE(program.Bytes(1) == large.substr(kMiB + 3));
 }
 
-TEST_F(ResidenceTest, FreesNothingIfTheFilesAreNoLongerTheSame) {
+TEST_F(ResidentModelTest, FreesNothingIfTheFilesAreNoLongerTheSame) {
   WL_EXPECT_OK(Attach(kRead));
   const std::string& path = record_.request().spec().checkpoint();
   std::filesystem::rename(Record(2).request().spec().checkpoint(), path);
@@ -229,26 +229,28 @@ TEST_F(ResidenceTest, FreesNothingIfTheFilesAreNoLongerTheSame) {
   EXPECT_THAT(Attach(kOwn), IsError(Code::kFailedPrecondition, "does not exist; load it again"));
   EXPECT_EQ(Attach(kRead).value().Bytes(0), Row(1, 0));
   Refresh();
-  EXPECT_EQ(PartOf(1).reload_error(), "") << "readers can still attach";
+  EXPECT_EQ(LoadTaskOf(1).reload_error(), "") << "readers can still attach";
 }
 
-TEST_F(ResidenceTest, AFailureToLoadAfreshKeepsTheRoomAndCanBeTriedAgain) {
-  const uint64_t bytes = PartOf(1).device_bytes(0);
+TEST_F(ResidentModelTest, AFailureToReloadKeepsTheRoomAndCanBeTriedAgain) {
+  const uint64_t bytes = LoadTaskOf(1).device_bytes(0);
   WL_EXPECT_OK(Attach(kRead));
   storage_.fail = true;
   for (const auto mode : {kOwn, kRead}) {
     EXPECT_THAT(Attach(mode), IsError(Code::kFailedPrecondition, "bad sector"));
   }
   Refresh();
-  EXPECT_EQ(PartOf(1).device_bytes(0), bytes);
+  EXPECT_EQ(LoadTaskOf(1).device_bytes(0), bytes);
   EXPECT_EQ(state_.pools(0).promised_bytes(), bytes);
-  EXPECT_THAT(PartOf(1).reload_error(), testing::HasSubstr("bad sector"));
+  EXPECT_THAT(LoadTaskOf(1).reload_error(), testing::HasSubstr("bad sector"));
   storage_.fail = false;
   EXPECT_EQ(Attach(kRead).value().Bytes(0), Row(1, 0));
-  Until([&] { return state_.pools(0).promised_bytes() == 0 && PartOf(1).reload_error().empty(); });
+  Until([&] {
+    return state_.pools(0).promised_bytes() == 0 && LoadTaskOf(1).reload_error().empty();
+  });
 }
 
-TEST_F(ResidenceTest, DevicesLoadAfreshTogetherWithinTheBudgetUntilDropped) {
+TEST_F(ResidentModelTest, DevicesReloadTogetherWithinTheBudgetUntilDropped) {
   uint64_t load = 1;
   for (const int at_once : {1, 2}) {
     Drop(load++);
@@ -263,8 +265,8 @@ TEST_F(ResidenceTest, DevicesLoadAfreshTogetherWithinTheBudgetUntilDropped) {
     ASSERT_TRUE(Eventually([&] { return storage_.held >= at_once; }));
     Refresh();
     EXPECT_EQ(state_.pools(0).promised_bytes(), at_once * kPageBytes);
-    EXPECT_THAT(PartOf(load).device_bytes(), testing::Each(testing::Ge(kRowBytes)));
-    Drop(load, PartState::DROPPING);
+    EXPECT_THAT(LoadTaskOf(load).device_bytes(), testing::Each(testing::Ge(kRowBytes)));
+    Drop(load, LoadTaskStateOf::DROPPING);
     storage_.Resume();
     for (Program& program : programs)
       EXPECT_THAT(program.Finish(), IsError(Code::kNotFound, "'m'"));
@@ -295,7 +297,7 @@ TEST_F(WorkerTest, ChoosesAGpuByItsUuid) {
   Refresh();
   for (const internal::Pool& pool : state_.pools()) {
     const bool its_own = pool.key() == state_.devices(1).pools(0);
-    EXPECT_EQ(pool.promised_bytes(), its_own ? PartOf(1).device_bytes(1) : 0);
+    EXPECT_EQ(pool.promised_bytes(), its_own ? LoadTaskOf(1).device_bytes(1) : 0);
   }
   storage_.fail = false;
   WL_EXPECT_OK(Attach(kOwn, 1));

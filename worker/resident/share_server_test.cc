@@ -141,7 +141,7 @@ TEST_F(ShareServerTest, Describes100000TensorsAndOutlastsAProgramThatDoesNotRead
   for (size_t i = 0; i < tensors.size(); ++i) tensors[i].name = absl::StrCat("layer.", i);
   Load(Record(2, std::move(tensors)));
   const Program deaf = Ask(Request(kRead, 1));
-  Until([&] { return PartOf(2).clients() == 1; });
+  Until([&] { return LoadTaskOf(2).clients() == 1; });
   const Program program = Attach(kRead, 1).value();
   ASSERT_EQ(program.response.shards_size(), kTensors);
   EXPECT_EQ(program.response.shards(kTensors - 1).name(), absl::StrCat("layer.", kTensors - 1));
@@ -150,7 +150,7 @@ TEST_F(ShareServerTest, Describes100000TensorsAndOutlastsAProgramThatDoesNotRead
   socket_.timeout = absl::Milliseconds(300);
   WL_ASSERT_OK(Reopen());
   const Program timed_out = Ask(Request(kOwn, 0));
-  Until([&] { return PartOf(2).dirty() && PartOf(2).clients() == 0; });
+  Until([&] { return LoadTaskOf(2).dirty() && LoadTaskOf(2).clients() == 0; });
 }
 
 TEST_F(ShareServerTest, StaysFlatOverThousandsOfAttaches) {
@@ -163,7 +163,7 @@ TEST_F(ShareServerTest, StaysFlatOverThousandsOfAttaches) {
   EXPECT_TRUE(Eventually([&] { return CountOwn("fd") <= descriptors; }));
   const Program holder = Attach(kRead).value();
   EXPECT_TRUE(Eventually([&] { return CountOwn("task") <= threads; }));
-  Until([&] { return PartOf(1).clients() == 1; });
+  Until([&] { return LoadTaskOf(1).clients() == 1; });
 }
 
 }  // namespace

@@ -27,7 +27,7 @@ namespace weightlift {
 
 using Code = absl::StatusCode;
 using internal::Command;
-using PartState = internal::Part;
+using LoadTaskStateOf = internal::LoadTaskState;
 inline constexpr auto kRead = v1::AttachRequest::READ;
 inline constexpr auto kOwn = v1::AttachRequest::OWN;
 // Reached only by a test that fails.
@@ -80,9 +80,9 @@ struct Program {
   std::string Bytes(int index) const {
     std::string all;
     for (size_t i = 0; i < buffers.size(); ++i) {
-      std::string part(response.buffers(static_cast<int>(i)), 0);
-      CHECK_EQ(pread(buffers[i].get(), part.data(), part.size(), 0), std::ssize(part));
-      all += part;
+      std::string task(response.buffers(static_cast<int>(i)), 0);
+      CHECK_EQ(pread(buffers[i].get(), task.data(), task.size(), 0), std::ssize(task));
+      all += task;
     }
     const v1::AttachResponse::Shard& shard = response.shards(index);
     return all.substr(shard.offset(), response.forms(static_cast<int>(shard.form())).bytes());
@@ -170,16 +170,16 @@ class WorkerTest : public testing::Test {
   }
 
   // Empty if the last state has none.
-  PartState PartOf(uint64_t load) const {
-    const auto part = std::ranges::find(state_.parts(), load, &PartState::load);
-    return part == state_.parts().end() ? PartState() : *part;
+  LoadTaskStateOf LoadTaskOf(uint64_t load) const {
+    const auto task = std::ranges::find(state_.load_tasks(), load, &LoadTaskStateOf::load);
+    return task == state_.load_tasks().end() ? LoadTaskStateOf() : *task;
   }
-  void Reach(uint64_t load, PartState::Phase phase) {
-    Until([&] { return PartOf(load).phase() == phase; });
+  void Reach(uint64_t load, LoadTaskStateOf::Phase phase) {
+    Until([&] { return LoadTaskOf(load).phase() == phase; });
   }
   absl::Status Failure(uint64_t load) {
-    Reach(load, PartState::FAILED);
-    return FromError(PartOf(load).error());
+    Reach(load, LoadTaskStateOf::FAILED);
+    return FromError(LoadTaskOf(load).error());
   }
 
   static Command ScanOf(const internal::LoadRecord& record) {
@@ -211,14 +211,14 @@ class WorkerTest : public testing::Test {
   void Stage(const internal::LoadRecord& record) {
     Send(Scan(record));
     Send(record.id(), &Command::mutable_stage);
-    Reach(record.id(), PartState::STAGED);
+    Reach(record.id(), LoadTaskStateOf::STAGED);
   }
   void Load(const internal::LoadRecord& record) {
     Stage(record);
     Send(record.id(), &Command::mutable_commit);
-    Reach(record.id(), PartState::COMMITTED);
+    Reach(record.id(), LoadTaskStateOf::COMMITTED);
   }
-  void Drop(uint64_t load, PartState::Phase until = PartState::PHASE_UNSPECIFIED) {
+  void Drop(uint64_t load, LoadTaskStateOf::Phase until = LoadTaskStateOf::PHASE_UNSPECIFIED) {
     Send(load, &Command::mutable_drop);
     Reach(load, until);
   }
@@ -253,7 +253,7 @@ class WorkerTest : public testing::Test {
   Worker::Options options_{
       .host = {.worker_id = "w0", .storage = &storage_, .sharing = Sharing::kShareable},
       .wake = [this] { waker_.Wake(); },
-      .patience = {.commit = kForever, .lease = absl::ZeroDuration()}};
+      .timeouts = {.commit = kForever, .lease = absl::ZeroDuration()}};
   std::vector<std::unique_ptr<Device>> devices_;
   std::unique_ptr<Worker> worker_;
   std::unique_ptr<ShareServer> server_;

@@ -31,8 +31,8 @@ HttpRequest PostForm(std::string url, const FormFields& fields) {
           .follow_redirects = false};
 }
 
-absl::StatusOr<HttpResponse> FetchNearby(HttpRequest request, absl::Duration patience, int tries) {
-  request.probe = patience;
+absl::StatusOr<HttpResponse> FetchNearby(HttpRequest request, absl::Duration timeout, int tries) {
+  request.probe = timeout;
   request.follow_redirects = false;
   for (int tried = 1;; ++tried) {
     absl::StatusOr<HttpResponse> response = Fetch(request);

@@ -21,7 +21,7 @@ std::string EncodeForm(const FormFields& fields);
 HttpRequest PostForm(std::string url, const FormFields& fields);
 
 // From a service of this machine or its host: past any proxy, and soon given up.
-absl::StatusOr<HttpResponse> FetchNearby(HttpRequest request, absl::Duration patience, int tries);
+absl::StatusOr<HttpResponse> FetchNearby(HttpRequest request, absl::Duration timeout, int tries);
 
 // "HTTP 403, AccessDenied". Servers echo secrets, so `code` is left out unless it looks like one.
 std::string DescribeAnswer(const HttpResponse& response, std::string_view code);

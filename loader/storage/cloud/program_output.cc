@@ -83,7 +83,7 @@ absl::StatusOr<std::string> Collect(pid_t pid, int fd, absl::Time deadline, int&
 }  // namespace
 
 absl::StatusOr<std::string> ProgramOutput(std::string command, const Variables& variables,
-                                          absl::Duration patience) {
+                                          absl::Duration timeout) {
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) return CannotStart(errno);
   const Descriptor pipe(ends[0]);
@@ -92,7 +92,7 @@ absl::StatusOr<std::string> ProgramOutput(std::string command, const Variables& 
   int status = 0;
   bool ended = false;
   absl::StatusOr<std::string> output =
-      Collect(pid, pipe.get(), SteadyNow() + patience, status, ended);
+      Collect(pid, pipe.get(), SteadyNow() + timeout, status, ended);
   if (!ended) {
     kill(pid, SIGKILL);
     while (waitpid(pid, nullptr, 0) < 0 && errno == EINTR) {

@@ -8,9 +8,9 @@
 
 namespace weightlift {
 
-// What a shell command prints, if it succeeds within `patience`. What it writes to stderr is
+// What a shell command prints, if it succeeds within `timeout`. What it writes to stderr is
 // dropped, and errors do not repeat the command: either may hold secrets.
 absl::StatusOr<std::string> ProgramOutput(std::string command, const Variables& variables,
-                                          absl::Duration patience);
+                                          absl::Duration timeout);
 
 }  // namespace weightlift

@@ -18,8 +18,8 @@ std::unique_ptr<Storage> NewS3Storage();
 // "gs://bucket/name".
 std::unique_ptr<Storage> NewGcsStorage();
 
-// "hf://org/model[@revision][/path]". Its Pin puts the commit in place of the revision. The files
-// of a complete local cache are not remote(), and need the queue of a local Storage.
+// "hf://org/model[@revision][/path]". Its ResolveVersion puts the commit in place of the revision.
+// The files of a complete local cache are not remote(), and need the queue of a local Storage.
 std::unique_ptr<Storage> NewHubStorage();
 
 }  // namespace weightlift

@@ -94,7 +94,7 @@ class HttpPool {
   static HttpPool& Get() {
     static HttpPool* const pool = [] {
       auto* made = new HttpPool();
-      pthread_atfork([] { Get().Pause(); }, [] { Get().Resume(); }, [] { Get().StartAfresh(); });
+      pthread_atfork([] { Get().Pause(); }, [] { Get().Resume(); }, [] { Get().StartOver(); });
       return made;
     }();
     return *pool;
@@ -183,7 +183,7 @@ class HttpPool {
       for (const std::shared_ptr<HttpTry>& attempt : std::exchange(ended, {})) {
         attempt->ended = SteadyNow();
         attempt->finished = true;
-        attempt->bell->Ring();
+        attempt->notification->Ring();
       }
       ended = loop.Turn(std::move(fresh));
       if (ended.empty()) loop.Wait();
@@ -204,7 +204,7 @@ class HttpPool {
     mutex_.unlock();
   }
 
-  void StartAfresh() {
+  void StartOver() {
     Resume();
     auto fresh = std::make_unique<State>();
     fresh->inherited = std::move(state_);

@@ -18,7 +18,7 @@
 namespace weightlift {
 
 // Ends one thread's wait. A ring that comes first is kept. Unlike a Waker it takes no descriptor.
-class HttpBell {
+class HttpNotification {
  public:
   void Ring() {
     {
@@ -90,7 +90,7 @@ struct HttpTry {
   // If null, all bodies go into `response`.
   std::unique_ptr<BodySink> sink;
   // Rings when it is finished.
-  std::shared_ptr<HttpBell> bell;
+  std::shared_ptr<HttpNotification> notification;
 
   // The pool's, until `finished`.
   bool origin_has_answered = false;

@@ -34,7 +34,7 @@ class OpenObject {
     const std::scoped_lock lock(mutex_);
     if (!redirects_ || !scouting_) return Way{.target = target_};
     if (now < scouted_until_) return std::nullopt;
-    scouted_until_ = now + kScoutPatience;
+    scouted_until_ = now + kScoutTimeout;
     return Way{.target = target_, .scout = true};
   }
 
@@ -73,7 +73,7 @@ class OpenObject {
   }
 
  private:
-  static constexpr absl::Duration kScoutPatience = absl::Seconds(1);
+  static constexpr absl::Duration kScoutTimeout = absl::Seconds(1);
 
   const std::string address_;
   const std::shared_ptr<const RemoteObject> object_;

@@ -160,7 +160,7 @@ absl::Status RangeRead::Send(Runner& runner, OpenObject::Way way) {
   runner.way = std::move(way);
   runner.attempt = *std::move(attempt);
   runner.attempt->settings = open_.settings();
-  runner.attempt->bell = context_.bell;
+  runner.attempt->notification = context_.notification;
   if (!runner.way.scout) {
     runner.attempt->sink =
         std::make_unique<RangeSink>(memory_, open_.object().facts(), runner.from);
@@ -178,20 +178,20 @@ absl::Status RangeRead::Conclude(Runner& runner, const HttpTry& attempt) {
   }
   const bool progressed = success && memory_->position() > runner.from;
   if (progressed) {
-    runner.course.Progressed();
+    runner.retry.Progressed();
     runner.refusals = 0;
   }
-  absl::StatusOr<HttpCourse::Step> step = runner.course.After(attempt);
-  if (step.ok() && step->kind == HttpCourse::Step::kAnswered) {
+  absl::StatusOr<RetryState::Step> step = runner.retry.After(attempt);
+  if (step.ok() && step->kind == RetryState::Step::kAnswered) {
     if (!success) return HandleRefusal(runner, attempt.response);
     // A server may send less than it was asked for, if it says so.
     const std::optional<ContentRange> sent =
         ParseContentRange(attempt.response.Header("content-range"));
     if (progressed && sent.has_value() && sent->end <= memory_->position()) return absl::OkStatus();
-    step = runner.course.AfterFailure(attempt, "the response was cut short");
+    step = runner.retry.AfterFailure(attempt, "the response was cut short");
   }
   WL_RETURN_IF_ERROR(Named(step.status()));
-  if (step->kind == HttpCourse::Step::kRedirect) {
+  if (step->kind == RetryState::Step::kRedirect) {
     open_.RangeRedirected(runner.way.target);
     // The target may be signed for this very range, so it stays whatever a hedge has brought since.
     return Send(runner, {.target = std::move(step->target)});
@@ -202,20 +202,20 @@ absl::Status RangeRead::Conclude(Runner& runner, const HttpTry& attempt) {
 
 absl::Status RangeRead::ConcludeScout(Runner& runner, const HttpTry& attempt) {
   const bool served = attempt.response.status / 100 == 2;
-  const absl::StatusOr<HttpCourse::Step> step =
-      served ? HttpCourse::Step{} : runner.course.After(attempt);
-  if (step.ok() && step->kind == HttpCourse::Step::kRedirect) {
+  const absl::StatusOr<RetryState::Step> step =
+      served ? RetryState::Step{} : runner.retry.After(attempt);
+  if (step.ok() && step->kind == RetryState::Step::kRedirect) {
     open_.ScoutRedirected(runner.way.target, step->target);
   }
   open_.ScoutEnded(served);
   WL_RETURN_IF_ERROR(Named(step.status()));
-  if (step->kind == HttpCourse::Step::kRetry) AwaitRetry(runner, attempt.ended + step->wait);
-  const bool refused = !served && step->kind == HttpCourse::Step::kAnswered;
+  if (step->kind == RetryState::Step::kRetry) AwaitRetry(runner, attempt.ended + step->wait);
+  const bool refused = !served && step->kind == RetryState::Step::kAnswered;
   return refused ? HandleRefusal(runner, attempt.response) : absl::OkStatus();
 }
 
 void RangeRead::AwaitRetry(Runner& runner, absl::Time due) {
-  if (runner.course.failures() >= kFailuresAtTarget) open_.Forget(runner.way.target);
+  if (runner.retry.failures() >= kFailuresAtTarget) open_.Forget(runner.way.target);
   runner.due = due;
 }
 

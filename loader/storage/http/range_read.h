@@ -19,7 +19,7 @@ namespace weightlift {
 // What the ranges of one queue share.
 struct RangeContext {
   std::shared_ptr<ReadPacer> pacer;
-  std::shared_ptr<HttpBell> bell = std::make_shared<HttpBell>();
+  std::shared_ptr<HttpNotification> notification = std::make_shared<HttpNotification>();
 };
 
 class RangeMemory;
@@ -42,7 +42,7 @@ class RangeRead {
  private:
   // A series of tries. A hedge is a second one, for whatever is still missing.
   struct Runner {
-    HttpCourse course{JitterSeed()};
+    RetryState retry{JitterSeed()};
     // Null while it waits for `due`.
     std::shared_ptr<HttpTry> attempt;
     absl::Time due = absl::InfinitePast();

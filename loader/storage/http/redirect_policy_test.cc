@@ -16,7 +16,7 @@ TEST(RedirectTest, SpellingsDoNotLeadInwards) {
     const HttpTry moved = {
         .request = {.url = "http://" + from + "/x"},
         .response = {.status = 302, .headers = {{"location", "//" + host + ":81/y"}}}};
-    return HttpCourse(1).After(moved).status();
+    return RetryState(1).After(moved).status();
   };
   for (const char* host :
        {"127.0.0.1", "127.9.1", "2130706433", "0x7f.1", "0.0.0.0", "LocalHost.", "a.localhost",
@@ -62,7 +62,7 @@ absl::StatusOr<std::shared_ptr<HttpTry>> Redirected(Zone zone, const std::string
                          .settings = std::make_shared<HttpSettings>(settings),
                          .zone = zone,
                          .response = {.status = 302, .headers = {{"location", url}}}};
-  WL_ASSIGN_OR_RETURN(const HttpCourse::Step step, HttpCourse(1).After(moved));
+  WL_ASSIGN_OR_RETURN(const RetryState::Step step, RetryState(1).After(moved));
   return NewTry(moved.request, step.target);
 }
 

@@ -99,7 +99,7 @@ class RemoteQueue final : public ReadQueue {
         reads_.erase(done);
         return tag;
       }
-      context_.bell->Wait(wake - SteadyNow());
+      context_.notification->Wait(wake - SteadyNow());
     }
     GiveUp();
     return failure_;
@@ -107,7 +107,7 @@ class RemoteQueue final : public ReadQueue {
 
   void Abort() override {
     aborted_ = true;
-    context_.bell->Ring();
+    context_.notification->Ring();
   }
 
  private:

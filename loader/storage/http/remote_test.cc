@@ -50,43 +50,43 @@ TEST(NewTryTest, KeepsSecretsToTheirOrigin) {
   }
 }
 
-TEST(HttpCourseTest, BacksOffWithJitterAndGivesUpWithTheCause) {
+TEST(RetryStateTest, BacksOffWithJitterAndGivesUpWithTheCause) {
   const HttpTry busy = {.response = {.status = 503}};
   std::set<absl::Duration> firsts;
   for (uint32_t seed = 1; seed <= 5; ++seed) {
-    HttpCourse course(seed * 100'003);
-    firsts.insert(course.After(busy)->wait);
+    RetryState retry(seed * 100'003);
+    firsts.insert(retry.After(busy)->wait);
     absl::Duration last;
-    for (int i = 0; i < 9; ++i) last = course.After(busy)->wait;
+    for (int i = 0; i < 9; ++i) last = retry.After(busy)->wait;
     EXPECT_TRUE(last >= Seconds(5) && last <= Seconds(10)) << last;
-    EXPECT_THAT(course.After(busy), IsError(StatusCode::kUnavailable, "HTTP 503; gave up"));
+    EXPECT_THAT(retry.After(busy), IsError(StatusCode::kUnavailable, "HTTP 503; gave up"));
   }
   EXPECT_EQ(firsts.size(), 5);
   EXPECT_LE(*firsts.rbegin(), Milliseconds(50));
 }
 
-TEST(HttpCourseTest, ProgressResetsTheCountButNotForEver) {
+TEST(RetryStateTest, ProgressResetsTheCountButNotForEver) {
   const HttpTry cut = {.fault = HttpFault::kBroken, .error = absl::UnavailableError("cut")};
-  HttpCourse course(1);
+  RetryState retry(1);
   int tries = 1;
-  for (; course.After(cut).ok() && tries < 1000; ++tries) course.Progressed();
+  for (; retry.After(cut).ok() && tries < 1000; ++tries) retry.Progressed();
   EXPECT_EQ(tries, 200);
 }
 
-TEST(HttpCourseTest, HasLittlePatienceWithAServerThatNeverAnswered) {
+TEST(RetryStateTest, GivesUpSoonOnAServerThatNeverAnswered) {
   HttpTry silent = {.fault = HttpFault::kUnreachable, .error = absl::UnavailableError("silence")};
   silent.ended = silent.started + Seconds(7);
-  EXPECT_THAT(HttpCourse(1).After(silent), IsError(StatusCode::kUnavailable, "silence"));
+  EXPECT_THAT(RetryState(1).After(silent), IsError(StatusCode::kUnavailable, "silence"));
   silent.fault = HttpFault::kBroken;
-  WL_EXPECT_OK(HttpCourse(1).After(silent));
+  WL_EXPECT_OK(RetryState(1).After(silent));
 }
 
-TEST(HttpCourseTest, HonoursRetryAfterWithinBounds) {
+TEST(RetryStateTest, HonoursRetryAfterWithinBounds) {
   const auto seconds = [](const std::string& after) {
     const HttpTry busy = {.response = {.status = 429,
                                        .headers = {{"retry-after", after},
                                                    {"date", "Tue, 01 Dec 2026 10:00:00 GMT"}}}};
-    return absl::ToInt64Seconds(HttpCourse(1).After(busy)->wait);
+    return absl::ToInt64Seconds(RetryState(1).After(busy)->wait);
   };
   EXPECT_EQ(seconds("7"), 7);
   EXPECT_EQ(seconds("Tue, 01 Dec 2026 10:00:09 GMT"), 9);
@@ -95,20 +95,20 @@ TEST(HttpCourseTest, HonoursRetryAfterWithinBounds) {
   EXPECT_EQ(seconds("soon"), 0);
   const HttpTry limited = {
       .response = {.status = 429, .headers = {{"ratelimit", R"("api";r=0;t=55)"}}}};
-  EXPECT_EQ(absl::ToInt64Seconds(HttpCourse(1).After(limited)->wait), 55);
+  EXPECT_EQ(absl::ToInt64Seconds(RetryState(1).After(limited)->wait), 55);
 }
 
-TEST(HttpCourseTest, AWaitThatWasAskedForCostsNoPatience) {
+TEST(RetryStateTest, AWaitThatWasAskedForDoesNotCount) {
   HttpTry limited = {.request = {.advice_if_limited = "log in"},
                      .response = {.status = 429, .headers = {{"retry-after", "290"}}}};
-  HttpCourse course(1);
+  RetryState retry(1);
   for (int i = 0; i < 3; ++i) {
-    const absl::StatusOr<HttpCourse::Step> step = course.After(limited);
+    const absl::StatusOr<RetryState::Step> step = retry.After(limited);
     ASSERT_TRUE(step.ok()) << step.status();
     limited.started = limited.ended += step->wait;
   }
   limited.ended += absl::Minutes(3);
-  EXPECT_THAT(course.After(limited), IsError(StatusCode::kUnavailable, "4 attempts; log in"));
+  EXPECT_THAT(retry.After(limited), IsError(StatusCode::kUnavailable, "4 attempts; log in"));
 }
 
 TEST(RangeCheckTest, RefusesMalformedRanges) {

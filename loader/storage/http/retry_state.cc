@@ -22,11 +22,11 @@ namespace {
 constexpr int kMaxRedirects = 10;
 // In a row, with no byte between them.
 constexpr int kMaxFailures = 11;
-constexpr absl::Duration kPatience = absl::Minutes(3);
+constexpr absl::Duration kTimeout = absl::Minutes(3);
 constexpr int kMaxFailuresInAll = 200;
 // For a server that has never answered, whose address is more likely wrong than it is down.
 constexpr int kMaxUnreachable = 5;
-constexpr absl::Duration kUnreachablePatience = absl::Seconds(3);
+constexpr absl::Duration kUnreachableTimeout = absl::Seconds(3);
 
 constexpr absl::Duration kFirstWait = absl::Milliseconds(50);
 constexpr absl::Duration kLongestWait = absl::Seconds(10);
@@ -80,7 +80,7 @@ std::optional<absl::Duration> RetryAfter(const HttpResponse& response, absl::Tim
   return *date - ParseDate(response.Header("date")).value_or(today);
 }
 
-absl::StatusOr<HttpCourse::Step> HttpCourse::After(const HttpTry& attempt) {
+absl::StatusOr<RetryState::Step> RetryState::After(const HttpTry& attempt) {
   const HttpResponse& response = attempt.response;
   const bool one_try = attempt.request.probe.has_value();
   if (attempt.fault != HttpFault::kNone) {
@@ -105,14 +105,14 @@ absl::StatusOr<HttpCourse::Step> HttpCourse::After(const HttpTry& attempt) {
   return Step{.kind = Step::kRedirect, .target = std::move(target)};
 }
 
-absl::StatusOr<HttpCourse::Step> HttpCourse::AfterFailure(const HttpTry& attempt,
+absl::StatusOr<RetryState::Step> RetryState::AfterFailure(const HttpTry& attempt,
                                                           std::string_view cause) {
   redirects_ = 0;
   if (failures_++ == 0) failing_since_ = attempt.started;
   const bool unreachable = attempt.fault == HttpFault::kUnreachable;
   if (++failures_in_all_ >= kMaxFailuresInAll ||
       failures_ >= (unreachable ? kMaxUnreachable : kMaxFailures) ||
-      attempt.ended - failing_since_ >= (unreachable ? kUnreachablePatience : kPatience)) {
+      attempt.ended - failing_since_ >= (unreachable ? kUnreachableTimeout : kTimeout)) {
     const std::string& advice = attempt.request.advice_if_limited;
     const bool advise = attempt.response.status == 429 && !advice.empty();
     return absl::UnavailableError(absl::StrCat(cause, "; gave up after ",

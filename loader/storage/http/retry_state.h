@@ -23,7 +23,7 @@ absl::StatusOr<std::shared_ptr<HttpTry>> NewTry(HttpRequest request, const Redir
 std::optional<absl::Duration> RetryAfter(const HttpResponse& response, absl::Time today);
 
 // The tries of one request.
-class HttpCourse {
+class RetryState {
  public:
   struct Step {
     enum Kind : uint8_t { kAnswered, kRedirect, kRetry };
@@ -32,7 +32,7 @@ class HttpCourse {
     absl::Duration wait;  // Before a retry.
   };
 
-  explicit HttpCourse(uint32_t seed) : jitter_(seed) {}
+  explicit RetryState(uint32_t seed) : jitter_(seed) {}
 
   // For a try that has finished. UNAVAILABLE, with the last cause, when it is time to give up.
   absl::StatusOr<Step> After(const HttpTry& attempt);

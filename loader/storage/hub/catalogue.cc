@@ -45,7 +45,7 @@ absl::Status HubCatalogue::NotCached(const std::string& address, std::string_vie
                    ", and HF_HUB_OFFLINE is on; turn that off, or fetch it with `hf download`"));
 }
 
-absl::StatusOr<HubAddress> HubCatalogue::Pin(const std::string& address) {
+absl::StatusOr<HubAddress> HubCatalogue::ResolveVersion(const std::string& address) {
   WL_ASSIGN_OR_RETURN(HubAddress parsed, ParseHubAddress(address));
   if (parsed.pinned()) return parsed;
   if (settings().offline) {
@@ -96,7 +96,7 @@ absl::Status HubCatalogue::ListCommit(Entry& entry) {
 
 absl::StatusOr<HubCatalogue::Entry> HubCatalogue::Look(const std::string& address) {
   Entry entry;
-  WL_ASSIGN_OR_RETURN(entry.address, Pin(address));
+  WL_ASSIGN_OR_RETURN(entry.address, ResolveVersion(address));
   entry.commit = Remembered(entry.address);
   WL_RETURN_IF_ERROR(Annotate(ListCommit(entry), Printable(address)));
   const std::string& path = entry.address.path;

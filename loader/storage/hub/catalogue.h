@@ -25,7 +25,7 @@ class HubCatalogue final : public ObjectStore {
   absl::StatusOr<std::vector<std::string>> List(const std::string& folder) override;
   absl::StatusOr<std::shared_ptr<const RemoteObject>> Find(const std::string& address) override;
 
-  absl::StatusOr<HubAddress> Pin(const std::string& address);
+  absl::StatusOr<HubAddress> ResolveVersion(const std::string& address);
 
   struct Copy {
     // In the cache. Empty if that lacks the file or has it at another size, which offline is an

@@ -83,8 +83,8 @@ class HubStorage final : public Storage {
   explicit HubStorage(std::unique_ptr<HubCatalogue> catalogue)
       : catalogue_(*catalogue), remote_(NewRemoteStorage(std::move(catalogue))) {}
 
-  absl::StatusOr<std::string> Pin(const std::string& path) override {
-    WL_ASSIGN_OR_RETURN(const HubAddress pinned, catalogue_.Pin(path));
+  absl::StatusOr<std::string> ResolveVersion(const std::string& path) override {
+    WL_ASSIGN_OR_RETURN(const HubAddress pinned, catalogue_.ResolveVersion(path));
     return pinned.Text();
   }
 

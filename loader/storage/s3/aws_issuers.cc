@@ -13,7 +13,7 @@
 namespace weightlift {
 namespace {
 
-constexpr absl::Duration kNearbyPatience = absl::Seconds(2);
+constexpr absl::Duration kNearbyTimeout = absl::Seconds(2);
 
 absl::StatusOr<AwsKeys> Issued(AwsKeys keys, const std::string& expiry) {
   if (keys.key_id.empty() || keys.secret.empty()) return Refusal("the answer holds no keys");
@@ -119,12 +119,12 @@ absl::StatusOr<AwsKeys> KeysFromInstance(const std::string& url) {
   }
   HttpRequest request = {.url = url + "/latest/meta-data/iam/security-credentials/",
                          .headers = {{"X-aws-ec2-metadata-token", session->body}}};
-  WL_ASSIGN_OR_RETURN(const HttpResponse roles, FetchNearby(request, kNearbyPatience, 3));
+  WL_ASSIGN_OR_RETURN(const HttpResponse roles, FetchNearby(request, kNearbyTimeout, 3));
   if (roles.status == 404) return absl::NotFoundError("this EC2 instance has no role");
   if (roles.status != 200) return IssuerRefused("the service", roles, "");
   const std::string role = roles.body.substr(0, roles.body.find('\n'));
   request.url += PercentEncode(absl::StripAsciiWhitespace(role), false);
-  WL_ASSIGN_OR_RETURN(const HttpResponse response, FetchNearby(request, kNearbyPatience, 3));
+  WL_ASSIGN_OR_RETURN(const HttpResponse response, FetchNearby(request, kNearbyTimeout, 3));
   return KeysInResponse(response);
 }
 
