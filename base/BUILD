@@ -33,6 +33,14 @@ cc_library(
 )
 
 cc_library(
+    name = "encoding",
+    srcs = ["encoding.cc"],
+    hdrs = ["encoding.h"],
+    implementation_deps = ["@env//:simdutf"],
+    deps = ["@env//:absl"],
+)
+
+cc_library(
     name = "fork_lock",
     srcs = ["fork_lock.cc"],
     hdrs = ["fork_lock.h"],
@@ -61,6 +69,16 @@ cc_library(
     deps = [
         ":base",
         "@env//:gtest",
+    ],
+)
+
+cc_test(
+    name = "encoding_test",
+    size = "small",
+    srcs = ["encoding_test.cc"],
+    deps = [
+        ":encoding",
+        ":testing",
     ],
 )
 
