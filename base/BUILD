@@ -41,6 +41,17 @@ cc_library(
 )
 
 cc_library(
+    name = "json_tree",
+    srcs = ["json_tree.cc"],
+    hdrs = ["json_tree.h"],
+    implementation_deps = [
+        ":encoding",
+        "@env//:simdjson",
+    ],
+    deps = [":base"],
+)
+
+cc_library(
     name = "fork_lock",
     srcs = ["fork_lock.cc"],
     hdrs = ["fork_lock.h"],
@@ -79,6 +90,17 @@ cc_test(
     deps = [
         ":encoding",
         ":testing",
+    ],
+)
+
+cc_test(
+    name = "json_tree_test",
+    size = "small",
+    srcs = ["json_tree_test.cc"],
+    deps = [
+        ":json_tree",
+        ":testing",
+        "@env//:simdjson",
     ],
 )
 

@@ -1,7 +1,6 @@
 // The most that input may ask for. docs/limits.md lists these for users.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <string_view>
 
@@ -13,7 +12,7 @@ namespace weightlift {
 
 // Checkpoints.
 inline constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // As in the reference reader.
-// Of all files. It keeps an encoded manifest within what Protobuf can parse.
+// The headers of all files together. This keeps an encoded manifest within what Protobuf can parse.
 inline constexpr uint64_t kMaxAllHeaderBytes = kGiB;
 inline constexpr uint64_t kMaxIndexBytes = 256 * kMiB;
 inline constexpr uint64_t kMaxConfigBytes = 4 * kMiB;
@@ -28,7 +27,7 @@ inline constexpr uint64_t kMaxNesting = 64;
 inline constexpr uint64_t kMaxLayoutBytes = 2 * kMiB;
 inline constexpr uint64_t kMaxRules = 4096;
 inline constexpr uint64_t kMaxRuleBytes = 64 * kKiB;
-// As RE2 compiles all of a layout's patterns.
+// The size of all of a layout's patterns, as RE2 compiles them.
 inline constexpr uint64_t kMaxPatternSteps = 1 << 18;
 // A shard is filled from one box for each combination of segments.
 inline constexpr uint64_t kMaxBoxes = 4096;
@@ -48,29 +47,10 @@ inline absl::Status CheckLimit(std::string_view subject, uint64_t count, uint64_
       absl::StrCat(subject, " is over the limit of ", limit, " ", units, kSeeLimits));
 }
 
-// Whether it is from CheckLimit, annotated or not. Such input is not corrupt, and needs no other
-// cure.
+// Whether `status` comes from CheckLimit, annotated or not. Such input is not corrupt, and needs no
+// other cure.
 inline bool IsOverLimit(const absl::Status& status) {
   return status.message().ends_with(kSeeLimits);
-}
-
-// Of `json`, which need not be valid, and which lies `depth` levels down in its document.
-inline absl::Status CheckNesting(std::string_view json, uint64_t depth = 0) {
-  uint64_t deepest = depth;
-  bool in_string = false;
-  for (size_t i = 0; i < json.size(); ++i) {
-    const char c = json[i];
-    if (c == '"') {
-      in_string = !in_string;
-    } else if (in_string) {
-      if (c == '\\') ++i;
-    } else if (c == '[' || c == '{') {
-      deepest = std::max(deepest, ++depth);
-    } else if ((c == ']' || c == '}') && depth > 0) {
-      --depth;
-    }
-  }
-  return CheckLimit("its JSON", deepest, kMaxNesting, "levels of nesting");
 }
 
 }  // namespace weightlift

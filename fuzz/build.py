@@ -21,7 +21,7 @@ from tools.compile_commands import (
 PROGRAM = "//fuzz:seeds_test"
 # The sources that guide the fuzzer and that the sanitizers watch.
 UNDER_TEST = re.compile(
-    r"""(base/(text|unix_socket)
+    r"""(base/(encoding|json_tree|text|unix_socket)
         |loader/checkpoint/(?!verify|content_hash|hash_cache|no_weights|manifest_wire)\w+
         |loader/(family|layout)/(?!boxes)\w+
         |loader/plan/(plan|host_plan|fills|read_volume|strided_copy|chunks|wants)

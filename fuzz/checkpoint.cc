@@ -89,7 +89,7 @@ absl::Status TakeIndex(std::string_view input) {
 std::vector<std::string> IndexSeeds() {
   const std::string small = R"({"weight_map":{"a":"1.safetensors"}})";
   std::string utf16 = "\xff\xfe";
-  std::string utf32;
+  std::string utf32("\0\0\xfe\xff", 4);
   for (const char c : small) {
     utf16.append({c, 0});
     utf32.append({0, 0, 0, c});

@@ -67,7 +67,11 @@ cc_library(
         "place.h",
         "selection.h",
     ],
-    implementation_deps = ["//base:static_pattern"],
+    implementation_deps = [
+        "//base:encoding",
+        "//base:json_tree",
+        "//base:static_pattern",
+    ],
     visibility = [
         "//loader/family:__pkg__",
         "//loader/storage/hub:__pkg__",

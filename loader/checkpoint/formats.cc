@@ -6,7 +6,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
+#include "base/encoding.h"
 #include "base/text.h"
 
 namespace weightlift {
@@ -30,6 +30,7 @@ constexpr std::string_view kOrbax =
     "an Orbax checkpoint; restore it with Orbax and save it with safetensors.flax.save_file";
 constexpr std::string_view kArchive = "an archive or a compressed file; unpack it first";
 
+// Text that gives a kind of file away, and what to tell the user about that kind.
 struct Sign {
   std::string_view text;
   std::string_view explanation;
@@ -99,7 +100,6 @@ constexpr auto kSuffixes = std::to_array<Sign>({
 });
 
 std::optional<std::string> ExplainText(std::string_view text, bool remote) {
-  absl::ConsumePrefix(&text, "\xef\xbb\xbf");
   text = absl::StripAsciiWhitespace(text);
   const auto is_control = [](char c) { return absl::ascii_iscntrl(c) && !absl::ascii_isspace(c); };
   if (std::ranges::any_of(text, is_control)) return std::nullopt;
@@ -133,7 +133,7 @@ std::optional<std::string> Recognise(std::string_view start, bool remote) {
       (start[2] == 0x12 || start[2] == 0x3a)) {
     return std::string(kOnnx);
   }
-  return ExplainText(start, remote);
+  return ExplainText(DecodeText(std::string(start)).value_or(""), remote);
 }
 
 }  // namespace

@@ -6,9 +6,9 @@
 
 #include "absl/container/btree_map.h"
 #include "absl/strings/match.h"
-#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "base/encoding.h"
 #include "base/limits.h"
 #include "base/status.h"
 #include "loader/checkpoint/formats.h"
@@ -19,40 +19,6 @@
 
 namespace weightlift {
 namespace {
-
-// Rewrites UTF-16 or UTF-32 JSON, as Windows tools save it, in ASCII with escapes.
-std::string Narrow(std::string_view text, size_t width, bool big_endian) {
-  std::string out;
-  for (size_t at = 0; at + width <= text.size(); at += width) {
-    uint32_t unit = 0;
-    for (size_t i = 0; i < width; ++i) {
-      unit = unit << 8 | static_cast<unsigned char>(text[at + (big_endian ? i : width - 1 - i)]);
-    }
-    if (unit == 0xfeff && at == 0) continue;
-    if (unit < 0x80) {
-      out += static_cast<char>(unit);
-    } else if (unit < 0x10000) {
-      absl::StrAppendFormat(&out, "\\u%04x", unit);
-    } else {
-      absl::StrAppendFormat(&out, "\\u%04x\\u%04x", 0xd7c0 + (unit >> 10), 0xdc00 + (unit & 0x3ff));
-    }
-  }
-  return out;
-}
-
-std::string ToUtf8(std::string text) {
-  if (text.starts_with("\xef\xbb\xbf")) return text.substr(3);
-  if (text.size() < 4) return text;
-  // The first two characters of a JSON object are ASCII, so their zeros show the encoding.
-  for (const size_t width : {4, 2}) {
-    for (const bool big_endian : {false, true}) {
-      const std::string start = Narrow(std::string_view(text).substr(0, 64), width, big_endian);
-      const size_t first = start.find_first_not_of(" \t\r\n");
-      if (first != std::string::npos && start[first] == '{') return Narrow(text, width, big_endian);
-    }
-  }
-  return text;
-}
 
 absl::Status Fill(Index& index, std::vector<std::pair<std::string, std::string>> weight_map) {
   const std::string path = Printable(index.path);
@@ -110,24 +76,25 @@ absl::StatusOr<Index> ReadIndex(Storage& storage, const std::string& path) {
   WL_ASSIGN_OR_RETURN(const std::unique_ptr<File> file, OpenWithCure(storage, path));
   WL_RETURN_IF_ERROR(
       CheckLimit("the index " + Printable(path), file->size(), kMaxIndexBytes, "bytes"));
-  WL_ASSIGN_OR_RETURN(std::string text, ReadText(*file, 0, file->size()));
-  absl::StatusOr<IndexJson> json = ParseIndexJson(ToUtf8(std::move(text)));
+  WL_ASSIGN_OR_RETURN(std::string bytes, ReadText(*file, 0, file->size()));
   WL_RETURN_IF_ERROR(file->CheckUnchanged());
+  const std::string what = absl::StrCat(Printable(path), " is not a safetensors index: ");
+  absl::StatusOr<std::string> text = DecodeText(std::move(bytes));
+  if (!text.ok()) return Refusal(what, text.status().message(), kFetchAgain);
+  const std::string start = text->substr(0, kSniffBytes);
+  absl::StatusOr<IndexJson> json = ParseIndexJson(*std::move(text));
   if (IsOverLimit(json.status())) return Annotate(json.status(), Printable(path));
   if (json.ok() && json->weight_map) {
     Index index = {.path = path, .total_size = json->total_size};
     WL_RETURN_IF_ERROR(Fill(index, *std::move(json->weight_map)));
     return index;
   }
-  WL_ASSIGN_OR_RETURN(const std::string start,
-                      ReadText(*file, 0, std::min<uint64_t>(file->size(), kSniffBytes)));
-  const std::string what = absl::StrCat(Printable(path), " is not a safetensors index: ");
   if (json.ok()) {
-    return Refusal(what, "it has no weight_map", QuoteStart(ToUtf8(start), file->remote()),
+    return Refusal(what, "it has no weight_map", QuoteStart(start, file->remote()),
                    "; give the checkpoint's folder, or download the index again");
   }
   const std::optional<std::string> other = ExplainContent(start, file->remote());
-  if (other && !absl::StrContains(start, R"("weight_map")")) return Refusal(what, *other);
+  if (other && !absl::StrContains(start, "weight_map")) return Refusal(what, *other);
   return Refusal(what, json.status().message(),
                  "; if it is truncated, download it again, and if it was edited, correct it: "
                  "JSON has no comments or trailing commas");

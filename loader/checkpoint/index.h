@@ -13,21 +13,21 @@
 
 namespace weightlift {
 
+// An index whose file names have been checked.
 struct Index {
   std::string path;
-  // Unique, not empty, and relative to the index's folder, which they do not leave.
+  // The weight files, at least one: sorted, unique, and relative to the index's folder.
   std::vector<std::string> files;
-  // By tensor: a position in `files`.
+  // For each tensor, the position of its file in `files`.
   absl::flat_hash_map<std::string, uint32_t> file_of;
-  // What it claims. Writers disagree on what this counts.
+  // The size that the index claims. Writers disagree on what this counts.
   std::optional<uint64_t> total_size;
 };
 
 // `name` without "." and doubled slashes. Unset unless it names something below a folder.
 std::optional<std::string> ConfineToFolder(std::string_view name);
 
-// Takes UTF-8, UTF-16 and UTF-32. `files` comes sorted. A bad index is a refusal with its path, the
-// cause and the cure.
+// A bad index is a refusal with its path, the cause and the cure.
 absl::StatusOr<Index> ReadIndex(Storage& storage, const std::string& path);
 
 }  // namespace weightlift

@@ -9,6 +9,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
 #include "absl/strings/ascii.h"
+#include "base/json_tree.h"
 #include "base/limits.h"
 #include "base/status.h"
 #include "loader/checkpoint/messages.h"
@@ -25,8 +26,7 @@ using FieldVisitor = absl::FunctionRef<absl::Status(std::string_view key, od::va
 absl::Status Check(simdjson::error_code error) {
   if (error == simdjson::SUCCESS) return absl::OkStatus();
   if (error == simdjson::MEMALLOC) throw std::bad_alloc();  // As any other allocation would.
-  if (error == simdjson::UTF8_ERROR) return Refusal("it is not valid UTF-8");
-  return Refusal("it is not valid JSON (", simdjson::error_message(error), ")");
+  return Refusal("it is not valid JSON");
 }
 
 // `source` is a document or a value.
@@ -46,7 +46,7 @@ absl::Status ForEachField(Source& source, std::string_view what, FieldVisitor vi
   return absl::OkStatus();
 }
 
-absl::Status ForEachRootField(std::string& text, FieldVisitor visit) {
+absl::Status VisitRoot(std::string& text, FieldVisitor visit) {
   text.reserve(text.size() + kJsonPadding);
   od::parser parser;
   od::document document;
@@ -56,20 +56,28 @@ absl::Status ForEachRootField(std::string& text, FieldVisitor visit) {
   return Check(document.at_end() ? simdjson::SUCCESS : simdjson::TRAILING_CONTENT);
 }
 
+// The fast parser cannot say where it stopped, and takes some bad syntax for a value of the wrong
+// type. So after a failure, and only then, the text is checked again.
+absl::Status ForEachRootField(std::string& text, FieldVisitor visit) {
+  absl::Status status = VisitRoot(text, visit);
+  if (!status.ok() && !IsOverLimit(status)) WL_RETURN_IF_ERROR(CheckJsonSyntax(text));
+  return status;
+}
+
 bool IsNull(od::value value) {
   bool null = false;
   return value.is_null().get(null) == simdjson::SUCCESS && null;
 }
 
-// For a value that means nothing here, which the parser would pass over at any depth.
+// Skips a value that means nothing here. Left alone, the parser would pass over any nesting in it.
 absl::Status Ignore(od::value value, uint64_t depth) {
   std::string_view json = value.raw_json_token();
   if (!json.starts_with('[') && !json.starts_with('{')) return absl::OkStatus();
   WL_RETURN_IF_ERROR(Check(value.raw_json().get(json)));
-  return CheckNesting(json, depth);
+  return CheckJsonSyntax(json, depth);
 }
 
-// Before another tensor is added to `tensors`.
+// Checks the limits before the tensor `name` is added to that many `tensors`.
 absl::Status CheckRoomFor(std::string_view name, size_t tensors) {
   WL_RETURN_IF_ERROR(CheckLimit("it", tensors + 1, kMaxTensors, "tensors"));
   if (name.size() <= kMaxNameBytes) return absl::OkStatus();
@@ -92,7 +100,7 @@ absl::Status ReadNumbers(od::value value, std::string_view what, Dims& numbers) 
   return absl::OkStatus();
 }
 
-// Fills an Entry field by field.
+// A reader of one tensor's declaration, which fills an Entry field by field.
 class EntryReader {
  public:
   explicit EntryReader(Entry& entry) : entry_(entry) {}
@@ -227,18 +235,6 @@ absl::StatusOr<IndexJson> ParseIndexJson(std::string text) {
     });
   }));
   return index;
-}
-
-absl::StatusOr<std::optional<std::string>> ParseConfigJson(std::string text) {
-  std::optional<std::string> weights;
-  WL_RETURN_IF_ERROR(ForEachRootField(text, [&](std::string_view key, od::value value) {
-    if (key != kWeightsKey || IsNull(value)) return Ignore(value, 1);
-    std::string_view name;
-    if (value.get_string().get(name) != simdjson::SUCCESS) return Refusal(key, " is not a string");
-    weights = name;
-    return absl::OkStatus();
-  }));
-  return weights;
 }
 
 }  // namespace weightlift

@@ -12,7 +12,6 @@
 #include "base/parallel.h"
 #include "base/status.h"
 #include "loader/checkpoint/config.h"
-#include "loader/checkpoint/json.h"
 #include "loader/checkpoint/messages.h"
 #include "loader/checkpoint/names.h"
 #include "loader/checkpoint/no_weights.h"

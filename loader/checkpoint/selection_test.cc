@@ -290,7 +290,36 @@ TEST_F(Indexed, FileIsNoString) {
 
 TEST_F(Indexed, Truncated) {
   folder_.Write("i.json", R"({"weight_map": {"a": "x)");
-  ExpectRefused({"not valid JSON"}, "i.json");
+  ExpectRefused({"not valid JSON at line 1, column 24: it ends too early"}, "i.json");
+}
+
+// `latin1` as UTF-16, with its byte order mark.
+std::string InUtf16(std::string_view latin1) {
+  std::string bytes = "\xff\xfe";
+  for (const char c : latin1) bytes.append({c, 0});
+  return bytes;
+}
+
+TEST_F(Indexed, MistakesInUtf16) {
+  folder_.Write("i.json", InUtf16("// mine\n{\"weight_map\": {}}"));
+  ExpectRefused({"line 1, column 1: a comment"}, "i.json");
+  folder_.Write("i.json", InUtf16("{}") + "x");
+  ExpectRefused({"not valid UTF-16"}, "i.json");
+  folder_.Write("i.json", InUtf16(R"({"weight_map": {}})").substr(2));
+  ExpectRefused({"no byte order mark"}, "i.json");
+}
+
+TEST_F(Folder, TheConfigMayBeUtf16) {
+  Put("model.safetensors", {"single"});
+  Put("\xc3\xa9.safetensors", {"other"});
+  folder_.Write("config.json", InUtf16("{\"transformers_weights\": \"\xe9.safetensors\"}"));
+  ExpectLoads({"other"});
+  folder_.Write("config.json", InUtf16("{\"transformers_weights\": null,\n}"));
+  ExpectRefused({"config.json", "line 2, column 1"});
+  folder_.Write("config.json", InUtf16("{}") + "x");
+  ExpectRefused({"config.json", "not valid UTF-16"});
+  folder_.Write("config.json", "no JSON, and no key");
+  ExpectLoads({"single"}, ".safetensors");
 }
 
 TEST_F(Indexed, MissingFiles) {

@@ -12,24 +12,10 @@ genrule(
 )
 
 cc_library(
-    name = "json_tree",
-    srcs = ["json_tree.cc"],
-    hdrs = ["json_tree.h"],
-    visibility = ["//loader/storage:__subpackages__"],
-    deps = [
-        "//base",
-        "//loader/checkpoint:manifest",
-        "@env//:simdjson",
-    ],
-)
-
-cc_library(
     name = "family",
     srcs = [
         "catalogue.cc",
         "catalogue.h",
-        "config_file.cc",
-        "config_file.h",
         "config_reader.cc",
         "config_reader.h",
         "coverage.cc",
@@ -46,8 +32,8 @@ cc_library(
     textual_hdrs = ["data_files.h"],
     visibility = ["//loader:users"],
     deps = [
-        ":json_tree",
         "//base",
+        "//base:json_tree",
         "//loader/checkpoint:manifest",
         "//loader/checkpoint:scan_steps",
         "//loader/layout:sharding",

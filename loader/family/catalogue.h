@@ -2,7 +2,7 @@
 #pragma once
 
 #include "absl/status/statusor.h"
-#include "loader/family/json_tree.h"
+#include "base/json_tree.h"
 
 namespace weightlift {
 

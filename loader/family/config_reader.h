@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "loader/family/json_tree.h"
+#include "base/json_tree.h"
 
 namespace weightlift {
 

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/json_tree.h"
 #include "loader/family/config_reader.h"
-#include "loader/family/json_tree.h"
 #include "weightlift/v1/layout.pb.h"
 
 namespace weightlift {

@@ -9,16 +9,16 @@
 #include <vector>
 
 #include "absl/log/check.h"
+#include "base/json_tree.h"
 #include "base/limits.h"
 #include "base/status.h"
 #include "base/units.h"
+#include "loader/checkpoint/config.h"
 #include "loader/checkpoint/messages.h"
 #include "loader/family/catalogue.h"
-#include "loader/family/config_file.h"
 #include "loader/family/config_reader.h"
 #include "loader/family/coverage.h"
 #include "loader/family/drafts.h"
-#include "loader/family/json_tree.h"
 
 namespace weightlift {
 namespace {
@@ -169,8 +169,8 @@ absl::StatusOr<v1::Layout> FamilyLayout(Storage& storage, const std::string& che
     return Refusal("the layout tp cannot split this checkpoint: ", Printable(file.path), " ",
                    cause..., "; give a rule file as the layout instead (see docs/layouts.md)");
   };
-  if (!file.text.has_value()) return refuse("is missing");
-  const absl::StatusOr<JsonTree> config = ParseJsonTree(*file.text);
+  if (!file.bytes.has_value()) return refuse("is missing");
+  const absl::StatusOr<JsonTree> config = ParseJsonTree(*file.bytes);
   if (IsOverLimit(config.status())) return Annotate(config.status(), Printable(file.path));
   if (!config.ok()) {
     return refuse("cannot be read: ", config.status().message(),

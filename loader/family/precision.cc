@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <set>
 
+#include "base/json_tree.h"
 #include "base/status.h"
+#include "loader/checkpoint/config.h"
 #include "loader/checkpoint/messages.h"
 #include "loader/family/catalogue.h"
-#include "loader/family/config_file.h"
-#include "loader/family/json_tree.h"
 #include "loader/layout/casting.h"
 
 namespace weightlift {
@@ -41,8 +41,8 @@ absl::StatusOr<std::vector<std::string>> NamesKeptInF32(Storage& storage,
     if (std::ranges::any_of(manifest.files(), &StoredFile::remote)) return none;
   }
   WL_RETURN_IF_ERROR(Annotate(file.status(), kWhy));
-  if (!file->text.has_value()) return none;
-  const absl::StatusOr<JsonTree> config = ParseJsonTree(*file->text);
+  if (!file->bytes.has_value()) return none;
+  const absl::StatusOr<JsonTree> config = ParseJsonTree(*file->bytes);
   if (!config.ok()) {
     return Refusal(kWhy, ": ", Printable(file->path),
                    " cannot be read: ", config.status().message(), "; mend it, or move it away");

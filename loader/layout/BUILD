@@ -38,7 +38,11 @@ cc_library(
         "apply.h",
         "rules.h",
     ],
-    implementation_deps = ["//base:fork_lock"],
+    implementation_deps = [
+        "//base:encoding",
+        "//base:fork_lock",
+        "//base:json_tree",
+    ],
     deps = [
         ":sharding",
         "//proto:layout",

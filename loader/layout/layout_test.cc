@@ -104,21 +104,33 @@ TEST(RuleFile, OpensAsWindowsSavesIt) {
   WL_ASSERT_OK_AND_ASSIGN(const v1::Layout layout,
                           ParseLayout("\xef\xbb\xbf{\r\n\"rules\": [{\"match\": \"w\"}]}\r\n"));
   EXPECT_EQ(layout.rules(0).match(), "w");
+  std::string utf16 = "\xff\xfe";
+  for (const char c : std::string("{\"rules\": [{\"match\": \"\xe9\"}]}")) utf16.append({c, 0});
+  WL_ASSERT_OK_AND_ASSIGN(const v1::Layout wide, ParseLayout(utf16));
+  EXPECT_EQ(wide.rules(0).match(), "\xc3\xa9");
 }
 
 TEST(RuleFile, NamesEachMistake) {
   const std::vector<std::pair<std::string, const char*>> mistakes = {
       {"", "not valid JSON"},
-      {std::string("\xff\xfe{\0}\0", 6), "UTF-16"},
+      {std::string("{\0}\0", 4), "UTF-16 or UTF-32 with no byte order mark"},
+      {std::string("\xff\xfe{\0}", 5), "not valid UTF-16"},
+      {"{\n\"rules\": [],\n}", "not valid JSON at line 3, column 1"},
+      {R"({"version": NaN})", "'version' in the layout must be a whole number"},
+      {R"({"rules": [{"match": "w", "skip": "all"}]})", "must be true or false, not 'all'"},
+      {R"({"rules": [{"match": "w", "concat": {"order": ["a", 2]}}]})",
+       "'order' in 'concat' of rule 1 must be text in double quotes, not 2"},
       {R"({"rules": [{"match": "a\.b"}]})", "not valid JSON"},
-      {"[]", "must be a JSON object"},
+      {"[]", "not a JSON object"},
+      {R"({"rules": [3]})", "rule 1 must be a JSON object"},
       {R"({"version": 2, "novel": 1})", "version 2"},
       {R"({"rules": [], "rules": []})", "given twice"},
       {R"({"rules": [{"match": "w", "split": [{"axis": "x"}]}]})",
        "split 1 of rule 1 has the unknown field 'axis'"},
       {R"({"rules": [{"match": "w", "split": [{"axes": "x"}]}]})", "must be a list"},
       {R"({"rules": [{"match": "w", "split": [{"dim": null, "axes": ["x"]}]}]})", "is null"},
-      {R"({"rules": [{"match": "w", "split": [{"dim": 0.5, "axes": ["x"]}]}]})", "dim"},
+      {R"({"rules": [{"match": "w", "split": [{"dim": 0.5, "axes": ["x"]}]}]})",
+       "'dim' in split 1 of rule 1 must be a whole number"},
       {R"({"rules": [{"match": "w", "split": [{"dim": 0}]}]})", "no 'axes'"},
       {R"({"rules": [{"match": "w", "split": [{"axes": ["x", "x"]}]}]})", "'x' twice"},
       {R"({"rules": [{"match": "w", "split": [{"axes": ["x"], "granule": 0}]}]})", "at least 1"},

@@ -2,20 +2,21 @@
 
 #include <google/protobuf/json/json.h>
 #include <re2/re2.h>
-#include <simdjson.h>
 
 #include <algorithm>
 #include <set>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "absl/log/check.h"
-#include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "base/encoding.h"
 #include "base/fork_lock.h"
+#include "base/json_tree.h"
 #include "base/limits.h"
 #include "base/status.h"
 #include "loader/checkpoint/messages.h"
@@ -24,51 +25,70 @@
 namespace weightlift {
 namespace {
 
+using google::protobuf::FieldDescriptor;
+
 constexpr uint32_t kLayoutVersion = 1;
 
 absl::Status CheckVersion(uint64_t version) {
   if (version <= kLayoutVersion) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat("the layout has version ", version,
-                                                 ", and this weightlift reads version ",
-                                                 kLayoutVersion, "; upgrade it"));
+  return Refusal("the layout has version ", version, ", and this weightlift reads version ",
+                 kLayoutVersion, "; upgrade it");
 }
 
-// Protobuf's parser joins a list that is given twice and drops a null, both without a word.
-absl::Status CheckFields(simdjson::dom::element json, const google::protobuf::Descriptor& type,
-                         const std::string& where) {
-  if (!json.is_object()) return absl::InvalidArgumentError(where + " must be a JSON object");
-  std::set<const google::protobuf::FieldDescriptor*> seen;
-  for (const auto [key, value] : simdjson::dom::object(json)) {
-    const auto* field = type.FindFieldByName(key);
-    if (field == nullptr) field = type.FindFieldByCamelcaseName(key);
+// What a value of `field` must be, if `value` is not plainly that. Else empty.
+std::string_view WantedInstead(const JsonTree& value, const FieldDescriptor& field) {
+  const auto fits = [&](auto number) { return absl::SimpleAtoi(value.text, &number); };
+  switch (field.cpp_type()) {
+    case FieldDescriptor::CPPTYPE_STRING:
+      return value.kind == JsonTree::Kind::kString ? "" : "text in double quotes";
+    case FieldDescriptor::CPPTYPE_BOOL:
+      return value.kind == JsonTree::Kind::kBool ? "" : "true or false";
+    case FieldDescriptor::CPPTYPE_INT32:
+      return fits(int32_t{}) ? "" : "a whole number of 32 bits";
+    case FieldDescriptor::CPPTYPE_UINT32:
+      return fits(uint32_t{}) ? "" : "a whole number from 0 to 2^32 - 1";
+    default:
+      return fits(uint64_t{}) ? "" : "a whole number from 0 to 2^64 - 1";
+  }
+}
+
+// Protobuf's parser joins a list that is given twice and drops a null, both without a word. If it
+// has `failed`, this also looks for the value that it could not take.
+absl::Status CheckFields(const JsonTree& json, const google::protobuf::Descriptor& type,
+                         const std::string& where, bool failed) {
+  if (json.kind != JsonTree::Kind::kObject) return Refusal(where, " must be a JSON object");
+  std::set<const FieldDescriptor*> seen;
+  for (const JsonTree& value : json.items) {
+    const auto* field = type.FindFieldByName(value.key);
+    if (field == nullptr) field = type.FindFieldByCamelcaseName(value.key);
     if (field == nullptr) {
       std::vector<std::string_view> known;
       known.reserve(type.field_count());
       for (int i = 0; i < type.field_count(); ++i) known.push_back(type.field(i)->name());
-      return absl::InvalidArgumentError(absl::StrCat(where, " has the unknown field ", Quote(key),
-                                                     "; its fields are ",
-                                                     absl::StrJoin(known, ", ")));
+      return Refusal(where, " has the unknown field ", Quote(value.key), "; its fields are ",
+                     absl::StrJoin(known, ", "));
     }
     const auto refuse = [&](std::string_view why) {
-      return absl::InvalidArgumentError(absl::StrCat(Quote(field->name()), " in ", where, why));
+      return Refusal(Quote(field->name()), " in ", where, why);
     };
     if (!seen.insert(field).second) return refuse(" is given twice");
-    if (value.is_null()) return refuse(" is null; give a value or leave it out");
-    if (field->is_repeated() != value.is_array()) {
+    if (!value.present()) return refuse(" is null; give a value or leave it out");
+    if (field->is_repeated() != (value.kind == JsonTree::Kind::kList)) {
       return refuse(field->is_repeated() ? " must be a list, in [ ]" : " must not be a list");
     }
-    if (field->message_type() == nullptr) continue;
-    if (!field->is_repeated()) {
-      WL_RETURN_IF_ERROR(CheckFields(value, *field->message_type(),
-                                     absl::StrCat(Quote(field->name()), " of ", where)));
-      continue;
-    }
     int number = 0;
-    for (const simdjson::dom::element item : simdjson::dom::array(value)) {
-      const std::string item_name =
-          absl::StrCat(absl::StripSuffix(field->name(), "s"), " ", ++number,
-                       &type == v1::Layout::descriptor() ? "" : absl::StrCat(" of ", where));
-      WL_RETURN_IF_ERROR(CheckFields(item, *field->message_type(), item_name));
+    for (const JsonTree& item :
+         field->is_repeated() ? std::span(value.items) : std::span(&value, 1)) {
+      if (field->message_type() == nullptr) {
+        const std::string_view wanted = failed ? WantedInstead(item, *field) : "";
+        if (wanted.empty()) continue;
+        return refuse(absl::StrCat(" must be ", wanted, ", not ", item.Describe()));
+      }
+      std::string name = field->is_repeated()
+                             ? absl::StrCat(absl::StripSuffix(field->name(), "s"), " ", ++number)
+                             : Quote(field->name());
+      if (&type != v1::Layout::descriptor()) absl::StrAppend(&name, " of ", where);
+      WL_RETURN_IF_ERROR(CheckFields(item, *field->message_type(), name, failed));
     }
   }
   return absl::OkStatus();
@@ -129,7 +149,7 @@ absl::Status CheckSplits(const v1::Rule& rule) {
   return absl::OkStatus();
 }
 
-// Adds its pattern's size to `steps`.
+// Adds the size of the rule's pattern to `steps`.
 absl::Status CheckRule(const v1::Rule& rule, uint64_t& steps) {
   WL_RETURN_IF_ERROR(CheckLimit("it", rule.ByteSizeLong(), kMaxRuleBytes, "bytes"));
   if (rule.match().empty()) return Refusal("it has no 'match' pattern");
@@ -168,34 +188,17 @@ std::optional<v1::Layout> PresetLayout(std::string_view name) {
 
 absl::StatusOr<v1::Layout> ParseLayout(std::string_view json) {
   WL_RETURN_IF_ERROR(CheckLimit("it", json.size(), kMaxLayoutBytes, "bytes"));
-  WL_RETURN_IF_ERROR(CheckNesting(json));
-  absl::ConsumePrefix(&json, "\xef\xbb\xbf");
-  if (absl::StrContains(json.substr(0, 4), '\0')) {
-    return absl::InvalidArgumentError("it looks like UTF-16 or UTF-32; save it as UTF-8");
+  WL_ASSIGN_OR_RETURN(const JsonTree root, ParseJsonTree(json));
+  // A later version may have fields that this one does not know.
+  if (uint64_t version = 0; absl::SimpleAtoi(root["version"].text, &version)) {
+    WL_RETURN_IF_ERROR(CheckVersion(version));
   }
+  WL_ASSIGN_OR_RETURN(const std::string text, DecodeText(std::string(json)));
   const ForkLock protobuf_reflection;
-  simdjson::dom::parser parser;
-  simdjson::dom::element root;
-  const simdjson::error_code syntax = parser.parse(simdjson::padded_string(json)).get(root);
-  if (syntax == simdjson::SUCCESS) {
-    // A later version may have fields that this one does not know.
-    uint64_t version = 0;
-    if (root["version"].get(version) == simdjson::SUCCESS) {
-      WL_RETURN_IF_ERROR(CheckVersion(version));
-    }
-    WL_RETURN_IF_ERROR(CheckFields(root, *v1::Layout::descriptor(), "the layout"));
-  }
   v1::Layout layout;
-  // Of the two parsers, only this one says on which line it stopped.
-  const absl::Status parsed = google::protobuf::json::JsonStringToMessage(json, &layout);
-  std::string problem = Printable(parsed.message());
-  absl::RemoveExtraAsciiWhitespace(&problem);
-  if (syntax != simdjson::SUCCESS) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "it is not valid JSON (", parsed.ok() ? "" : problem + "; ",
-        R"-(JSON has no comments, single quotes or trailing commas, and writes \. as \\.))-"));
-  }
-  if (!parsed.ok()) return absl::InvalidArgumentError(problem);
+  const bool failed = !google::protobuf::json::JsonStringToMessage(text, &layout).ok();
+  WL_RETURN_IF_ERROR(CheckFields(root, *v1::Layout::descriptor(), "the layout", failed));
+  if (failed) return Refusal("it has a value of the wrong type; see docs/layouts.md");
   WL_RETURN_IF_ERROR(CheckLayout(layout));
   return layout;
 }

@@ -10,7 +10,7 @@ cc_library(
     ],
     hdrs = ["google_credentials.h"],
     deps = [
-        "//loader/family:json_tree",
+        "//base:json_tree",
         "//loader/storage/cloud",
     ],
 )

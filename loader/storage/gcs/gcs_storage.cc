@@ -2,9 +2,9 @@
 #include <utility>
 
 #include "absl/strings/numbers.h"
+#include "base/json_tree.h"
 #include "base/status.h"
 #include "loader/checkpoint/messages.h"
-#include "loader/family/json_tree.h"
 #include "loader/storage/cloud/bucket_store.h"
 #include "loader/storage/cloud/issuers.h"
 #include "loader/storage/gcs/google_credentials.h"
@@ -116,7 +116,7 @@ class GcsApi final : public BucketApi, public std::enable_shared_from_this<GcsAp
       if (response->status == 200) {
         absl::StatusOr<JsonTree> json = ParseJsonTree(response->body);
         if (json.ok()) return json;
-        return UnexpectedAnswer(where, response->status, "not JSON");
+        return UnexpectedAnswer(where, response->status, json.status().message());
       }
       if (response->status == 404) return missing(where);
       if (response->status == 401 && !std::exchange(renewed, true)) {

@@ -7,10 +7,10 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "base/json_tree.h"
 #include "base/small_file.h"
 #include "base/status.h"
 #include "loader/checkpoint/messages.h"
-#include "loader/family/json_tree.h"
 #include "loader/storage/cloud/issuers.h"
 #include "loader/storage/cloud/jwt.h"
 

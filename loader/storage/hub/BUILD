@@ -22,6 +22,7 @@ cc_library(
     visibility = ["//loader:users"],
     deps = [
         "//base",
+        "//base:json_tree",
         "//loader/checkpoint:scan_steps",
         "//loader/storage",
         "//loader/storage:address",

@@ -8,6 +8,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "base/json_tree.h"
 #include "base/small_file.h"
 #include "base/status.h"
 #include "base/text.h"
@@ -19,6 +20,12 @@ namespace {
 // The Hub allows a repository a tenth as many files, and lists a thousand on a page.
 constexpr size_t kMaxFiles = 1'000'000;
 constexpr size_t kMaxPages = 10'000;
+
+// `what`, and where `body` is not JSON, if it is not.
+std::string WithSyntaxError(const std::string& what, std::string_view body) {
+  const absl::Status syntax = CheckJsonSyntax(body);
+  return syntax.ok() ? what : absl::StrCat(what, " (", syntax.message(), ")");
+}
 
 }  // namespace
 
@@ -56,7 +63,7 @@ absl::StatusOr<std::string> HubApi::Resolve(const HubAddress& address) const {
                        PercentEncode(address.revision, false), "?expand=sha"),
           address));
   std::optional<std::string> commit = ParseHubCommit(response.body);
-  if (!commit) return Malformed("no commit for the revision");
+  if (!commit) return Malformed(WithSyntaxError("no commit for the revision", response.body));
   return *std::move(commit);
 }
 
@@ -70,7 +77,7 @@ absl::StatusOr<HubFiles> HubApi::ListCommit(const HubAddress& address) const {
     }
     WL_ASSIGN_OR_RETURN(const HttpResponse response, Get(url, address));
     std::optional<HubFiles> page = ParseHubPage(response.body);
-    if (!page) return Malformed("a listing that cannot be read");
+    if (!page) return Malformed(WithSyntaxError("a listing that cannot be read", response.body));
     files.merge(*page);
     url = NextHubPage(url, response.Header("link"));
   }

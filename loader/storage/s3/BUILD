@@ -16,7 +16,8 @@ cc_library(
         "aws_settings.h",
     ],
     deps = [
-        "//loader/family:json_tree",
+        "//base:encoding",
+        "//base:json_tree",
         "//loader/storage/cloud",
         "@env//:pugixml",
     ],

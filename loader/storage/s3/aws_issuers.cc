@@ -4,9 +4,9 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
+#include "base/json_tree.h"
 #include "base/status.h"
 #include "loader/checkpoint/messages.h"
-#include "loader/family/json_tree.h"
 #include "loader/storage/cloud/issuers.h"
 #include "loader/storage/cloud/program_output.h"
 

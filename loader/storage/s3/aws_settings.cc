@@ -1,11 +1,13 @@
 #include "loader/storage/s3/aws_settings.h"
 
+#include <utility>
 #include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "base/encoding.h"
 #include "base/small_file.h"
 #include "base/status.h"
 #include "loader/checkpoint/messages.h"
@@ -20,7 +22,8 @@ std::string_view DomainOf(std::string_view region) {
   return region.starts_with("eusc-") ? "amazonaws.eu" : "amazonaws.com";
 }
 
-// The credentials file has only profiles, and does not say so.
+// A section's key, such as "profile dev". The credentials file has only profiles, and omits the
+// word.
 std::string SectionKey(std::string_view title, bool is_config) {
   title = absl::StripAsciiWhitespace(title);
   if (!is_config || title == "default") return absl::StrCat("profile ", title);
@@ -64,14 +67,14 @@ absl::StatusOr<AwsSettings> AwsSettings::Read(const Variables& variables) {
 
 absl::Status AwsSettings::ReadFile(const std::string& path, bool is_config) {
   if (!IsThere(path)) return absl::OkStatus();
-  const absl::StatusOr<std::string> text = ReadSmallFile(path);
+  absl::StatusOr<std::string> text = ReadSmallFile(path);
+  if (text.ok()) text = DecodeText(*std::move(text));
   if (!text.ok()) return Annotate(text.status(), "cannot read " + Printable(path));
   AwsProfile* section = nullptr;
   std::string parent;  // The setting that deeper lines belong to.
   size_t parent_indent = 0;
   int number = 0;
-  for (const std::string_view raw :
-       absl::StrSplit(absl::StripPrefix(*text, "\xef\xbb\xbf"), '\n')) {
+  for (const std::string_view raw : absl::StrSplit(*text, '\n')) {
     ++number;
     const std::string_view line = absl::StripAsciiWhitespace(raw);
     if (line.empty() || line[0] == '#' || line[0] == ';') continue;
@@ -139,7 +142,7 @@ std::string AwsSettings::BucketUrl(const std::string& bucket, const std::string&
   std::string url =
       has_s3_endpoint() ? s3_endpoint_ : absl::StrCat("https://s3.", region, ".", DomainOf(region));
   const std::string style = profile_["s3.addressing_style"];
-  // No certificate covers a name with more dots.
+  // A bucket whose name has dots goes in the path, since no certificate would cover it as a host.
   const bool hosted = (style == "virtual" || (style != "path" && !has_s3_endpoint())) &&
                       RE2::FullMatch(bucket, "[a-z0-9][a-z0-9-]{1,61}[a-z0-9]");
   if (!hosted) return absl::StrCat(url, "/", bucket);
