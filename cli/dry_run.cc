@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <memory>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -12,41 +13,12 @@
 #include "cli/request.h"
 #include "cli/table.h"
 #include "loader/checkpoint/scan.h"
+#include "loader/request/inspect.h"
 #include "loader/request/request.h"
 #include "loader/storage/registry.h"
 
 namespace weightlift {
 namespace {
-
-absl::StatusOr<Scan> ScanHeaders(const Flags& flags) {
-  return ScanCheckpoint(*NewAnyStorage(flags.given_checkpoint), flags.checkpoint,
-                        {.variant = flags.variant,
-                         .allow_trailing_bytes = flags.allow_trailing_bytes,
-                         .allow_unversioned = flags.allow_unversioned,
-                         .files = flags.files});
-}
-
-v1::Inspection Describe(const Scan& scan) {
-  v1::Inspection inspection;
-  inspection.set_checkpoint_bytes(scan.manifest.bytes());
-  for (const std::string& warning : scan.warnings) inspection.add_warnings(Printable(warning));
-  for (const StoredFile& stored : scan.manifest.files()) {
-    v1::Inspection::File& file = *inspection.add_files();
-    file.set_name(ForProto(stored.name));
-    file.set_bytes(stored.size);
-  }
-  for (const StoredTensor& stored : scan.manifest.tensors()) {
-    v1::Inspection::Tensor& tensor = *inspection.add_tensors();
-    tensor.set_name(stored.name);
-    tensor.set_dtype(DTypeName(stored.dtype));
-    tensor.mutable_shape()->Assign(stored.shape.begin(), stored.shape.end());
-    tensor.set_bytes(stored.bytes());
-    for (const Piece& piece : stored.pieces) {
-      tensor.add_files(inspection.files(static_cast<int>(piece.file)).name());
-    }
-  }
-  return inspection;
-}
 
 void PrintTensors(const Manifest& manifest) {
   std::vector<Row> rows = {{"TENSOR", "DTYPE", "SHAPE", "SIZE", "FILE"}};
@@ -72,11 +44,17 @@ void PrintTensors(const Manifest& manifest) {
 }  // namespace
 
 absl::Status RunInspect(const Flags& flags) {
-  WL_ASSIGN_OR_RETURN(const Scan scan, ScanHeaders(flags));
-  for (const std::string& warning : scan.warnings) Warn(warning);
+  WL_ASSIGN_OR_RETURN(const v1::LoadSpec spec, SpecFrom(flags));
+  const std::unique_ptr<Storage> storage = NewAnyStorage(flags.given_checkpoint);
   if (flags.json) {
-    PrintJson(Describe(scan));
+    WL_ASSIGN_OR_RETURN(const v1::Inspection inspection, Inspect(*storage, flags.checkpoint, spec));
+    for (const std::string& warning : inspection.warnings()) Warn(warning);
+    PrintJson(inspection);
   } else {
+    // The table has no use for the metadata, which can be large.
+    WL_ASSIGN_OR_RETURN(const Scan scan,
+                        ScanCheckpoint(*storage, flags.checkpoint, ScanOptionsOf(spec)));
+    for (const std::string& warning : scan.warnings) Warn(warning);
     PrintTensors(scan.manifest);
   }
   return absl::OkStatus();

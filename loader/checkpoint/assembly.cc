@@ -27,6 +27,7 @@ absl::flat_hash_set<std::string> SplitTensors(const std::vector<Header>& headers
   return names;
 }
 
+// The state of one call of AssembleTensors: the tensors so far, and the ranks that they came from.
 class Assembler {
  public:
   Assembler(const Selection& selection, std::span<const StoredFile> files,
@@ -95,7 +96,7 @@ class Assembler {
           ++found;
           return false;
         }
-        // A stale copy, unless it is another piece.
+        // The entry is a stale copy, unless it is another piece.
         return !entry.origin || !split.contains(entry.name);
       });
     }
@@ -219,7 +220,7 @@ class Assembler {
     return std::nullopt;
   }
 
-  // 0 if no file's name gives a rank.
+  // The highest rank in a file's name, or 0 if no name gives one.
   uint32_t LastRank() const { return parts_by_rank_.empty() ? 0 : parts_by_rank_.rbegin()->first; }
 
   // Looks for losses that leave no gap.
@@ -228,7 +229,8 @@ class Assembler {
     const bool spans_all =
         std::ranges::any_of(sources_, [&](const Source& source) { return source.files == ranks; });
     for (size_t i = 0; spans_all && i < sources_.size(); ++i) {
-      // Spread over the first ranks, whose number no axis of a mesh over all ranks could have.
+      // A tensor is suspect if it is spread over the first ranks, and no axis of a mesh over all
+      // ranks could have their number.
       const Source& source = sources_[i];
       if (source.files != source.last_rank || ranks % source.files == 0) continue;
       if (tensors_[i].pieces.size() < source.files) continue;  // An empty piece marks its end.
@@ -257,12 +259,12 @@ class Assembler {
   std::vector<std::string>& warnings_;
   bool has_pieces_ = false;
   bool proven_by_index_ = false;
-  // By file, from its name; 0 for none.
+  // The rank and the part that each file's name gives, or 0.
   std::vector<uint32_t> ranks_;
   std::vector<uint32_t> parts_;
   std::map<uint32_t, std::set<uint32_t>> parts_by_rank_;
   std::vector<StoredTensor> tensors_;
-  std::vector<Source> sources_;  // By tensor.
+  std::vector<Source> sources_;  // One for each of `tensors_`.
 };
 
 }  // namespace

@@ -12,6 +12,7 @@
 
 namespace weightlift {
 
+// A checkpoint's tensors, each with its pieces from all files.
 struct Assembly {
   std::vector<StoredTensor> tensors;
   // Why a sharded torch save may lack files though no gap shows. Empty if it cannot.

@@ -34,7 +34,7 @@ static_assert(std::endian::native == std::endian::little);
 constexpr uint64_t kLengthBytes = 8;
 constexpr uint64_t kBlockBytes = kMiB;
 
-// Block by block, each seeded with the last, so that HashHeader needs little memory.
+// Hashes block by block, each seeded with the last, so that HashHeader needs little memory.
 uint64_t ExtendHash(uint64_t hash, std::string_view bytes) {
   for (size_t at = 0; at < bytes.size(); at += kBlockBytes) {
     const std::string_view block = bytes.substr(at, kBlockBytes);
@@ -162,14 +162,15 @@ absl::StatusOr<std::string> ReadText(const File& file, uint64_t offset, uint64_t
   return text;
 }
 
-absl::StatusOr<Header> ReadHeader(const File& file) {
+absl::StatusOr<Header> ReadHeader(const File& file, bool keep_metadata) {
   WL_ASSIGN_OR_RETURN(const uint64_t length, ReadJsonLength(file));
   std::unique_lock turn(large_header, std::defer_lock);
   if (length > kBlockBytes) turn.lock();
 
   WL_ASSIGN_OR_RETURN(std::string json, ReadText(file, kLengthBytes, length));
   Header header = {.bytes = kLengthBytes + length, .hash = ExtendHash(length, json)};
-  absl::StatusOr<std::vector<Entry>> entries = ParseHeaderJson(std::move(json));
+  absl::StatusOr<std::vector<Entry>> entries =
+      ParseHeaderJson(std::move(json), keep_metadata ? &header.metadata : nullptr);
   if (IsOverLimit(entries.status())) return Annotate(entries.status(), Printable(file.path()));
   if (!entries.ok()) {
     return RefuseUnparsed(

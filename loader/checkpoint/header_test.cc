@@ -138,6 +138,21 @@ TEST_F(HeaderTest, NoTensorsIsAWarning) {
   ExpectLoads({}, "no tensors");
 }
 
+TEST_F(HeaderTest, MetadataIsKeptOnlyWhenAskedFor) {
+  using testing::ElementsAre;
+  using testing::Pair;
+  folder_.Write("model-00001-of-00002.safetensors",
+                FileOf(R"("__metadata__":{"step":"1","note":"\u00e9\n","step":"2"},)" + Good()));
+  Put("model-00002-of-00002.safetensors", {"v"});
+  WL_ASSERT_OK_AND_ASSIGN(const Scan plain, ScanAt());
+  EXPECT_THAT(plain.metadata, testing::IsEmpty());
+  options_.keep_metadata = true;
+  WL_ASSERT_OK_AND_ASSIGN(const Scan scan, ScanAt());
+  EXPECT_THAT(scan.metadata, ElementsAre(ElementsAre(Pair("note", "\xc3\xa9\n"), Pair("step", "2")),
+                                         testing::IsEmpty()));
+  EXPECT_EQ(EncodeManifest(scan.manifest), EncodeManifest(plain.manifest));
+}
+
 TEST_F(HeaderTest, TrailingBytesCanBeAllowed) {
   folder_.Write(kFile, FileOf(Good()) + "xyz");
   options_.allow_trailing_bytes = true;

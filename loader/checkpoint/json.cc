@@ -160,7 +160,8 @@ class EntryReader {
 
 constexpr std::string_view kShardingKey = "DCP_SHARDING_INFO";
 
-absl::Status ReadMetadata(od::value metadata, std::optional<std::string>& sharding) {
+absl::Status ReadMetadata(od::value metadata, std::optional<std::string>& sharding,
+                          std::map<std::string, std::string>* kept) {
   if (IsNull(metadata)) return absl::OkStatus();
   return ForEachField(metadata, "__metadata__", [&](std::string_view key, od::value value) {
     std::string_view text;
@@ -168,6 +169,7 @@ absl::Status ReadMetadata(od::value metadata, std::optional<std::string>& shardi
       return Refusal("the __metadata__ value ", Quote(key), " is not a string");
     }
     if (key == kShardingKey) sharding = text;
+    if (kept != nullptr) (*kept)[std::string(key)] = text;
     return absl::OkStatus();
   });
 }
@@ -191,13 +193,14 @@ absl::Status ReadOrigins(std::string& sharding, std::vector<Entry>& entries) {
 
 }  // namespace
 
-absl::StatusOr<std::vector<Entry>> ParseHeaderJson(std::string text) {
+absl::StatusOr<std::vector<Entry>> ParseHeaderJson(std::string text,
+                                                   std::map<std::string, std::string>* metadata) {
   std::vector<Entry> entries;
   // Few entries take less text than this. The cap keeps a header of padding from costing memory.
   entries.reserve(std::min<size_t>(text.size() / 96, 100'000));
   std::optional<std::string> sharding;
   WL_RETURN_IF_ERROR(ForEachRootField(text, [&](std::string_view key, od::value value) {
-    if (key == "__metadata__") return ReadMetadata(value, sharding);
+    if (key == "__metadata__") return ReadMetadata(value, sharding, metadata);
     WL_RETURN_IF_ERROR(CheckRoomFor(key, entries.size()));
     Entry& entry = entries.emplace_back();
     entry.name = key;

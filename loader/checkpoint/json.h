@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <utility>
@@ -32,7 +33,9 @@ struct Entry {
 // Both parsers take UTF-8, check syntax, types and limits, and keep the text's order and any
 // repeated keys. Errors are INVALID_ARGUMENT and give only the cause.
 
-absl::StatusOr<std::vector<Entry>> ParseHeaderJson(std::string text);
+// Adds the header's __metadata__ to `metadata`, unless that is null.
+absl::StatusOr<std::vector<Entry>> ParseHeaderJson(std::string text,
+                                                   std::map<std::string, std::string>* metadata);
 
 // The fields of an index that a scan uses.
 struct IndexJson {

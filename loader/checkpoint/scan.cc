@@ -24,12 +24,12 @@ namespace {
 
 // What is seen of a file besides its contents.
 struct Sighting {
-  // Its real path and its stamp, or nothing.
+  // The file's real path and its stamp, or nothing.
   std::string version;
   CacheTally cache;
 };
 
-// Ends a scan as soon as the headers so far are too much. Thread-safe.
+// The totals of the headers so far, which end a scan as soon as one is over its limit. Thread-safe.
 class HeaderTally {
  public:
   absl::Status Add(const Header& header) {
@@ -50,7 +50,7 @@ class HeaderTally {
 absl::Status ScanFile(Storage& storage, const std::string& folder, const ScanOptions& options,
                       StoredFile& stored, Header& header, Sighting& sighting) {
   WL_ASSIGN_OR_RETURN(const auto file, OpenWithCure(storage, JoinPath(folder, stored.name)));
-  absl::StatusOr<Header> read = ReadHeader(*file);
+  absl::StatusOr<Header> read = ReadHeader(*file, options.keep_metadata);
   // A file that is being rewritten can look bad in any way.
   if (!read.ok()) WL_RETURN_IF_ERROR(file->CheckUnchanged());
   WL_ASSIGN_OR_RETURN(header, std::move(read));
@@ -145,6 +145,10 @@ absl::StatusOr<Scan> ScanCheckpoint(Storage& storage, const std::string& named,
     return Annotate(tally.Add(headers[i]), Printable(checkpoint));
   }));
   WarnOfHeaders(selection, headers, warnings);
+  std::vector<std::map<std::string, std::string>> metadata;
+  if (options.keep_metadata) {
+    for (Header& header : headers) metadata.push_back(std::move(header.metadata));
+  }
   WL_ASSIGN_OR_RETURN(Assembly assembly,
                       AssembleTensors(selection, files, std::move(headers), warnings));
   if (assembly.tensors.empty()) warnings.push_back(Printable(checkpoint) + " holds no tensors");
@@ -160,8 +164,8 @@ absl::StatusOr<Scan> ScanCheckpoint(Storage& storage, const std::string& named,
   CacheTally cache;
   for (const Sighting& sighting : sightings) cache.Add(sighting.cache);
   std::string fingerprint = FingerprintOf(*manifest, sightings);
-  return Scan{*std::move(manifest),   std::move(warnings),   cache.shared(),  cache.cached(),
-              std::move(fingerprint), std::move(checkpoint), std::move(doubt)};
+  return Scan{*std::move(manifest),   std::move(warnings),   cache.shared(),   cache.cached(),
+              std::move(fingerprint), std::move(checkpoint), std::move(doubt), std::move(metadata)};
 }
 
 }  // namespace weightlift

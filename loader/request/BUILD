@@ -3,11 +3,15 @@ load("//bazel:cc.bzl", "cc_library")
 cc_library(
     name = "request",
     srcs = [
+        "inspect.cc",
         "layers.cc",
         "layers.h",
         "request.cc",
     ],
-    hdrs = ["request.h"],
+    hdrs = [
+        "inspect.h",
+        "request.h",
+    ],
     implementation_deps = ["//base:fork_lock"],
     visibility = [
         "//bench/fleet:__pkg__",
