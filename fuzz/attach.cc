@@ -25,7 +25,7 @@ void SendInput(int socket, std::string_view input) {
   send(socket, input.data() + 1, input.size() - 1, MSG_NOSIGNAL);
 }
 
-// Holds two versions of the model "m", on two devices.
+// A real worker that holds two versions of the model "m", on two devices.
 class FuzzedWorker final : public WorkerTest {
  public:
   FuzzedWorker() {
@@ -50,7 +50,7 @@ class FuzzedWorker final : public WorkerTest {
     const v1::AttachResponse& response = program.response;
     CHECK_EQ(program.Bytes(0),
              absl::StrCat(response.version() + uint64_t{2} * response.local_device()));
-    program.Scribble();  // If it may, the next program must get the weights afresh.
+    program.Scribble();  // If it may, the next program must get reloaded weights.
     return verdict;
   }
 

@@ -13,12 +13,13 @@
 namespace weightlift {
 namespace {
 
+// A config.json, and the manifest of a checkpoint that fits it.
 struct TinyModel {
   std::string config;
   std::shared_ptr<const Manifest> manifest;
 };
 
-// Of one layer, whose tensors are `layer`.
+// A model of one layer, whose tensors are `layer`.
 TinyModel ModelOf(std::string_view settings, std::vector<TensorSpec> layer,
                   std::string_view prefix = "model.layers.0.") {
   for (TensorSpec& tensor : layer) tensor.name = absl::StrCat(prefix, tensor.name);

@@ -27,11 +27,11 @@ constexpr uint32_t kFuzzedHost = 1;
 
 // One message, as the input describes it.
 struct Delivery {
-  // Sealed as they are. The payload is that block's parcel, if there is one.
+  // Encoded as it is, with a valid CRC. The payload is that block's chunk, if there is one.
   ChunkHeader chunk_header{.load = kFuzzedLoad, .host = kFuzzedHost};
   // The sizes of the first fragments.
   std::array<uint16_t, 4> fragments{};
-  // Bytes added to the payload before it is sealed.
+  // Bytes added to the payload before its CRC is computed.
   int8_t growth = 0;
   // Bits flipped afterwards, in one byte of the label and payload.
   uint8_t flips = 0;
@@ -40,7 +40,7 @@ struct Delivery {
 };
 static_assert(std::has_unique_object_representations_v<Delivery>);
 
-// Each fragment is an allocation, so that ASan sees a read past its end.
+// A Delivery's message. Each fragment is an allocation, so that ASan sees a read past its end.
 class Message final : public Arrival {
  public:
   Message(const Delivery& delivery, Bytes bytes, std::latch& taken) : taken_(taken) {
@@ -92,8 +92,8 @@ class Receiver {
     expected_ = Receive({}).first;
   }
 
-  // Whatever came first, the shards are exact once every parcel has come, and each message that is
-  // not a whole, sealed parcel for this host and load has been counted as corrupt.
+  // Whatever came first, the shards are exact once every chunk has come, and each message that is
+  // not an intact chunk for this host and load has been counted as corrupt.
   absl::Status Take(const std::vector<Delivery>& deliveries) const {
     const uint64_t bad = std::ranges::count_if(deliveries, [&](const Delivery& delivery) {
       const auto [load, block, source_id, host] = delivery.chunk_header;
@@ -141,7 +141,7 @@ class Receiver {
     return packed;
   }
 
-  // Delivers these and then all parcels. Returns the shards and the count of corrupt messages.
+  // Delivers these and then all chunks. Returns the shards and the count of corrupt messages.
   std::pair<std::deque<Bytes>, uint64_t> Receive(std::vector<Delivery> deliveries) const {
     for (const auto& [key, chunk] : chunks_) {
       deliveries.push_back({.chunk_header = {kFuzzedLoad, key.second, key.first, kFuzzedHost}});
@@ -179,7 +179,7 @@ class Receiver {
   const Plan plan_;
   const HostPlan host_;
   const ExchangePlan exchange_;
-  std::map<std::pair<uint32_t, uint64_t>, Bytes> chunks_;  // By supply and block.
+  std::map<std::pair<uint32_t, uint64_t>, Bytes> chunks_;  // By source id and block.
   std::deque<Bytes> expected_;
 };
 

@@ -15,7 +15,7 @@
 
 namespace weightlift {
 
-// One folder of files that can be scanned but not loaded.
+// A Storage in memory: one folder of files that can be scanned but not loaded.
 class MemoryStorage final : public Storage {
  public:
   static constexpr const char* kFolder = "/model";
@@ -50,11 +50,13 @@ class MemoryStorage final : public Storage {
   }
 
  private:
+  // A file's first bytes and its size. The rest is zeros.
   struct Content {
     std::string start;
     uint64_t size = 0;
   };
 
+  // A File that reads a Content.
   class OpenFile final : public File {
    public:
     OpenFile(std::string path, const Content& content)

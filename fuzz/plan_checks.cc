@@ -23,7 +23,7 @@ void CheckBoxWithin(const Dims& origin, const Dims& extent, const Dims& shape) {
 }
 
 void CheckShardSpec(const ShardSpec& spec, uint32_t devices) {
-  // Boxes of a cut are equal or disjoint, so the distinct ones add up to the tensor.
+  // Boxes of a shard spec are equal or disjoint, so the distinct ones add up to the tensor.
   std::set<std::pair<Dims, Dims>> boxes;
   for (uint32_t device = 0; device < devices; ++device) {
     const Shard shard = spec.ShardOn(device);

@@ -10,11 +10,12 @@
 
 namespace weightlift {
 
+// One entry point to fuzz, and its seed inputs.
 struct FuzzTarget {
   std::string_view name;
   // Gives any bytes to the product and returns its verdict. CHECKs that what is accepted is sound.
   absl::Status (*take)(std::string_view input);
-  // All of them are accepted.
+  // Returns the seed inputs. `take` accepts all of them.
   std::vector<std::string> (*seeds)();
 };
 

@@ -10,16 +10,16 @@ enum class Float : uint8_t { kF32, kF16, kBF16 };
 
 constexpr uint64_t FloatBytes(Float type) { return type == Float::kF32 ? 4 : 2; }
 
-// With equal types, as by default, a plain copy of bytes of any type.
+// A conversion between two types. Equal types, the default, mean a plain copy of any bytes.
 struct Cast {
   Float from = Float::kF32;
   Float to = Float::kF32;
 
   constexpr bool none() const { return from == to; }
   constexpr bool narrows() const { return FloatBytes(to) < FloatBytes(from); }
-  // The source bytes that cannot be divided.
+  // The smallest number of source bytes that can be converted: an element, or 1 with no cast.
   constexpr uint64_t unit() const { return none() ? 1 : FloatBytes(from); }
-  // What whole units of the source become.
+  // The size of the result for `bytes` of the source, which are whole units.
   constexpr uint64_t ResultBytes(uint64_t bytes) const {
     return none() ? bytes : bytes / FloatBytes(from) * FloatBytes(to);
   }

@@ -5,6 +5,7 @@
 namespace weightlift {
 namespace {
 
+// RunCastThread's access to memory, on a real GPU.
 struct GpuMemory {
   template <typename T>
   __attribute__((device)) T Load(uint64_t address) const {

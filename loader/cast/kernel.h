@@ -13,9 +13,9 @@ namespace weightlift {
 const char* CastKernelPtx();
 inline constexpr const char* kCastKernelName = "CastRows";
 
-// Its one parameter. Addresses are the device's, each aligned for what it holds.
+// The kernel's one parameter. Addresses are the device's, each aligned for what it holds.
 struct CastKernelArgs {
-  // The rows, with no gaps between them.
+  // The source rows, with no gaps between them.
   uint64_t from = 0;
   uint64_t to = 0;
   uint64_t to_pitch = 0;
@@ -24,7 +24,7 @@ struct CastKernelArgs {
   uint64_t overflow_value = 0;
   uint32_t row_elements = 0;
   uint32_t rows = 0;
-  // Its types differ.
+  // Never none().
   Cast cast;
 };
 

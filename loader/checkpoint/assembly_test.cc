@@ -9,6 +9,7 @@
 namespace weightlift {
 namespace {
 
+// A scratch checkpoint in the form of torch's sharded saves.
 class TorchSave : public ScanFixture {
  protected:
   struct Part {

@@ -36,7 +36,7 @@ enum class DType : uint8_t {
 std::string_view DTypeName(DType dtype);
 std::optional<DType> ParseDType(std::string_view name);
 
-// Of one element: 4, 6, 8, 16, 32 or 64.
+// The bits of one element: 4, 6, 8, 16, 32 or 64.
 uint64_t DTypeBits(DType dtype);
 
 }  // namespace weightlift

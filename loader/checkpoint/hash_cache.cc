@@ -17,8 +17,8 @@ namespace {
 
 constexpr size_t kCacheSlots = size_t{1} << 18;
 
-// `check` ties the hash to an identity, so an entry that is torn or another file's is a miss, and
-// neither table needs a lock.
+// One slot of the cache. `check` ties the hash to an identity, so an entry that is torn or another
+// file's is a miss, and neither table needs a lock.
 struct CacheEntry {
   uint64_t hash = 0;
   uint64_t check = 0;

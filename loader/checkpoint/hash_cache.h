@@ -8,9 +8,9 @@
 
 namespace weightlift {
 
-// The hashes of files' contents, by File::identity. They are kept for the life of the process and,
-// for later processes, in a file in the user's cache folder if that can be written. Both are tables
-// of a fixed size, so an entry may give way to another. Thread-safe.
+// A cache of the hashes of files' contents, by File::identity. They are kept for the life of the
+// process and, for later processes, in a file in the user's cache folder if that can be written.
+// Both are tables of a fixed size, so an entry may give way to another. Thread-safe.
 class HashCache {
  public:
   HashCache();

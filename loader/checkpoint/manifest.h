@@ -12,6 +12,7 @@
 
 namespace weightlift {
 
+// One safetensors file of a checkpoint, as the scan found it.
 struct StoredFile {
   // Relative to the checkpoint's folder.
   std::string name;
@@ -35,16 +36,18 @@ struct Piece {
   Dims shape;
 };
 
+// A tensor of a checkpoint, and where its bytes are.
 struct StoredTensor {
   std::string name;
   DType dtype = DType::kU8;
   Dims shape;
-  // They tile the tensor exactly. A tensor with no elements has none.
+  // The pieces tile the tensor exactly. A tensor with no elements has none.
   absl::InlinedVector<Piece, 1> pieces;
 
   uint64_t bytes() const { return ElementCount(shape) * DTypeBits(dtype) / 8; }
 };
 
+// The validated list of a checkpoint's files and tensors, which all later stages trust.
 class Manifest {
  public:
   // The only way to make one. INVALID_ARGUMENT unless names are unique, each tensor's pieces tile
@@ -58,7 +61,7 @@ class Manifest {
   // In the order of their first pieces: by file, then by offset.
   const std::vector<StoredTensor>& tensors() const { return tensors_; }
 
-  // Of all tensors, without headers.
+  // The size of all tensors, without headers.
   uint64_t bytes() const { return bytes_; }
 
  private:

@@ -8,14 +8,14 @@
 
 namespace weightlift {
 
-// From "[shard-RANK-]STEM[-PART[-of-PARTS]][.VARIANT].safetensors", the same with the variant
-// before the part, or the name of an index.
+// A parsed file name: "[shard-RANK-]STEM[-PART[-of-PARTS]][.VARIANT].safetensors", the same with
+// the variant before the part, or the name of an index.
 struct WeightsName {
   std::string name;
   bool is_index = false;
   std::string stem;
   std::string variant;
-  // Of torch's sharded saves, from 1.
+  // The rank that wrote the file, in torch's sharded saves. Counts from 1.
   std::optional<uint32_t> rank;
   std::optional<uint32_t> part;
   std::optional<uint32_t> parts;

@@ -9,9 +9,10 @@
 
 namespace weightlift {
 
+// The folder that a checkpoint's path leads to, and what is in it.
 struct Place {
   std::string folder;
-  // Of the file that the path names. Empty if it names a folder.
+  // The name of the file that the path leads to. Empty if it leads to a folder.
   std::string file;
   // The folder's names, sorted. Empty if the path names a file and its folder cannot be listed.
   std::vector<std::string> listing;
@@ -22,7 +23,7 @@ struct Place {
 // A repository's folder in a Hugging Face cache stands for its current snapshot.
 absl::StatusOr<Place> FindPlace(Storage& storage, const std::string& checkpoint);
 
-// Storage::Open, with a cure added to a refusal.
+// Storage::Open, with advice added to a NOT_FOUND for a local path.
 absl::StatusOr<std::unique_ptr<File>> OpenWithCure(Storage& storage, const std::string& path);
 
 }  // namespace weightlift

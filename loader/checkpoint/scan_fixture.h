@@ -14,6 +14,7 @@
 
 namespace weightlift {
 
+// A test fixture that writes files into a scratch folder and scans them.
 class ScanFixture : public testing::Test {
  protected:
   using Names = std::vector<std::string>;

@@ -41,6 +41,7 @@ std::vector<Set> GroupIntoSets(const std::vector<WeightsName>& names) {
   return sets;
 }
 
+// One run of SelectFiles.
 class Selector {
  public:
   Selector(Storage& storage, Place place, std::string_view variant)

@@ -12,6 +12,7 @@
 
 namespace weightlift {
 
+// The files that make up a checkpoint.
 struct Selection {
   std::string folder;
   // Relative to the folder, and not empty. They begin with the index's files, in its order.

@@ -12,6 +12,7 @@
 namespace weightlift {
 namespace {
 
+// The process's registry of every OfferedManifest that is alive.
 struct Offers {
   std::mutex mutex;
   std::vector<const OfferedManifest*> all;

@@ -14,6 +14,7 @@
 
 namespace weightlift {
 
+// A tensor to write, with its data.
 struct TestTensor {
   // Goes into the JSON as it is.
   std::string name;

@@ -42,7 +42,7 @@ bool IsVersionOf(const File& file, const StoredFile& stored) {
 absl::Status Verify(const File& file, const StoredFile& stored, bool scanned_here) {
   if (HasScannedIdentity(file, stored) && file.size() == stored.size) return absl::OkStatus();
   const bool same_file = IsVersionOf(file, stored);
-  // A local one may only have been touched, and is then compared as a copy is.
+  // A local file may only have been touched, and is then compared as a copy is.
   if (scanned_here || (same_file && file.remote())) return Changed(file, stored);
   const auto differs = [&](const auto&... how) {
     if (same_file) return Changed(file, stored);

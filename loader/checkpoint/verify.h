@@ -14,10 +14,11 @@
 
 namespace weightlift {
 
+// The options of OpenVerified.
 struct VerifyOptions {
   // Files that are not there stay null, in place of NOT_FOUND.
   bool may_lack = false;
-  // This process has itself scanned them: DATA_LOSS unless they still are those very files.
+  // This process has itself scanned the files: DATA_LOSS unless they still are those very files.
   bool scanned_here = false;
   // As in ScanOptions.
   std::function<void()> on_progress;

@@ -28,7 +28,7 @@ class Verify : public ScanFixture {
     return OpenVerified(*storage_, Path(at), scan.manifest, std::array{0U});
   }
 
-  // Of a new file.
+  // The content hash of a new file with these contents.
   uint64_t HashOf(std::string_view contents) {
     const auto file = storage_->Open(folder_.Write(absl::StrCat(++files_), contents));
     return HashContents(std::array<const File*, 1>{file->get()}, {}, nullptr)->at(0);

@@ -3,9 +3,9 @@
 // Each thread of the load has a Track, and wraps what it does in a ScopedSpan:
 //
 //   Track track(recorder, ThreadRole::kReading, "lane 3");
-//   { const ScopedSpan stint(track, kReadActivity, bytes); ... }
+//   { const ScopedSpan span(track, kReadActivity, bytes); ... }
 //
-// Without a trace, a stint that is not a wait for work takes no lock that other threads use.
+// Without a trace, a span that is not a wait for work takes no lock that other threads use.
 #pragma once
 
 #include <array>
@@ -29,9 +29,11 @@ namespace internal {
 class StageTimes;
 }  // namespace internal
 
-// What time is put down to. Of kStorage, the part in which the thread is not blocked goes to kCpu.
+// The stage that time is charged to. Of kStorage, the part in which the thread is not blocked goes
+// to kCpu.
 enum class Cost : uint8_t { kStorage, kSending, kCpu, kDeviceCopy, kNothing };
 
+// Something that a thread does: its name in the trace, and the stage that its time is charged to.
 struct Activity {
   std::string_view name;
   Cost cost;
@@ -42,24 +44,24 @@ inline constexpr Activity kHostCopyActivity{"copy", Cost::kCpu};
 inline constexpr Activity kDeviceCopyActivity{"copy", Cost::kDeviceCopy};
 inline constexpr Activity kAwaitCopyActivity{"wait for device", Cost::kDeviceCopy};
 
-// Those who work at one stage. Each moment is shared among the crews by how much work each has on
-// hand, so the one where blocks pile up gets most of it. A crew's time is then divided as that of
-// its threads is. kSetup has a moment to itself, since all others wait for it.
+// The stage at which a thread works. Each moment is shared among the roles by how much work each
+// has on hand, so the one where blocks pile up gets most of it. A role's time is then divided as
+// that of its threads is. kSetup has a moment to itself, since all others wait for it.
 enum class ThreadRole : uint8_t { kSetup, kReading, kSending, kPutting };
 
-// The thread that takes a host through the steps of a load.
+// The track of the thread that takes a host through the steps of a load.
 inline constexpr std::string_view kMainTrack = "main";
 
 class Track;
 
-// Thread-safe. It is owned through shared pointers, since a read that hangs outlasts its load.
+// The stage times and the trace of one load on one host. Thread-safe. It is owned through shared
+// pointers, since a read that hangs outlasts its load.
 class Recorder : public std::enable_shared_from_this<Recorder> {
  public:
   // Turns the trace on, unless it is. Tracks that exist already are in it from then on.
   void KeepSpans(size_t max_spans);
 
-  // Work that `thread_role` has on hand and no thread is busy with, for as long as the result
-  // lives.
+  // Counts one queued item of work for `thread_role`, for as long as the result lives.
   std::shared_ptr<void> Backlog(ThreadRole thread_role);
 
   // Returns `work()`, which all else waits for, such as allocation. `kind` is a literal.
@@ -85,7 +87,7 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   ByThreadRole SharesUntil(Instant now) const;
 
   std::atomic<bool> tracing_ = false;
-  mutable std::mutex mutex_;  // Before a track's.
+  mutable std::mutex mutex_;  // Locked before any track's mutex.
   std::optional<SpanLog> log_;
   std::vector<const Track*> tracks_;
   std::array<int, kCrews> on_hand_{};
@@ -94,7 +96,7 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   std::array<ByCost, kCrews> of_ended_tracks_{};
 };
 
-// One thread's time, from construction to destruction. Between stints it goes to kCpu.
+// One thread's time, from construction to destruction. Between spans it goes to kCpu.
 class Track {
  public:
   Track(std::shared_ptr<Recorder> recorder, ThreadRole thread_role, std::string name);
@@ -102,7 +104,7 @@ class Track {
   Track(const Track&) = delete;
   Track& operator=(const Track&) = delete;
 
-  // Returns `work()`, done as a stint.
+  // Returns `work()`, timed as a span.
   template <typename Work>
   auto Do(const Activity& activity, uint64_t bytes, const Work& work);
 
@@ -113,7 +115,7 @@ class Track {
   friend class Recorder;
   friend class ScopedSpan;
 
-  // False within another stint.
+  // Returns false, and does nothing, within another span.
   bool Begin(const Activity& activity, uint64_t bytes);
   void End();
   void AddTo(Recorder::ByCost& seconds, Instant now) const;
@@ -131,7 +133,8 @@ class Track {
   Recorder::ByCost seconds_{};
 };
 
-// The track's thread does `activity`, which outlives it. One within another is ignored.
+// A span of a track's time, from construction to destruction, in which its thread does `activity`.
+// `activity` outlives the span. A span within another is ignored.
 class ScopedSpan {
  public:
   ScopedSpan(Track& track, const Activity& activity, uint64_t bytes = 0)

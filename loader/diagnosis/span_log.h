@@ -19,13 +19,15 @@ using Instant = std::chrono::steady_clock::time_point;
 // How many spans each timeline of a load with this many hosts may have.
 size_t MaxSpansFor(size_t hosts);
 
-// Spans in bounded memory. When it is full, it merges those of one track and kind that began at
-// about the same time, so it covers the whole load and loses no byte. For one thread at a time.
+// A log of trace spans in bounded memory. When it is full, it merges those of one track and kind
+// that began at about the same time, so it covers the whole load and loses no byte. For one thread
+// at a time.
 class SpanLog {
  public:
+  // One span, or `count` that were merged.
   struct Entry {
     uint32_t track = 0;
-    // A literal.
+    // A string literal, since it is not copied.
     std::string_view kind;
     Instant begin;
     Instant end;
@@ -37,7 +39,7 @@ class SpanLog {
   // `max_spans` holds as long as it is over twice the number of pairs of a track and a kind.
   explicit SpanLog(size_t max_spans) : max_spans_(max_spans) {}
 
-  // The same for the same name.
+  // The index of the track with this name, which is added if it is new.
   uint32_t TrackNamed(std::string_view name);
   void Add(const Entry& entry);
 

@@ -32,7 +32,8 @@ double Fraction(double part, double whole) {
   return whole > 0 && part > 0 ? std::min(part / whole, 1.0) : 0;
 }
 
-// Of a message's flight: it lay at the recipient, or could not come in for those that did.
+// The share of a message's flight time that is the recipient's fault: the message lay there, or
+// could not come in because others did.
 double RecipientsFault(const internal::StageTimes::Recipient& link,
                        const internal::StageTimes& recipient, double recipients_seconds) {
   return std::max(Fraction(recipient.mean_hold_seconds(), link.mean_flight_seconds()),

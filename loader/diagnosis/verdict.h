@@ -8,8 +8,8 @@
 
 namespace weightlift {
 
-// `all_stage_times` are those of the report's hosts and then of its lenders. Sets `limited_by` and
-// `stage_seconds` of each, and `limited_by` and `slowest_host` of the report.
+// `all_stage_times` are those of the report's hosts and then of its source peers. Sets `limited_by`
+// and `stage_seconds` of each, and `limited_by` and `slowest_host` of the report.
 //
 // Time spent sending is the network's, except as far as the recipient was sitting on the messages.
 // Whoever has most time of its own is the slowest, and its largest stage is the limit. If that is

@@ -14,6 +14,7 @@
 namespace weightlift {
 namespace {
 
+// A JSON file that is built into the program.
 struct DataFile {
   std::string_view folder;
   std::string_view name;

@@ -10,7 +10,8 @@
 
 namespace weightlift {
 
-// Errors are INVALID_ARGUMENT, and go on from "config.json ".
+// A reader of sizes and flags from one object of a config.json. Errors are INVALID_ARGUMENT, and
+// their messages are worded to follow "config.json ".
 class ConfigReader {
  public:
   // `object` is part of the config, and `data` has the "values" and "defaults". Both outlive this.

@@ -149,7 +149,7 @@ bool NeedsHead(const JsonTree& config, const StoredTensor& outside_layers, bool 
   });
 }
 
-// Without its scales, nothing would keep a cut out of a weight's blocks.
+// Without its scales, nothing would keep a split from falling inside a weight's blocks.
 absl::Status CheckScales(const std::vector<DraftUse>& uses, const JsonTree& part) {
   absl::flat_hash_map<const JsonTree*, int64_t> lacking;  // By module.
   for (const auto& [draft, tensors] : uses) {

@@ -15,7 +15,7 @@ struct DraftUse {
   std::vector<const StoredTensor*> tensors;
 };
 
-// Refuses missing layers, experts, weights and scales. Errors go on from "config.json ".
+// Refuses missing layers, experts, weights and scales. Messages follow "config.json ".
 absl::Status CheckCoverage(const std::vector<DraftUse>& uses, const JsonTree& family,
                            const JsonTree& format, const ConfigReader& model,
                            const ConfigReader& quantization);

@@ -17,7 +17,7 @@ using Kind = RuleDraft::Kind;
 using Stage = RuleDraft::Stage;
 
 constexpr uint64_t kWarnOverBytes = kMiB;
-// Each is spelled out in a pattern.
+// Bounded, since each extra layer's number is spelled out in a pattern.
 constexpr uint64_t kMaxExtraLayers = 64;
 
 Stage StageNamed(std::string_view name) {

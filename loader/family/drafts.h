@@ -13,6 +13,7 @@
 
 namespace weightlift {
 
+// A candidate rule: its pattern and what it is for, with no sizes yet.
 struct RuleDraft {
   enum class Kind : uint8_t {
     kWhole,    // A module that tp replicates.
@@ -20,12 +21,13 @@ struct RuleDraft {
     kStray,    // Any other tensor of a split module.
     kUnknown,  // What the family does not name.
   };
+  // Which pipeline-parallel stages get the tensors.
   enum class Stage : uint8_t { kAll, kFirst, kLast, kLayer, kExtraLayer };
 
   Kind kind = Kind::kUnknown;
   Stage stage = Stage::kAll;
   std::string match;
-  // Within the data files. Null where there is none.
+  // The draft's entries in the data files. Null where there is none.
   const JsonTree* group = nullptr;
   const JsonTree* module = nullptr;
   const JsonTree* part = nullptr;
@@ -38,7 +40,8 @@ inline bool IsWeights(const RuleDraft& draft) {
   return draft.kind == RuleDraft::Kind::kPart && (*draft.part)["weights"].is_true();
 }
 
-// Errors are those of ConfigReader.
+// A builder of the drafts, and then the rules, for one family and weight format. Errors are those
+// of ConfigReader.
 class RuleDrafter {
  public:
   // The arguments outlive this and its drafts.
@@ -46,10 +49,11 @@ class RuleDrafter {
               const ConfigReader& quantization)
       : family_(family), format_(format), model_(model), quantization_(quantization) {}
 
-  // The first that matches a name is the one for it.
+  // In order of priority: a tensor takes the first draft that matches its name.
   absl::StatusOr<std::vector<RuleDraft>> Drafts() const;
 
-  // `quantised` is of the draft's module. `both_ends` sends it to the first and the last stage.
+  // Turns a draft into a rule. `quantised` is whether its module is. `both_ends` places its tensors
+  // on the first and the last stage.
   absl::StatusOr<v1::Rule> Finish(const RuleDraft& draft, bool quantised, bool both_ends) const;
 
  private:

@@ -110,7 +110,7 @@ absl::Status CheckLayers(const std::vector<DraftUse>& uses, const JsonTree& conf
   return absl::OkStatus();
 }
 
-// Errors go on from "config.json ".
+// Error messages are worded to follow "config.json ".
 absl::StatusOr<v1::Layout> LayoutFor(const JsonTree& config, const Manifest& manifest) {
   WL_ASSIGN_OR_RETURN(const JsonTree family, FindFamily(config));
   const JsonTree& section = family["section"].present() ? config[family["section"].text] : config;

@@ -51,20 +51,21 @@ absl::StatusOr<Mesh> MeshFor(const v1::Layout& layout, std::string_view text, ui
   return mesh;
 }
 
-// A target, before its cut is known.
+// A target, before its shard spec is known.
 struct Draft {
   int rule = kNoRule;
   uint32_t tensor = 0;
-  // Into Lowering::sites_.
+  // An index into Lowering::sites_.
   uint32_t sites = 0;
-  // Of a rule that renames.
+  // The new name and the stored tensors that take it, if the rule renames.
   std::string name;
   std::vector<JoinPart> parts;
-  // Whether any of its parts does.
+  // Whether any of its stored tensors must stay in F32.
   bool needs_f32 = false;
 };
 
-// Each tensor gets its rule, those of one name are joined, and then each kind is cut.
+// One run of ApplyLayout. Each tensor gets its rule, those with the same new name are joined, and
+// then each kind of tensor gets a shard spec.
 class Lowering {
  public:
   Lowering(const Manifest& manifest, const v1::Layout& layout, Mesh mesh, const CastOptions& cast)
@@ -183,7 +184,7 @@ class Lowering {
     return known->second;
   }
 
-  // For the target that is added next.
+  // The dtype, after any cast, of the target that is added next.
   absl::StatusOr<DType> ResultType(const Draft& draft) {
     const StoredTensor& stored = manifest_.tensors()[draft.tensor];
     const std::string& own = RuleAt(draft.rule).dtype();

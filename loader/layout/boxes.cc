@@ -52,7 +52,7 @@ absl::StatusOr<Sharding> ApplyBoxes(const Manifest& manifest, const internal::Bo
                                     uint64_t devices) {
   Sharding sharding;
   absl::flat_hash_map<std::string_view, uint32_t> shard_specs;
-  std::vector<std::string_view> stored_types;  // By cut.
+  std::vector<std::string_view> stored_types;  // By shard spec.
   for (const internal::Boxes::Kind& kind : boxes.kinds()) {
     if (kind.names().empty()) continue;
     for (const std::string& name : kind.names()) {

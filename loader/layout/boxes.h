@@ -9,8 +9,8 @@
 
 namespace weightlift {
 
-// INVALID_ARGUMENT, naming the tensor, if the checkpoint lacks one or has another type or shape, or
-// a box does not lie within it.
+// Lowers an explicit box for each device to a sharding. INVALID_ARGUMENT, naming the tensor, if the
+// checkpoint lacks one or has another type or shape, or a box does not lie within it.
 absl::StatusOr<Sharding> ApplyBoxes(const Manifest& manifest, const internal::Boxes& boxes,
                                     uint64_t devices);
 

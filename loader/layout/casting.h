@@ -18,11 +18,11 @@ absl::StatusOr<std::optional<DType>> ParseCastType(std::string_view text);
 
 bool IsCastable(DType dtype);
 
-// The two are equal, or both castable.
+// `from` and `to` are equal, or both castable.
 Cast CastBetween(DType from, DType to);
 
-// Tells quantised weights, and their scales and zero points, from other floats, by name. Kernels
-// expect them as they were stored.
+// The set of quantised weights, with their scales and zero points, told from other floats by name.
+// Kernels expect them as they were stored.
 class QuantisedParts {
  public:
   // `manifest` outlives this.
@@ -37,7 +37,7 @@ class QuantisedParts {
 
 // The load's own cast, for tensors whose rule has no dtype.
 struct CastOptions {
-  // Castable, and as in LoadSpec.
+  // The type to cast to, as in LoadSpec. IsCastable holds for it.
   std::optional<DType> dtype;
   // F32 tensors with one of these in their name stay as stored.
   std::vector<std::string> keep_f32;

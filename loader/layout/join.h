@@ -1,4 +1,4 @@
-// Renames, concatenates and stacks stored tensors, on paper.
+// Renames, concatenates and stacks stored tensors. Only their metadata changes: no bytes move.
 #pragma once
 
 #include <cstdint>
@@ -11,6 +11,7 @@
 
 namespace weightlift {
 
+// A stored tensor that goes into a concatenation or a stack.
 struct JoinPart {
   const StoredTensor* tensor = nullptr;
   // Its position in the stack, and in the rule's `order`.
@@ -24,6 +25,7 @@ struct Seams {
   std::vector<uint64_t> sizes;
 };
 
+// The result of a join, as if it had been stored so, and where its parts meet.
 struct Joined {
   StoredTensor tensor;
   Seams seams;

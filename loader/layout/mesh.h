@@ -11,6 +11,7 @@
 
 namespace weightlift {
 
+// One axis of a device mesh.
 struct MeshAxis {
   uint32_t size = 1;
   // The distance between the global devices of neighbours along the axis.
@@ -20,7 +21,7 @@ struct MeshAxis {
   bool operator==(const MeshAxis&) const = default;
 };
 
-// Named axes, which a job's global devices fill in row-major order.
+// A device mesh: named axes, which a job's global devices fill in row-major order.
 class Mesh {
  public:
   // Reads "dp=2,tp=4". INVALID_ARGUMENT unless the sizes multiply to `devices`.

@@ -22,11 +22,11 @@ absl::Status TooLarge() {
   return Refusal("the layout's patterns are too large to match; use fewer or simpler ones");
 }
 
-// Whether the rule is for whatever others leave, and so is as good when they leave nothing.
+// Whether the rule is a catch-all, which may match nothing without that being an error.
 bool CatchesTheRest(const v1::Layout& layout, int index) {
   const v1::Rule& rule = layout.rules(index);
   if (rule.match() != ".*") return rule.has_warn_over_bytes() && rule.match().ends_with(".*");
-  // Behind one of these, it could never apply to anything.
+  // Behind an earlier catch-all, it could never apply to anything.
   return std::none_of(layout.rules().begin(), layout.rules().begin() + index,
                       [&](const v1::Rule& earlier) {
                         return earlier.match() == ".*" && earlier.min_dims() <= rule.min_dims();

@@ -18,13 +18,13 @@ namespace weightlift {
 
 inline constexpr int kNoRule = -1;
 
-// Finds each tensor's rule, and remembers which rules were of no use.
+// A layout's compiled patterns. It finds each tensor's rule, and remembers which rules went unused.
 class RuleMatcher {
  public:
   // `layout` has passed CheckLayout, and outlives this.
   explicit RuleMatcher(const v1::Layout& layout);
 
-  // Comes first.
+  // Must be called before Match.
   absl::Status Compile();
 
   // The rule's index, or kNoRule.
@@ -33,7 +33,7 @@ class RuleMatcher {
   // A field of the rule of the latest match, with that tensor's groups in place of \1 and the like.
   std::string Expand(const std::string& text);
 
-  // After the last match. Refuses a rule that applied to nothing, unless it may.
+  // After the last match. Refuses an unused rule, unless it is optional or a catch-all.
   absl::Status CheckAllUsed() const;
 
  private:

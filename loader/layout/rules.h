@@ -18,7 +18,7 @@ std::optional<v1::Layout> PresetLayout(std::string_view name);
 // Reads a rule file's JSON and checks it as CheckLayout does.
 absl::StatusOr<v1::Layout> ParseLayout(std::string_view json);
 
-// INVALID_ARGUMENT, naming the rule, for whatever is wrong with any checkpoint and any mesh.
+// INVALID_ARGUMENT, naming the rule, for what is wrong whatever the checkpoint and the mesh.
 absl::Status CheckLayout(const v1::Layout& layout);
 
 // As a rule file, with a line for each rule.

@@ -14,6 +14,7 @@
 
 namespace weightlift {
 
+// A rectangular region of a tensor, in elements.
 struct TensorBox {
   Dims origin;
   Dims extent;
@@ -29,21 +30,23 @@ struct Fill {
 // One device's part of a tensor.
 struct Shard {
   Dims shape;
-  // They tile the shard.
+  // The boxes that it is made of. They tile the shard.
   absl::InlinedVector<Fill, 1> fills;
 };
 
+// A range along one dimension.
 struct DimSlice {
   uint64_t begin = 0;
   uint64_t size = 0;
 };
 
-// As v1::Split, once it has been found to suit the tensor and the mesh.
+// The split of one dimension over mesh axes: a v1::Split, checked against the tensor and the mesh.
 struct DimSplit {
   uint32_t dim = 0;
   // Outermost first.
   std::vector<MeshAxis> axes;
-  // Multiples of the granule. Their sum, in blocks, is the dimension.
+  // The sizes of a fused dimension's parts, in multiples of the granule. Their sum, in blocks, is
+  // the dimension.
   std::vector<uint64_t> segments;
   uint64_t granule = 1;
   uint64_t block = 1;
@@ -51,7 +54,7 @@ struct DimSplit {
 
   // The product of the axes' sizes.
   uint64_t Ways() const;
-  // The device's chunk of a segment of this size, counted from its start and not in blocks.
+  // The device's slice of a segment of this size, counted from the segment's start, not in blocks.
   DimSlice ChunkOf(uint64_t segment, uint32_t global_device) const;
 };
 
@@ -67,15 +70,15 @@ struct Site {
   }
 };
 
-// How tensors of one type and shape are divided. Shards are worked out when asked for, so a cut
-// costs the same for any number of devices.
+// A description of how tensors of one type and shape are divided among devices. Shards are worked
+// out when asked for, so a spec costs the same for any number of devices.
 struct ShardSpec {
-  // Of the shards, which is after any cast.
+  // The type of the shards, after any cast.
   DType dtype = DType::kU8;
   Dims shape;
-  // Each of another dimension.
+  // At most one for each dimension.
   std::vector<DimSplit> splits;
-  // If not empty, in place of those: each global device's box, if it has one.
+  // If not empty, in place of `splits`: each global device's box, if it has one.
   std::vector<std::optional<TensorBox>> boxes;
   // A device must be in all of these to have the tensor.
   std::vector<Site> sites;
@@ -86,7 +89,7 @@ struct ShardSpec {
     });
   }
 
-  // With no elements, on a device that it is not on.
+  // The shard has no elements on a device that the tensor is not on.
   Shard ShardOn(uint32_t global_device) const;
 
   // Where the shard starts in the tensor; with segments, where its first box does. As in DTensor, a

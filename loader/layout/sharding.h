@@ -11,11 +11,11 @@
 
 namespace weightlift {
 
-// A tensor to load. It has a shard, perhaps an empty one, on every device that its cut is on.
+// A tensor to load. It has a shard, perhaps an empty one, on each device that its shard spec is on.
 struct Target {
-  // Into Manifest::tensors. Of those that are joined, the first there.
+  // An index into Manifest::tensors. For joined tensors, the lowest of their indexes.
   uint32_t tensor = 0;
-  // Into Sharding::shard_specs.
+  // An index into Sharding::shard_specs.
   uint32_t spec = 0;
   // If it is renamed or joined, the result as if it had been stored so: its pieces are those of its
   // parts. No piece belongs to two targets.
@@ -26,13 +26,14 @@ struct Target {
   }
 };
 
+// The tensors to load, and how each is divided among the job's devices.
 struct Sharding {
   // In the manifest's order.
   std::vector<Target> targets;
   // A model has many tensors but few kinds of them, and planning works kind by kind. The targets of
-  // a cut have the same stored type too.
+  // a shard spec have the same stored type too.
   std::vector<ShardSpec> shard_specs;
-  // Stored tensors that are in no target.
+  // How many stored tensors are in no target.
   uint64_t skipped = 0;
   // The targets that the load's dtype leaves in F32 for their precision.
   std::vector<uint32_t> kept_f32;

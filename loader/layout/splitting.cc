@@ -15,7 +15,7 @@
 namespace weightlift {
 namespace {
 
-// Of the sizes that a refusal suggests.
+// Limits on the axis sizes that a refusal suggests.
 constexpr uint32_t kLargestSize = 1024;
 constexpr size_t kMostSizes = 24;
 
@@ -107,7 +107,7 @@ absl::StatusOr<ShardSpec> ShardSpecOfKind(const TensorKind& kind, FindAxis find)
   return spec;
 }
 
-// With the other axes as they are.
+// The sizes of `axis` that suit all `kinds`, with the other axes as they are.
 std::vector<uint32_t> SizesThatWork(const std::vector<TensorKind>& kinds, const Mesh& mesh,
                                     const std::string& axis) {
   std::vector<const TensorKind*> order;

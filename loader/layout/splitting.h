@@ -1,4 +1,4 @@
-// From a rule's splits to a cut.
+// From a rule's splits to a shard spec.
 #pragma once
 
 #include <string>
@@ -12,19 +12,19 @@
 
 namespace weightlift {
 
-// Tensors that one rule takes, with the same types and shape.
+// A class of tensors that match the same rule and have the same types and shape.
 struct TensorKind {
   const v1::Rule* rule = nullptr;
-  // Of the result.
+  // The type and shape after any cast or join.
   DType dtype = DType::kU8;
   Dims shape;
   Seams seams;
-  // Begins a message about one of them.
+  // The start of an error message about one of these tensors.
   std::string context;
 };
 
-// A cut for each kind, on all devices. Where the size of an axis is to blame for a refusal, it
-// lists those that would suit all kinds.
+// A shard spec for each kind, with no `sites` yet. Where the size of an axis is to blame for a
+// refusal, it lists those that would suit all kinds.
 absl::StatusOr<std::vector<ShardSpec>> SplitKinds(const std::vector<TensorKind>& kinds,
                                                   const Mesh& mesh);
 

@@ -8,6 +8,7 @@
 
 namespace weightlift {
 
+// A tensor of a test's manifest. It has no data.
 struct TensorSpec {
   std::string name;
   Dims shape;

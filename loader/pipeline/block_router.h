@@ -21,9 +21,9 @@ using NumaNode = std::optional<int>;
 std::vector<NumaNode> PlaceLanes(size_t lanes, std::span<const NumaNode> devices,
                                  std::map<int, size_t> cores_by_node);
 
-// Hands out each block of a pass once, where it can to a lane on the node whose devices take most
-// of it. No lane waits for another: one that finds no block for its own node takes any. For one
-// thread at a time.
+// A NUMA-aware dispatcher of blocks. It hands out each block of a pass once, where it can to a lane
+// on the node whose devices take most of it. No lane waits for another: one that finds no block for
+// its own node takes any. For one thread at a time.
 class BlockRouter {
  public:
   // How many blocks are set aside for a node at most. It bounds how far lanes drift apart.
@@ -33,16 +33,16 @@ class BlockRouter {
   BlockRouter(std::function<std::optional<Block>()> next, std::vector<NumaNode> devices,
               std::span<const NumaNode> lanes);
 
-  // For a lane on `node`. Nothing once all are handed out.
+  // The next block for a lane on `node`. Nothing once all are handed out.
   std::optional<Block> Next(NumaNode node);
 
  private:
-  // None unless one node that has lanes takes more of it than any other.
+  // Of the nodes that have lanes, the one whose devices take most of `block`. None for a tie.
   NumaNode HomeOf(const Block& block) const;
 
   const std::function<std::optional<Block>()> next_;
   const std::vector<NumaNode> devices_;
-  // For each node that has lanes.
+  // The blocks set aside for each node that has lanes.
   std::map<NumaNode, std::deque<Block>> waiting_;
 };
 

@@ -19,15 +19,15 @@
 
 namespace weightlift {
 
-// Takes blocks from the pass that all lanes share, and sees each through a staging slot of its own:
-// free, being read, being copied from, free again. Lanes share nothing else, so none waits for
-// another.
+// One thread's read-and-copy loop. It takes blocks from the pass that all lanes share, and sees
+// each through a staging slot of its own: free, being read, being copied from, free again. Lanes
+// share nothing else, so none waits for another.
 class Lane {
  public:
   // Empty at the end of the pass, and from the moment that the load is to stop.
   using NextBlock = std::function<std::optional<Block>()>;
 
-  // `own_slots` are the ring's that it may use. All arguments outlive the lane.
+  // `own_slots` are the slots of `ring` that it may use. All arguments outlive the lane.
   Lane(const PipelineArgs& args, Track& track, StagingRing& ring, Range own_slots,
        NextBlock next_block);
 
@@ -38,6 +38,7 @@ class Lane {
   const ReadCounts& counts() const { return counts_; }
 
  private:
+  // A staging slot, and the state of the block that is in it.
   struct Slot {
     size_t in_ring = 0;
     ScatterList scatter_list;
@@ -46,7 +47,7 @@ class Lane {
     std::vector<std::optional<CopyQueue::Ticket>> tickets;
   };
 
-  // A slot is free.
+  // Requires a free slot.
   absl::Status Start(Block block);
   absl::Status StartRead(Block block, Route route);
   absl::Status FinishRead();

@@ -19,7 +19,7 @@
 namespace weightlift {
 namespace {
 
-// What the lanes share.
+// The state that the lanes share: the stream of blocks, the first error and the counts.
 class Pass {
  public:
   Pass(const PipelineArgs& args, std::vector<NumaNode> devices, std::span<const NumaNode> lanes)

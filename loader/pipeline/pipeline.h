@@ -16,7 +16,7 @@
 
 namespace weightlift {
 
-// Bytes read from storage.
+// The bytes read from storage, by route.
 struct ReadCounts {
   uint64_t cached = 0;
   uint64_t direct = 0;
@@ -28,18 +28,19 @@ struct ReadCounts {
 
   uint64_t total() const { return cached + direct + buffered; }
 
-  // Also to the process's totals.
+  // Counts a read here and in the process's totals.
   void Add(const File& file, Route route, uint64_t bytes);
 };
 
-// Starting copies to a device of this kind. For host memory that is all of the work.
+// The activity of starting copies to this kind of device. For host memory that is all of the work.
 inline const Activity& CopyActivity(DeviceKind kind) {
   return kind == DeviceKind::kCpu ? kHostCopyActivity : kDeviceCopyActivity;
 }
 
+// The arguments of RunPipeline.
 struct PipelineArgs {
   Storage& storage;
-  // By their index in the manifest. Those that the plan reads are open.
+  // The checkpoint's files, by their index in the manifest. Those that the plan reads are open.
   std::span<const std::unique_ptr<File>> files;
   const Weights& weights;
   Progress& progress;

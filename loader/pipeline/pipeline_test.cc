@@ -58,7 +58,7 @@ class StrictFile final : public File {
   mutable std::mutex mutex_;
 };
 
-// Does each read only when it is waited for, the latest first.
+// A queue that does each read only when it is waited for, the latest first.
 class LazyQueue final : public ReadQueue {
  public:
   absl::Status Submit(int tag, const File& file, Route route, uint64_t offset,
@@ -108,7 +108,7 @@ struct Case {
   PlanOptions options;
 };
 
-// Loads one host of a mesh a=2,b=2 that has two hosts.
+// A load onto one host of a mesh a=2,b=2 that has two hosts.
 class Load {
  public:
   Load(const Case& spec, uint32_t host)

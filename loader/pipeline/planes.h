@@ -9,8 +9,8 @@
 
 namespace weightlift {
 
-// Does `copy` in as few planes as can be. Its first byte is at `from` and goes to `to`. Stops at
-// the first error.
+// Gives `sink` the fewest planes (2D copies) that do `copy`. Its first byte is at `from` and goes
+// to `to`. Stops at the first error.
 absl::Status ForEachPlaneOf(StridedCopy copy, const std::byte* from, Address to,
                             absl::FunctionRef<absl::Status(const Plane&)> sink);
 

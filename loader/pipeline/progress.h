@@ -8,7 +8,7 @@
 
 namespace weightlift {
 
-// Counted up by the threads of a load, and read by any other.
+// The progress counters of a load. Its threads count them up, and any thread may read them.
 struct Progress {
   // Towards HostPlan::storage_bytes or, in an exchange, towards the shards' bytes.
   std::atomic<uint64_t> bytes = 0;

@@ -14,11 +14,11 @@
 
 namespace weightlift {
 
-// Any other copy needs its source in one stretch of the slot.
+// Whether `copy` is a plain memcpy. Any other copy needs its source contiguous in the slot.
 inline bool IsPlain(const StridedCopy& copy) { return copy.contiguous() && copy.cast.none(); }
 
-// Long runs that are bound for host memory are read straight into their final place. All else
-// goes through the staging slot.
+// The destination buffers of one block's read, as for preadv. Long runs that are bound for host
+// memory are read straight into their final place. All else goes through the staging slot.
 class ScatterList {
  public:
   ScatterList() = default;
@@ -31,7 +31,7 @@ class ScatterList {
   const Block& block() const { return block_; }
   Route route() const { return route_; }
 
-  // The read to make.
+  // The read to make: its file range and its buffers.
   Range window() const { return window_; }
   Scatter scatter() const { return scatter_; }
 
@@ -42,6 +42,7 @@ class ScatterList {
   absl::Status ForEachPlane(PlaneSink sink) const;
 
  private:
+  // A file range that can be read straight into its final place, `memory`.
   struct Spot {
     Range range;
     std::byte* memory;

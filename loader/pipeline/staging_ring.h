@@ -15,11 +15,12 @@
 
 namespace weightlift {
 
-// Equal, page-aligned slots. Nothing is touched or pinned up front: a slot takes its pages with its
-// first read, on the node of the thread that reads, and is pinned while other slots are being read.
-// Each slot is for one thread at a time.
+// A staging buffer of equal, page-aligned slots. Nothing is touched or pinned up front: a slot
+// takes its pages with its first read, on the node of the thread that reads, and is pinned while
+// other slots are being read. Each slot is for one thread at a time.
 class StagingRing {
  public:
+  // The layout of a ring. An idle ring is reused only for the same one.
   struct Shape {
     DeviceKind kind = DeviceKind::kCpu;
     uint64_t slot_bytes = 0;
@@ -32,8 +33,8 @@ class StagingRing {
   // How long a pinned ring waits for the next load.
   static constexpr std::chrono::seconds kIdleTime{5};
 
-  // When the lease ends, no copy may be in flight. A pinned ring then becomes the process's one
-  // idle ring, unless memory is short. Any other is freed.
+  // The deleter of a Lease. When the lease ends, no copy may be in flight. A pinned ring then
+  // becomes the process's one idle ring, unless memory is short. Any other is freed.
   struct GiveBack {
     void operator()(StagingRing* ring) const;
   };
@@ -49,7 +50,7 @@ class StagingRing {
 
   // Whether PinSlot should come before the next copy from this slot.
   bool NeedsPin(size_t index) const;
-  // After a refusal, which goes to `fallbacks`, no slot needs a pin.
+  // Page-locks a slot. If the driver refuses, that goes to `fallbacks` and no slot needs a pin.
   void PinSlot(size_t index, Device& device, Fallbacks& fallbacks);
 
  private:

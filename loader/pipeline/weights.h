@@ -38,7 +38,7 @@ class Weights {
     return {plan, devices, std::move(addresses)};
   }
 
-  // If so, a block's puts must come after MakeResident.
+  // Whether pages are taken block by block. If so, a block's puts must come after MakeResident.
   bool lacks_pages() const { return lacks_pages_; }
   absl::Status MakeResident(const Block& block, Fallbacks& fallbacks, Progress& progress,
                             const std::stop_token& stop) const;
@@ -67,7 +67,7 @@ class Weights {
         devices_(devices.begin(), devices.end()),
         regions_(devices.size()) {}
 
-  // In steps, between which it can be stopped.
+  // Makes `range` of a device's region resident, in steps between which it can be stopped.
   absl::Status TakePages(uint32_t device, Range range, Fallbacks& fallbacks, Progress& progress,
                          const std::stop_token& stop) const;
   absl::Status MakeAllResident(Fallbacks& fallbacks, Progress& progress,

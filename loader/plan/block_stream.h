@@ -10,20 +10,21 @@
 
 namespace weightlift {
 
-// One read, and where its bytes go.
+// One read of a file range, and the copies that take its bytes to the devices.
 struct Block {
   uint32_t file = 0;
   // Fits a staging slot even when rounded outwards to whole pages.
   Range range;
-  // From offsets in the file to offsets in the devices' buffers.
+  // Copies from offsets in the file to offsets in the devices' buffers.
   std::vector<Put> puts;
 };
 
-// A host's one forward pass. Blocks are made on demand, so a checkpoint of any size takes the same
-// memory. They add up to HostPlan::storage_bytes, and share no page unless Plan::straddles.
+// The blocks that a host reads, in one forward pass over the files. Blocks are made on demand, so a
+// checkpoint of any size takes the same memory. They add up to HostPlan::storage_bytes, and share
+// no page unless Plan::straddles.
 class BlockStream {
  public:
-  // Both outlive the stream.
+  // `host` and `placement` outlive the stream.
   BlockStream(const HostPlan& host, const Placement& placement)
       : host_(host), placement_(placement) {}
 
@@ -40,9 +41,9 @@ class BlockStream {
 
   size_t next_source_ = 0;
   const Plan::Source* source_ = nullptr;
-  WantedRanges ranges_;  // Of `source_`.
+  WantedRanges ranges_;  // What is left to read of `source_`.
   std::optional<uint32_t> file_;
-  Range pending_;  // In `file_`.
+  Range pending_;  // Bytes of `file_` that are wanted and in no block yet.
   // For each device, its latest put in the block being made.
   std::vector<std::optional<size_t>> latest_put_;
 };

@@ -8,7 +8,7 @@
 namespace weightlift {
 namespace {
 
-// With one side, given by its two members, laid out without gaps from `offset` on.
+// `copy` with the side that `start` and `pitch` select laid out without gaps from `offset` on.
 StridedCopy Densely(StridedCopy copy, uint64_t offset, uint64_t StridedCopy::* start,
                     uint64_t Stride::* pitch) {
   copy.*start = offset;

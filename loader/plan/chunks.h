@@ -1,4 +1,4 @@
-// How a host's bytes of a block lie in a message.
+// Chunks: the wire layout of the bytes that one host gets from one block.
 #pragma once
 
 #include <algorithm>
@@ -10,27 +10,27 @@
 
 namespace weightlift {
 
-// What a copy comes to in a message: the narrower of its two sides.
+// The size of `copy` in a message: the smaller of its source and its result.
 inline uint64_t WireBytes(const StridedCopy& copy) {
   return std::min(copy.bytes(), copy.ResultBytes());
 }
 
-// One host's portions of a block, one after another, with each byte once however many of its
-// devices want it. Where they are a stretch of the block with no gap, it is that stretch as it is.
-// A parcel is never larger than a slot. Packing does the casts that narrow, and unpacking the rest.
+// The payload of one message: a host's block copies end to end, with each byte once however many of
+// its devices want it. If they cover a contiguous range of the block, it is that range as stored. A
+// chunk is never larger than a slot. Packing does the casts that narrow, and unpacking the rest.
 class Chunk {
  public:
-  // They are all that a host wants of a block, in order, and outlive this. At least one.
+  // `block_copies` are all that one host wants of a block, in order, and outlive this. Not empty.
   explicit Chunk(std::vector<const BlockCopy*> block_copies);
 
   uint64_t bytes() const { return bytes_; }
-  // In the block. If it is a stretch, the parcel is these bytes.
+  // The range of the block that the copies span. If is_stretch(), the chunk is these bytes.
   Range hull() const { return hull_; }
   bool is_stretch() const { return bytes_ == hull_.size(); }
 
-  // From the block to a parcel that is not a stretch.
+  // The sender's copies, from the block to the chunk. Only for a chunk that is not a stretch.
   std::vector<BlockCopy> Packing() const;
-  // From the parcel to the shards.
+  // The receiver's copies, from the chunk to the shards.
   std::vector<BlockCopy> Unpacking() const;
 
  private:
@@ -39,13 +39,13 @@ class Chunk {
   uint64_t bytes_ = 0;
 };
 
-// A parcel and the hosts that all get it, in rising order.
+// A chunk and the hosts that all get it, in rising order.
 struct OutgoingChunk {
   Chunk chunk;
   std::vector<uint32_t> hosts;
 };
 
-// Every host that wants any of `block_copies` is in one of them.
+// Every host that wants any of `block_copies` is in exactly one of the results.
 std::vector<OutgoingChunk> SplitIntoChunks(std::span<const BlockCopy> block_copies);
 
 }  // namespace weightlift

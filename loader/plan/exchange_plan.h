@@ -1,4 +1,4 @@
-// What all who take part in an exchange work out alike: its blocks, supplies and staging.
+// What all participants in an exchange compute identically: its blocks, sources and staging.
 #pragma once
 
 #include <cstdint>
@@ -17,15 +17,16 @@ namespace weightlift {
 struct ExchangeStaging {
   uint64_t block_bytes = 0;
   uint32_t read_slots = 0;
-  // For bytes that are cut out of a block.
+  // For packing chunks that are not a contiguous range of their block.
   uint32_t pack_slots = 0;
   uint32_t inbound_slots = 0;
 
   uint64_t bytes() const { return block_bytes * (read_slots + pack_slots + inbound_slots); }
 };
 
-// Every file is cut into blocks of one size, which are numbered through all files. The unit that is
-// read, sent and accepted once is the part of one block that belongs to one supply.
+// The division of a load into numbered blocks. Every file is cut into blocks of one size, and the
+// numbers run through all files. The unit that is read, sent and accepted once is the part of one
+// block that has one source id.
 class ExchangePlan {
  public:
   // `plan` outlives this.
@@ -40,15 +41,15 @@ class ExchangePlan {
   Range BlocksOf(uint32_t file) const { return {first_blocks_[file], first_blocks_[file + 1]}; }
   Range BlocksOf(const Plan::Source& source) const;
   uint32_t FileOf(uint64_t block) const;
-  // In its file. It may run past the end. If the plan straddles, it is a page less than a slot,
-  // which leaves room for the rest of an element that starts within it.
+  // The block's range in its file. It may run past the file's end. If the plan straddles, it is a
+  // page less than a slot, which leaves room for the rest of an element that starts within it.
   Range RangeOf(uint64_t block) const;
-  // Those that have bytes in it.
+  // The stored pieces that have bytes in `block`.
   std::span<const Plan::Source> SourcesIn(uint64_t block) const;
-  // The first block from `block` on that has a source, or blocks().
+  // The first block from `block` on that has bytes of a Plan::Source, or blocks().
   uint64_t NextWithSource(uint64_t block) const;
 
-  // Global devices.
+  // Ranges of global device numbers.
   Range AllDevices() const { return {0, DevicesOf(plan_->hosts().size() - 1).end}; }
   Range DevicesOf(uint32_t host) const {
     return {plan_->FirstDevice(host), plan_->FirstDevice(host) + plan_->hosts()[host].devices};
@@ -56,7 +57,7 @@ class ExchangePlan {
   uint32_t HostOf(uint32_t global_device) const;
 
  private:
-  // All but those that end before it.
+  // The plan's sources, less those that end before `block`.
   std::span<const Plan::Source> SourcesFrom(uint64_t block) const;
   uint64_t FirstBlockOf(const Plan::Source& source) const;
 

@@ -20,7 +20,7 @@ constexpr std::string_view kMixed =
     R"({"rules": [{"match": "up.*", "split": [{"dim": 0, "axes": ["tp"]}]},
                   {"match": "down.*", "split": [{"dim": 1, "axes": ["tp"]}]}]})";
 
-// 1 GiB on hosts of one device.
+// A plan for 1 GiB of weights, on hosts of one device.
 Plan PlanOf(std::string_view layout, uint32_t tp, uint32_t dp = 1, PlanOptions options = {}) {
   std::vector<TensorSpec> tensors;
   tensors.reserve(16);

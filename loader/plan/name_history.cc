@@ -61,7 +61,7 @@ internal::NameHistory HistoryAtCommit(const internal::LoadRecord& record) {
 }
 
 bool NameHistories::Merge(const internal::NameHistory& other) {
-  if (other.name().empty()) return false;  // A dry run's.
+  if (other.name().empty()) return false;  // A dry run has no name.
   internal::NameHistory& own = by_name_[other.name()];
   own.set_name(other.name());
   uint64_t first = own.first_weights();

@@ -1,5 +1,5 @@
-// What the coordinator and its workers remember of each name, so that a version number is never
-// given to other weights, and so that ranks which pin no version cannot get different ones.
+// What the coordinator and its workers remember of each model name, so that a version number is
+// never given to other weights, and ranks that ask for no version cannot get different ones.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,8 @@
 
 namespace weightlift {
 
-// Equal for loads that put the same bytes on each device. The record is from Prepare on.
+// A hash that is equal for loads that put the same bytes on each device. `record` is as it stands
+// from Prepare on.
 uint64_t WeightsId(const internal::LoadRecord& record);
 
 // Whether ranks that attach with no version may have been given other weights than this load's.
@@ -22,9 +23,10 @@ bool CouldMix(const internal::LoadRecord& record);
 internal::NameHistory HistoryAtStart(const internal::LoadRecord& record);
 internal::NameHistory HistoryAtCommit(const internal::LoadRecord& record);
 
+// The history of each model name, merged from any number of copies.
 class NameHistories {
  public:
-  // Returns whether it had any news. Order and repeats do not matter.
+  // Returns whether `other` changed anything. Order and repeats do not matter.
   bool Merge(const internal::NameHistory& other);
 
   // Empty for a name that is new.

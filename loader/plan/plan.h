@@ -16,11 +16,13 @@
 
 namespace weightlift {
 
+// The kind and number of one host's devices.
 struct HostShape {
   DeviceKind kind = DeviceKind::kCpu;
   uint32_t devices = 1;
 };
 
+// The memory limits and settings of a load that bear on its plan.
 struct PlanOptions {
   // The most host memory that a worker sets aside for blocks in flight. At least a page.
   uint64_t staging_bytes = 256 * kMiB;
@@ -28,38 +30,39 @@ struct PlanOptions {
   // A shard in host memory starts at a multiple of this, a power of two up to the page size, and of
   // its element size.
   uint64_t host_alignment = 1;
-  // Each shard has memory of the caller's, so there are no buffers.
+  // Shards go into memory that the caller provides, so no buffers are allocated.
   bool callers_memory = false;
-  // Else a cast that makes a finite value infinite fails the load.
+  // If false, a cast that makes a finite value infinite fails the load.
   bool allow_overflow = false;
   // As in CastOptions.
   std::vector<std::string> keep_f32;
 };
 
-// Holds what all hosts share. HostPlan works out one host's part from it.
+// The part of a plan that is the same for all hosts. HostPlan works out one host's part from it.
 class Plan {
  public:
-  // The sources of some form after which comes, close by in the file, one of this form.
+  // A form that directly follows another in a file, within max_gap(), and where it does so.
   struct Successor {
     uint32_t form = 0;
-    // From start to start.
+    // In bytes, from the start of the earlier piece to the start of this one.
     uint64_t distance = 0;
+    // The earlier pieces, as indexes into sources().
     std::vector<uint32_t> sources;
   };
 
-  // Pieces that are the same box of tensors with the same cut are copied alike, so that is worked
-  // out once for each such form. This is the first piece of a form.
+  // A class of pieces that are the same box of tensors with the same shard spec. They are copied
+  // alike, so that is worked out once for each form. `target` and `piece` are the first of them.
   struct Form {
     uint32_t target;
     const Piece* piece;
-    // Of the piece.
+    // The size of one such piece.
     uint64_t bytes = 0;
     // How many sources have this form.
     uint64_t uses = 0;
     std::vector<Successor> successors;
   };
 
-  // A stored piece of a target.
+  // A stored piece of a target, and where it is. Not to be confused with SourceMap's source ids.
   struct Source {
     uint64_t offset;
     uint32_t file;
@@ -79,7 +82,7 @@ class Plan {
   // The global number of a host's first device.
   uint32_t FirstDevice(uint32_t host) const { return first_devices_[host]; }
 
-  // With the result's name and shape, and the stored type.
+  // The target's tensor, with the result's name and shape, and the stored type.
   const StoredTensor& TensorOf(uint32_t target) const {
     return sharding_.targets[target].In(*manifest_);
   }
@@ -92,11 +95,11 @@ class Plan {
     return sharding_.shard_specs[sharding_.targets[target].spec];
   }
 
-  // How many targets have each cut.
+  // How many targets have each shard spec.
   const std::vector<uint64_t>& spec_uses() const { return spec_uses_; }
   const std::vector<Form>& forms() const { return forms_; }
   const std::vector<uint32_t>& FormsOf(uint32_t spec) const { return forms_of_spec_[spec]; }
-  // By file, then by offset.
+  // Sorted by file, then by offset.
   const std::vector<Source>& sources() const { return sources_; }
 
   // Whether the files are in an object store, and the widest gap that a read runs across.

@@ -24,7 +24,7 @@ uint64_t BytesToRead(const Plan& plan, std::span<const BlockCopy> block_copies) 
   return bytes;
 }
 
-// Divides the blocks that come from storage among the hosts.
+// The assignment of a reading host to each block that comes from storage, while it is worked out.
 class Division {
  public:
   Division(const ExchangePlan& plan, MayRead may_read, std::vector<Traffic>& traffic)
@@ -44,7 +44,7 @@ class Division {
       total += choices_.back().bytes;
     }
     const uint64_t share = CeilDiv(total, std::max<uint64_t>(Readers(), 1));
-    // Those that leave the least choice come first, so that the others can even out the shares.
+    // Blocks with the fewest possible readers come first, so that the rest even out the shares.
     for (const Freedom freedom : {Freedom::kOneHost, Freedom::kSomeHosts, Freedom::kAnyHost}) {
       std::optional<uint32_t> current;
       for (Choice& choice : choices_) {
@@ -59,8 +59,10 @@ class Division {
   }
 
  private:
+  // How many hosts both want a block and may read it. None counts as kAnyHost.
   enum class Freedom : uint8_t { kOneHost, kSomeHosts, kAnyHost };
 
+  // A block, and the host that is chosen to read it.
   struct Choice {
     uint64_t block = 0;
     uint64_t bytes = 0;  // To read.
@@ -148,10 +150,10 @@ class Division {
   const MayRead may_read_;
   const Wants wants_;
   std::vector<Traffic>& traffic_;
-  std::vector<Choice> choices_;  // For each block that has bytes of the supply, in order.
+  std::vector<Choice> choices_;  // For each block that has bytes from storage, in order.
 };
 
-// As if each host read nothing itself.
+// Each host's traffic if it read nothing itself and received everything.
 std::vector<Traffic> AllReceived(const ExchangePlan& plan) {
   std::vector<std::pair<const Plan::Source*, uint64_t>> uses(plan.plan().forms().size());
   for (const Plan::Source& source : plan.plan().sources()) {
@@ -169,7 +171,7 @@ std::vector<Traffic> AllReceived(const ExchangePlan& plan) {
   return traffic;
 }
 
-// Its holders take equal stretches of the blocks that it lies in.
+// Divides the blocks that `source_id` spans equally among the source peers that hold it.
 void AddPeerTransfers(const ExchangePlan& plan, uint32_t source_id,
                       std::vector<ReadAssignment>& read_assignments) {
   const SourceMap& source_map = plan.source_map();

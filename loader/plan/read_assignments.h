@@ -1,4 +1,4 @@
-// Shards the reads of an exchange.
+// Decides which host reads and sends each block of an exchange.
 #pragma once
 
 #include <cstdint>
@@ -9,30 +9,33 @@
 
 namespace weightlift {
 
-// One sender's blocks of one supply.
+// The blocks of one source id that one host is to read and send.
 struct ReadAssignment {
   uint32_t source_id = kStorageSource;
   // For kStorageSource a host of the load, else a host of the resident load.
   uint32_t sender = 0;
-  // Rising and not empty. They may include blocks that nobody wants, but only of files that the
-  // sender may read.
+  // Block numbers, as sorted ranges that are not empty. They may include blocks that nobody wants,
+  // but only of files that the sender may read.
   std::vector<Range> runs;
 };
 
+// The bytes that one host reads, sends and receives in an exchange.
 struct Traffic {
   uint64_t storage_bytes = 0;
   uint64_t sent_bytes = 0;
   uint64_t received_bytes = 0;
 };
 
+// All read assignments of an exchange.
 struct ReadAssignments {
   std::vector<ReadAssignment> read_assignments;
-  // What comes of them if nothing goes wrong, by host of the load.
+  // The traffic that they cause if nothing goes wrong, by host of the load.
   std::vector<Traffic> traffic;
 };
 
-// Gives each block of each supply one sender. Senders get about the same bytes, in long runs, and
-// a host that wants some of a block is preferred. For each file, `may_read` holds for some host.
+// Gives each block of each source id one sender. Senders get about the same bytes, in long runs,
+// and a host that wants some of a block is preferred. For each file, `may_read` holds for some
+// host.
 ReadAssignments AssignReads(const ExchangePlan& plan,
                             absl::FunctionRef<bool(uint32_t host, uint32_t file)> may_read);
 

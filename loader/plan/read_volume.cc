@@ -3,7 +3,8 @@
 namespace weightlift {
 namespace {
 
-// From `end`, which is in the source at `index`, to the next byte that is read, if that is near.
+// The bytes from `end`, an offset in the source at `index`, to the next byte that is read. 0 if
+// that is too far for one read to run across.
 uint64_t GapAfter(const Plan& plan, std::span<const Range> hulls, uint32_t index, uint64_t end) {
   const std::span<const Plan::Source> sources = plan.sources();
   end += sources[index].offset;

@@ -11,7 +11,7 @@
 
 namespace weightlift {
 
-// What the scan has added to the record's spec.
+// The plan options that the scan found, as opposed to those that the user's spec sets.
 PlanOptions OptionsOf(const internal::LoadRecord& record);
 
 absl::StatusOr<Plan> PlanOfRecord(std::shared_ptr<const Manifest> manifest,

@@ -12,12 +12,12 @@ namespace weightlift {
 struct Replicas {
   Fill fill;
   Dims shard_shape;
-  // Global, in rising order.
+  // Global device numbers, in rising order.
   std::vector<uint32_t> devices;
 };
 
-// The different boxes that these global devices have. Unless the cut lists its boxes, they share no
-// element.
+// The different boxes that these global devices have. They share no element, unless the shard spec
+// lists explicit boxes.
 std::vector<Replicas> ReplicasOf(const ShardSpec& spec, Range devices);
 
 }  // namespace weightlift

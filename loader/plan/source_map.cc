@@ -28,7 +28,7 @@ bool SamePlace(const Piece& a, const Piece& b) {
   return a.file == b.file && a.offset == b.offset && a.origin == b.origin;
 }
 
-// Whether what is held can give what is wanted, bit for bit.
+// Whether the resident tensor `held` can give `target`, bit for bit.
 bool CanServe(const Plan& plan, uint32_t target, const Resident& resident, const Target& held) {
   const StoredTensor& wanted = plan.TensorOf(target);
   const StoredTensor& has = held.In(plan.manifest());
@@ -40,7 +40,8 @@ bool CanServe(const Plan& plan, uint32_t target, const Resident& resident, const
 
 }  // namespace
 
-// A tensor's kind is its cut in the resident load. The last kind is of those that it cannot lend.
+// A tensor's kind is its shard spec in the resident load. One more kind is for the tensors that the
+// resident load cannot serve.
 SourceMap::SourceMap(const Plan& plan, const std::optional<Resident>& resident)
     : holders_(1), bytes_(1) {
   const uint32_t shard_specs = resident.has_value() ? resident->sharding.shard_specs.size() : 0;

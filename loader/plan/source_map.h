@@ -1,4 +1,4 @@
-// Divides a load's bytes by where they can be had.
+// Divides a load's bytes by where they come from: a source peer or storage.
 #pragma once
 
 #include <cstdint>
@@ -14,9 +14,10 @@ namespace weightlift {
 struct Resident {
   Sharding sharding;
   std::vector<HostShape> hosts;
-  // By host.
+  // By host: whether it can act as a source peer.
   std::vector<bool> serves;
-  // Then it lends nothing that it has cast, so that the new load finds the overflow too.
+  // Whether a cast overflowed in it. It then serves no tensor that it has cast, so that the new
+  // load finds the overflow too.
   bool overflowed = false;
 };
 
@@ -26,11 +27,11 @@ inline bool CanRebuild(Cast held, Cast wanted) {
   return held.none() || (held.narrows() && held == wanted);
 }
 
-// The supply of what only storage has: everything, if nothing is resident.
+// The source id of what only storage has: everything, if nothing is resident.
 inline constexpr uint32_t kStorageSource = 0;
 
-// Each byte of a load belongs to one supply. Every other supply than kStorageSource is what one
-// lender holds and no earlier one does. Storage can stand in for any lender.
+// A map from each byte of a load to one source id. Every id but kStorageSource stands for what one
+// source peer holds and no earlier one does. Storage can stand in for any source peer.
 class SourceMap {
  public:
   // Neither argument is kept.
@@ -38,23 +39,23 @@ class SourceMap {
 
   uint32_t size() const { return holders_.size(); }
 
-  // The resident load's hosts that lend and hold all of it, in rising order. None for
-  // kStorageSource.
+  // The source peers that hold all of `source_id`, as hosts of the resident load in rising order.
+  // None for kStorageSource.
   std::span<const uint32_t> HoldersOf(uint32_t source_id) const { return holders_[source_id]; }
 
-  // As stored, without padding or gaps.
+  // The size of `source_id` as stored, without padding or gaps.
   uint64_t BytesOf(uint32_t source_id) const { return bytes_[source_id]; }
 
-  // Tensors of one kind are divided alike.
+  // Tensors of one kind are divided alike among the source ids.
   uint32_t KindOf(uint32_t target) const { return kinds_[target]; }
-  // Null for all of the tensor.
+  // The boxes of a tensor of this kind that belong to `source_id`. Null means the whole tensor.
   const std::vector<TensorBox>* BoxesOf(uint32_t source_id, uint32_t kind) const;
 
  private:
   std::vector<uint32_t> kinds_;                             // By target.
-  std::vector<std::vector<uint32_t>> holders_;              // By supply.
-  std::vector<uint64_t> bytes_;                             // By supply.
-  std::vector<std::vector<std::vector<TensorBox>>> boxes_;  // By supply, then by kind.
+  std::vector<std::vector<uint32_t>> holders_;              // By source id.
+  std::vector<uint64_t> bytes_;                             // By source id.
+  std::vector<std::vector<std::vector<TensorBox>>> boxes_;  // By source id, then by kind.
 };
 
 }  // namespace weightlift

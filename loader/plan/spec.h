@@ -31,7 +31,7 @@ absl::StatusOr<Plan> MakePlan(std::shared_ptr<const Manifest> manifest, const v1
 absl::StatusOr<v1::Report> MeasurePlan(const Plan& plan,
                                        const std::vector<std::string>& scan_warnings);
 
-// `names` are tensors, at least one.
+// The warning that a cast overflowed in the tensors `names`, of which there is at least one.
 std::string OverflowWarning(const std::vector<std::string>& names);
 
 v1::Error ToError(const absl::Status& status);

@@ -50,7 +50,7 @@ absl::StatusOr<bool> ReadsOverlap(const Plan& plan, std::span<const uint32_t> ho
   return apart > kOnce * together;
 }
 
-// What the strategy "local" would read.
+// The bytes that the strategy "local" would read, summed over hosts, beside the bytes loaded.
 struct LocalReads {
   double loaded = 0;
   double all = 0;
@@ -103,7 +103,7 @@ absl::StatusOr<std::vector<bool>> ThroughCache(const Plan& plan, const v1::Repor
   return through_cache;
 }
 
-// As if every host could be reached.
+// The best strategy if every host could be reached.
 StrategyChoice Prefer(std::string_view asked, size_t hosts, const std::vector<std::string>& lacking,
                       uint64_t peer_bytes, const LocalReads& reads) {
   if (asked == "local") return {.reason = "It was asked for."};

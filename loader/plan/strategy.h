@@ -14,10 +14,11 @@
 
 namespace weightlift {
 
+// What the choice of a strategy depends on for one host: its view of the files, and the network.
 struct HostSituation {
-  // For messages.
+  // The host's name in messages.
   std::string label;
-  // As in StorageView. An empty `machine` is one of its own.
+  // As in StorageView. A host with an empty `machine` shares its page cache with no other.
   bool shared = false;
   double cached = 0;
   std::string machine;
@@ -26,13 +27,14 @@ struct HostSituation {
   bool reachable = true;
 };
 
+// The chosen strategy, "local" or "exchange", and why.
 struct StrategyChoice {
   bool exchange = false;
   std::string reason;
   std::vector<std::string> warnings;
   // It would have been an exchange, if every host were reachable.
   bool hampered = false;
-  // By host, unless it is an exchange: as in Command.Stage.
+  // By host: whether to read through the page cache, as in Command.Stage. Empty for an exchange.
   std::vector<bool> through_cache;
 };
 

@@ -11,7 +11,7 @@
 
 namespace weightlift {
 
-// The bytes from `begin` up to `end`.
+// A half-open range [begin, end), of bytes unless its user says otherwise.
 struct Range {
   uint64_t begin = 0;
   uint64_t end = 0;
@@ -21,18 +21,19 @@ struct Range {
   bool operator==(const Range&) const = default;
 };
 
-// `count` repeats, `from` bytes apart in the source and `to` bytes apart in the destination.
+// One level of a copy: `count` repeats, `from` bytes apart in the source and `to` bytes apart in
+// the destination.
 struct Stride {
   uint64_t count = 1;
   uint64_t from = 0;
   uint64_t to = 0;
 };
 
-// A run of bytes, repeated along nested strides. Runs rise through the source without overlap.
+// A copy of a run of bytes, repeated along nested strides. Source runs rise and do not overlap.
 struct StridedCopy {
   uint64_t from = 0;
   uint64_t to = 0;
-  // In the source, as is all but `to`, here and in the strides.
+  // Counts source bytes, before any cast. So does every field but `to`, here and in the strides.
   uint64_t run_bytes = 0;
   // Outermost first. Each count is at least 2.
   absl::InlinedVector<Stride, 1> strides;
@@ -41,7 +42,7 @@ struct StridedCopy {
   bool contiguous() const { return strides.empty(); }
   uint64_t bytes() const;
   uint64_t ResultBytes() const { return cast.ResultBytes(bytes()); }
-  // From the first byte that it reads to the last.
+  // The source range from the first byte that it reads to the last.
   Range SourceHull() const;
 };
 

@@ -20,17 +20,17 @@ inline constexpr uint64_t kMaxRemoteGap = kMiB;
 struct Put {
   uint32_t device = 0;
   StridedCopy copy;
-  // Set for a cast in a Block, to name it if it overflows.
+  // The tensor that it belongs to. Set for a cast in a Block, to name the tensor if it overflows.
   uint32_t target = 0;
 };
 
-// Walks the union of the sources of some puts, with small gaps filled.
+// An iterator over the union of the source ranges of some puts, with small gaps filled.
 class WantedRanges {
  public:
   WantedRanges() = default;
   WantedRanges(std::span<const Put> puts, uint64_t max_gap);
 
-  // In rising order, more than `max_gap` apart. Empty after the last.
+  // Ranges come in rising order, more than `max_gap` apart. Empty after the last.
   Range Next();
 
  private:

@@ -1,4 +1,4 @@
-// Who wants which bytes of a block.
+// Which devices and hosts need which bytes of a block.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +18,7 @@ namespace weightlift {
 struct Want {
   // From the start of the piece to the start of the shard.
   StridedCopy copy;
-  // Global, and their hosts. Both in rising order.
+  // Global device numbers, and the hosts of those devices. Both in rising order.
   std::span<const uint32_t> devices;
   std::span<const uint32_t> hosts;
 };
@@ -31,27 +31,28 @@ struct BlockCopy {
   StridedCopy copy;
 };
 
-// What some devices want of one supply. It is worked out for each form of piece when that is first
-// met, so a reader pays only for its own blocks. Thread-safe.
+// An index of the bytes that some devices want of one source id. It is worked out for each form of
+// piece when that is first met, so a reader pays only for its own blocks. Thread-safe.
 class Wants {
  public:
   // With kHosts, runs that follow each other and go to the same hosts are one Want, of which only
   // the source and the hosts mean anything.
   enum class Detail : uint8_t { kDevices, kHosts };
 
-  // `plan` outlives this. Without a supply, of all together.
+  // `plan` outlives this. With no `source_id`, it covers all source ids together.
   Wants(const ExchangePlan& plan, std::optional<uint32_t> source_id, Range devices,
         Detail detail = Detail::kDevices)
       : plan_(plan), source_id_(source_id), devices_(devices), detail_(detail) {}
 
-  // They last as long as this.
+  // The wants of one stored piece. They last as long as this object.
   std::span<const Want> Of(const Plan::Source& source) const;
 
-  // Their order does not depend on the devices asked about: one host's portions come in the same
-  // order here as among those of the whole job. Sender and receiver rely on that.
+  // The copies out of `block`. Their order does not depend on the devices asked about: one host's
+  // come in the same order here as among those of the whole job. Sender and receiver rely on that.
   std::vector<BlockCopy> In(uint64_t block) const;
 
  private:
+  // The devices that want one box of a tensor, and their hosts.
   struct Takers {
     Replicas replicas;
     std::vector<uint32_t> hosts;
@@ -70,7 +71,7 @@ class Wants {
   mutable absl::node_hash_map<std::pair<uint32_t, uint32_t>, std::vector<Want>> by_form_and_kind_;
 };
 
-// What to read of a block for these portions: rising, and more than `max_gap` apart.
+// The ranges of a block to read for these copies: sorted, and more than `max_gap` apart.
 std::vector<Range> RangesToRead(std::span<const BlockCopy> block_copies, uint64_t max_gap);
 
 }  // namespace weightlift

@@ -21,11 +21,12 @@ absl::Status SetLayout(const std::string& layout, v1::LoadSpec& spec);
 
 ScanOptions ScanOptionsOf(const v1::LoadSpec& spec);
 
-// Looks at this machine's GPUs only where `devices` leaves their number open.
+// The host that a dry run assumes. Looks at this machine's GPUs only where `devices` leaves their
+// number open.
 absl::StatusOr<HostShape> ImagineHost(const DeviceSpec& devices);
 
-// What the layout "tp" stands for, if `spec` names it. That settles the scan's doubt, together with
-// the plan, which holds each split tensor to the config's size.
+// The rules that the layout "tp" stands for, if `spec` names it. They settle Scan::doubt, together
+// with the plan, which holds each split tensor to the config's size.
 absl::StatusOr<v1::Layout> FamilyRulesFor(Storage& storage, const Scan& scan,
                                           const v1::LoadSpec& spec);
 
