@@ -7,8 +7,8 @@
 
 namespace weightlift {
 
-// The time of day when first called, and steady from then on, so that setting the system's clock
-// fires no time-out.
+// A monotonic clock that starts at the time of day, so that setting the system's clock fires no
+// timeout.
 inline absl::Time SteadyNow() {
   const auto uptime = [] {
     return absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());

@@ -6,7 +6,7 @@
 
 namespace weightlift {
 
-// Owns a file descriptor.
+// An owned file descriptor, closed on destruction.
 class Descriptor {
  public:
   Descriptor() = default;

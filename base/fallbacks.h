@@ -8,7 +8,7 @@
 
 namespace weightlift {
 
-// Collects the fast paths that the system refused, for the report. Thread-safe.
+// A list of the fast paths that the system refused, for the report. Thread-safe.
 class Fallbacks {
  public:
   // `note` reads "FEATURE refused (WHY); WHAT IS DONE INSTEAD". Repeats are dropped.

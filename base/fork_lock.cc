@@ -9,7 +9,7 @@
 namespace weightlift {
 namespace {
 
-// Atomics and naps, since a mutex or a condition variable would itself be inherited in mid-use.
+// Atomics and polling, since a mutex or a condition variable would itself be inherited in mid-use.
 // All are ready before any constructor runs.
 constinit std::atomic<int> holding_threads = 0;
 constinit std::atomic<int> pending_forks = 0;
@@ -45,8 +45,8 @@ void AfterForkInChild() {
   if (gave_up) overrun = true;
 }
 
-// Ahead of our other fork handlers, so that BeforeFork runs after theirs: they may wait for a
-// thread that still needs a ForkLock.
+// Registered ahead of our other fork handlers, so that BeforeFork runs after theirs: they may wait
+// for a thread that still needs a ForkLock.
 [[gnu::constructor(101)]] void WatchForks() {
   pthread_atfork(BeforeFork, AfterForkInParent, AfterForkInChild);
 }

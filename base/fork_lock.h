@@ -4,9 +4,9 @@
 
 namespace weightlift {
 
-// While any thread has one, fork() waits. Take it before a lock that the whole process shares, and
-// around a library call that takes such a lock. Hold it briefly, and never across a read or a
-// request. Any number of threads may have one, and they nest.
+// A scoped lock that makes fork() wait while any thread has one. Take it before a lock that the
+// whole process shares, and around a library call that takes such a lock. Hold it briefly, and
+// never across a read or a request. Any number of threads may have one, and they nest.
 class ForkLock {
  public:
   ForkLock() { Acquire(); }
@@ -14,7 +14,7 @@ class ForkLock {
   ForkLock(const ForkLock&) = delete;
   ForkLock& operator=(const ForkLock&) = delete;
 
-  // For a hold that is not a scope. Both are called on one thread.
+  // Lock and unlock without a scope. Both are called on one thread.
   static void Acquire();
   static void Release();
 

@@ -4,12 +4,13 @@
 
 namespace weightlift {
 
-// Equal for all processes on one running kernel, whatever their containers, and for no others.
+// An id that is equal for all processes on one running kernel, whatever their containers, and for
+// no others.
 const std::string& MachineId();
 
 std::string HostName();
 
-// Empty if it is not set.
+// Empty if the variable is not set.
 std::string EnvironmentVariable(const char* name);
 
 }  // namespace weightlift

@@ -7,7 +7,7 @@
 
 namespace weightlift {
 
-// For what starting a thread has thrown.
+// The status for an exception that starting a thread has thrown.
 inline absl::Status NoThread(const std::system_error& error) {
   return absl::ResourceExhaustedError(
       absl::StrCat("cannot start a thread: ", error.code().message(),

@@ -9,6 +9,7 @@ namespace weightlift {
 // has locks of its own, so `*pattern` holds a ForkLock to the end of the expression.
 class StaticPattern {
  public:
+  // A reference to the compiled pattern, with the ForkLock that guards its use.
   class Use {
    public:
     explicit Use(const LazyRE2& pattern) : pattern_(*pattern) {}

@@ -1,4 +1,4 @@
-// What this process has done since it started, for its metrics. Any thread may add to them.
+// This process's counters since it started, for its metrics. Any thread may add to them.
 #pragma once
 
 #include <atomic>
@@ -6,17 +6,18 @@
 
 namespace weightlift {
 
+// Running counts of bytes moved and of retries. Totals() is the process's instance.
 struct ProcessTotals {
-  // Bytes read from storage: from the page cache, past it, cold but through it, and from addresses.
+  // Bytes read from storage: page cache hits, direct I/O, cold buffered reads, and remote reads.
   std::atomic<uint64_t> cached_bytes = 0;
   std::atomic<uint64_t> direct_bytes = 0;
   std::atomic<uint64_t> buffered_bytes = 0;
   std::atomic<uint64_t> remote_bytes = 0;
-  // Weights from and to other workers.
+  // Bytes of weights from and to other workers.
   std::atomic<uint64_t> received_bytes = 0;
   std::atomic<uint64_t> sent_bytes = 0;
 
-  // Requests to an address that were made again.
+  // HTTP requests that were retried.
   std::atomic<uint64_t> request_retries = 0;
   // Messages that failed their check, and whose bytes were fetched again.
   std::atomic<uint64_t> corrupt_messages = 0;

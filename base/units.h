@@ -13,7 +13,7 @@ inline constexpr uint64_t kGiB = 1024 * kMiB;
 inline constexpr uint64_t kPageBytes = 4 * kKiB;
 inline constexpr uint64_t kHugePageBytes = 2 * kMiB;
 
-// Of a shard's SHA-256.
+// The size of a shard's SHA-256.
 inline constexpr uint64_t kDigestBytes = 32;
 
 constexpr uint64_t CeilDiv(uint64_t n, uint64_t unit) { return n / unit + (n % unit != 0 ? 1 : 0); }

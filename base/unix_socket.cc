@@ -92,7 +92,7 @@ class Transfer {
   absl::Time deadline_ = absl::InfiniteFuture();
 };
 
-// A byte, with room beside it for a descriptor.
+// A one-byte socket message, with room for a descriptor in its control data (SCM_RIGHTS).
 struct ChunkHeader {
   char byte = 0;
   iovec data = {.iov_base = &byte, .iov_len = 1};
@@ -213,7 +213,7 @@ absl::StatusOr<Descriptor> ReceiveDescriptor(int fd) {
 }
 
 absl::Status SetSocketTimeout(int fd, absl::Duration limit) {
-  // To the kernel, zero means none.
+  // To the kernel, zero means no timeout.
   const timeval value = limit == absl::InfiniteDuration()
                             ? timeval{}
                             : absl::ToTimeval(std::max(limit, absl::Microseconds(1)));

@@ -9,7 +9,8 @@
 
 namespace weightlift {
 
-// Lets any thread, or a signal handler, end one thread's wait. A wake that comes first is kept.
+// An eventfd with which any thread, or a signal handler, ends one thread's wait. A wake that comes
+// before the wait stays pending.
 class Waker {
  public:
   Waker() : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) { CHECK(fd_.valid()); }
@@ -23,7 +24,7 @@ class Waker {
     if (ppoll(&woken, 1, &limit, nullptr) > 0) eventfd_read(fd_.get(), &count);
   }
 
-  // Readable while a wake is kept.
+  // Readable while a wake is pending.
   int fd() const { return fd_.get(); }
 
  private:

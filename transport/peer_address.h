@@ -7,7 +7,8 @@
 
 namespace weightlift {
 
-// Only `network` may be shown to anyone.
+// A worker's transport address: how peers reach it, and the token that admits them. Only `network`
+// may be shown to anyone.
 struct PeerAddress {
   // Equal for processes that share a loopback interface.
   std::string scope;
@@ -20,7 +21,7 @@ struct PeerAddress {
   // The SHA-256 of its certificate. Empty without TLS.
   std::string pin;
 
-  // With this process's scope and user, and a new token.
+  // An address with this process's scope and user, and a new token.
   static PeerAddress New();
   static std::optional<PeerAddress> Parse(std::string_view text);
   std::string Serialize() const;
@@ -28,7 +29,7 @@ struct PeerAddress {
 
 inline constexpr size_t kSecretLength = 32;
 
-// In hexadecimal.
+// A random secret, in hexadecimal.
 std::string NewSecret();
 
 // Takes constant time.

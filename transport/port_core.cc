@@ -10,6 +10,7 @@
 namespace weightlift {
 namespace {
 
+// An Arrival that holds one of its port's slots until it is destroyed.
 class SlotArrival final : public Arrival {
  public:
   SlotArrival(PortCore::Slot slot, const Label& label, PortCore::Fragments payload,
@@ -32,6 +33,7 @@ class SlotArrival final : public Arrival {
   bool delivered_ = false;
 };
 
+// A link that fails every message with one error.
 class FailedLink final : public PeerLink {
  public:
   explicit FailedLink(absl::Status error) : error_(std::move(error)) {}
@@ -41,6 +43,7 @@ class FailedLink final : public PeerLink {
   absl::Status error_;
 };
 
+// A link between two ports of one process. It copies no payload.
 class InnerLink final : public PeerLink {
  public:
   InnerLink(std::shared_ptr<PortCore> from, std::shared_ptr<PortCore> to)
@@ -70,6 +73,7 @@ class InnerLink final : public PeerLink {
     std::span<const std::byte> payload;
     Done done;
   };
+  // The messages that wait for a slot. Thread-safe, and it may outlive the link.
   struct Queue {
     void Push(Message message) {
       const std::scoped_lock lock(mutex);
@@ -178,6 +182,7 @@ void PortCore::Close() {
   Serve(std::move(lock));
 }
 
+// The Port that callers hold. Destruction takes it out of the table and closes its PortCore.
 class PortTable::Entry final : public Port {
  public:
   Entry(PortTable& table, std::shared_ptr<PortCore> core, Connector connect)

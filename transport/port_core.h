@@ -20,8 +20,9 @@
 
 namespace weightlift {
 
+// A port's payload memory, and what keeps it mapped.
 struct PortMemory {
-  // In huge pages where the system grants them.
+  // Memory of this process alone, in huge pages where the system grants them.
   static absl::StatusOr<PortMemory> Private(uint64_t bytes, Fallbacks& fallbacks);
 
   std::span<std::byte> bytes;
@@ -30,10 +31,11 @@ struct PortMemory {
   int fd = -1;
 };
 
+// The state behind a Port: its memory, its slots for inbound messages and its callbacks.
 // Thread-safe. Links and messages keep it, and so its memory, past the port.
 class PortCore : public std::enable_shared_from_this<PortCore> {
  public:
-  // Room for one inbound message, by its number. Letting go of it may run a waiter, so hold no lock
+  // Room for one inbound message, by its number. Releasing it may run a waiter, so hold no lock
   // then.
   using Slot = std::shared_ptr<const uint32_t>;
   using Fragments = std::vector<std::span<const std::byte>>;
@@ -43,12 +45,12 @@ class PortCore : public std::enable_shared_from_this<PortCore> {
   const PortOptions& options() const { return options_; }
   const PortMemory& memory() const { return memory_; }
 
-  // First come, first served: perhaps at once, else on the thread that frees a slot. A port that
-  // closes gives null.
+  // Gives `waiter` a slot, first come, first served: perhaps at once, else on the thread that frees
+  // a slot. A port that closes gives null.
   void AwaitSlot(std::function<void(Slot)> waiter);
 
-  // Lets a sender dispatch one message without a slot, for as long as the result exists. Null while
-  // anyone waits for a slot, and beyond one for each slot.
+  // An eager-send permit: it lets a sender dispatch one message without asking for a slot, for as
+  // long as the result exists. Null while anyone waits for a slot, and beyond one for each slot.
   std::shared_ptr<void> TryLend();
 
   // Makes an Arrival. `on_gone` is called when that is destroyed, or with false if the port has
@@ -60,7 +62,7 @@ class PortCore : public std::enable_shared_from_this<PortCore> {
   // payload mapped.
   PeerLink::Done Outbound(std::span<const std::byte> payload, PeerLink::Done done);
 
-  // Waits for the callbacks that are running.
+  // Stops further callbacks, and waits for those that are running.
   void Close();
 
  private:
@@ -79,7 +81,7 @@ class PortCore : public std::enable_shared_from_this<PortCore> {
   int callbacks_ = 0;
 };
 
-// One transport's ports. Thread-safe, and it outlives them.
+// A table of one transport's ports, by load. Thread-safe, and it outlives them.
 class PortTable {
  public:
   using Connector = std::function<std::unique_ptr<PeerLink>(const std::shared_ptr<PortCore>& from,
@@ -104,10 +106,10 @@ absl::Status LinkClosedError();
 absl::Status OversizeError();
 absl::Status GarbledAddressError();
 
-// Fails every message with `error`.
+// A link that fails every message with `error`.
 std::unique_ptr<PeerLink> NewFailedLink(absl::Status error);
 
-// Within one process, so that Arrivals point at the very payloads. `to` may be null.
+// A link within one process, so that Arrivals point at the very payloads. `to` may be null.
 std::unique_ptr<PeerLink> NewInnerLink(std::shared_ptr<PortCore> from,
                                        std::shared_ptr<PortCore> to);
 

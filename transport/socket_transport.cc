@@ -56,6 +56,7 @@ absl::StatusOr<std::string> OwnIpTowards(const NetworkAddress& landmark) {
   return absl::UnavailableError(absl::StrCat("there is no route to ", landmark.host));
 }
 
+// The service's Transport. For each peer it picks a link: in-process, shared memory or gRPC.
 class SocketTransport final : public Transport {
  public:
   explicit SocketTransport(SocketTransportOptions options) : options_(std::move(options)) {}
@@ -163,7 +164,8 @@ class SocketTransport final : public Transport {
     if (IsLocalPeer(*peer) && port->memory().fd >= 0) {
       absl::StatusOr<std::unique_ptr<PeerLink>> link = shared_memory_->Connect(port, *peer);
       if (link.ok()) return *std::move(link);
-      // Its port is free too then, and any user of the machine could be listening there.
+      // No fallback to gRPC: the peer's TCP port is free too then, and any user of the machine
+      // could be listening there.
       if (absl::IsNotFound(link.status()) || absl::IsPermissionDenied(link.status())) {
         return NewFailedLink(absl::UnavailableError(peer->network + ": the peer has gone"));
       }

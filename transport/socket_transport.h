@@ -1,5 +1,5 @@
-// The service's transport: shared memory between neighbours, and gRPC between all others.
-// Neighbours have the same kernel, network namespace and user.
+// The service's transport: shared memory between local peers, and gRPC between all others. Local
+// peers have the same kernel, network namespace and user.
 #pragma once
 
 #include <functional>
@@ -13,6 +13,7 @@
 
 namespace weightlift {
 
+// Where a worker listens for peers, what it advertises, and which links it offers.
 struct SocketTransportOptions {
   // A host on the peers' network, such as the coordinator. Nothing is sent to it: the IP by which
   // it is reached is the default for the next two. The transport has no address until that is
@@ -21,17 +22,17 @@ struct SocketTransportOptions {
   // By default on a free port.
   std::optional<NetworkAddress> listen;
   // What peers are told to dial, where that differs. Port 0 stands for the listening port. Such a
-  // transport has no neighbours.
+  // transport has no local peers.
   std::optional<NetworkAddress> advertise;
-  // With a key of its own making, which its address pins. Peers must agree on this.
+  // TLS with a self-signed certificate, which the address pins. Peers must agree on this.
   bool tls = false;
   bool shared_memory = true;
-  // Told, from any thread, why peers cannot reach it yet. May be empty.
+  // Called, from any thread, with why peers cannot reach this worker yet. May be empty.
   std::function<void(std::string_view)> log;
 };
 
-// Its address holds the token that admits senders, so it must not be shown. Fails if it cannot
-// listen where `listen` says.
+// The transport's address holds the token that admits senders, so it must not be shown. Fails if it
+// cannot listen where `listen` says.
 absl::StatusOr<std::unique_ptr<Transport>> NewSocketTransport(SocketTransportOptions options);
 
 }  // namespace weightlift

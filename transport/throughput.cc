@@ -80,6 +80,7 @@ absl::StatusOr<Settings> ParseSettings(std::span<char*> words) {
   return settings;
 }
 
+// One end of the benchmark: the sender, which prints the rate, or the receiver.
 class Meter {
  public:
   Meter(Settings settings, Transport& transport, MpiPump* pump)

@@ -15,17 +15,18 @@
 
 namespace weightlift {
 
-// Says what a message holds. Transports do not look inside.
+// A fixed-size header that says what a message holds. Transports do not look inside.
 using Label = std::array<std::byte, 32>;
 
-// A message that has come. Destroying it, on any thread, gives its sender the credit back.
+// A received message. Destroying it, on any thread, gives its sender the credit back.
 class Arrival {
  public:
   virtual ~Arrival() = default;
 
   virtual const Label& label() const = 0;
 
-  // In order, wherever the transport has it. It does not change while this exists.
+  // The payload's fragments in order, in the transport's memory. It does not change while this
+  // exists.
   virtual std::span<const std::span<const std::byte>> payload() const = 0;
 };
 
@@ -45,13 +46,15 @@ class PeerLink {
   virtual void Send(const Label& label, std::span<const std::byte> payload, Done done) = 0;
 };
 
+// The settings of a Port: its load, its buffer sizes and its receive callback.
 struct PortOptions {
   uint64_t load = 0;
-  // Whom it may send to, so that its memory can suit them. Others are reached too.
+  // The addresses that the port expects to send to, so that its memory can suit them. Others can be
+  // reached too.
   std::vector<std::string> peers;
   // The largest payload, in either direction.
   uint64_t message_bytes = 0;
-  // How much of its memory is the caller's, for payloads.
+  // How much of the port's memory is the caller's, for payloads.
   uint64_t outbound_bytes = 0;
   // How many messages may be here at once, as Arrivals or on their way into one. More wait at their
   // senders. 0 for a port that only sends, of which a load may have one besides its receiving port.
@@ -63,12 +66,12 @@ struct PortOptions {
 // One load's end of a transport. Thread-safe.
 class Port {
  public:
-  // After its links and its Arrivals. It waits for no peer. Afterwards nothing is called back, and
-  // the caller leaves the payloads of messages that were not done as they are.
+  // Destroy a port after its links and its Arrivals. It waits for no peer. Afterwards nothing is
+  // called back, and the caller leaves the payloads of messages that were not done as they are.
   virtual ~Port() = default;
 
-  // Page-aligned: the caller's `outbound_bytes`, and after them any that payloads arrive in, which
-  // are at most `inbound_messages` times `message_bytes`.
+  // The port's memory, page-aligned: the caller's `outbound_bytes`, and after them any that
+  // payloads arrive in, which are at most `inbound_messages` times `message_bytes`.
   virtual std::span<std::byte> memory() const = 0;
 
   // Keeps that memory mapped, also past the port.
@@ -79,7 +82,8 @@ class Port {
   virtual std::unique_ptr<PeerLink> Connect(const std::string& address) = 0;
 };
 
-// Thread-safe. It outlives its ports.
+// A worker's means of reaching its peers, with a Port for each load. Thread-safe. It outlives its
+// ports.
 class Transport {
  public:
   virtual ~Transport() = default;

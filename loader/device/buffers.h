@@ -25,7 +25,7 @@ inline absl::StatusOr<uint64_t> RegionBytes(const DeviceInfo& device,
   return total;
 }
 
-// What Export says of a private or imported region.
+// The error of Export for a private or imported region.
 inline absl::Status NotShareable() {
   return absl::FailedPreconditionError("the memory was not allocated to be shared");
 }

@@ -13,14 +13,15 @@
 
 namespace weightlift {
 
+// A test parameter: a value of --devices, and whether the source memory is pinned.
 struct DeviceSetting {
   const char* name;
   const char* devices;
   bool pin;
 };
 
-// The first device has a region of three buffers and a queue, and there is a random source as
-// large.
+// The fixture of the Device conformance suite. The first device has a region of three buffers and a
+// queue, and there is a random source as large.
 class DeviceTest : public testing::TestWithParam<DeviceSetting> {
  protected:
   using Bytes = std::vector<std::byte>;

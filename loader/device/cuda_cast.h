@@ -13,7 +13,7 @@
 
 namespace weightlift {
 
-// The kernel in one context, which outlives it. It is loaded on first use. Thread-safe.
+// The cast kernel of one CUDA context, which outlives it. It is loaded on first use. Thread-safe.
 class CudaCastKernel {
  public:
   explicit CudaCastKernel(CudaContext& context) : context_(context) {}
@@ -30,16 +30,16 @@ class CudaCastKernel {
   CUfunction function_ = nullptr;
 };
 
-// The casts of one stream, which must be idle when this is destroyed. It takes nothing of the GPU
-// before the first. For one thread at a time.
+// The launcher of casts on one stream, which must be idle when this is destroyed. It takes no GPU
+// resources before the first cast. For one thread at a time.
 class CudaCaster {
  public:
-  // Starts a plane without a cast on that stream.
+  // Starts the copy of a plane that has no cast on that stream.
   using StartCopy = absl::FunctionRef<absl::Status(const CudaDriver&, const Plane&)>;
 
   CudaCaster(CudaContext& context, CudaCastKernel& kernel) : context_(context), kernel_(kernel) {}
 
-  // As CopyQueue's. The plane has a cast and is not empty.
+  // See CopyQueue's methods of the same names. The plane has a cast and is not empty.
   absl::Status Put(const Plane& plane, CUstream stream, StartCopy start_copy);
   absl::StatusOr<std::optional<uint32_t>> Overflowed(CUstream stream);
 

@@ -11,7 +11,8 @@
 
 namespace weightlift {
 
-// A hold on one GPU's primary context, the one that torch and JAX use too. Thread-safe.
+// A retained reference to one GPU's primary context, the one that torch and JAX use too.
+// Thread-safe.
 class CudaContext {
  public:
   using Calls = absl::FunctionRef<absl::Status(const CudaDriver&)>;
@@ -31,8 +32,8 @@ class CudaContext {
   // all.
   absl::Status Run(Calls calls);
 
-  // Run, for destructors. A failure is logged, unless it is likely the echo of an earlier one, or
-  // the driver has shut down because the process is ending.
+  // Like Run, for destructors. A failure is logged, unless it likely follows from an earlier one,
+  // or the driver has shut down because the process is ending.
   void CleanUp(Calls calls);
 
  private:

@@ -19,6 +19,7 @@
 namespace weightlift {
 namespace {
 
+// A range of host memory that is page-locked with cuMemHostRegister.
 class CudaPin final : public Pin {
  public:
   explicit CudaPin(std::shared_ptr<CudaContext> context) : context_(std::move(context)) {}
@@ -50,6 +51,7 @@ class CudaPin final : public Pin {
   std::span<std::byte> memory_;
 };
 
+// The Device of one GPU, in its primary context.
 class CudaDevice final : public Device {
  public:
   CudaDevice(DeviceInfo info, std::unique_ptr<CudaContext> context, uint64_t max_pitch,
@@ -115,6 +117,7 @@ class CudaDevice final : public Device {
   std::vector<CUdevice> peers_;
 };
 
+// A visible GPU: the driver's handle and its description.
 struct Gpu {
   CUdevice device = 0;
   DeviceInfo info;
@@ -166,7 +169,7 @@ absl::StatusOr<int> Attribute(const CudaDriver& driver, const Gpu& gpu,
   return value;
 }
 
-// Those of `all` whose kernels can reach the memory of `gpu`.
+// The GPUs in `all` whose kernels can reach the memory of `gpu`.
 absl::StatusOr<std::vector<CUdevice>> PeersOf(const CudaDriver& driver, const Gpu& gpu,
                                               std::span<const Gpu> all) {
   std::vector<CUdevice> peers;

@@ -15,7 +15,7 @@ constexpr const char* kLibrary = "libcuda.so.1";
 
 constexpr std::string_view kStickyCure = "; this process cannot use the GPU until it is restarted";
 
-// Those after which cuda.h says that the context cannot be used.
+// Whether this is an error after which cuda.h says that the context cannot be used.
 bool IsSticky(CUresult result) {
   switch (result) {
     case CUDA_ERROR_ASSERT:

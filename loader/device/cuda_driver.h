@@ -64,13 +64,15 @@
 
 namespace weightlift {
 
+// A table of the CUDA driver's entry points.
 struct CudaDriver {
   // NOLINTNEXTLINE(bugprone-macro-parentheses): `function` is a name being declared.
 #define WL_CUDA_POINTER(function) decltype(&::function) function = nullptr;
   WL_CUDA_FUNCTIONS(WL_CUDA_POINTER)  // NOLINT(readability-identifier-naming): as in CUDA.
 #undef WL_CUDA_POINTER
 
-  // RESOURCE_EXHAUSTED for lack of memory, and INTERNAL for any other failure.
+  // `result` as a status: RESOURCE_EXHAUSTED for lack of memory, and INTERNAL for any other
+  // failure.
   absl::Status Check(CUresult result, std::string_view function) const;
 };
 

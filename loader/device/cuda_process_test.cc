@@ -1,4 +1,4 @@
-// The CUDA back end as a guest in a process that forks, captures graphs, faults or ends.
+// The CUDA back end inside a program that forks, captures graphs, faults or ends.
 #include <cuda.h>
 #include <sys/mman.h>
 #include <unistd.h>

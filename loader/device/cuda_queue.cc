@@ -10,6 +10,7 @@
 namespace weightlift {
 namespace {
 
+// A CopyQueue on one CUDA stream, with a CUDA event for each pending ticket.
 class CudaQueue final : public CopyQueue {
  public:
   CudaQueue(CudaContext& context, CudaCastKernel& kernel, uint64_t max_pitch)
@@ -115,7 +116,7 @@ class CudaQueue final : public CopyQueue {
                           .Height = plane.rows});
   }
 
-  // In either direction.
+  // Starts a 2-D copy to or from the GPU.
   absl::Status Start(const CudaDriver& driver, const CUDA_MEMCPY2D& copy) {
     const uint64_t width = copy.WidthInBytes;
     if (copy.Height == 1 || (copy.srcPitch == width && copy.dstPitch == width)) {
@@ -131,7 +132,7 @@ class CudaQueue final : public CopyQueue {
     return absl::OkStatus();
   }
 
-  // `bytes` from the start of one of its rows.
+  // Starts a contiguous copy of `bytes` from the start of one row of `copy`.
   absl::Status StartRun(const CudaDriver& driver, const CUDA_MEMCPY2D& copy, uint64_t row,
                         uint64_t bytes) {
     const uint64_t from = row * copy.srcPitch;

@@ -50,6 +50,7 @@ absl::StatusOr<bool> Supports(const CudaDriver& driver, CUdevice device,
   return supported != 0;
 }
 
+// A Region of GPU memory: CUDA virtual-memory allocations, mapped into one address reservation.
 class CudaRegion final : public Region {
  public:
   explicit CudaRegion(CudaContext& context) : context_(context) {}
@@ -119,7 +120,7 @@ class CudaRegion final : public Region {
   }
 
   absl::Status CreateScratch(const CudaDriver& driver, uint64_t bytes) {
-    // Scratch is not in the plan, so rounding it up departs from nothing.
+    // Scratch is not in the plan, so rounding it up is no fallback to report.
     Fallbacks unreported;
     absl::Status status = Create(driver, {&bytes, 1}, Sharing::kPrivate, unreported);
     in_program_ = false;
@@ -218,7 +219,7 @@ class CudaRegion final : public Region {
 
   CudaContext& context_;
   bool shareable_ = false;
-  // Whether the program that we are part of may compute with it.
+  // Whether the program that this library runs in may launch kernels on the region.
   bool in_program_ = false;
   CUdeviceptr address_ = 0;
   uint64_t bytes_ = 0;

@@ -18,10 +18,11 @@ absl::StatusOr<std::unique_ptr<Region>> NewCudaRegion(CudaContext& context,
                                                       std::span<const uint64_t> buffer_bytes,
                                                       Sharing sharing, Fallbacks& fallbacks);
 
-// At least `bytes` for the back end's own use. The caller waits for the work that uses them.
+// At least `bytes` of GPU memory for the back end's own use. The caller waits for the work that
+// uses them.
 absl::StatusOr<std::unique_ptr<Region>> NewCudaScratch(CudaContext& context, uint64_t bytes);
 
-// Device::Import, as NewCudaRegion is Device::Allocate.
+// Device::Import for a GPU. `context` and `peers` are as in NewCudaRegion.
 absl::StatusOr<std::unique_ptr<Region>> ImportCudaRegion(CudaContext& context,
                                                          std::span<const CUdevice> peers,
                                                          std::span<const uint64_t> buffer_bytes,

@@ -18,16 +18,16 @@
 
 namespace weightlift {
 
-// In a device's address space. For host memory, a pointer of this process.
+// An address in a device's memory. For host memory, a pointer of this process.
 using Address = uint64_t;
 
 // Whether a region can be handed to other processes.
 enum class Sharing : uint8_t { kPrivate, kShareable };
 
-// What another process may do with it.
+// What another process may do with a shared region.
 enum class Access : uint8_t { kRead, kWrite };
 
-// A memfd, or a CUDA virtual-memory handle. Closed on exec.
+// One exported buffer of a region: a memfd, or a CUDA virtual-memory handle. Closed on exec.
 struct SharedBuffer {
   Descriptor fd;
   uint64_t bytes = 0;
@@ -36,8 +36,8 @@ struct SharedBuffer {
 // Gives the descriptor of one buffer after another.
 using NextDescriptor = absl::FunctionRef<absl::StatusOr<Descriptor>()>;
 
-// Buffers mapped side by side, so that a shard may span several. Destruction frees them, except for
-// those that are still held through Export.
+// A range of device memory, made of buffers mapped side by side, so that a shard may span several.
+// Destruction frees them, except for those that are still held through Export.
 class Region {
  public:
   virtual ~Region() = default;
@@ -45,8 +45,9 @@ class Region {
   // A multiple of the page size.
   virtual Address address() const = 0;
 
-  // Comes before the first put into these bytes of it. Shareable host memory takes its pages here,
-  // which takes about as long as filling them. Thread-safe, and quick where it was done before.
+  // Must be called before the first copy into these bytes of the region. Shareable host memory
+  // takes its pages here, which takes about as long as filling them. Thread-safe, and quick where
+  // it was done before.
   virtual absl::Status MakeResident(uint64_t /*offset*/, uint64_t /*bytes*/,
                                     Fallbacks& /*fallbacks*/) {
     return absl::OkStatus();
@@ -60,8 +61,8 @@ class Region {
   virtual absl::StatusOr<std::vector<SharedBuffer>> Export(Access access) = 0;
 };
 
-// `rows` runs of `row_bytes` each, from host memory to a device. Pitches are at least a row's
-// size on their side, and mean nothing when there is one row.
+// A 2-D copy: `rows` runs of `row_bytes` each, from host memory to a device. Pitches are at least a
+// row's size on their side, and mean nothing when there is one row.
 struct Plane {
   const std::byte* from = nullptr;
   uint64_t from_pitch = 0;
@@ -71,11 +72,12 @@ struct Plane {
   uint64_t rows = 1;
   // `row_bytes` counts the source, and is whole elements. Only the destination need be aligned.
   Cast cast;
-  // What CopyQueue::Overflowed calls this plane.
+  // The id by which CopyQueue::Overflowed reports this plane.
   uint32_t label = 0;
 };
 
-// `rows` runs of `row_bytes` each, from a device back to host memory. Pitches are as in a Plane.
+// A 2-D copy: `rows` runs of `row_bytes` each, from a device back to host memory. Pitches are as in
+// a Plane.
 struct Readback {
   Address from = 0;
   uint64_t from_pitch = 0;
@@ -85,10 +87,12 @@ struct Readback {
   uint64_t rows = 1;
 };
 
-// Copies to and from one device, in order. For one thread at a time. Destruction waits for them.
+// An ordered queue of asynchronous copies to and from one device, like a CUDA stream. For one
+// thread at a time. Destruction waits for the copies.
 class CopyQueue {
  public:
-  // Stands for all that was put before it. Later ones are larger.
+  // A point in the queue, like a CUDA event: done when all copies before it are. Later tickets are
+  // larger.
   using Ticket = uint64_t;
 
   virtual ~CopyQueue() = default;
@@ -104,28 +108,29 @@ class CopyQueue {
   virtual absl::Status Wait(Ticket ticket) = 0;
 
   // The label of one of the planes whose cast made a finite value infinite, if any did. All that
-  // was put must be done. It forgets them, and is quick where nothing was cast.
+  // was put must be done. The call clears the record, and is quick where nothing was cast.
   virtual absl::StatusOr<std::optional<uint32_t>> Overflowed() = 0;
 };
 
-// Keeps host memory pinned until it is destroyed, which may be after its device.
+// A handle that keeps host memory page-locked until it is destroyed, which may be after its device.
 class Pin {
  public:
   virtual ~Pin() = default;
 };
 
-// A supply of memory that allocations draw on.
+// A limited amount of memory that allocations count against: a GPU's, a machine's or a cgroup's.
 struct MemoryPool {
-  // Equal wherever the same supply is meant, across processes and machines.
+  // Equal wherever the same pool is meant, across processes and machines.
   std::string key;
   // For messages: "memory of cuda:0 (NVIDIA H100)", "the cgroup's memory limit".
   std::string description;
   uint64_t free_bytes = 0;
 };
 
+// The identity of a device, known without opening it.
 struct DeviceInfo {
   DeviceKind kind = DeviceKind::kCpu;
-  // As this process knows it: "cuda:2", "cpu:0".
+  // The device's name in this process: "cuda:2", "cpu:0".
   std::string name;
   // "GPU-…", as nvidia-smi prints it. Empty for host memory.
   std::string uuid;
@@ -135,6 +140,7 @@ struct DeviceInfo {
   std::optional<int> numa_node;
 };
 
+// An open GPU, or host memory: it allocates regions and makes the queues that fill them.
 // Thread-safe. It outlives its regions and queues.
 class Device {
  public:
@@ -142,13 +148,13 @@ class Device {
 
   virtual const DeviceInfo& info() const = 0;
 
-  // An allocation counts against every one of these.
+  // An allocation counts against every one of these pools.
   virtual absl::StatusOr<std::vector<MemoryPool>> Pools() = 0;
 
-  // Each size is a positive multiple of BufferGranularity, and there is at least one.
-  // RESOURCE_EXHAUSTED if they do not fit. After an error nothing stays allocated. Host memory
-  // arrives on first touch, or with MakeResident. Private memory of a GPU, like imported memory, is
-  // open to every GPU that can reach that one.
+  // Allocates a region with buffers of these sizes. Each size is a positive multiple of
+  // BufferGranularity, and there is at least one. RESOURCE_EXHAUSTED if they do not fit. After an
+  // error nothing stays allocated. Host memory arrives on first touch, or with MakeResident.
+  // Private memory of a GPU, like imported memory, is open to every GPU that can reach that one.
   virtual absl::StatusOr<std::unique_ptr<Region>> Allocate(std::span<const uint64_t> buffer_bytes,
                                                            Sharing sharing,
                                                            Fallbacks& fallbacks) = 0;
@@ -159,13 +165,13 @@ class Device {
   virtual absl::StatusOr<std::unique_ptr<Region>> Import(std::span<const uint64_t> buffer_bytes,
                                                          Access access, NextDescriptor next) = 0;
 
-  // Makes page-aligned `memory` fit for asynchronous copies with all devices of this kind.
-  // Null where that is needless or refused; copies from it are still right.
+  // Page-locks `memory`, which is page-aligned, for asynchronous copies with all devices of this
+  // kind. Null where that is needless or refused; copies from it are still right.
   virtual std::unique_ptr<Pin> PinSource(std::span<std::byte> memory, Fallbacks& fallbacks) = 0;
 
   virtual absl::StatusOr<std::unique_ptr<CopyQueue>> NewQueue() = 0;
 
-  // Copies back what finished copies have put there.
+  // Reads device memory, synchronously. It sees only the copies that have finished.
   virtual absl::Status Read(Address from, std::span<std::byte> into) = 0;
 };
 

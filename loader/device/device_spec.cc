@@ -18,7 +18,7 @@
 namespace weightlift {
 namespace {
 
-// Far more than any host has, and few enough that a slip of the finger exhausts nothing.
+// Far more than any host has, and few enough that a typo exhausts nothing.
 constexpr int kMaxDevices = 1024;
 
 // Digits only: no sign and no spaces.

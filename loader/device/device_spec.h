@@ -10,11 +10,12 @@
 
 namespace weightlift {
 
+// A parsed value of --devices.
 struct DeviceSpec {
   DeviceKind kind = DeviceKind::kCpu;
-  // How many each worker takes. 0 for plain "cuda": its share of all that are visible.
+  // How many devices each worker takes. 0 for plain "cuda": its share of all that are visible.
   int count = 0;
-  // Those of "cuda:0,2"; `count` is then 0 too, and they stand in for all that are visible.
+  // The ordinals of "cuda:0,2"; `count` is then 0 too, and they stand in for all that are visible.
   std::vector<int> ordinals;
 };
 
@@ -29,7 +30,7 @@ absl::StatusOr<DeviceSpec> DefaultDeviceSpec();
 // host memory, exactly the worker's own.
 absl::StatusOr<std::vector<DeviceInfo>> ListDevices(const DeviceSpec& spec);
 
-// What one worker of a job could use.
+// The devices that one worker of a job can see, and how many of them it asks for.
 struct DeviceOffer {
   // As in DeviceSpec.
   int count = 0;

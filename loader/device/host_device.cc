@@ -13,6 +13,7 @@ namespace {
 
 std::byte* Pointer(Address address) { return reinterpret_cast<std::byte*>(address); }
 
+// A Region of host memory that cannot be exported: private, or imported from another process.
 class HostRegion final : public Region {
  public:
   explicit HostRegion(HostMemory memory) : memory_(std::move(memory)) {}
@@ -27,6 +28,7 @@ class HostRegion final : public Region {
   HostMemory memory_;
 };
 
+// A CopyQueue whose copies and casts run at once, on the calling thread.
 class HostQueue final : public CopyQueue {
  public:
   absl::Status Put(const Plane& plane) override {
@@ -61,6 +63,7 @@ class HostQueue final : public CopyQueue {
   std::optional<uint32_t> overflowed_;
 };
 
+// The Device of host memory.
 class HostDevice final : public Device {
  public:
   explicit HostDevice(DeviceInfo info) : info_(std::move(info)) {}

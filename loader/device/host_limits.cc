@@ -26,10 +26,10 @@ namespace {
 using Path = std::filesystem::path;
 using Words = std::vector<std::string_view>;
 
-// Version 1 writes "no limit" as a number just under 2^63.
+// cgroup v1 writes "no limit" as a number just under 2^63.
 constexpr uint64_t kNoLimit = uint64_t{1} << 62U;
 
-// What the two versions of cgroups call the same things.
+// The names of the memory controller's files and fields in one version of cgroups.
 struct Dialect {
   bool unified;
   std::string_view limit_file;
@@ -43,7 +43,7 @@ constexpr Dialect kVersion1 = {false,
 constexpr Dialect kVersion2 = {
     true, "memory.max", "memory.current", {"active_file", "inactive_file"}};
 
-// Empty if it cannot be read.
+// Empty if the file cannot be read.
 std::string ReadText(const Path& path) { return ReadSmallFile(path).value_or(""); }
 
 std::optional<uint64_t> Number(std::string_view text) {
@@ -109,7 +109,7 @@ std::optional<MemoryPool> CgroupPool(const Path& folder, const Dialect& dialect,
   uint64_t limit = Number(ReadText(folder / dialect.limit_file)).value_or(kNoLimit);
   if (limit >= kNoLimit && (dialect.unified || !outermost)) return std::nullopt;
   const std::string statistics = ReadText(folder / "memory.stat");
-  // Version 1 also tells the tightest limit of the cgroups that are out of sight.
+  // cgroup v1 also tells the tightest limit of the ancestors that the mount does not show.
   if (outermost) {
     limit = std::min(limit, Field(statistics, "hierarchical_memory_limit").value_or(kNoLimit));
   }

@@ -8,8 +8,8 @@
 
 namespace weightlift {
 
-// The machine, then each cgroup with a limit from this process's own outwards. A bound that cannot
-// be read is left out.
+// The pools that bound host memory: the machine, then each cgroup with a limit from this process's
+// own outwards. A bound that cannot be read is left out.
 std::vector<MemoryPool> ReadMemoryPools(const std::filesystem::path& root);
 
 // Whether the system withholds 2 MiB pages even from memory that asks for them.

@@ -11,14 +11,15 @@
 
 namespace weightlift {
 
-// Private memory in huge pages, where the system grants them. Pages arrive on first touch.
+// An owned, private mapping of host memory, in huge pages, where the system grants them. Pages
+// arrive on first touch.
 class HostMemory {
  public:
   // `bytes` is positive. RESOURCE_EXHAUSTED if the address space is refused.
   static absl::StatusOr<HostMemory> Allocate(uint64_t bytes, Fallbacks& fallbacks);
 
-  // Only the addresses, aligned for huge pages and inaccessible. Whatever the caller maps over them
-  // is unmapped with them.
+  // Reserves only the addresses, aligned for huge pages and inaccessible. Whatever the caller maps
+  // over them is unmapped with them.
   static absl::StatusOr<HostMemory> Reserve(uint64_t bytes);
 
   HostMemory(HostMemory&& other) noexcept;

@@ -11,7 +11,7 @@
 namespace weightlift {
 namespace {
 
-// With fewer, threads lose more by crowding on one node than they gain by being near.
+// With fewer cores, threads lose more by crowding on one node than they gain by being near.
 constexpr int kFewestCores = 8;
 
 }  // namespace

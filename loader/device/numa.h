@@ -1,5 +1,5 @@
 // Keeps threads near the GPUs that they feed. Linux takes a page from the node of the thread that
-// first touches it, so their staging follows.
+// first touches it, so their staging buffers end up there too.
 #pragma once
 
 #include <sched.h>
@@ -21,8 +21,8 @@ std::vector<int> UsableCoresOn(int node, const std::filesystem::path& root = "/"
 // node, or if it has only a few of the usable cores.
 std::vector<int> CoresNear(std::span<Device* const> devices);
 
-// Keeps the calling thread, and the threads that it starts, on `cores`. Destruction frees the
-// calling thread again. With no cores it does nothing.
+// A CPU affinity of `cores` for the calling thread and the threads that it starts. Destruction
+// restores the calling thread's affinity. With no cores it does nothing.
 class ScopedAffinity {
  public:
   explicit ScopedAffinity(std::span<const int> cores);

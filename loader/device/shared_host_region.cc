@@ -45,7 +45,7 @@ absl::Status MapOver(std::span<std::byte> addresses, const Descriptor& file, int
   return at == MAP_FAILED ? Failed("map shared memory") : absl::OkStatus();
 }
 
-// Past these limits the kernel sends a deadly signal, not an error.
+// Past these limits the kernel sends a fatal signal, not an error.
 absl::Status CheckRoom(std::span<const uint64_t> buffer_bytes, uint64_t bytes) {
   for (const MemoryPool& pool : HostMemoryPools()) {
     if (bytes <= pool.free_bytes) continue;
@@ -62,6 +62,7 @@ absl::Status CheckRoom(std::span<const uint64_t> buffer_bytes, uint64_t bytes) {
   return absl::OkStatus();
 }
 
+// One memfd of a region, and its mapping.
 struct Buffer {
   Descriptor file;
   std::span<std::byte> memory;
@@ -121,6 +122,7 @@ struct Slice {
   }
 };
 
+// A shareable Region of host memory, which takes its pages slice by slice.
 class SharedHostRegion final : public Region {
  public:
   SharedHostRegion(std::string name, HostMemory addresses)
@@ -152,7 +154,7 @@ class SharedHostRegion final : public Region {
     std::span<std::byte> rest = addresses_.span();
     for (const uint64_t bytes : buffer_bytes) {
       Descriptor file(memfd_create("weightlift", MFD_CLOEXEC | MFD_ALLOW_SEALING));
-      // Whoever could shrink it could make all others crash on the missing pages.
+      // A process that could shrink the memfd could make all others crash on the missing pages.
       if (!file.valid() || ftruncate(file.get(), static_cast<off_t>(bytes)) != 0 ||
           fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0) {
         return Failed("create shared memory");
@@ -184,12 +186,12 @@ class SharedHostRegion final : public Region {
 
  private:
   absl::Status Seal(const Buffer& buffer) {
-    // This one spares the mappings that exist, so no page table is touched.
+    // F_SEAL_FUTURE_WRITE leaves existing mappings alone, so no page table is touched.
     if (fcntl(buffer.file.get(), F_ADD_SEALS, kSealFutureWrite | F_SEAL_SEAL) == 0) {
       return absl::OkStatus();
     }
     if (errno == EINVAL) {
-      // The older seal tolerates no shared mapping. A private one shows the same pages.
+      // The older F_SEAL_WRITE tolerates no shared mapping. A private one shows the same pages.
       old_seal_ = true;
       WL_RETURN_IF_ERROR(MapOver(buffer.memory, buffer.file, PROT_READ, MAP_PRIVATE));
       if (fcntl(buffer.file.get(), F_ADD_SEALS, F_SEAL_WRITE | F_SEAL_SEAL) == 0) {
@@ -213,7 +215,7 @@ class SharedHostRegion final : public Region {
 
   std::mutex mutex_;
   bool read_only_ = false;
-  // How many buffers, from the first.
+  // How many buffers, from the first, are sealed against writing.
   size_t sealed_ = 0;
   bool old_seal_ = false;
 };

@@ -12,7 +12,8 @@
 
 namespace weightlift {
 
-// In huge pages where the system grants them. `name` starts the region's errors.
+// Allocates a shareable region, in huge pages where the system grants them. `name` starts the
+// region's errors.
 absl::StatusOr<std::unique_ptr<Region>> NewSharedHostRegion(std::string name,
                                                             std::span<const uint64_t> buffer_bytes,
                                                             uint64_t bytes);

@@ -80,7 +80,7 @@ class SharedHostRegionTest : public testing::Test {
     }
   }
 
-  // Returns the seals that did it.
+  // Returns the memfd seals that prevent the writes.
   int ExpectReadersCannotWrite() {
     const auto region = Allocate().value();
     std::memset(Data(*region), 'w', kBytes);

@@ -11,8 +11,8 @@ std::string_view SchemeOf(std::string_view path);
 
 inline bool IsAddress(std::string_view path) { return !SchemeOf(path).empty(); }
 
-// Without a user and password, and without the query and fragment of a web address. Only this form
-// may be shown, or sent to another process.
+// `path` without a user and password, and without the query and fragment of a web address. Only
+// this form may be shown, or sent to another process.
 std::string WithoutSecrets(std::string_view path);
 
 }  // namespace weightlift

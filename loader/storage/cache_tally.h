@@ -4,7 +4,7 @@
 
 namespace weightlift {
 
-// Of some files, those on shared storage, and how much of them is cached on this machine.
+// A sum of the sizes of files on shared storage, and of how much is cached on this machine.
 class CacheTally {
  public:
   void Add(const File& file) {
@@ -19,7 +19,7 @@ class CacheTally {
   }
 
   bool shared() const { return bytes_ > 0; }
-  // From 0 to 1.
+  // The cached share, from 0 to 1.
   double cached() const { return shared() ? cached_bytes_ / bytes_ : 0; }
 
  private:

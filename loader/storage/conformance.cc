@@ -22,7 +22,7 @@ using Bytes = std::vector<std::byte>;
 constexpr uint64_t kFileBytes = 5 * kMiB + 137;
 constexpr std::byte kUntouched{0xEE};
 
-// Those of the file "data": no two of its 8-byte words are equal.
+// A range of the file "data": no two of its 8-byte words are equal.
 Bytes Expected(uint64_t offset, uint64_t bytes) {
   static const std::vector<uint64_t> words = [] {
     std::vector<uint64_t> all(CeilDiv(kFileBytes, 8));

@@ -14,6 +14,7 @@
 namespace weightlift {
 namespace {
 
+// A Storage that forwards each call to the driver of the path's scheme.
 class AnyStorage final : public Storage {
  public:
   explicit AnyStorage(const std::string& given) {
@@ -50,7 +51,7 @@ class AnyStorage final : public Storage {
  private:
   using Drivers = std::map<std::string, std::shared_ptr<Storage>, std::less<>>;
 
-  // Becomes the queue of the driver whose file it is given.
+  // A ReadQueue that forwards to a queue of the driver whose file it is given.
   class Queue final : public ReadQueue {
    public:
     Queue(Drivers drivers, int depth, Fallbacks& fallbacks)

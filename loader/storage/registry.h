@@ -7,9 +7,9 @@
 
 namespace weightlift {
 
-// Local paths, and the addresses of all drivers. It is asked for them WithoutSecrets, and takes the
-// secrets from `given`, a checkpoint as the user named it. A queue serves the files of one
-// checkpoint.
+// A Storage for local paths and the addresses of all drivers. Callers pass addresses
+// WithoutSecrets; it takes the secrets from `given`, a checkpoint as the user named it. A queue
+// serves the files of one checkpoint.
 std::unique_ptr<Storage> NewAnyStorage(const std::string& given = "");
 
 }  // namespace weightlift

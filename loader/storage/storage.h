@@ -36,7 +36,7 @@ class File {
   // Where the open file itself lies, with no links, whatever `path` leads to by now.
   virtual absl::StatusOr<std::string> RealPath() const { return path(); }
 
-  // The size when it was opened.
+  // The file's size when it was opened.
   virtual uint64_t size() const = 0;
 
   // Files with equal identities are the same version of the same file, whichever process or
@@ -46,10 +46,10 @@ class File {
   // Changes whenever the file at this path does, on any machine that sees it. Empty if unknown.
   virtual std::string stamp() const { return ""; }
 
-  // Whether it lies on tmpfs, where a store through a mapping may leave its stamp as it was.
+  // Whether the file lies on tmpfs, where a store through a mapping may leave its stamp as it was.
   virtual bool in_memory() const { return false; }
 
-  // Whether it lies on storage that other machines use too, so that their reads add up there.
+  // Whether the file lies on storage that other machines use too, so that their reads add up there.
   virtual bool shared() const { return false; }
 
   // Whether each read is a request to a server, so that reads should be large and many at once.
@@ -57,7 +57,7 @@ class File {
   // gets bytes of another version. If not, no other process has the same identity for it.
   virtual bool remote() const { return false; }
 
-  // An estimate of how much of it is in this machine's memory, from 0 to 1.
+  // An estimate of how much of the file is in this machine's memory, from 0 to 1.
   virtual double CachedShare() const { return 0; }
 
   // Fills all of `into`. DATA_LOSS if the file ends first or cannot be read.
@@ -73,7 +73,7 @@ class File {
   virtual absl::Status CheckUnchanged() const = 0;
 };
 
-// Reads in flight. For one thread. Destruction waits for those that are left.
+// A queue of asynchronous reads. For one thread. Destruction waits for the reads in flight.
 class ReadQueue {
  public:
   virtual ~ReadQueue() = default;
@@ -88,13 +88,14 @@ class ReadQueue {
   // File::Read; after one, the queue is only good for destruction.
   virtual absl::StatusOr<int> Wait() = 0;
 
-  // From any thread: Wait is to fail from now on, where the reads in flight can be given up.
+  // Makes Wait fail from now on, where the reads in flight can be cancelled. Thread-safe.
   virtual void Abort() {}
 };
 
 enum class EntryKind : uint8_t { kFile, kFolder };
 
-// Thread-safe. Links are followed.
+// A source of files and folders: a file system, an object store or a web server. Thread-safe. Links
+// are followed.
 class Storage {
  public:
   virtual ~Storage() = default;

@@ -12,8 +12,8 @@
 
 namespace weightlift {
 
-// Calls a coordinator, as coordinator.proto describes. A call that finds it unreachable is tried
-// again for a few seconds.
+// A client of the coordinator's API, coordinator.proto. A call that finds the coordinator
+// unreachable is tried again for a few seconds.
 class CoordinatorClient {
  public:
   explicit CoordinatorClient(Endpoint endpoint) : endpoint_(std::move(endpoint)) {}
@@ -23,14 +23,15 @@ class CoordinatorClient {
   absl::StatusOr<v1::Model> Cancel(const std::string& name) const;
   absl::StatusOr<v1::Model> Unload(const std::string& name) const;
 
+  // The callbacks that follow a load's stream of events.
   struct Observer {
     std::function<void(const v1::LoadEvent&)> on_event;
     // The stream broke, and will start over when the coordinator is back.
     std::function<void()> on_lost;
   };
 
-  // Rides out a restart of the coordinator, so `request` must have an id. `stop` ends only the
-  // watching, with CANCELLED.
+  // Starts a load and watches it. It survives a restart of the coordinator, so `request` must have
+  // an id. `stop` ends only the watching, with CANCELLED.
   absl::Status Load(const v1::LoadRequest& request, const Observer& observer,
                     const std::stop_token& stop) const;
 

@@ -12,7 +12,8 @@
 
 namespace weightlift {
 
-// For both ends. A peer that has gone without a word is noticed after about twice this.
+// The keepalive interval of both ends. A peer that has gone silent is noticed after about twice
+// this.
 inline constexpr int kKeepAliveMs = 10'000;
 inline constexpr const char* kAnsweredTrailer = "weightlift-answered";
 
@@ -25,10 +26,10 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> Dial(const Endpoint& endpoint,
                                                     const std::stop_token& stop = {},
                                                     absl::Duration timeout = absl::Seconds(20));
 
-// For one call, with the token if there is one.
+// The context for one call, with the token if there is one.
 std::unique_ptr<grpc::ClientContext> NewCall(const Endpoint& endpoint);
 
-// Of a call that has ended: whether its status is the server's, and not gRPC's own.
+// Whether the status of a call that has ended is the server's, and not gRPC's own.
 bool WasAnswered(const grpc::ClientContext& call);
 
 grpc::Status ToGrpc(const absl::Status& status);

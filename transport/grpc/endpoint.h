@@ -9,6 +9,7 @@
 
 namespace weightlift {
 
+// A host, by name or IP, and a TCP port.
 struct NetworkAddress {
   std::string host;
   uint16_t port = 0;
@@ -16,7 +17,7 @@ struct NetworkAddress {
   // Reads HOST:PORT or [IPV6]:PORT. With just PORT or :PORT, the host is 127.0.0.1.
   static absl::StatusOr<NetworkAddress> Parse(std::string_view text);
 
-  // By its spelling alone: of all names, only "localhost" counts.
+  // Judges the host by its spelling alone: of all names, only "localhost" counts.
   bool IsLoopback() const;
   std::string ToString() const;
 };
@@ -31,13 +32,13 @@ struct SecurityFlags {
   bool insecure = false;
 };
 
-// Checked, with the contents of the files.
+// An address and its checked security settings, with the contents of the files that the flags name.
 struct Endpoint {
   NetworkAddress address;
   bool tls = false;
   std::string certificate;
   std::string key;
-  // For a server, of its clients' certificates. For a client, empty means the system's.
+  // The CA certificates that verify the other end. For a client, empty means the system's.
   std::string authority;
   std::string token;
   // For a client: the name that the server's certificate must have, if not that in `address`.

@@ -24,7 +24,7 @@ std::shared_ptr<grpc::Channel> DialPeer(const PeerAddress& peer,
   for (const auto& [name, value] : kPushArguments) arguments.SetInt(name, value);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);  // They would keep the payloads.
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);  // Retries would keep the payloads.
   arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, kPeerTimeoutMs);  // Bounds connecting.
   arguments.SetInt(GRPC_ARG_DNS_ARES_QUERY_TIMEOUT_MS, kPeerTimeoutMs);
   arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
@@ -34,7 +34,8 @@ std::shared_ptr<grpc::Channel> DialPeer(const PeerAddress& peer,
   return grpc::CreateCustomChannel("dns:///" + peer.network, credentials, arguments);
 }
 
-// Shared by the stream, until the credit is back, and by the slice, until gRPC lets go of it.
+// An outgoing message, whose destruction calls `done`. Shared by the stream, until the credit is
+// back, and by the slice, until gRPC lets go of it.
 struct Chunk {
   ~Chunk() { done(status); }
 
@@ -44,7 +45,7 @@ struct Chunk {
   absl::Status status;
 };
 
-// Keeps itself until gRPC has finished with it.
+// The sender's side of a link's stream. It keeps itself alive until gRPC has finished with it.
 class PushStream final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer> {
  public:
   static std::shared_ptr<PushStream> Start(uint64_t load, const PeerAddress& peer,
@@ -78,7 +79,7 @@ class PushStream final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::
   void Cancel() { call_.TryCancel(); }
 
   void OnWriteDone(bool ok) override {
-    grpc::ByteBuffer written;  // Let go of after the lock, since that may call `done`.
+    grpc::ByteBuffer written;  // Released after the lock, since that may call `done`.
     const std::scoped_lock lock(mutex_);
     if (!ok) return;  // The outbox stays blocked, and the read fails too.
     written.Swap(&outbox_.front());
@@ -128,13 +129,13 @@ class PushStream final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::
     if (outbox_.size() == 1) StartWrite(&outbox_.front());
   }
 
-  // False if the reply makes no sense.
+  // Acts on the receiver's grant or credit. False if the reply makes no sense.
   bool Obey() {
     grpc::Slice bytes;
     PushHeader reply;
     if (reply_.Length() != sizeof(reply) || !reply_.DumpToSingleSlice(&bytes).ok()) return false;
     std::memcpy(&reply, bytes.begin(), sizeof(reply));
-    decltype(chunks_)::node_type credited;  // Let go of after the lock.
+    decltype(chunks_)::node_type credited;  // Released after the lock.
     const std::scoped_lock lock(mutex_);
     if (reply.kind == PushHeader::kGrant && !unsent_.empty()) {
       Dispatch(PushHeader::kGrantedPayload);
@@ -154,7 +155,7 @@ class PushStream final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::
 
   std::mutex mutex_;
   std::shared_ptr<PushStream> self_;
-  std::map<uint64_t, std::shared_ptr<Chunk>> chunks_;  // Without their credit.
+  std::map<uint64_t, std::shared_ptr<Chunk>> chunks_;  // Awaiting their credit, by id.
   std::deque<std::shared_ptr<Chunk>> unsent_;
   std::deque<grpc::ByteBuffer> outbox_;  // The first is being written.
   uint64_t next_id_ = 0;
@@ -164,6 +165,7 @@ class PushStream final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::
   absl::Status error_;
 };
 
+// A PeerLink over one PushStream, which its destruction cancels.
 class GrpcLink final : public PeerLink {
  public:
   GrpcLink(std::shared_ptr<PortCore> port, std::shared_ptr<PushStream> stream)

@@ -9,8 +9,8 @@
 
 namespace weightlift {
 
-// On a connection of its own. With an `identity` it uses TLS, and accepts only the certificate that
-// `peer` pins.
+// A link on a connection of its own. With an `identity` it uses TLS, and accepts only the
+// certificate that `peer` pins.
 std::unique_ptr<PeerLink> NewGrpcLink(std::shared_ptr<PortCore> port, const PeerAddress& peer,
                                       const std::optional<TlsIdentity>& identity);
 

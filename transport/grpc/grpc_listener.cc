@@ -26,6 +26,7 @@ constexpr int kMaxAsks = 1 << 16;
 
 absl::Status Nonsense() { return absl::DataLossError("the peer could make no sense of a message"); }
 
+// An inbound gRPC message, split into its header and payload without copying the payload.
 struct Received {
   // False if there is no whole header.
   bool Read(grpc::ByteBuffer& buffer) {
@@ -49,7 +50,7 @@ struct Received {
   uint64_t bytes = 0;
 };
 
-// Keeps itself until gRPC has finished with it.
+// The receiver's side of a link's stream. It keeps itself alive until gRPC has finished with it.
 // NOLINTNEXTLINE(misc-multiple-inheritance): the second base is a mix-in.
 class InboundStream final : public grpc::ServerGenericBidiReactor,
                             public std::enable_shared_from_this<InboundStream> {
@@ -145,9 +146,9 @@ class InboundStream final : public grpc::ServerGenericBidiReactor,
     if (outbox_.size() == 1) StartWrite(&outbox_.front());
   }
 
-  // The replies that are due still go out.
+  // Ends the stream. The replies that are due still go out.
   void End(const absl::Status& why) {
-    std::vector<PortCore::Slot> granted;  // Let go of after the lock.
+    std::vector<PortCore::Slot> granted;  // Released after the lock.
     const std::scoped_lock lock(mutex_);
     if (!outcome_.ok()) return;
     outcome_ = why;
@@ -178,6 +179,7 @@ std::string_view HeaderOf(const grpc::GenericCallbackServerContext& call, const 
   return {found->second.data(), found->second.size()};
 }
 
+// The GrpcListener: it checks each call's token and load, and gives it an InboundStream.
 class PushService final : public GrpcListener, public grpc::CallbackGenericService {
  public:
   PushService(std::string token, const PortTable& ports)

@@ -14,6 +14,7 @@
 
 namespace weightlift {
 
+// A gRPC server that receives the messages of peers' links and delivers them to ports.
 class GrpcListener {
  public:
   // Serves `ports`, which outlive it, to whoever has `token`.
@@ -21,14 +22,15 @@ class GrpcListener {
       const NetworkAddress& address, std::string token, const std::optional<TlsIdentity>& identity,
       const PortTable& ports);
 
-  // Cuts all links.
+  // Closes all links.
   virtual ~GrpcListener() = default;
 
   virtual uint16_t port() const = 0;
 };
 
 // gRPC receives into small blocks from malloc, which would hand their pages back to the kernel
-// after each message and fault them in again for the next. While any result exists, it keeps them.
+// after each message and fault them in again for the next. While any result of this function
+// exists, malloc keeps the pages.
 std::shared_ptr<void> KeepFreedHeap();
 
 }  // namespace weightlift

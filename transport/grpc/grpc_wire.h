@@ -3,8 +3,8 @@
 // HTTP/2's windows are per connection, so they cannot both fill a long link and bound a receiver's
 // memory over many senders. They are left wide open, and a sender asks for room instead: for all of
 // its messages at once, without waiting in between. While the receiver has room to spare, each
-// credit also lends the right to send one message unasked, so a busy link soon stops asking. Loans
-// hold no slot, and an idle link that keeps some holds up nobody.
+// credit also carries an eager-send permit, the right to send one message unasked, so a busy link
+// soon stops asking. Permits hold no slot, and an idle link that keeps some holds up nobody.
 #pragma once
 
 #include <grpc/impl/channel_arg_names.h>
@@ -23,7 +23,7 @@ inline constexpr const char* kPushMethod = "/weightlift.internal.Peer/Push";
 inline constexpr const char* kTokenHeader = "weightlift-token";
 inline constexpr const char* kLoadHeader = "weightlift-load";
 
-// Starts every gRPC message.
+// The header of every gRPC message on a link, in either direction.
 struct PushHeader {
   enum Kind : uint64_t {
     // From the sender. A payload follows the last two.
@@ -47,7 +47,7 @@ static_assert(std::endian::native == std::endian::little && sizeof(PushHeader) =
 inline constexpr int kPeerPingMs = 2'000;
 inline constexpr int kPeerTimeoutMs = 8'000;
 
-// For both ends.
+// The channel arguments of both ends.
 inline constexpr auto kPushArguments = std::to_array<std::pair<const char*, int>>({
     {GRPC_ARG_KEEPALIVE_TIME_MS, kPeerPingMs},
     // Also TCP_USER_TIMEOUT, which ends a connection whose pings are stuck behind its payloads.

@@ -21,15 +21,16 @@ class ListeningPort {
 
   void AddTo(grpc::ServerBuilder& builder);
 
-  // With the port that was bound, once the server has started.
+  // The address with the port that was bound, once the server has started.
   NetworkAddress address() const;
 
-  // For an endpoint that `pins_clients`, where Authenticate waits for this. The first call counts.
+  // Sets the admitted certificates of an endpoint that `pins_clients`, where Authenticate waits for
+  // this. The first call counts.
   void SetClientPins(std::set<std::string> pins);
 
   // UNAUTHENTICATED unless the caller has a client certificate or the token, where either is asked
   // for. Where neither is, PERMISSION_DENIED for any user but this process's and root, unless the
-  // endpoint is `insecure`. Once for each call, whose status it marks for WasAnswered.
+  // endpoint is `insecure`. Call it once for each RPC, whose status it marks for WasAnswered.
   absl::Status Authenticate(grpc::ServerContext& call) const;
 
  private:

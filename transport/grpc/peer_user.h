@@ -21,7 +21,7 @@ enum class SocketTable : uint8_t {
 std::optional<uid_t> PeerUser(const NetworkAddress& own, const NetworkAddress& peer,
                               SocketTable table);
 
-// From the first table that tells.
+// The same, from the first table that has an answer.
 std::optional<uid_t> PeerUser(const NetworkAddress& own, const NetworkAddress& peer);
 
 bool IsOwnUserOrRoot(uid_t user);

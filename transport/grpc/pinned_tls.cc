@@ -11,6 +11,7 @@ namespace {
 
 namespace tls = grpc::experimental;
 
+// A certificate verifier that accepts only the certificate with one SHA-256 pin.
 class PinVerifier final : public tls::ExternalCertificateVerifier {
  public:
   explicit PinVerifier(std::string pin) : pin_(std::move(pin)) {}

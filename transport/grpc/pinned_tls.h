@@ -9,7 +9,8 @@
 
 namespace weightlift {
 
-// For a client that accepts only the server certificate with this pin, and shows `own` if asked.
+// Credentials for a client that accepts only the server certificate with this pin, and shows `own`
+// if asked.
 std::shared_ptr<grpc::ChannelCredentials> PinnedCredentials(const TlsIdentity& own,
                                                             const std::string& pin);
 

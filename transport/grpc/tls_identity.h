@@ -16,7 +16,7 @@ struct TlsIdentity {
   std::string certificate;
 };
 
-// Its SHA-256, in hexadecimal. Empty if `certificate` is not one.
+// The certificate's pin: its SHA-256, in hexadecimal. Empty if `certificate` is not one.
 std::string PinOf(std::string_view certificate);
 
 }  // namespace weightlift

@@ -17,12 +17,14 @@ namespace {
 // The least that MPI_TAG_UB may be.
 constexpr int kLargestTag = 32767;
 
+// The buffer of a request that has not completed.
 struct Pending {
   uintptr_t begin = 0;
   uintptr_t end = 0;
   bool written = false;
 };
 
+// What the checker tracks: the one thread that may call MPI, and what is still open.
 struct Ledger {
   pthread_t thread = pthread_self();
   std::multimap<MPI_Request, Pending> requests;

@@ -28,7 +28,8 @@ void SetLock(const Descriptor& folder, short type) {
   fcntl(folder.get(), F_OFD_SETLK, &lock);
 }
 
-// A folder cannot take a write lock, which one could block on, but it says what would bar one.
+// A folder cannot take a write lock, which one could block on, but F_OFD_GETLK tells what would
+// conflict with one.
 bool IsLockedByOthers(const Descriptor& folder) {
   struct flock lock = JobLock(F_WRLCK);
   return fcntl(folder.get(), F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;

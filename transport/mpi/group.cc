@@ -21,6 +21,7 @@
 namespace weightlift {
 namespace {
 
+// The Group of a process that runs alone, without MPI.
 class SoleProcess final : public Group {
  public:
   int rank() const override { return 0; }
@@ -34,6 +35,7 @@ class SoleProcess final : public Group {
   void Abort(int exit_status) override { std::_Exit(exit_status); }
 };
 
+// The Group of MPI_COMM_WORLD. Its destruction finalizes MPI.
 class MpiGroup final : public Group {
  public:
   // MPI has been initialised.
@@ -114,8 +116,8 @@ class MpiGroup final : public Group {
     return static_cast<int>(bytes);
   }
 
-  // A test that fails may yield the core, so it does not look past a rank's first pending send:
-  // those pile up while the rank is stalled.
+  // Drops the completed sends. An MPI_Test that fails may yield the core, so this does not look
+  // past a rank's first pending send: those pile up while the rank is stalled.
   void ForgetSent() {
     std::set<int> behind;
     sends_.remove_if([&](Sending& send) {
@@ -204,7 +206,7 @@ absl::StatusOr<std::unique_ptr<MpiGroup>> StartMpi(const MpiLibrary& mpi, bool o
 
 // Open MPI makes a process that cannot reach its launcher's server a job of its own, in silence.
 bool HasReachedPmixServer() {
-  void* const is_connected = dlsym(RTLD_DEFAULT, "PMIx_tool_is_connected");  // Of clients too.
+  void* const is_connected = dlsym(RTLD_DEFAULT, "PMIx_tool_is_connected");  // Also for clients.
   return is_connected != nullptr && reinterpret_cast<bool (*)()>(is_connected)();
 }
 

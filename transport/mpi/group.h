@@ -12,10 +12,11 @@ namespace weightlift {
 
 struct MpiLibrary;
 
-// For the thread that joined it. Messages from one rank to another arrive in order. A failure of
-// the transport itself ends the job.
+// A process group, like MPI_COMM_WORLD. Only the thread that joined it may use it. Messages from
+// one rank to another arrive in order. A failure of the transport itself ends the job.
 class Group {
  public:
+  // A message received from another rank.
   struct Message {
     int from = 0;
     int tag = 0;
@@ -34,10 +35,11 @@ class Group {
   // Every rank's `bytes`, by rank. Waits for them.
   virtual std::vector<std::string> AllGather(const std::string& bytes) = 0;
 
-  // To another rank. Does not wait.
+  // Sends to another rank. Does not wait.
   virtual void Send(int to, int tag, std::shared_ptr<const std::string> bytes) = 0;
 
-  // Does not wait. Messages make headway only while this is being called.
+  // The next received message, if any. Does not wait. Messages make progress only while this is
+  // being called.
   virtual std::optional<Message> Poll() = 0;
 
   // Ends all ranks and waits for none. It does not return.

@@ -10,6 +10,7 @@
 namespace weightlift {
 namespace {
 
+// A job launcher, and the variables in which it gives a task its rank and the number of tasks.
 struct Launcher {
   std::string_view name;
   const char* rank_variable;

@@ -28,6 +28,7 @@
 
 namespace weightlift {
 
+// A table of Open MPI's entry points and predefined handles.
 struct MpiLibrary {
 // NOLINTNEXTLINE(bugprone-macro-parentheses): `name` is declared here.
 #define WL_DECLARE(name) decltype(&::name) name = nullptr;

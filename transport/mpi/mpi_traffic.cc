@@ -12,7 +12,8 @@ namespace {
 
 constexpr int kNoteTag = 0;
 constexpr int kLastTag = 32767;  // All that MPI promises.
-// Several, so that one sender that has paused does not hold up the refusals of the others.
+// How many refused payloads are drained at once. Several, so that one sender that has paused does
+// not hold up the refusals of the others.
 constexpr int kMostDrops = 4;
 
 }  // namespace
@@ -173,7 +174,7 @@ void MpiTraffic::Leave() {
   settle();
   mpi_.MPI_Comm_free(&communicator_);
   flights_.clear();
-  std::vector<Task> dropped;  // Let go of after the lock.
+  std::vector<Task> dropped;  // Released after the lock.
   const std::scoped_lock lock(mutex_);
   left_ = true;
   dropped.swap(tasks_);

@@ -1,7 +1,8 @@
 // The messages that are on their way between this rank and others.
 //
-// A payload is announced by a note and sent at once, under a tag of its own. MPI holds it back
-// until the receiver, once it has a slot, posts the receive. Another note returns the credit.
+// A payload is announced by a control message, a Note, and sent at once, under a tag of its own.
+// MPI holds it back until the receiver, once it has a slot, posts the receive. Another Note returns
+// the credit.
 #pragma once
 
 #include <cstdint>
@@ -20,19 +21,20 @@
 
 namespace weightlift {
 
-// For the thread that joined the group, except where it says otherwise.
+// The MPI transport's progress engine on one rank. Only the thread that joined the group may call
+// it, except where a method says otherwise.
 class MpiTraffic : public std::enable_shared_from_this<MpiTraffic> {
  public:
   // All ranks make one.
   explicit MpiTraffic(const MpiLibrary& mpi);
 
-  // These are for any thread.
+  // These three are thread-safe.
   PortTable& ports() { return ports_; }
   const Waker& waker() const { return waker_; }
   void Send(int to, uint64_t load, const Label& label, std::span<const std::byte> payload,
             PeerLink::Done done);
 
-  // Does what can be done without waiting. False if nothing came of it.
+  // Makes what progress it can without waiting. False if there was none.
   bool Turn();
 
   // Whether MPI may have bytes to move.
@@ -42,6 +44,7 @@ class MpiTraffic : public std::enable_shared_from_this<MpiTraffic> {
   void Leave();
 
  private:
+  // A control message: the announcement of a payload, or the receiver's answer to one.
   struct Note {
     enum Kind : uint32_t { kPayload, kCredit, kNoSuchPort, kOversize };
 
@@ -51,7 +54,7 @@ class MpiTraffic : public std::enable_shared_from_this<MpiTraffic> {
     uint64_t bytes = 0;
     Label label{};
   };
-  // Done when both the request and the credit have let go of it.
+  // A message in flight. It calls `done` once its MPI request has completed and it is answered.
   struct Flight {
     ~Flight() { done(status); }
 
@@ -60,7 +63,7 @@ class MpiTraffic : public std::enable_shared_from_this<MpiTraffic> {
   };
   using Task = absl::AnyInvocable<void()>;
 
-  // From any thread. After Leave the task is dropped.
+  // Queues a task for Turn, from any thread. After Leave the task is dropped.
   void Post(Task task);
   MPI_Request* NewRequest(Task on_complete);
   void Tell(int rank, const Note& note);
@@ -77,9 +80,9 @@ class MpiTraffic : public std::enable_shared_from_this<MpiTraffic> {
   const Waker waker_;
 
   std::vector<MPI_Request> requests_;
-  std::vector<Task> completions_;                   // Of `requests_`.
-  std::map<int, std::shared_ptr<Flight>> flights_;  // Without their credit, by tag.
-  std::map<std::pair<int, int>, Note> announced_;   // Without a slot, by rank and tag.
+  std::vector<Task> completions_;                   // One for each of `requests_`.
+  std::map<int, std::shared_ptr<Flight>> flights_;  // Awaiting their credit, by tag.
+  std::map<std::pair<int, int>, Note> announced_;   // Awaiting a slot, by rank and tag.
   std::deque<Task> waiting_drops_;
   int running_drops_ = 0;
   int last_tag_ = 0;

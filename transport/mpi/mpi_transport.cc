@@ -32,7 +32,7 @@ absl::Duration ThreadTime() {
   return absl::DurationFromTimespec(time);
 }
 
-// MPI has no connections to close, and cannot call off a send.
+// A link to one rank. MPI has no connections to close, and cannot cancel a send.
 class MpiLink final : public PeerLink {
  public:
   MpiLink(MpiTraffic& traffic, std::shared_ptr<PortCore> port, int to)
@@ -49,6 +49,7 @@ class MpiLink final : public PeerLink {
   const int to_;
 };
 
+// The Transport over MPI, whose addresses are ranks.
 class MpiTransport final : public Transport {
  public:
   MpiTransport(std::shared_ptr<MpiTraffic> traffic, int rank, int size)
@@ -81,6 +82,7 @@ class MpiTransport final : public Transport {
   const int size_;
 };
 
+// An MpiPump that polls MPI, and backs off exponentially while nothing moves.
 class NappingPump final : public MpiPump {
  public:
   explicit NappingPump(const Group& group)

@@ -11,15 +11,16 @@
 
 namespace weightlift {
 
-// Makes all of the transport's MPI calls. For the thread that joined the group.
+// The progress loop of the MPI transport, which makes all of its MPI calls. Only the thread that
+// joined the group may use it.
 class MpiPump {
  public:
   // All ranks call it. Null for a process that is alone.
   static std::unique_ptr<MpiPump> Join(const Group& group);
 
-  // All ranks do this too, before they leave the group, and it waits for them. What is still on its
-  // way is dropped, and fails at its sender only when that rank gets here. Later sends fail at
-  // once.
+  // All ranks destroy theirs before they leave the group, and each waits for the others. What is
+  // still on its way is dropped, and fails at its sender only when that rank gets here. Later sends
+  // fail at once.
   virtual ~MpiPump() = default;
 
   // Call it once. The result may outlive the pump.

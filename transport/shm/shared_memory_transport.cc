@@ -35,7 +35,8 @@ absl::Status ErrorOf(Packet::Kind refusal) {
   }
 }
 
-// Each Arrival keeps this, so the socket closes only once nothing reads the sender's memory.
+// The receiving end of a link, which maps the sender's memory. Each Arrival keeps this, so the
+// socket closes only once nothing reads the sender's memory.
 // NOLINTNEXTLINE(misc-multiple-inheritance): the second base is a mix-in.
 class Reader final : public ShmSocket, public std::enable_shared_from_this<Reader> {
  public:
@@ -97,7 +98,7 @@ class Reader final : public ShmSocket, public std::enable_shared_from_this<Reade
   void Refuse(Packet::Kind why) {
     if (ended_.exchange(true)) return;
     Post({.kind = why});
-    shutdown(fd(), SHUT_RD);  // So that the loop lets go.
+    shutdown(fd(), SHUT_RD);  // So that the loop drops this socket.
   }
 
   const std::string token_;
@@ -108,7 +109,8 @@ class Reader final : public ShmSocket, public std::enable_shared_from_this<Reade
   std::atomic<bool> ended_ = false;
 };
 
-// A message without its credit fails only when the reader has closed the socket.
+// The sending end of a link. A message without its credit fails only when the reader has closed the
+// socket.
 class Writer final : public ShmSocket {
  public:
   using ShmSocket::ShmSocket;
@@ -159,6 +161,7 @@ class Writer final : public ShmSocket {
   absl::Status error_;
 };
 
+// A PeerLink to a local peer, which sends each payload's offset in place of its bytes.
 class ShmLink final : public PeerLink {
  public:
   ShmLink(std::shared_ptr<PortCore> port, std::shared_ptr<Writer> writer)
@@ -211,7 +214,7 @@ absl::StatusOr<std::unique_ptr<PeerLink>> SharedMemoryTransport::Connect(
                .bytes = RoundUp(port->memory().bytes.size(), kPageBytes)};
   std::memcpy(hello.label.data(), peer.token.data(), kSecretLength);
   writer->Post(hello);
-  // A peer that has hung up already has also said why.
+  // A peer that has disconnected already has also said why.
   absl::Status sent = SendDescriptor(writer->fd(), port->memory().fd);
   if (!sent.ok() && !absl::IsUnavailable(sent)) return sent;
   loop_.Add(writer);

@@ -13,16 +13,17 @@
 
 namespace weightlift {
 
-// Resident, and in huge pages where the system grants them. `bytes` is positive.
+// Port memory that local peers can map. Resident, and in huge pages where the system grants them.
+// `bytes` is positive.
 absl::StatusOr<PortMemory> NewSharedPortMemory(uint64_t bytes, Fallbacks& fallbacks);
 
-// Thread-safe.
+// Both ends of a worker's links with its local peers, served by one thread. Thread-safe.
 class SharedMemoryTransport {
  public:
   // Serves `ports`, which outlive it, on `listener` to whoever has `token`.
   SharedMemoryTransport(Descriptor listener, const std::string& token, const PortTable& ports);
 
-  // The port's memory is shared.
+  // A link to a local peer. The port's memory must be from NewSharedPortMemory.
   absl::StatusOr<std::unique_ptr<PeerLink>> Connect(std::shared_ptr<PortCore> port,
                                                     const PeerAddress& peer);
 

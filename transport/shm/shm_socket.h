@@ -18,6 +18,7 @@
 
 namespace weightlift {
 
+// A fixed-size control message between local peers.
 struct ShmPacket {
   enum Kind : uint64_t {
     // From the sender, first: `id` is the load, `bytes` the size of its memory and `label` the
@@ -41,7 +42,7 @@ struct ShmPacket {
   Label label{};
 };
 
-// Sockets of packets, with abstract names, that do not block. Both ends must be one user's.
+// Non-blocking SOCK_SEQPACKET sockets, with abstract names. Both ends must be one user's.
 absl::StatusOr<Descriptor> ListenForLocalPeers(std::string_view name);
 // NOT_FOUND if nothing listens there, and PERMISSION_DENIED if another user does.
 absl::StatusOr<Descriptor> ConnectToLocalPeer(std::string_view name);
@@ -55,13 +56,13 @@ class ShmSocket {
 
   int fd() const { return socket_.get(); }
 
-  // Does not wait. A failure shows at the reading side.
+  // Sends or queues a packet, without waiting. A failure shows at the reading side.
   void Post(const ShmPacket& packet);
 
-  // Whether packets are left over, for want of room.
+  // Sends the queued packets. Returns whether any are left over, for want of room.
   bool Flush();
 
-  // Called by the loop, which lets go of the socket after false.
+  // Called by the loop, which drops the socket if this returns false.
   virtual bool OnReadable() = 0;
 
  protected:
@@ -75,6 +76,7 @@ class ShmSocket {
   std::deque<ShmPacket> outbox_;
 };
 
+// A thread that accepts connections from local peers and polls all ShmSockets.
 class ShmLoop {
  public:
   using Greeter = std::function<std::shared_ptr<ShmSocket>(Descriptor, std::shared_ptr<Waker>)>;

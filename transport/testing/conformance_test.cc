@@ -1,5 +1,5 @@
-// What every transport must do. Each test is played by three parties: threads with a transport each
-// or, under `mpirun -np 3`, the ranks.
+// What every transport must do. Each test runs on three parties: threads with a transport each or,
+// under `mpirun -np 3`, the ranks.
 #include <barrier>
 #include <set>
 #include <thread>
@@ -17,6 +17,7 @@ namespace {
 constexpr int kParties = 3;
 constexpr uint64_t kLargest = 4 * kMiB;
 
+// One of the three participants of a test, with its transport.
 struct Party {
   std::unique_ptr<RecordingPort> Open(uint32_t inbound, uint64_t load = 7,
                                       uint64_t message_bytes = kLargest) const {

@@ -69,6 +69,7 @@ class Pending {
 
 }  // namespace
 
+// What the transports of one network share.
 struct FakeNetwork::State {
   struct Member {
     PortTable ports;
@@ -83,6 +84,7 @@ struct FakeNetwork::State {
   std::vector<std::function<void()>> held;
 };
 
+// A PeerLink that copies each message and lets the hook decide its fate.
 class FakeNetwork::Link final : public PeerLink {
  public:
   Link(State& state, int from, int to, std::shared_ptr<PortCore> port)
@@ -136,6 +138,7 @@ class FakeNetwork::Link final : public PeerLink {
   uint64_t next_id_ = 0;
 };
 
+// One Transport of the network.
 class FakeNetwork::Node final : public Transport {
  public:
   Node(State& state, int number, PortTable& ports)

@@ -10,8 +10,9 @@
 
 namespace weightlift {
 
-// Thread-safe. It outlives its transports, which are numbered from 0 as they are made. Messages are
-// copied, and arrive in several uneven fragments, within Send if the receiver has room.
+// An in-process network of fake transports, with a hook that injects faults. Thread-safe. It
+// outlives its transports, which are numbered from 0 as they are made. Messages are copied, and
+// arrive in several uneven fragments, within Send if the receiver has room.
 class FakeNetwork {
  public:
   // A message, as it is being sent. The hook may change the label and the payload.
@@ -23,6 +24,7 @@ class FakeNetwork {
     std::span<std::byte> payload;
   };
 
+  // What the hook decides to do with a message.
   enum class Fate : uint8_t {
     kDeliver,
     // The link fails with UNAVAILABLE for all its messages, those to come too. This one is lost.
@@ -47,7 +49,7 @@ class FakeNetwork {
   int Release();
   int held() const;
 
-  // Of the links that this transport's ports have made.
+  // Counts of the links that this transport's ports have made.
   int MostLinksAtOnce(int transport) const;
   int LinksMade(int transport) const;
 

@@ -22,10 +22,11 @@
 
 namespace weightlift {
 
-// Message `id` has the first `bytes` of a pattern that starts `id` bytes into the port's memory.
+// A Port that records its arrivals and the results of its sends. Message `id` has the first `bytes`
+// of a pattern that starts `id` bytes into the port's memory.
 class RecordingPort {
  public:
-  // Passes the time, for a transport that needs this thread's help.
+  // Called to wait, for a transport that makes progress only on this thread, as MPI does.
   using Idle = std::function<void(const Waker&)>;
 
   RecordingPort(Transport& transport, PortOptions options, Idle idle = nullptr)

@@ -59,7 +59,7 @@ CUdevice DeviceOf(CUcontext context) {
   return static_cast<CUdevice>(reinterpret_cast<intptr_t>(context) - 1);
 }
 
-// Whether anything lives that would go with the device's context.
+// Whether any object exists that would be destroyed with the device's context.
 bool HasBelongings(const State& state, CUdevice device) {
   const auto any = [&](const auto& things) {
     return std::ranges::any_of(things,

@@ -12,7 +12,7 @@ namespace {
 
 constexpr unsigned kMaxBlockThreads = 1024;
 
-// What the kernel's arguments say that it touches.
+// The device ranges that a launch may touch, according to its arguments.
 struct Footprint {
   explicit Footprint(const CastKernelArgs& args)
       : from{args.from, uint64_t{args.rows} * args.row_elements * FloatBytes(args.cast.from)},
@@ -24,7 +24,8 @@ struct Footprint {
   Range overflow;
 };
 
-// Refuses an access that is misaligned or outside the footprint.
+// Device memory as the kernel sees it. It faults on an access that is misaligned or outside the
+// footprint.
 class KernelMemory {
  public:
   KernelMemory(State& state, const Footprint& footprint) : state_(state), footprint_(footprint) {}

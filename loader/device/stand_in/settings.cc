@@ -41,7 +41,8 @@ uint64_t NumberVariable(const char* name, uint64_t otherwise) {
   return text ? Number(*text) : otherwise;
 }
 
-// The same in every process. The first byte tells the devices apart, so that prefixes work.
+// A GPU's UUID, the same in every process. The first byte tells the devices apart, so that prefixes
+// work.
 CUuuid UuidOf(uint64_t index) {
   CUuuid uuid{};
   std::memset(uuid.bytes, 0x5A, sizeof(uuid.bytes));

@@ -9,16 +9,18 @@
 
 namespace weightlift::stand_in {
 
+// An injected failure: which call of which driver function returns which error.
 struct Fault {
-  // Without its version suffix. Empty if nothing is to fail.
+  // The function's name, without its version suffix. Empty if nothing is to fail.
   std::string function;
-  // Counted from 1. 0 means every call.
+  // Which call fails, counted from 1. 0 means every call.
   uint64_t call = 0;
   CUresult result = CUDA_ERROR_UNKNOWN;
 };
 
+// The simulated machine and its faults, as the environment describes them.
 struct Settings {
-  // Those that CUDA_VISIBLE_DEVICES leaves, by ordinal.
+  // The GPUs that CUDA_VISIBLE_DEVICES leaves, by ordinal.
   std::vector<CUuuid> devices;
   uint64_t memory_bytes = 0;
   // The machine's GPUs come in groups of this many, each on a NUMA node of its own. Only those of
@@ -30,7 +32,7 @@ struct Settings {
   uint64_t max_pitch = 0;
   bool can_share = true;
   bool can_rdma = true;
-  // In any but the default, another process is taken to have the GPU.
+  // In any mode but the default, another process is taken to have the GPU.
   CUcomputemode compute_mode = CU_COMPUTEMODE_DEFAULT;
   // As if another thread were capturing a graph all along, in the global mode.
   bool capturing = false;

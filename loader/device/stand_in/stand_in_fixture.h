@@ -11,8 +11,8 @@
 
 namespace weightlift {
 
-// Device 0 is current. Of three reserved units the first is writable and the second only mapped.
-// Of two host pages the first is pinned.
+// A fixture that calls the stand-in driver directly. Device 0 is current. Of three reserved units
+// the first is writable and the second only mapped. Of two host pages the first is pinned.
 class StandInTest : public testing::Test {
  protected:
   static constexpr uint64_t kUnit = 2 * kMiB;

@@ -13,7 +13,8 @@ namespace weightlift::stand_in {
 namespace {
 
 std::mutex mutex;
-// Made by the first call. Plain, so that it outlasts the static destructors of the driver's users.
+// Made by the first call. A raw pointer, so that it outlasts the static destructors of the driver's
+// users.
 State* state = nullptr;
 pid_t owner = 0;
 // The process in which cuInit has succeeded, or 0.
@@ -38,7 +39,7 @@ void LogLeak(uint64_t count, const char* what) {
   if (count > 0 && could_free) Log("leak: " + std::to_string(count) + " " + what);
 }
 
-// For a driver that has not been started in this process, or only in its parent.
+// The error for a driver that has not been started in this process, or only in its parent.
 CUresult NotStarted(std::string_view why) {
   // These two are how a program finds that out.
   const bool asks = current_function == "cuInit" || current_function == "cuCtxGetCurrent";

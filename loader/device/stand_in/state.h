@@ -1,4 +1,4 @@
-// All that the stand-in driver knows, and the frame around each of its functions.
+// The state of the stand-in driver, a fake libcuda, and the wrapper around each of its functions.
 #pragma once
 
 #include <cuda.h>
@@ -22,22 +22,26 @@ namespace weightlift::stand_in {
 
 inline constexpr uint64_t kPageBytes = 4096;
 
+// A range mapped by cuMemMap, and each device's access to it.
 struct Mapping {
   uint64_t bytes = 0;
   std::shared_ptr<VideoMemory> memory;
   std::map<CUdevice, CUmemAccess_flags> access;
 };
 
+// An address range from cuMemAddressReserve.
 struct Reservation {
   uint64_t bytes = 0;
 };
 
+// A host range page-locked by cuMemHostRegister.
 struct Registration {
   uint64_t bytes = 0;
   CUdevice device = 0;
   bool portable = false;
 };
 
+// A range of host or device addresses.
 struct Range {
   uint64_t start = 0;
   uint64_t bytes = 0;
@@ -49,22 +53,25 @@ struct State;
 struct Operation {
   // All that it reads or writes, on the host or the device.
   std::vector<Range> ranges;
-  // Of a launch.
+  // The kernel's module, if this is a launch.
   CUmodule module = nullptr;
   std::function<void(State&)> perform;
 };
 
+// A module loaded by cuModuleLoadData.
 struct Module {
   CUdevice device = 0;
   std::string ptx;
 };
 
+// A CUDA stream: how many operations have finished, and those that have not run yet.
 struct Stream {
   CUdevice device = 0;
   uint64_t finished = 0;
   std::deque<Operation> pending;
 };
 
+// A CUDA event: a position in a stream.
 struct Event {
   CUdevice device = 0;
   // Null until it is recorded. It is reached once that stream's `finished` is at `position`.
@@ -73,6 +80,7 @@ struct Event {
   bool queried = false;
 };
 
+// The stand-in driver's whole state in this process. Call's lock guards it.
 struct State {
   Settings settings = ReadSettings();
   bool initialised = false;
@@ -83,7 +91,7 @@ struct State {
   uint64_t last_handle = 0;
   std::map<CUdevice, int> context_holds;
   std::map<CUmemGenericAllocationHandle, std::shared_ptr<VideoMemory>> handles;
-  // These three by first address.
+  // These three are keyed by start address.
   std::map<uint64_t, Reservation> reservations;
   std::map<uint64_t, Mapping> mappings;
   std::map<uint64_t, Registration> registrations;
@@ -93,7 +101,7 @@ struct State {
   std::map<CUfunction, CUmodule> functions;
   std::map<std::string, uint64_t> calls;
   uint64_t pageable_copies = 0;
-  // Those that a real driver would not have copied asynchronously.
+  // Bytes read back that a real driver would not have copied asynchronously.
   uint64_t slow_bytes_back = 0;
   uint64_t rdma_allocations = 0;
 };
@@ -107,8 +115,8 @@ CUresult Call(std::string_view symbol, const std::function<CUresult(State&)>& bo
 // Reports a misuse of the function being called. Returns `result`.
 CUresult Violation(CUresult result, std::string_view what);
 
-// It has no destructor, since a program may call the driver from an exit handler, and those run
-// after the destructors of thread-local variables.
+// A thread's stack of current contexts, by device. It has no destructor, since a program may call
+// the driver from an exit handler, and those run after the destructors of thread-local variables.
 class DeviceStack {
  public:
   bool empty() const { return size_ == 0; }
@@ -124,7 +132,7 @@ class DeviceStack {
 // The devices whose contexts this thread has pushed.
 DeviceStack& ContextStack();
 
-// This thread's.
+// This thread's stream capture mode.
 CUstreamCaptureMode& CaptureMode();
 
 inline bool IsDevice(const State& state, CUdevice device) {

@@ -9,7 +9,7 @@
 namespace weightlift::stand_in {
 namespace {
 
-// From host memory to a device, or back.
+// A 2-D copy from host memory to a device, or back.
 struct Copy {
   bool back = false;
   uint64_t from = 0;

@@ -15,7 +15,7 @@
 
 namespace weightlift {
 
-// What the stand-in logged.
+// The stand-in driver's log, parsed.
 struct StandInLog {
   // Violations and leaks.
   std::vector<std::string> problems;
@@ -26,7 +26,7 @@ struct StandInLog {
   int rdma_allocations = 0;
 };
 
-// One life of the stand-in, as if in a process of its own with these environment variables.
+// One run of the stand-in driver, as if in a process of its own with these environment variables.
 // NOLINTBEGIN(concurrency-mt-unsafe): tests change the environment while they have one thread.
 class StandIn {
  public:
@@ -48,7 +48,7 @@ class StandIn {
     for (const auto& [name, value] : variables_) unsetenv(name.c_str());
   }
 
-  // Ends this life. Whatever is still held counts as a leak.
+  // Ends this run. Whatever is still held counts as a leak.
   StandInLog Finish() {
     RestartFunction()();
     StandInLog log;

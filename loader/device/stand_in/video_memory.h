@@ -8,13 +8,13 @@
 
 namespace weightlift::stand_in {
 
-// What cuMemCreate makes: a memfd, which takes real memory only where it is written.
+// One allocation of cuMemCreate: a memfd, which takes real memory only where it is written.
 class VideoMemory {
  public:
   // What is read where nothing was written.
   static constexpr std::byte kPoison{0xA5};
 
-  // What an exported descriptor says of itself.
+  // The GPU and size of an allocation, stored in its memfd for importers.
   struct Label {
     CUuuid uuid{};
     uint64_t bytes = 0;

@@ -29,6 +29,7 @@ absl::Status EndlessListing(const BucketKey& where) {
   return absl::UnavailableError(where.shown + ": the server's listing does not end");
 }
 
+// An ObjectStore that presents the keys of buckets as files and folders.
 class BucketStore final : public ObjectStore {
  public:
   explicit BucketStore(std::shared_ptr<BucketApi> api) : api_(std::move(api)) {}
@@ -85,8 +86,8 @@ class BucketStore final : public ObjectStore {
     }
     absl::StatusOr<ObjectPointer> object = api_->Look(where);
     const absl::Status status = object.status();
-    // Some tools mark a folder with an empty object of its name. And who may read only under a
-    // prefix is denied the prefix itself.
+    // Some tools mark a folder with an empty object of its name. And a user who may read only under
+    // a prefix is denied the prefix itself.
     const bool may_be_folder = object.ok()
                                    ? (*object)->facts().size == 0
                                    : absl::IsNotFound(status) || absl::IsPermissionDenied(status);

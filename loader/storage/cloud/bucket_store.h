@@ -12,8 +12,9 @@
 
 namespace weightlift {
 
+// The parsed address of an object or a prefix in a bucket.
 struct BucketKey {
-  // As it was asked for, fit for a message.
+  // The address as it was given, printable in a message.
   std::string shown;
   std::string bucket;
   std::string key;
@@ -22,22 +23,24 @@ struct BucketKey {
 // As in a path, a "." between slashes means nothing. A ".." is refused: a proxy may resolve it.
 absl::StatusOr<BucketKey> ParseBucketAddress(std::string_view address);
 
+// One page of a bucket's listing.
 struct KeyPage {
   // Whole keys, and prefixes up to and with their next slash.
   std::vector<std::string> keys;
-  // Empty on the last page.
+  // The token of the next page. Empty on the last.
   std::string next;
 };
 
-// The two calls of a cloud's API. Thread-safe. Errors begin with BucketKey::shown.
+// The API of a cloud's object store: look up an object, or list a prefix. Thread-safe. Errors begin
+// with BucketKey::shown.
 class BucketApi {
  public:
   virtual ~BucketApi() = default;
 
-  // The key is not empty.
+  // The object's current version. The key is not empty.
   virtual absl::StatusOr<std::shared_ptr<const RemoteObject>> Look(const BucketKey& object) = 0;
 
-  // Up to `most` of what begins with the key. NOT_FOUND only if the bucket is missing.
+  // Up to `most` entries that begin with the prefix's key. NOT_FOUND only if the bucket is missing.
   virtual absl::StatusOr<KeyPage> ListPage(const BucketKey& prefix, const std::string& token,
                                            int most) = 0;
 };

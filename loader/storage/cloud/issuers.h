@@ -17,10 +17,11 @@ using FormFields = std::vector<std::pair<std::string, std::string>>;
 // "a=1&b=2", without the fields that are empty.
 std::string EncodeForm(const FormFields& fields);
 
-// It follows no redirect, since its body is secret.
+// A POST of a form. It follows no redirect, since its body is secret.
 HttpRequest PostForm(std::string url, const FormFields& fields);
 
-// From a service of this machine or its host: past any proxy, and soon given up.
+// Fetches from a metadata service of this machine or its host, with no proxy and `timeout` for each
+// try.
 absl::StatusOr<HttpResponse> FetchNearby(HttpRequest request, absl::Duration timeout, int tries);
 
 // "HTTP 403, AccessDenied". Servers echo secrets, so `code` is left out unless it looks like one.
@@ -30,10 +31,11 @@ std::string DescribeAnswer(const HttpResponse& response, std::string_view code);
 absl::Status IssuerRefused(std::string_view issuer, const HttpResponse& response,
                            std::string_view code);
 
-// Without the white space around it. An error if that leaves nothing.
+// The file's contents, without the white space around them. An error if that leaves nothing.
 absl::StatusOr<std::string> ReadTokenFile(const std::string& path);
 
-// False also behind a folder that this user may not enter, as HOME often is in a container.
+// Whether `path` exists. False also behind a folder that this user may not enter, as HOME often is
+// in a container.
 bool IsThere(const std::string& path);
 
 bool FitsInHeader(std::string_view value);
@@ -41,7 +43,7 @@ bool FitsInHeader(std::string_view value);
 // Reads RFC 3339.
 absl::StatusOr<absl::Time> ParseExpiry(const std::string& text);
 
-// What the firmware says of this machine under that name, such as "sys_vendor". Empty if nothing.
+// A DMI field of this machine, such as "sys_vendor". Empty if there is none.
 std::string FirmwareFact(std::string_view name);
 
 // The value of an endpoint setting with no final slash, if it is an http(s) address of a host.

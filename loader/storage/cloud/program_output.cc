@@ -60,14 +60,15 @@ absl::StatusOr<pid_t> StartShell(std::string command, const Variables& variables
   return pid;
 }
 
-// Until the child has ended, which need not close the pipe: it may leave a daemon behind.
+// Reads the output until the child has ended, which need not close the pipe: it may leave a daemon
+// behind.
 absl::StatusOr<std::string> Collect(pid_t pid, int fd, absl::Time deadline, int& status,
                                     bool& ended) {
   std::string output;
   std::array<char, 4096> chunk{};
   pollfd readable = {.fd = fd, .events = POLLIN};
   while (SteadyNow() < deadline) {
-    // It fails in a process that ignores SIGCHLD, and then the output alone tells.
+    // waitpid fails in a process that ignores SIGCHLD, and then the output alone tells.
     ended = ended || waitpid(pid, &status, WNOHANG) != 0;
     const int ready = poll(&readable, 1, ended ? 0 : 5);
     if (ready == 0 && ended) return output;

@@ -15,7 +15,7 @@
 
 namespace weightlift {
 
-// What all credentials have in common.
+// The base of all credentials: where they came from, and when they expire.
 struct Credential {
   // For messages: "the keys of the profile 'dev'". Empty if none were found.
   std::string origin;
@@ -27,8 +27,8 @@ struct Credential {
   bool temporary() const { return expires != absl::InfiniteFuture(); }
 };
 
-// Holds the latest T, which is a Credential. However many threads need a new one, one obtains it
-// for them all. Thread-safe.
+// A cache of one T, a Credential, that renews it before it expires. However many threads need a new
+// one, one obtains it for them all. Thread-safe.
 template <typename T>
 class Renewing {
  public:
@@ -37,14 +37,15 @@ class Renewing {
   static constexpr absl::Duration kMargin = absl::Minutes(5);
   // What never expires is looked up again all the same, as its file may have been replaced.
   static constexpr absl::Duration kLookAgain = absl::Minutes(5);
-  // Between early renewals that fail, and between renewals for refusals.
+  // The least time between early renewals that fail, and between renewals for refusals.
   static constexpr absl::Duration kPause = absl::Seconds(10);
 
   explicit Renewing(std::function<absl::StatusOr<T>()> obtain,
                     std::function<absl::Time()> now = absl::Now)
       : obtain_(std::move(obtain)), now_(std::move(now)) {}
 
-  // Renews them ahead of their expiry. Until that, a failure to do so is no error.
+  // The current credentials, renewed ahead of their expiry. Until they expire, a failure to do so
+  // is no error.
   absl::StatusOr<Held> Get() {
     std::unique_lock lock(mutex_);
     if (held_ != nullptr && now_() < renew_at_) return held_;
@@ -54,8 +55,9 @@ class Renewing {
     return status;
   }
 
-  // After a server refused `stale`. Null stands for whichever were given out lately: all requests
-  // in flight are refused together, and only the first of them causes a renewal.
+  // Renews the credentials after a server refused `stale`. Null stands for whichever were given out
+  // lately: all requests in flight are refused together, and only the first of them causes a
+  // renewal.
   absl::StatusOr<Held> Replace(const Held& stale) {
     std::unique_lock lock(mutex_);
     const bool done = stale == nullptr ? now_() < replaced_at_ + kPause : stale != held_;
@@ -74,7 +76,7 @@ class Renewing {
  private:
   bool IsValid() const { return held_ != nullptr && now_() < held_->expires; }
 
-  // Or waits for the renewal under way, and shares its outcome.
+  // Obtains new credentials, or waits for the renewal under way and shares its outcome.
   absl::Status Renew(std::unique_lock<std::mutex>& lock) {
     if (busy_) {
       finished_.wait(lock, [&] { return !busy_; });
@@ -94,7 +96,8 @@ class Renewing {
     }
     held_ = std::make_shared<const T>(*std::move(fresh));
     const absl::Duration life = held_->expires - now_();
-    // With a wrong clock they all seem to have expired, which must not cost a renewal a request.
+    // With a wrong clock all credentials seem to have expired, which must not cost a renewal a
+    // request.
     renew_at_ =
         now_() +
         (held_->temporary() ? std::max({life - kMargin, life / 2, absl::Seconds(1)}) : kLookAgain);

@@ -14,6 +14,7 @@
 namespace weightlift {
 namespace {
 
+// A Google token, and the root of the Cloud Storage API that it is used with.
 struct GcsAccess : GoogleToken {
   std::string api;
 
@@ -37,6 +38,7 @@ struct GcsAccess : GoogleToken {
   }
 };
 
+// The BucketApi of Google Cloud Storage, over its JSON API.
 class GcsApi final : public BucketApi, public std::enable_shared_from_this<GcsApi> {
  public:
   absl::StatusOr<std::shared_ptr<const RemoteObject>> Look(const BucketKey& object) override {
@@ -71,6 +73,7 @@ class GcsApi final : public BucketApi, public std::enable_shared_from_this<GcsAp
  private:
   using Held = Renewing<GcsAccess>::Held;
 
+  // One generation of an object in Cloud Storage.
   class Object final : public RemoteObject {
    public:
     Object(Facts facts, std::shared_ptr<GcsApi> api, BucketKey where)
@@ -104,7 +107,7 @@ class GcsApi final : public BucketApi, public std::enable_shared_from_this<GcsAp
     return GcsAccess{std::move(token), std::move(api)};
   }
 
-  // After at most one change of token. `missing` makes the error for a 404.
+  // GETs a JSON document, renewing the token at most once. `missing` makes the error for a 404.
   absl::StatusOr<JsonTree> Call(const BucketKey& where, const std::string& target,
                                 absl::Status (*missing)(const BucketKey&)) {
     absl::StatusOr<Held> held = access_.Get();

@@ -18,7 +18,7 @@ namespace weightlift {
 namespace {
 
 constexpr const char* kReadScope = "https://www.googleapis.com/auth/devstorage.read_only";
-// Impersonation and federation accept no narrower one.
+// Impersonation and federation accept no narrower scope.
 constexpr const char* kCloudScope = "https://www.googleapis.com/auth/cloud-platform";
 
 absl::Status Require(const JsonTree& file, std::initializer_list<std::string_view> fields) {
@@ -33,7 +33,7 @@ std::string TokenUrl(const JsonTree& file) {
                                      : "https://oauth2.googleapis.com/token";
 }
 
-// OAuth's form of answer.
+// The token in an OAuth token response.
 absl::StatusOr<GoogleToken> TokenIn(const absl::StatusOr<HttpResponse>& response) {
   WL_RETURN_IF_ERROR(response.status());
   const JsonTree json = ParseJsonTree(response->body).value_or(JsonTree());

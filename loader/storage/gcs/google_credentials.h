@@ -9,22 +9,24 @@
 
 namespace weightlift {
 
+// An OAuth access token for Google Cloud.
 struct GoogleToken : Credential {
   std::string token;
   // The project to bill, or empty.
   std::string quota_project;
 };
 
-// From the first source that is set up, in the order of docs/credentials.md. If that one fails, no
-// other is tried. Anonymous if there is none.
+// A token from the first source that is set up, in the order of docs/credentials.md. If that one
+// fails, no other is tried. Anonymous if there is none.
 absl::StatusOr<GoogleToken> FindGoogleToken(const Variables& variables);
 
-// The rest contact nothing.
+// The functions below make no request.
 
 // The root of the JSON API, with no final slash.
 absl::StatusOr<std::string> GcsApiUrl(const Variables& variables);
 
-// Empty if it is turned off, or if nothing names it and this is no Compute Engine machine.
+// The metadata server's URL. Empty if it is turned off, or if nothing names it and this is no
+// Compute Engine machine.
 std::string GoogleMetadataUrl(const Variables& variables, bool on_gce);
 
 }  // namespace weightlift

@@ -25,7 +25,7 @@ constexpr int64_t kConnectSeconds = 20;
 // A try has stalled when it stays below this rate for this long.
 constexpr int64_t kStalledBytesPerSecond = 64;
 constexpr int64_t kStalledSeconds = 20;
-// Of a response that is no success.
+// How much of an error response's body is kept.
 constexpr uint64_t kMaxErrorBytes = kMiB;
 
 bool IsAboutCertificates(CURLcode code) {
@@ -181,7 +181,7 @@ bool CurlTransfer::MaySend(const std::string& peer_ip, const std::string& own_ip
   // A firewall does not shield this machine's public address from the machine itself.
   const Zone zone =
       std::max(ZoneOfHost(peer_ip), peer_ip == own_ip ? Zone::kPrivate : Zone::kPublic);
-  refusal_ = absl::OkStatus();  // It was of another of the name's addresses.
+  refusal_ = absl::OkStatus();  // That was about another of the name's addresses.
   if (!UsesProxy()) try_->zone = zone;
   return MayConnect(zone);
 }
@@ -190,7 +190,7 @@ void CurlTransfer::TakeHeader(std::string_view line) {
   HttpResponse& response = try_->response;
   if (body_begun_) return;  // A trailer.
   if (line.starts_with("HTTP/")) {
-    response.headers.clear();  // Those of a 1xx.
+    response.headers.clear();  // Drops the headers of a 1xx.
     int64_t status = 0;
     curl_easy_getinfo(handle_.get(), CURLINFO_RESPONSE_CODE, &status);
     response.status = static_cast<int>(status);
@@ -233,7 +233,7 @@ bool CurlTransfer::Accept(absl::Status status) {
 void CurlTransfer::End(CURLcode code) {
   if (!try_->error.ok() || cut_) return;
   if (code == CURLE_OK) {
-    BeginBody();  // An empty one is checked too.
+    BeginBody();  // An empty body is checked too.
     return;
   }
   if (!Accept(refusal_)) return;

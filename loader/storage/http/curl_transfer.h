@@ -11,7 +11,7 @@
 
 namespace weightlift {
 
-// An HttpTry as libcurl's easy handle. For one thread.
+// The libcurl easy handle that runs one HttpTry. For one thread.
 class CurlTransfer {
  public:
   explicit CurlTransfer(std::shared_ptr<HttpTry> attempt);
@@ -40,7 +40,7 @@ class CurlTransfer {
   void TakeHeader(std::string_view line);
   bool TakeBody(std::string_view bytes);
   bool BeginBody();
-  // Returns whether `status` is OK, and else makes it the try's lasting error.
+  // Returns whether `status` is OK, and else makes it the try's permanent error.
   bool Accept(absl::Status status);
   std::string Describe(CURLcode code) const;
 
@@ -51,7 +51,7 @@ class CurlTransfer {
   std::unique_ptr<CURLU, decltype(&curl_url_cleanup)> url_{curl_url(), curl_url_cleanup};
   std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> handle_{curl_easy_init(), curl_easy_cleanup};
   std::string proxy_;
-  absl::Status refusal_;  // Of an address beyond the try's limit.
+  absl::Status refusal_;  // Why the try's ConnectLimit refused an address.
   bool body_begun_ = false;
   bool to_sink_ = false;
   bool cut_ = false;

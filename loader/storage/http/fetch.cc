@@ -16,7 +16,7 @@ absl::StatusOr<HttpResponse> Fetch(const HttpRequest& request) {
     WL_ASSIGN_OR_RETURN(const std::shared_ptr<HttpTry> attempt, NewTry(request, target));
     attempt->settings = settings;
     attempt->notification = notification;
-    // It is small, and reads may be waiting for the credentials that it brings.
+    // The request is small, and reads may be waiting for the credentials that it brings.
     StartTry(attempt, /*urgent=*/true);
     while (!attempt->finished) notification->Wait(absl::Minutes(1));
     WL_ASSIGN_OR_RETURN(RetryState::Step step, retry.After(*attempt));

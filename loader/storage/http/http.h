@@ -14,7 +14,8 @@
 
 namespace weightlift {
 
-// For Signature Version 4. A session token is a header like any other.
+// The keys and scope that sign a request with AWS Signature Version 4. A session token is a header
+// like any other.
 struct AwsSigning {
   std::string key_id;
   std::string secret;
@@ -22,6 +23,7 @@ struct AwsSigning {
   std::string service = "s3";
 };
 
+// An HTTP request, with its rules for redirects, retries and the size of the response.
 struct HttpRequest {
   std::string method = "GET";
   // Percent-encoded.
@@ -31,41 +33,43 @@ struct HttpRequest {
   std::string body;
   std::optional<AwsSigning> signing;
   bool follow_redirects = true;
-  // Its server is the endpoint of a store, which this process's environment chose, and no address.
+  // Whether the server is a store's endpoint, chosen by this process's environment and not by a
+  // checkpoint's address.
   bool to_store = false;
   // For a service that may not be there at all: no proxy, one try, and this long for it.
   std::optional<absl::Duration> probe;
-  // In place of the usual authorities.
+  // A CA bundle to trust in place of the default.
   std::string ca_file;
-  // As in "0-99". Unlike a header, it follows every redirect.
+  // A byte range, as in "0-99". Unlike a header, it follows every redirect.
   std::string range;
   // A longer body is an error, or with `cut_body` is cut to this length.
   uint64_t max_body_bytes = uint64_t{64} << 20;
   bool cut_body = false;
-  // Ends the error if it is given up because the server says that it is asked too often.
+  // Appended to the error if the request is given up because of a rate limit (HTTP 429).
   std::string advice_if_limited;
 };
 
+// An HTTP response.
 struct HttpResponse {
   int status = 0;
   // With lower-case names.
   std::map<std::string, std::string> headers;
   std::string body;
-  // Who gave it, after any redirects. It may hold secrets.
+  // The URL that answered, after any redirects. It may hold secrets.
   std::string url;
 
-  // Empty if it is not there.
+  // Empty if the header is absent.
   std::string Header(const std::string& name) const {
     const auto found = headers.find(name);
     return found == headers.end() ? "" : found->second;
   }
 };
 
-// A small exchange, over a connection that the process reuses. It retries as reads do, and returns
-// any other response, whatever its status. UNAVAILABLE once it gives up. Thread-safe.
+// Makes a small request, over a connection that the process reuses. It retries as reads do, and
+// returns any other response, whatever its status. UNAVAILABLE once it gives up. Thread-safe.
 absl::StatusOr<HttpResponse> Fetch(const HttpRequest& request);
 
-// Leaves only the unreserved characters, and with `keep_slashes` those too.
+// Escapes all but the unreserved characters and, with `keep_slashes`, slashes.
 std::string PercentEncode(std::string_view text, bool keep_slashes);
 
 }  // namespace weightlift

@@ -26,7 +26,7 @@ constexpr int kIdleMilliseconds = 60'000;
 
 using Tries = std::vector<std::shared_ptr<HttpTry>>;
 
-// One thread's transfers and connections.
+// One thread's libcurl multi handle, with its transfers and connections.
 class CurlLoop {
  public:
   explicit CurlLoop(int connections_per_host) {
@@ -35,7 +35,7 @@ class CurlLoop {
     curl_multi_setopt(multi_, CURLMOPT_MAXCONNECTS, int64_t{2} * connections_per_host);
   }
 
-  // Starts `fresh`, moves what can be moved, and returns the tries that have ended.
+  // Starts `fresh`, advances the transfers without waiting, and returns the tries that have ended.
   Tries Turn(Tries fresh) {
     const std::scoped_lock lock(busy);
     Tries ended;
@@ -70,7 +70,7 @@ class CurlLoop {
   }
 
   Waker waker;
-  // Held while it may be inside OpenSSL. Its thread takes the pool's mutex only without it.
+  // Held while the loop may be inside OpenSSL. Its thread takes the pool's mutex only without it.
   std::mutex busy;
   // Under the pool's mutex.
   Tries inbox;
@@ -88,7 +88,8 @@ class CurlLoop {
   Transfers transfers_;
 };
 
-// Never destroyed, so that no thread can outlive it.
+// The process's CurlLoops, and each host's queue of tries. Never destroyed, so that no thread can
+// outlive it.
 class HttpPool {
  public:
   static HttpPool& Get() {
@@ -120,18 +121,21 @@ class HttpPool {
   }
 
  private:
+  // The waiting and running tries of one origin.
   struct Host {
     std::deque<std::shared_ptr<HttpTry>> waiting;
-    // By loop. Each has an equal share, since a connection cannot move between them.
+    // How many tries run on each loop. Each has an equal share, since a connection cannot move
+    // between them.
     std::array<int, kMaxThreads> running{};
     bool has_answered = false;
   };
 
+  // The part of the pool that a forked child replaces.
   struct State {
     int threads = 0;  // Chosen at the first request.
     std::vector<std::unique_ptr<CurlLoop>> loops;
     std::map<std::string, Host> hosts;
-    // A parent's. Closing its connections here would end them there too.
+    // The parent process's state. Closing its connections here would end them there too.
     std::unique_ptr<State> inherited;
   };
 

@@ -17,7 +17,8 @@
 
 namespace weightlift {
 
-// Ends one thread's wait. A ring that comes first is kept. Unlike a Waker it takes no descriptor.
+// An auto-reset event that ends one thread's wait. A Ring that comes before the wait stays pending.
+// Unlike a Waker it takes no descriptor.
 class HttpNotification {
  public:
   void Ring() {
@@ -40,7 +41,8 @@ class HttpNotification {
   bool rung_ = false;
 };
 
-// Takes the body of a 2xx response, on a thread of the pool. An error ends the try for good.
+// The receiver of a 2xx response's body, called on a thread of the pool. An error ends the try for
+// good.
 class BodySink {
  public:
   virtual ~BodySink() = default;
@@ -48,20 +50,21 @@ class BodySink {
   virtual absl::Status Write(std::string_view bytes) = 0;
 };
 
-// What the environment says of proxies and authorities. The pool's threads never read it
-// themselves, as the program may be changing it.
+// The proxies and certificate authorities that the environment names. The pool's threads never read
+// the environment themselves, as the program may be changing it.
 struct HttpSettings {
-  // As it is now, since a Python program may set a proxy between two loads.
+  // Reads the environment anew, since a Python program may set a proxy between two loads.
   static HttpSettings FromEnvironment();
 
   std::string http_proxy;
   std::string https_proxy;
   std::string no_proxy;
-  // At most one of the two.
+  // At most one of these two is set.
   std::string ca_file;
   std::string ca_folder;
 };
 
+// How a try failed, which decides whether it is retried.
 enum class HttpFault : uint8_t {
   kNone,
   kBroken,       // A reset, a stall or a short body.
@@ -69,39 +72,41 @@ enum class HttpFault : uint8_t {
   kLasting,      // Another try would end the same way.
 };
 
-// Where a try may connect.
+// A limit on where a try may connect: the most trusted Zone, and whether through a proxy.
 struct ConnectLimit {
   Zone innermost = Zone::kLinkLocal;
   bool through_proxy = true;
 };
 
+// The target of a redirect, and the limit on connecting to it.
 struct Redirect {
   // Empty for no redirect, which is the request's own address.
   std::string url;
   ConnectLimit limit;
 };
 
+// One attempt at a request, and its outcome. Shared by its caller and the pool.
 struct HttpTry {
   HttpRequest request;
-  // Of `request.url`, which is valid.
+  // The origin of `request.url`, which is valid.
   std::string origin;
   ConnectLimit limit;
   std::shared_ptr<const HttpSettings> settings;
   // If null, all bodies go into `response`.
   std::unique_ptr<BodySink> sink;
-  // Rings when it is finished.
+  // Notified when the try has finished.
   std::shared_ptr<HttpNotification> notification;
 
-  // The pool's, until `finished`.
+  // The fields from here on belong to the pool until `finished`.
   bool origin_has_answered = false;
-  // Of the server, once connected. Empty behind a proxy.
+  // The server's zone, once connected. Empty behind a proxy.
   std::optional<Zone> zone;
   HttpResponse response;
   HttpFault fault = HttpFault::kNone;
   absl::Status error;
   absl::Time ended;
 
-  // When it got a connection, once `running`.
+  // When the try got a connection, once `running`.
   absl::Time started;
   std::atomic<bool> running = false;
   std::atomic<bool> finished = false;

@@ -15,6 +15,7 @@ namespace weightlift {
 // One version of an object. Thread-safe, and it may outlive its store.
 class RemoteObject {
  public:
+  // The object's metadata, against which every response is checked.
   struct Facts {
     uint64_t size = 0;
     // Its ETag, generation or hash. Empty only if the server tells nothing of the kind.
@@ -32,9 +33,9 @@ class RemoteObject {
 
   const Facts& facts() const { return facts_; }
 
-  // A GET of all of it, with current credentials and a condition that another version would fail
-  // with 412. It is called for each request, and may block to renew the credentials. `refused` says
-  // that the last ones got a 400, 401 or 403, and so may have expired.
+  // A GET of the whole object, with current credentials and a condition that another version would
+  // fail with 412. It is called for each request, and may block to renew the credentials. `refused`
+  // says that the last ones got a 400, 401 or 403, and so may have expired.
   virtual absl::StatusOr<HttpRequest> NewGet(bool refused) const = 0;
 
   // The error for a response that no retry will mend, other than 412.
@@ -44,20 +45,20 @@ class RemoteObject {
   Facts facts_;
 };
 
-// Thread-safe. Addresses are whole, as in "s3://bucket/key", and name the object in every error.
-// Errors are those of Storage.
+// The namespace of a remote store: it lists folders and finds objects. Thread-safe. Addresses are
+// whole, as in "s3://bucket/key", and name the object in every error. Errors are those of Storage.
 class ObjectStore {
  public:
   virtual ~ObjectStore() = default;
 
   virtual absl::StatusOr<EntryKind> Stat(const std::string& address) = 0;
-  // Sorted. `folder` may end in a slash.
+  // The names in a folder, sorted. `folder` may end in a slash.
   virtual absl::StatusOr<std::vector<std::string>> List(const std::string& folder) = 0;
-  // Its current version.
+  // The object's current version.
   virtual absl::StatusOr<std::shared_ptr<const RemoteObject>> Find(const std::string& address) = 0;
 };
 
-// Its files are remote(), and are read by many range requests at once.
+// A Storage over `store`. Its files are remote(), and are read by many range requests at once.
 std::unique_ptr<Storage> NewRemoteStorage(std::unique_ptr<ObjectStore> store);
 
 }  // namespace weightlift

@@ -12,9 +12,9 @@
 
 namespace weightlift {
 
-// An object that is open, and the target of its redirects, which its ranges share because those who
-// redirect also limit how often they are asked. Only a scout, a request with no Range, may find
-// that target: the Hub signs its redirects for the range that was asked for. Thread-safe.
+// An open remote object and its cached redirect target. All range requests share the target,
+// because servers that redirect also rate-limit. Only a "scout", a request with no Range, may
+// discover it: the Hub signs its redirects for the range that was asked for. Thread-safe.
 class OpenObject {
  public:
   OpenObject(std::string address, std::shared_ptr<const RemoteObject> object)
@@ -24,12 +24,13 @@ class OpenObject {
   const RemoteObject& object() const { return *object_; }
   const std::shared_ptr<const HttpSettings>& settings() const { return settings_; }
 
+  // Where to send a request, and whether it is the scout that discovers the redirect target.
   struct Way {
     Redirect target;
     bool scout = false;
   };
 
-  // How to send the next request. Nothing while a scout is out.
+  // How to send the next request. Nothing while a scout is in flight.
   std::optional<Way> NextWay(absl::Time now) {
     const std::scoped_lock lock(mutex_);
     if (!redirects_ || !scouting_) return Way{.target = target_};
@@ -45,7 +46,7 @@ class OpenObject {
     redirects_ = false;
   }
 
-  // If it was `served` where it was sent, there is no target to find.
+  // If the scout was `served` where it was sent, there is no target to find.
   void ScoutEnded(bool served) {
     const std::scoped_lock lock(mutex_);
     scouted_until_ = absl::InfinitePast();
@@ -57,7 +58,7 @@ class OpenObject {
     redirects_ |= target_.url == from.url;
   }
 
-  // Unless it has been renewed already.
+  // Drops the cached `target`, unless it has been renewed already.
   void Forget(const Redirect& target) {
     const std::scoped_lock lock(mutex_);
     if (target.url.empty() || target_.url != target.url) return;

@@ -10,18 +10,19 @@
 
 namespace weightlift {
 
+// A parsed Content-Range header: bytes [begin, end) of `total`.
 struct ContentRange {
   uint64_t begin = 0;
   uint64_t end = 0;
   uint64_t total = 0;
 };
 
-// Of "bytes 0-9/100".
+// Parses "bytes 0-9/100".
 std::optional<ContentRange> ParseContentRange(std::string_view header);
 
-// For the head of a 2xx response to a request for [begin, end). Returns where its body ends, which
-// may be before `end`. DATA_LOSS for another version or other bytes; FAILED_PRECONDITION for a
-// server that ignores Range or encodes the body.
+// Checks the head of a 2xx response to a request for [begin, end). Returns where its body ends,
+// which may be before `end`. DATA_LOSS for another version or other bytes; FAILED_PRECONDITION for
+// a server that ignores Range or encodes the body.
 absl::StatusOr<uint64_t> CheckRangeResponse(const HttpResponse& head,
                                             const RemoteObject::Facts& facts, uint64_t begin,
                                             uint64_t end);

@@ -15,7 +15,7 @@
 
 namespace weightlift {
 
-// Filled front to back, by whichever try is ahead. Thread-safe.
+// The destination of a RangeRead, filled front to back by whichever try is ahead. Thread-safe.
 class RangeMemory {
  public:
   RangeMemory(uint64_t offset, std::vector<std::span<std::byte>> spans)
@@ -23,7 +23,7 @@ class RangeMemory {
     for (const std::span<std::byte> span : spans_) end_ += span.size();
   }
 
-  // In the object: the first byte that is missing, and the end.
+  // Offsets in the object: the first byte that is missing, and the end.
   uint64_t position() const { return position_; }
   uint64_t end() const { return end_; }
   uint64_t duplicates() const { return duplicates_; }
@@ -45,7 +45,7 @@ class RangeMemory {
     }
   }
 
-  // No write is under way or will follow.
+  // After this, no write is under way or will follow.
   void Close() {
     const std::scoped_lock lock(mutex_);
     spans_.clear();
@@ -62,15 +62,18 @@ class RangeMemory {
 
 namespace {
 
-// Each renews a redirect or the credentials. Both may have expired, and one again while it queued.
+// Each refusal renews a redirect or the credentials. Both may have expired, and one again while it
+// queued.
 constexpr int kMaxRefusals = 3;
-// By then a renewed target has been refused too, so it is not one that can be shared.
+// After this many refusals a renewed target has been refused too, so it is not one that can be
+// shared.
 constexpr int kRefusalsOfShared = 2;
 // After this many failures a redirect's target is in doubt.
 constexpr int kFailuresAtTarget = 3;
 constexpr absl::Duration kHedgeCheck = absl::Milliseconds(100);
 constexpr absl::Duration kScoutCheck = absl::Milliseconds(5);
 
+// A BodySink that checks one try's response and writes its body to a RangeMemory.
 class RangeSink final : public BodySink {
  public:
   RangeSink(std::shared_ptr<RangeMemory> memory, RemoteObject::Facts facts, uint64_t from)

@@ -16,7 +16,7 @@
 
 namespace weightlift {
 
-// What the ranges of one queue share.
+// The state that the RangeReads of one queue share.
 struct RangeContext {
   std::shared_ptr<ReadPacer> pacer;
   std::shared_ptr<HttpNotification> notification = std::make_shared<HttpNotification>();
@@ -24,8 +24,9 @@ struct RangeContext {
 
 class RangeMemory;
 
-// The pool only moves bytes. All else happens in Advance, on the one thread that owns this, where
-// renewing credentials may block. Once it is destroyed, its memory is written no more.
+// The read of one byte range of an object into memory. The pool only moves bytes. All else happens
+// in Advance, on the one thread that owns this, where renewing credentials may block. Once it is
+// destroyed, its memory is written no more.
 class RangeRead {
  public:
   // `context` and `open` outlive it. `into` is not empty, nor is any of its spans.
@@ -36,7 +37,8 @@ class RangeRead {
   ~RangeRead();
 
   // Does what is due, and returns whether all bytes are there. To be called first, whenever the
-  // bell has rung, and at `wake`, which it may bring forward. Errors name the object.
+  // context's notification fires, and at `wake`, which it may bring forward. Errors name the
+  // object.
   absl::StatusOr<bool> Advance(absl::Time now, absl::Time& wake);
 
  private:
@@ -46,10 +48,10 @@ class RangeRead {
     // Null while it waits for `due`.
     std::shared_ptr<HttpTry> attempt;
     absl::Time due = absl::InfinitePast();
-    // Of the try: how it was sent, and its first byte.
+    // How the current try was sent, and its first byte.
     OpenObject::Way way;
     uint64_t from = 0;
-    // Since its last progress.
+    // How often the server has refused it since its last progress.
     int refusals = 0;
     bool credentials_refused = false;
   };

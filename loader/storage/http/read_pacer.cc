@@ -14,7 +14,7 @@ constexpr uint64_t kLargestRequest = 16 * kMiB;
 
 constexpr size_t kSamples = 128;
 constexpr size_t kFewestPeers = 3;
-// Below this size, a try's time is that of its start.
+// Below this size, a try's time is all latency.
 constexpr uint64_t kLatencyBytes = 64 * kKiB;
 constexpr int kStragglerFactor = 4;
 constexpr absl::Duration kEarliestHedge = absl::Seconds(1);
@@ -56,7 +56,7 @@ bool ReadPacer::TakeHedge(uint64_t bytes, uint64_t left, absl::Duration elapsed)
   const auto slow = peers.begin() + static_cast<ptrdiff_t>(peers.size() * 3 / 4);
   std::ranges::nth_element(peers, slow);
   if (elapsed < kStragglerFactor * *slow) return false;
-  // At its rate so far, it may be done before another could be.
+  // At its rate so far, the try may be done before another could be.
   if (elapsed * left < *slow * (bytes - left)) return false;
   budget_ -= static_cast<int64_t>(left);
   return true;

@@ -8,14 +8,14 @@
 
 namespace weightlift {
 
-// Decides, for all reads of one Storage, how large requests are and which get a second try beside
-// the first. Thread-safe.
+// The policy, for all reads of one Storage, of how large requests are and which are hedged with a
+// second try beside the first. Thread-safe.
 class ReadPacer {
  public:
   // A read begins. Returns into how many requests to split it: what is outstanding should occupy
   // all connections, but no request be so small that its start outweighs its bytes.
   uint64_t Admit(uint64_t bytes);
-  // It has ended, in whatever way.
+  // An admitted read has ended, in whatever way.
   void Retire(uint64_t bytes);
 
   // A try has brought all of its bytes.
@@ -29,6 +29,7 @@ class ReadPacer {
   void Refund(uint64_t bytes);
 
  private:
+  // The size and duration of a successful try.
   struct Sample {
     uint64_t bytes = 0;
     absl::Duration took;

@@ -17,14 +17,15 @@ using AddressFilter = std::function<bool(const std::string& url)>;
 // own zone. `is_allowed` is called from any thread, and outlives all requests. Null lifts the rule.
 void ConfineRedirects(const AddressFilter* is_allowed);
 
-// For the request's own address.
+// The limit for the request's own address, before any redirect.
 ConnectLimit LimitOf(const HttpRequest& request);
 
-// For a redirect of `from` to `url`. Refuses one whose spelling alone is beyond the limit. It waits
-// for DNS only in a confined process, and only where a proxy would hide the address.
+// Sets the limit for a redirect of `from` to `url`. Refuses one whose spelling alone is beyond the
+// limit. It waits for DNS only in a confined process, and only where a proxy would hide the
+// address.
 absl::StatusOr<Redirect> AdmitRedirect(const HttpTry& from, std::string url);
 
-// Before `attempt` connects to an address in this zone, or to a proxy. The error is the same
+// Whether `attempt` may connect to an address in this zone, or to a proxy. The error is the same
 // whatever listens there.
 absl::Status CheckConnection(const HttpTry& attempt, Zone zone);
 absl::Status CheckProxyUse(const HttpTry& attempt);

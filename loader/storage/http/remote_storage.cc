@@ -35,7 +35,7 @@ uint64_t BytesIn(Scatter into) {
   return bytes;
 }
 
-// Hands out a Scatter's memory from front to back.
+// A cursor that hands out a Scatter's memory from front to back.
 class ScatterCursor {
  public:
   explicit ScatterCursor(Scatter spans) : spans_(spans) {}
@@ -56,6 +56,7 @@ class ScatterCursor {
   std::span<std::byte> current_;
 };
 
+// A ReadQueue that splits each read into RangeReads, and advances them in Start and Wait.
 class RemoteQueue final : public ReadQueue {
  public:
   explicit RemoteQueue(std::shared_ptr<ReadPacer> pacer) : context_{.pacer = std::move(pacer)} {}
@@ -111,11 +112,12 @@ class RemoteQueue final : public ReadQueue {
   }
 
  private:
+  // A submitted read that Wait has not returned yet.
   struct Pending {
     Pending(int tag, uint64_t bytes) : tag(tag), bytes(bytes) {}
     int tag;
     uint64_t bytes;
-    // Those that are not done.
+    // Its ranges that are not done.
     std::list<RangeRead> ranges;
   };
 
@@ -150,6 +152,7 @@ class RemoteQueue final : public ReadQueue {
   std::atomic<bool> aborted_ = false;
 };
 
+// A File that is read by range requests. It caches its first bytes, for the header.
 class RemoteFile final : public File {
  public:
   RemoteFile(const std::string& address, std::shared_ptr<const RemoteObject> object,
@@ -197,8 +200,9 @@ class RemoteFile final : public File {
 
   OpenObject& open() const { return open_; }
 
-  // For a file with no version. No other process gets this identity, so workers compare headers
-  // and contents. In this one it lasts for as long as the size and three small parts do.
+  // Makes up an identity for a file with no version. No other process gets this identity, so
+  // workers compare headers and contents. In this one it lasts for as long as the size and three
+  // small parts do.
   absl::Status IdentifyBySample() {
     static const uint64_t process = absl::HashOf(std::random_device()(), JitterSeed());
     std::string sample(std::min(kSampleBytes, size()), '\0');
@@ -238,6 +242,7 @@ absl::Status RemoteQueue::Submit(int tag, const File& file, Route, uint64_t offs
   return absl::OkStatus();
 }
 
+// The Storage over an ObjectStore. All its reads share one ReadPacer.
 class RemoteStorage final : public Storage {
  public:
   explicit RemoteStorage(std::unique_ptr<ObjectStore> store) : store_(std::move(store)) {}

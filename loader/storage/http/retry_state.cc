@@ -20,7 +20,7 @@ namespace weightlift {
 namespace {
 
 constexpr int kMaxRedirects = 10;
-// In a row, with no byte between them.
+// Limits on failures in a row, with no byte between them.
 constexpr int kMaxFailures = 11;
 constexpr absl::Duration kTimeout = absl::Minutes(3);
 constexpr int kMaxFailuresInAll = 200;
@@ -68,7 +68,7 @@ absl::StatusOr<std::shared_ptr<HttpTry>> NewTry(HttpRequest request, const Redir
 
 std::optional<absl::Duration> RetryAfter(const HttpResponse& response, absl::Time today) {
   std::string text = response.Header("retry-after");
-  // The Hub says it so instead: "api";r=0;t=55.
+  // The Hub uses a RateLimit header instead: "api";r=0;t=55.
   const std::string limit = response.Header("ratelimit");
   if (const size_t at = limit.find(";t=");
       text.empty() && response.status == 429 && at != std::string::npos) {
@@ -124,9 +124,9 @@ absl::StatusOr<RetryState::Step> RetryState::AfterFailure(const HttpTry& attempt
   const absl::Duration asked =
       std::clamp(RetryAfter(attempt.response, absl::Now()).value_or(absl::ZeroDuration()),
                  absl::ZeroDuration(), kLongestRetryAfter);
-  failing_since_ += asked;  // A wait that the server asks for costs no patience.
+  failing_since_ += asked;  // A Retry-After wait does not count towards the timeout.
   ++Totals().request_retries;
-  // Added, so that those who were told the same time do not all return at once.
+  // The backoff is added, so that clients that were told the same time do not all return at once.
   return Step{.kind = Step::kRetry, .wait = asked + backoff};
 }
 

@@ -22,9 +22,10 @@ absl::StatusOr<std::shared_ptr<HttpTry>> NewTry(HttpRequest request, const Redir
 // or else to `today`.
 std::optional<absl::Duration> RetryAfter(const HttpResponse& response, absl::Time today);
 
-// The tries of one request.
+// The retry state of one request: its redirects, failures and backoff.
 class RetryState {
  public:
+  // What to do after a try: take the response, follow a redirect, or wait and retry.
   struct Step {
     enum Kind : uint8_t { kAnswered, kRedirect, kRetry };
     Kind kind = kAnswered;
@@ -34,10 +35,11 @@ class RetryState {
 
   explicit RetryState(uint32_t seed) : jitter_(seed) {}
 
-  // For a try that has finished. UNAVAILABLE, with the last cause, when it is time to give up.
+  // The step after a try that has finished. UNAVAILABLE, with the last cause, when it is time to
+  // give up.
   absl::StatusOr<Step> After(const HttpTry& attempt);
 
-  // For a try that was answered, but not in full.
+  // The step after a try that was answered, but not in full.
   absl::StatusOr<Step> AfterFailure(const HttpTry& attempt, std::string_view cause);
 
   // Some bytes have arrived, so the failures so far count no longer.
@@ -53,7 +55,7 @@ class RetryState {
   absl::Time failing_since_;
 };
 
-// Differs between calls, and between processes, forked ones too.
+// A seed that differs between calls, and between processes, forked ones too.
 uint32_t JitterSeed();
 
 }  // namespace weightlift

@@ -16,9 +16,10 @@
 namespace weightlift {
 namespace {
 
+// A URL in libcurl's parser.
 class ParsedUrl {
  public:
-  // A second one is relative to the first.
+  // A second URL is relative to the first.
   CURLUcode Set(const std::string& url, unsigned flags) {
     if (absl::StrContains(url, '\0')) return CURLUE_MALFORMED_INPUT;
     return curl_url_set(handle_.get(), CURLUPART_URL, url.c_str(), flags);

@@ -8,10 +8,11 @@
 
 namespace weightlift {
 
-// "https://host:443", in lower case. INVALID_ARGUMENT for anything but a valid http(s) address.
+// The origin, as in "https://host:443", in lower case. INVALID_ARGUMENT for anything but a valid
+// http(s) address.
 absl::StatusOr<std::string> UrlOrigin(const std::string& url);
 
-// Without the brackets of an IPv6 address. Empty if `url` is not valid.
+// The host, without the brackets of an IPv6 address. Empty if `url` is not valid.
 std::string UrlHost(const std::string& url);
 
 // Where a Location header leads. Refuses other schemes, and a step from https down to http.

@@ -17,11 +17,11 @@ class Variables {
   explicit Variables(Map all) : all_(std::move(all)) {}
   static Variables OfThisProcess();
 
-  // Empty if it is not set.
+  // Empty if the variable is not set.
   std::string operator[](std::string_view name) const;
-  // The first that is not empty.
+  // The first value that is not empty.
   std::string First(std::initializer_list<std::string_view> names) const;
-  // 1, true, yes or on, in any case.
+  // Whether the value is 1, true, yes or on, in any case.
   bool IsTrue(std::string_view name) const;
 
   // `path` with the home folder in place of a leading "~/".

@@ -14,6 +14,7 @@
 namespace weightlift {
 namespace {
 
+// One version of a file on a web server.
 class WebObject final : public RemoteObject {
  public:
   WebObject(Facts facts, std::string address, HttpRequest get)
@@ -42,7 +43,7 @@ absl::StatusOr<uint64_t> SizeOf(const HttpResponse& response) {
     return absl::InvalidArgumentError(
         "it is a web page; give the address that downloads the file itself");
   }
-  // It can still be read whole, which will do for a small one.
+  // The file can still be read whole, which will do for a small one.
   if (uint64_t size = 0; absl::SimpleAtoi(response.Header("content-length"), &size)) return size;
   return RangeIgnoredError();
 }
@@ -86,7 +87,7 @@ absl::StatusOr<std::shared_ptr<const RemoteObject>> NewWebObject(const std::stri
   RemoteObject::Facts facts = {.size = *size, .etag = etag, .redirects = response.url != get.url};
   if (HasStrongTag(response)) {
     facts.version = etag;
-    // One that redirects does not know the tag. Responses are checked in any case.
+    // A server that redirects does not know the tag. Responses are checked in any case.
     if (!facts.redirects && etag.starts_with('"')) get.headers.emplace_back("If-Match", etag);
   } else if (HasTrueTime(response)) {
     facts.last_modified = response.Header("last-modified");

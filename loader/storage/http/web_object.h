@@ -9,7 +9,8 @@
 
 namespace weightlift {
 
-// From the response to a GET of its first byte, which is a success or a 416. `get` has no range.
+// Makes the object from the response to a GET of its first byte, which is a success or a 416. `get`
+// has no range.
 absl::StatusOr<std::shared_ptr<const RemoteObject>> NewWebObject(const std::string& address,
                                                                  HttpRequest get,
                                                                  const HttpResponse& response);

@@ -73,6 +73,7 @@ size_t PathStart(std::string_view address) {
   return std::min(address.find('/', SchemeOf(address).size() + 3), address.size());
 }
 
+// The ObjectStore of web servers. It lists a folder by its index page, or by trying usual names.
 class WebStore final : public ObjectStore {
  public:
   explicit WebStore(std::string_view given) {
@@ -115,7 +116,7 @@ class WebStore final : public ObjectStore {
     }
     std::vector<std::string> names;
     if (has_page) names = NamesInIndexPage(page.body, WithoutSecrets(page.url));
-    // With the slash it is the folder of a file that was named, whose neighbours matter little.
+    // With the slash it is the folder of a file that was named, whose other files matter little.
     // Hidden folders and those above are looked into only to explain an error.
     const bool worth_probing = !folder.ends_with('/') && !absl::StrContains(folder, "/.") &&
                                !LooksLikeFile(folder) && std::ranges::none_of(names, LooksLikeFile);

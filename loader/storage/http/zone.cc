@@ -20,7 +20,7 @@ struct Subnet {
   Zone zone;
 };
 
-// The first that holds an address counts.
+// The first subnet that holds an address counts.
 constexpr auto kV4Subnets = std::to_array<Subnet>({
     {"169.254.0.0", 16, Zone::kLinkLocal},
     {"100.100.100.200", 32, Zone::kLinkLocal},  // Alibaba Cloud.

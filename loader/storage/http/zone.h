@@ -1,4 +1,4 @@
-// How far inside a machine's defences a network address lies.
+// Classes of network addresses, so that a redirect cannot reach internal services (SSRF).
 #pragma once
 
 #include <sys/socket.h>
@@ -8,7 +8,7 @@
 
 namespace weightlift {
 
-// From the outside in.
+// The class of an address, from the most public to the most internal.
 enum class Zone : uint8_t {
   kPublic,
   kPrivate,  // Not routed on the internet.
@@ -18,10 +18,10 @@ enum class Zone : uint8_t {
 
 Zone ZoneOf(const sockaddr& address);
 
-// By its spelling alone, so a name other than localhost counts as public.
+// The zone of `host` by its spelling alone, so a name other than localhost counts as public.
 Zone ZoneOfHost(const std::string& host);
 
-// Whether it has addresses, and only public ones. May wait for DNS.
+// Whether `host` has addresses, and only public ones. May wait for DNS.
 bool ResolvesToPublic(const std::string& host);
 
 }  // namespace weightlift

@@ -29,7 +29,8 @@ std::string WithSyntaxError(const std::string& what, std::string_view body) {
 
 }  // namespace
 
-// It needs no ETag and no condition: the files of a commit never change.
+// A file of one commit on the Hub. It needs no ETag and no condition: the files of a commit never
+// change.
 class HubApi::Object final : public RemoteObject {
  public:
   Object(HubApi api, HubAddress address, uint64_t size)

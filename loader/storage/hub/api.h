@@ -16,7 +16,7 @@
 
 namespace weightlift {
 
-// Remembers nothing. Thread-safe. Errors give only the cause.
+// A stateless client of the Hugging Face Hub's API. Thread-safe. Errors give only the cause.
 class HubApi {
  public:
   explicit HubApi(HubSettings settings) : settings_(std::move(settings)) {}
@@ -24,14 +24,15 @@ class HubApi {
   // The commit that the revision stands for now.
   absl::StatusOr<std::string> Resolve(const HubAddress& address) const;
 
-  // These two take pinned addresses.
+  // These two take addresses whose revision is resolved to a commit.
   absl::StatusOr<HubFiles> ListCommit(const HubAddress& address) const;
   std::shared_ptr<const RemoteObject> NewObject(const HubAddress& address, uint64_t size) const;
 
  private:
   class Object;
 
-  // A file is read each time, since a worker outlives its tokens. Empty if there is none.
+  // The Hub token. Its file is read each time, since a worker outlives its tokens. Empty if there
+  // is none.
   std::string Token() const;
   absl::StatusOr<HttpRequest> NewGet(std::string url) const;
   absl::StatusOr<HttpResponse> Get(std::string url, const HubAddress& address) const;

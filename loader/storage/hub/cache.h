@@ -9,7 +9,7 @@
 
 namespace weightlift {
 
-// What huggingface_hub's cache has of one model at one revision. It is only ever read, and what
+// A view of huggingface_hub's cache for one model at one revision. It is only ever read, and what
 // cannot be read counts as absent.
 class HubCache {
  public:
@@ -19,7 +19,7 @@ class HubCache {
   // The commit that the revision stood for when it was last downloaded.
   std::optional<std::string> Commit() const;
 
-  // The rest require that the revision is a commit.
+  // The methods below require that the revision is a commit.
 
   // All files of the commit, fetched or not. Only recent versions of huggingface_hub record that.
   std::optional<HubFiles> Listing() const;

@@ -13,7 +13,7 @@ namespace weightlift {
 namespace {
 
 constexpr size_t kRememberedCommits = 16;
-// Spares a load of many files a look at all of them for each.
+// How long IsComplete's answer is reused, so that opening each file does not check all the others.
 constexpr std::chrono::seconds kCacheStaysFor(2);
 
 std::string AsFolder(const std::string& path) { return path.empty() ? path : path + "/"; }

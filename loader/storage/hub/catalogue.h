@@ -17,8 +17,8 @@
 
 namespace weightlift {
 
-// Resolves a revision afresh each time, and lists a commit only once. It reads the environment at
-// its first use.
+// The ObjectStore of hf:// addresses. It resolves a revision on every call, and lists a commit only
+// once. It reads the environment at its first use.
 class HubCatalogue final : public ObjectStore {
  public:
   absl::StatusOr<EntryKind> Stat(const std::string& address) override;
@@ -27,9 +27,10 @@ class HubCatalogue final : public ObjectStore {
 
   absl::StatusOr<HubAddress> ResolveVersion(const std::string& address);
 
+  // A file's copy in the local cache.
   struct Copy {
-    // In the cache. Empty if that lacks the file or has it at another size, which offline is an
-    // error instead.
+    // Empty if the cache lacks the file or has it at another size, which offline is an error
+    // instead.
     std::string path;
     uint64_t size = 0;
     std::string commit;
@@ -39,12 +40,14 @@ class HubCatalogue final : public ObjectStore {
   absl::StatusOr<Copy> FindCopy(const std::string& address);
 
  private:
+  // What is remembered of one commit: its listing, and whether the cache has all its weights.
   struct Commit {
     std::mutex mutex;
     std::shared_ptr<const HubFiles> files;  // Null until they are known.
     bool complete = false;
     std::chrono::steady_clock::time_point complete_until;
   };
+  // The result of looking up an address: a file or folder of a commit.
   struct Entry {
     HubAddress address;
     std::shared_ptr<Commit> commit;

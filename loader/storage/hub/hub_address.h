@@ -1,4 +1,4 @@
-// "hf://[org/]model[@revision][/path]".
+// Addresses of the form "hf://[org/]model[@revision][/path]".
 #pragma once
 
 #include <string>
@@ -8,6 +8,7 @@
 
 namespace weightlift {
 
+// A parsed hf:// address: a model, a revision and a path within it.
 struct HubAddress {
   // "org/model" or "model".
   std::string model;
@@ -16,6 +17,7 @@ struct HubAddress {
   // Empty for the top folder.
   std::string path;
 
+  // Whether the revision is resolved to a commit hash.
   bool pinned() const;
   // Requires pinned().
   std::string Text() const;

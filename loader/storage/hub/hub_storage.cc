@@ -22,7 +22,8 @@ class PartlyCachedFile final : public File {
 
   const std::string& path() const override { return local_->path(); }
   uint64_t size() const override { return local_->size(); }
-  // Not the commit's: nothing has checked the cache, and another host's may differ.
+  // The local file's identity, not the commit's: nothing has checked the cache, and another host's
+  // may differ.
   const std::string& identity() const override { return local_->identity(); }
   std::string stamp() const override { return stamp_; }
   bool in_memory() const override { return local_->in_memory(); }
@@ -42,7 +43,7 @@ class PartlyCachedFile final : public File {
   const std::string stamp_;
 };
 
-// Reads from the Hub and from the cache side by side.
+// A ReadQueue that reads from the Hub and from the cache side by side.
 class HubQueue final : public ReadQueue {
  public:
   HubQueue(std::unique_ptr<ReadQueue> remote, int depth, Fallbacks& fallbacks)
@@ -78,6 +79,7 @@ class HubQueue final : public ReadQueue {
   std::atomic<bool> aborted_ = false;
 };
 
+// The Storage of hf://. It opens a file in the local cache if that has it, and else on the Hub.
 class HubStorage final : public Storage {
  public:
   explicit HubStorage(std::unique_ptr<HubCatalogue> catalogue)
@@ -97,7 +99,8 @@ class HubStorage final : public Storage {
   absl::StatusOr<std::unique_ptr<File>> Open(const std::string& path) override {
     WL_ASSIGN_OR_RETURN(const HubCatalogue::Copy copy, catalogue_.FindCopy(path));
     if (copy.path.empty()) return remote_->Open(path);
-    // Under its address, which is what a worker is allowed to open again.
+    // The file keeps its hf:// address as its path, which is what a worker is allowed to open
+    // again.
     WL_ASSIGN_OR_RETURN(std::unique_ptr<File> file, OpenLocalFile(copy.path, path));
     if (file->size() != copy.size) return remote_->Open(path);
     if (copy.complete) return file;

@@ -6,14 +6,14 @@
 
 namespace weightlift {
 
-// What the variables of huggingface_hub say.
+// The settings in huggingface_hub's environment variables.
 struct HubSettings {
   static HubSettings From(const Variables& variables);
 
   // With no slash at its end.
   std::string endpoint;
   bool offline = false;
-  // Empty if there is no home to have one.
+  // The cache's folder. Empty if no variable names one and there is no home folder.
   std::string cache;
   // A variable's value and name, or else no value and the path of a file that may have one.
   std::string token;

@@ -6,7 +6,7 @@
 
 namespace weightlift {
 
-// Estimates how much of a file is in the page cache. Thread-safe.
+// An estimator of how much of a file is in the page cache. Thread-safe.
 //
 // It asks mincore, which also sees through overlay mounts. Linux answers that only for files that
 // the caller may write, so for others it tries reads that are not allowed to wait.
@@ -18,7 +18,7 @@ class CacheProbe {
   CacheProbe& operator=(const CacheProbe&) = delete;
   ~CacheProbe();
 
-  // From 0 to 1, for a range within the file. 0 where the system does not tell.
+  // The cached share, from 0 to 1, of a range within the file. 0 where the system does not tell.
   double CachedShare(uint64_t offset, uint64_t bytes) const;
 
  private:
@@ -27,7 +27,7 @@ class CacheProbe {
 
   int fd_;
   size_t mapped_bytes_;
-  // Never touched. Null if mincore is of no use.
+  // A mapping of the file, never touched. Null if mincore is of no use.
   std::byte* mapping_ = nullptr;
   mutable std::atomic<uint64_t> turn_;
 };

@@ -21,7 +21,7 @@ HugeFetch::HugeFetch(int fd, uint64_t offset, uint64_t bytes) {
       return;
     }
   }
-  // Without the second, each fault would fetch the next huge page too.
+  // Without MADV_RANDOM, each fault would fetch the next huge page too.
   if (madvise(reserved, length, MADV_HUGEPAGE) == 0 &&
       madvise(reserved, length, MADV_RANDOM) == 0) {
     length_ = length;

@@ -8,8 +8,9 @@
 
 namespace weightlift {
 
-// A fault in a mapping that asks for huge pages fetches the whole huge page around it. This maps
-// one small page of each, so that the cache does not count as the process's memory.
+// A mapping that prefetches a range of a file when kAdvice is applied to it. A fault in a mapping
+// that asks for huge pages fetches the whole huge page around it. This maps one small page of each,
+// so that the cache does not count as the process's memory.
 class HugeFetch {
  public:
   HugeFetch() = default;

@@ -17,13 +17,14 @@
 
 namespace weightlift {
 
+// A File on a mounted file system. It picks each read's route by what the page cache holds.
 class LocalFile final : public File {
  public:
   // `fd` is open on a regular file, which `opened` describes.
   LocalFile(std::string path, Descriptor fd, const struct stat& opened);
 
-  // Before any other use. DATA_LOSS if the file is being written to. After this, CheckUnchanged
-  // notices what is written.
+  // Waits for writes under way; call it before any other use. DATA_LOSS if the file is being
+  // written to. After this, CheckUnchanged notices what is written.
   absl::Status Settle();
 
   const std::string& path() const override { return path_; }
@@ -79,7 +80,7 @@ class LocalRead {
   bool direct() const { return direct_; }
   uint64_t offset() const { return offset_; }
   const std::vector<iovec>& into() const { return into_; }
-  // To be done before the read.
+  // The prefetch to run before the read.
   const HugeFetch& fetch() const { return fetch_; }
 
   // Takes the bytes read or a negated errno. Whatever the call left undone, through a short count

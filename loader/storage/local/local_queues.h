@@ -11,7 +11,7 @@ namespace weightlift {
 // An error, whose message is just the reason, if the system refuses io_uring.
 absl::StatusOr<std::unique_ptr<ReadQueue>> NewUringQueue(int depth, Fallbacks& fallbacks);
 
-// Blocking reads, on a thread each.
+// A queue of blocking reads, on a thread each.
 std::unique_ptr<ReadQueue> NewThreadQueue(int depth, Fallbacks& fallbacks);
 
 }  // namespace weightlift

@@ -53,6 +53,7 @@ absl::Status CheckPath(const std::string& path) {
   return absl::InvalidArgumentError(absl::StrCat(Quote(path), " is not a path"));
 }
 
+// The Storage of local paths. Its queues use io_uring, or threads where that is refused.
 class LocalStorage final : public Storage {
  public:
   absl::StatusOr<EntryKind> Stat(const std::string& path) override {

@@ -10,7 +10,7 @@ namespace weightlift {
 // The file systems mounted on this machine.
 std::unique_ptr<Storage> NewLocalStorage();
 
-// As its Open, but the file's path() is `name`.
+// Like that Storage's Open, but the file's path() is `name`.
 absl::StatusOr<std::unique_ptr<File>> OpenLocalFile(const std::string& path,
                                                     const std::string& name);
 

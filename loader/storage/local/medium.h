@@ -7,7 +7,7 @@ namespace weightlift {
 // Where a file system keeps its files.
 enum class Medium : uint8_t { kDisk, kMemory, kNetwork, kFuse };
 
-// Of an open file.
+// The medium of an open file.
 Medium MediumOf(int fd);
 
 // Whether the file is seen through overlayfs, as in a container's root.

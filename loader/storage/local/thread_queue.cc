@@ -17,6 +17,7 @@
 namespace weightlift {
 namespace {
 
+// A ReadQueue that runs each read as a blocking call on a thread of its own.
 class ThreadQueue final : public ReadQueue {
  public:
   ThreadQueue(int depth, Fallbacks& fallbacks) : slots_(depth), fallbacks_(fallbacks) {}

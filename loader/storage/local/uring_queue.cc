@@ -12,9 +12,10 @@
 namespace weightlift {
 namespace {
 
-// In place of a read's tag.
+// The tag of a HugeFetch's madvise, which no read has.
 constexpr int kFetchTag = -1;
 
+// A ReadQueue on an io_uring of its own.
 class UringQueue final : public ReadQueue {
  public:
   UringQueue(int depth, Fallbacks& fallbacks) : reads_(depth), fallbacks_(fallbacks) {}

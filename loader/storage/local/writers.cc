@@ -28,7 +28,7 @@ constexpr absl::Duration kQuietTime = absl::Milliseconds(200);
 }  // namespace
 
 Writers WritersOf(int fd, Medium medium) {
-  // There a lease is also refused for want of the server's delegation.
+  // On a network file system, a lease is also refused for want of the server's delegation.
   if (medium == Medium::kNetwork) return Writers::kUnknown;
   // The kernel grants a read lease only if there is no writer. One that comes while we hold it
   // brings us a signal: by default SIGIO, which is fatal, whereas SIGURG is ignored.

@@ -38,7 +38,7 @@ absl::StatusOr<AwsKeys> StoredKeys(const AwsProfile& profile) {
                                                 .session_token = profile["aws_session_token"]});
 }
 
-// Each source gives anonymous keys if it is not set up.
+// AWS's credential provider chain. Each source gives anonymous keys if it is not set up.
 class KeyChain {
  public:
   explicit KeyChain(const AwsSettings& settings)

@@ -6,8 +6,8 @@
 
 namespace weightlift {
 
-// From the first source that is set up, in the order of docs/credentials.md. If that one fails, no
-// other is tried. Anonymous if there is none.
+// Keys from the first source that is set up, in the order of docs/credentials.md. If that one
+// fails, no other is tried. Anonymous if there is none.
 absl::StatusOr<AwsKeys> FindAwsKeys(const AwsSettings& settings);
 
 }  // namespace weightlift

@@ -10,6 +10,7 @@
 
 namespace weightlift {
 
+// An AWS access key, with its session token if it is temporary.
 struct AwsKeys : Credential {
   std::string key_id;
   std::string secret;
@@ -19,10 +20,11 @@ struct AwsKeys : Credential {
     return key_id == other.key_id && secret == other.secret && session_token == other.session_token;
   }
 
-  // Leaves it alone if there are no keys.
+  // Leaves `request` unsigned if there are no keys.
   void Sign(HttpRequest& request, const std::string& region, const std::string& service) const;
 };
 
+// An IAM role to assume through STS, and the options of its session.
 struct AwsRole {
   std::string arn;
   // These may be empty.

@@ -20,13 +20,14 @@ struct AwsProfile {
   std::string operator[](std::string_view key) const;
 };
 
+// The AWS configuration, from the environment and the shared config and credentials files.
 class AwsSettings {
  public:
   // Reads both files. An error if one is malformed, or lacks the profile that a variable names.
   static absl::StatusOr<AwsSettings> Read(const Variables& variables);
 
   const Variables& variables() const { return variables_; }
-  // The chosen one, which is empty if there is none.
+  // The chosen profile, which is empty if there is none.
   const AwsProfile& profile() const { return profile_; }
   absl::StatusOr<AwsProfile> Profile(const std::string& name) const;
 
@@ -38,19 +39,21 @@ class AwsSettings {
   std::string ca_file() const { return variables_.Expand(Get("AWS_CA_BUNDLE", "ca_bundle")); }
   bool has_s3_endpoint() const { return !s3_endpoint_.empty(); }
 
-  // With no final slash.
+  // The bucket's URL, with no final slash.
   std::string BucketUrl(const std::string& bucket, const std::string& region) const;
   absl::StatusOr<std::string> StsUrl() const;
-  // Empty if no variable names one. Plain HTTP is refused unless it stays on this machine.
+  // The container credentials endpoint. Empty if no variable names one. Plain HTTP is refused
+  // unless it stays on this machine.
   absl::StatusOr<std::string> ContainerUrl() const;
-  // Empty if it is turned off, or if nothing names it and this is no EC2 machine.
+  // The instance metadata service's URL. Empty if it is turned off, or if nothing names it and this
+  // is no EC2 machine.
   absl::StatusOr<std::string> InstanceMetadataUrl(bool on_ec2) const;
 
  private:
   explicit AwsSettings(Variables variables) : variables_(std::move(variables)) {}
 
   absl::Status ReadFile(const std::string& path, bool is_config);
-  // Empty for AWS's own.
+  // The custom endpoint of `service`. Empty for AWS's own.
   absl::StatusOr<std::string> Endpoint(std::string_view service) const;
 
   Variables variables_;
@@ -61,7 +64,7 @@ class AwsSettings {
   std::string s3_endpoint_;
 };
 
-// Whether it is safe as part of a host's name, and in a message.
+// Whether `name` is safe as part of a host's name, and in a message.
 bool IsRegionName(std::string_view name);
 
 }  // namespace weightlift

@@ -20,10 +20,12 @@
 namespace weightlift {
 namespace {
 
+// AWS keys, and the settings that were read with them.
 struct S3Access : AwsKeys {
   AwsSettings settings;
 };
 
+// What an error response of S3 says.
 struct S3Fault {
   std::string code;
   // Where the bucket is, if the server refuses and says so.
@@ -53,6 +55,7 @@ std::string DecodeKey(std::string_view text) {
   return UnescapeUrl(absl::StrReplaceAll(text, {{"+", " "}}));
 }
 
+// The BucketApi of S3 and of stores that are compatible with it.
 class S3Api final : public BucketApi, public std::enable_shared_from_this<S3Api> {
  public:
   absl::StatusOr<std::shared_ptr<const RemoteObject>> Look(const BucketKey& object) override {
@@ -97,6 +100,7 @@ class S3Api final : public BucketApi, public std::enable_shared_from_this<S3Api>
  private:
   using Held = Renewing<S3Access>::Held;
 
+  // One version of an S3 object, identified by its ETag.
   class Object final : public RemoteObject {
    public:
     Object(Facts facts, std::shared_ptr<S3Api> api, BucketKey where)
@@ -222,7 +226,7 @@ class S3Api final : public BucketApi, public std::enable_shared_from_this<S3Api>
   std::optional<Variables> variables_;
   Renewing<S3Access> access_{[this] { return Obtain(); }};
   std::mutex mutex_;
-  // Those that were discovered, by bucket.
+  // The regions that were discovered, by bucket.
   std::map<std::string, std::string> regions_;
 };
 

@@ -21,7 +21,7 @@
 
 namespace weightlift {
 
-// Serves ranges of one file, with a connection and a thread for each request.
+// A server of the ranges of one file, with a connection and a thread for each request.
 class RangeServer {
  public:
   // Called for each range with half of it sent. It may wait. False cuts the connection.
