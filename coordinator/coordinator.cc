@@ -19,7 +19,7 @@ using Phase = Load::Phase;
 
 constexpr int kMaxRunningLoads = 256;
 constexpr size_t kMaxRequestIds = 4096;
-// Planning holds up all else, so what can be asked for with no workers to back it is bounded.
+// Planning blocks the coordinator, so a dry run for imagined hosts is bounded in size.
 constexpr uint64_t kMaxImaginedDevices = 1 << 15;
 constexpr absl::Duration kRememberWorkers = absl::Hours(1);
 
@@ -40,7 +40,7 @@ absl::StatusOr<Coordinator::Ticket> Coordinator::Submit(const v1::LoadRequest& r
   WL_RETURN_IF_ERROR(CheckRequest(request));
   const std::string& id = request.request_id();
   const LoadEntries named = registry_.Named(request.name());
-  // One that is being recovered is not joined until it is known to have survived.
+  // A load that is being recovered is not joined until it is known to have survived.
   auto earlier = std::ranges::find_if(named, [&](const auto& entry) {
     return entry->request_ids.contains(id) && !entry->abandoned() &&
            entry->load.phase() != Phase::kRecovering;

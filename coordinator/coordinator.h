@@ -17,12 +17,13 @@
 
 namespace weightlift {
 
-// Takes loads through their lives, under mpirun and as a service alike. It does no I/O, reads no
-// clock and keeps nothing that its workers could not tell a successor: an adapter feeds it messages
-// and the time, and delivers its commands. Not thread-safe. Errors are those of coordinator.proto.
+// The control plane: a state machine that drives all loads, under mpirun and as a service alike. It
+// does no I/O, reads no clock and keeps nothing that its workers could not tell a successor: an
+// adapter feeds it messages and the time, and delivers its commands. Not thread-safe. Errors are
+// those of coordinator.proto.
 class Coordinator {
  public:
-  // Follows a load for as long as it is kept, which is at most as long as the coordinator.
+  // A handle for following a load. It may be kept at most as long as the coordinator.
   using Ticket = std::shared_ptr<const LoadEntry>;
 
   // `first_id` is far from that of any other coordinator that these workers have known.
@@ -57,7 +58,7 @@ class Coordinator {
  private:
   absl::Status CheckRoom() const;
   std::shared_ptr<LoadEntry> Add(internal::LoadRecord record, absl::Time now);
-  // `record` has what is not in a request.
+  // `record` carries the fields that a request lacks, such as boxes.
   std::shared_ptr<LoadEntry> AddRequest(const v1::LoadRequest& request, absl::Time now,
                                         internal::LoadRecord record = {});
   void Adopt(const std::string& worker, internal::LoadRecord record, absl::Time now);

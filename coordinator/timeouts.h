@@ -4,16 +4,17 @@
 
 namespace weightlift {
 
+// The coordinator's timeouts and retry intervals.
 struct Timeouts {
   // A host that shows no progress for this long ends the load.
   absl::Duration stall = absl::Seconds(120);
-  // One whose connection stays down for this long loses its seat.
+  // A host whose connection stays down for this long loses its rank.
   absl::Duration reconnect = absl::Seconds(5);
-  // How long the outcome of a load that is ending waits for its hosts to free their parts.
+  // How long the outcome of a load that is ending waits for its hosts to free their shards.
   absl::Duration release = absl::Seconds(5);
   // How long a refusal waits for a change that a worker may be about to report.
   absl::Duration news = absl::Milliseconds(200);
-  // Between repeats of a command.
+  // The time between repeats of a command.
   absl::Duration retry = absl::Seconds(2);
   // An exchange goes on without a sender that has said nothing, or moved nothing, for this long.
   absl::Duration silence = absl::Seconds(3);

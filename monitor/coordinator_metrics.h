@@ -17,7 +17,7 @@ class CoordinatorMetrics {
   void Observe(FleetSnapshot snapshot);
   void Observe(const EndedLoad& load);
 
-  // Adds nothing before the first census.
+  // Adds nothing before the first snapshot.
   void AddTo(Exposition& out) const;
 
  private:

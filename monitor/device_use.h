@@ -5,7 +5,7 @@
 
 namespace weightlift {
 
-// What the worker's parts hold on each of its devices.
+// What the worker's load tasks hold on each of its devices.
 inline DeviceUses DeviceUsesOf(const internal::WorkerState& worker) {
   DeviceUses uses;
   for (int i = 0; i < worker.devices_size(); ++i) {

@@ -11,7 +11,7 @@
 
 namespace weightlift {
 
-// The text of one scrape. It is built afresh each time, so what has gone leaves no series behind.
+// The text of one scrape. It is built anew each time, so what has gone leaves no series behind.
 class Exposition {
  public:
   using Labels = std::vector<std::pair<std::string_view, std::string_view>>;
@@ -36,9 +36,10 @@ class Exposition {
   std::vector<prometheus::MetricFamily> families_;
 };
 
-// For the seconds that a load takes.
+// The histogram buckets for the seconds that a load takes.
 prometheus::Histogram::BucketBoundaries LoadSecondsBuckets();
 
+// Counts of the bytes taken in, by where they came from.
 struct BytesBySource {
   uint64_t page_cache = 0;
   uint64_t direct = 0;
@@ -47,7 +48,7 @@ struct BytesBySource {
   uint64_t peer = 0;
 
   uint64_t Sum() const { return page_cache + direct + buffered + remote + peer; }
-  // As the series of the current metric.
+  // Adds them as the series of the current metric.
   void AddTo(Exposition& out) const;
 };
 

@@ -6,11 +6,11 @@
 
 namespace weightlift {
 
-// While it lives, says what this thread's log lines are about, for a logger that has fields. The
+// A scope that says what this thread's log lines are about, for a logger that has fields. The
 // innermost counts. The strings outlive it.
 class LogSubject {
  public:
-  // Empty or 0 where not known.
+  // The model and the worker that a line is about. Empty or 0 where not known.
   struct Fields {
     std::string_view name;
     uint64_t version = 0;

@@ -19,6 +19,7 @@ class Report;
 // kJob is the caller of a coordinator or a worker that exist for one load.
 enum class MonitorRole : uint8_t { kCoordinator, kWorker, kJob };
 
+// The memory that loads take on one device.
 struct DeviceUse {
   // Held by committed versions, until they are freed.
   uint64_t resident_bytes = 0;
@@ -28,8 +29,9 @@ struct DeviceUse {
 // By the device's name.
 using DeviceUses = std::map<std::string, DeviceUse>;
 
-// What a coordinator knows at one moment.
+// A coordinator's workers, loads and models at one moment.
 struct FleetSnapshot {
+  // The memory and readiness of one model name.
   struct Model {
     uint64_t bytes = 0;
     bool ready = false;
@@ -37,7 +39,7 @@ struct FleetSnapshot {
   uint64_t running_loads = 0;
   std::map<std::string, uint64_t> workers_by_state;
   std::map<std::string, uint64_t> versions_by_state;
-  // Those that are connected, by id.
+  // The workers that are connected, by id.
   std::map<std::string, DeviceUses> workers;
   // By name, with all versions together.
   std::map<std::string, Model> models;
@@ -45,6 +47,7 @@ struct FleetSnapshot {
 
 enum class LoadOutcome : uint8_t { kSucceeded, kFailed, kCancelled };
 
+// The outcome and the measurements of a load that is over.
 struct EndedLoad {
   LoadOutcome outcome = LoadOutcome::kFailed;
   // Only looked at if the load succeeded.
@@ -54,8 +57,9 @@ struct EndedLoad {
   uint64_t replaced_workers = 0;
 };
 
-// One for a process, from StartMonitor. Thread-safe. It is told things and never asks, so no call
-// waits for a client, and no client for a load. A role's metrics show from its first observation.
+// The sink for a process's metrics and health. StartMonitor makes the one for a process.
+// Thread-safe. It is told things and never asks, so no call waits for a client, and no client for a
+// load. A role's metrics show from its first observation.
 class Monitor {
  public:
   virtual ~Monitor() = default;
@@ -68,7 +72,7 @@ class Monitor {
   // excuses it until the next call: it has ended, or waits for another process.
   virtual void NoteTurn(MonitorRole role, absl::Time when) = 0;
 
-  // Each message that the worker has for its coordinator, sent or not.
+  // Takes each message that the worker has for its coordinator, sent or not.
   virtual void ObserveWorker(const internal::WorkerMessage& message) = 0;
   virtual void ObserveConnection(bool registered) = 0;
 

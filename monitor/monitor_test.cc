@@ -1,4 +1,4 @@
-// What real processes cannot be brought to. tests/monitoring/test_metrics.py has the rest.
+// States that real processes cannot be put in. tests/monitoring/test_metrics.py has the rest.
 #include <arpa/inet.h>
 #include <sys/socket.h>
 
@@ -21,6 +21,7 @@ using ::testing::AllOf;
 using ::testing::HasSubstr;
 using ::testing::StartsWith;
 
+// A monitor on a loopback port, and a minimal HTTP client.
 class MonitorTest : public ::testing::Test {
  protected:
   std::string Get(std::string_view path) const {

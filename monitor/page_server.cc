@@ -45,7 +45,7 @@ absl::StatusOr<std::unique_ptr<PageServer>> PageServer::Start(const NetworkAddre
     return refuse(gai_strerror(error));
   }
   const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(found, freeaddrinfo);
-  // Of a name with both kinds, IPv4, which containers always have.
+  // For a name with both kinds of address, prefers IPv4, which containers always have.
   const addrinfo* chosen = found;
   while (chosen != nullptr && chosen->ai_family != AF_INET) chosen = chosen->ai_next;
   if (chosen == nullptr) chosen = found;

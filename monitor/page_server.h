@@ -21,14 +21,15 @@
 
 namespace weightlift {
 
+// An HTTP response.
 struct Page {
   std::string_view status = "200 OK";
   std::string_view type = "text/plain; charset=utf-8";
   std::string body;
 };
 
-// Answers one GET or HEAD on each connection. Its one thread waits for no client, and the oldest
-// connection makes room for a new one.
+// An HTTP server that answers one GET or HEAD on each connection. Its one thread waits for no
+// client, and the oldest connection makes room for a new one.
 class PageServer {
  public:
   // Called on the server's thread, with the path less its query. It must not wait.
@@ -43,6 +44,7 @@ class PageServer {
   uint16_t port() const { return port_; }
 
  private:
+  // One connection, with its request and response so far.
   struct Client {
     Descriptor socket;
     absl::Time deadline;

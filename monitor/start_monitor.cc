@@ -23,6 +23,7 @@ Page ProbeAnswer(std::string_view why_not) {
   return {.status = "503 Service Unavailable", .body = absl::StrCat(Printable(why_not), "\n")};
 }
 
+// The Monitor that serves /metrics, /healthz and /readyz from a PageServer.
 class HttpMonitor final : public Monitor {
  public:
   explicit HttpMonitor(const MonitorOptions& options)

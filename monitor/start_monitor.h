@@ -11,12 +11,13 @@
 
 namespace weightlift {
 
+// The settings and hooks of StartMonitor.
 struct MonitorOptions {
   // The value of --metrics. Port 0 picks one.
   std::string address;
-  // Whose word /readyz gives. It is not ready until that role says so.
+  // The role whose readiness /readyz gives. It is not ready until that role says so.
   MonitorRole role = MonitorRole::kJob;
-  // Told the address, once.
+  // Called with the address, once.
   std::function<void(std::string_view)> log;
   // Asked at each scrape. May be empty.
   std::function<uint64_t()> dropped_log_lines;

@@ -21,6 +21,7 @@ class WorkerMetrics {
   void AddTo(Exposition& out, absl::Time now) const;
 
  private:
+  // The total of bytes taken in, at one time.
   struct Reading {
     absl::Time time;
     uint64_t bytes = 0;
@@ -29,13 +30,13 @@ class WorkerMetrics {
   double Rate(absl::Time now) const;
 
   mutable std::mutex mutex_;
-  // Those of the rate's window, and the one before.
+  // The readings in the rate's window, and the one before.
   std::deque<Reading> readings_;
   DeviceUses devices_;
   uint64_t programs_ = 0;
   bool registered_ = false;
   uint64_t registrations_ = 0;
-  // The loads that are in `seconds_` and that it still has a part of, since answers are repeated.
+  // The loads that are in `seconds_` and that it still has a task of, since answers are repeated.
   std::set<uint64_t> timed_;
   prometheus::Histogram seconds_{LoadSecondsBuckets()};
 };

@@ -11,7 +11,7 @@
 namespace weightlift {
 namespace {
 
-// Returns its key.
+// Adds the pool unless the state has it. Returns its key.
 const std::string& AddPool(const MemoryPool& pool, internal::WorkerState& state) {
   if (std::ranges::count(state.pools(), pool.key, &internal::Pool::key) > 0) return pool.key;
   internal::Pool& added = *state.add_pools();

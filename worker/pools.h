@@ -1,4 +1,4 @@
-// The devices and the supplies of memory in a worker's state.
+// The devices and the memory pools in a worker's state.
 #pragma once
 
 #include <cstdint>
@@ -14,8 +14,8 @@ void AddPools(const Host& host, internal::WorkerState& state);
 // After AddPools. `promised` has an entry for each device.
 void AddPromises(const Footprint& promised, internal::WorkerState& state);
 
-// Gives each device one more pool: what the state's parts leave of `limit`. It comes last, since
-// the parts' bytes already include what is promised.
+// Gives each device one more pool: what the state's load tasks leave of `limit`. It comes last,
+// since the tasks' bytes already include what is promised.
 void AddLimitPools(uint64_t limit, internal::WorkerState& state);
 
 }  // namespace weightlift

@@ -131,7 +131,7 @@ std::vector<internal::WorkerMessage> Worker::Collect(absl::Time now) {
 
 void Worker::Drain() { changed_ = draining_ = true; }
 
-// A part that is being dropped may be waiting for storage that never answers.
+// A load task that is being dropped may be waiting for storage that never answers.
 bool Worker::IsBusy() const {
   return !peer_transfers_.empty() || std::ranges::any_of(load_tasks_, [](const auto& entry) {
     const std::optional<internal::LoadTaskState> task = entry.second->State();
@@ -164,7 +164,7 @@ internal::WorkerState Worker::State() {
   });
   if (options_.host.transport != nullptr)
     state.set_peer_address(options_.host.transport->address());
-  // After the parts, so that the pools reflect whatever those say they have taken or freed. A
+  // After the load tasks, so that the pools reflect whatever those say they have taken or freed. A
   // promise may be made or kept while they are read, and counts in either case.
   Footprint promised = Promised();
   AddPools(options_.host, state);

@@ -27,6 +27,7 @@ class LoadTask;
 // for storage, for a program, or for memory to be freed.
 class Worker {
  public:
+  // A worker's resources, identity and limits.
   struct Options {
     Host host;
     // For messages: "rank 2 on node7".
@@ -41,8 +42,8 @@ class Worker {
   };
 
   explicit Worker(Options options);
-  // Stops and frees every part, and so waits for the reads in flight. Attached programs are not
-  // waited for, and keep their mappings.
+  // Stops and frees every load task, and so waits for the reads in flight. Attached programs are
+  // not waited for, and keep their mappings.
   ~Worker();
 
   void Handle(std::shared_ptr<const internal::Command> command);
@@ -54,7 +55,7 @@ class Worker {
   // From now on its state says so, and a new load fails with UNAVAILABLE.
   void Drain();
 
-  // Whether a part is on its way to being committed, or it is lending.
+  // Whether a load task is on its way to being committed, or a peer transfer is running.
   bool IsBusy() const;
 
   // Makes a state due, with the names' histories. Whatever Collect returns starts with a state.
@@ -85,7 +86,7 @@ class Worker {
   std::vector<internal::WorkerMessage> outbox_;
   std::map<uint64_t, std::unique_ptr<LoadTask>> load_tasks_;
   std::map<uint64_t, std::unique_ptr<PeerTransfer>>
-      peer_transfers_;  // By the load that they lend to.
+      peer_transfers_;  // By the load that they send to.
 };
 
 }  // namespace weightlift

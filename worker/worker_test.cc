@@ -156,7 +156,7 @@ TEST_F(WorkerTest, DrainingFinishesWhatHasBegunAndRefusesTheRest) {
 TEST_F(WorkerTest, SendsAStateFirstAfterReconnecting) {
   Load(Record(1));
   Refresh();
-  // The part's thread may announce its change only after that has been seen.
+  // The task's thread may announce its change only after that has been seen.
   EXPECT_TRUE(Eventually([&] { return worker_->Collect(absl::UnixEpoch()).empty(); }));
   worker_->Reconnected();
   EXPECT_EQ(worker_->Collect(absl::UnixEpoch()).size(), 1);

@@ -21,7 +21,7 @@ constexpr uint64_t kGpuBytes = 140 * kGiB;
 constexpr size_t kPeerAddressBytes = 200;
 constexpr int kRecipientsReported = 8;
 
-// The scanning worker's, and the same for all.
+// The scanning worker's view of storage, which all workers report as theirs.
 internal::StorageView& SharedView() {
   static auto* const view = new internal::StorageView;
   return *view;

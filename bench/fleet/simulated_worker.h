@@ -11,8 +11,9 @@
 
 namespace weightlift {
 
-// Takes one load through control.proto, with states of a real worker's size and frequency. It scans
-// for real, but plans nothing and moves no bytes: staging just takes its time. Thread-safe.
+// A stand-in for a worker that takes one load through control.proto, with states of a real worker's
+// size and frequency. It scans for real, but plans nothing and moves no bytes: staging just takes
+// its time. Thread-safe.
 class SimulatedWorker {
  public:
   using Send = std::function<void(const internal::WorkerMessage&)>;

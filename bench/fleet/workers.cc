@@ -29,13 +29,14 @@
 namespace weightlift {
 namespace {
 
+// A simulated worker and its stream to the coordinator.
 struct Connected {
   grpc::ClientContext call;
   std::unique_ptr<grpc::ClientReaderWriter<internal::Frame, internal::Frame>> stream;
   std::optional<SimulatedWorker> worker;
 };
 
-// By the plan and each sender's first orders.
+// Prints the most recipients and senders that any host has, by the plan and the first orders.
 void PrintPeers(const internal::Command::Prepare& prepare, const std::vector<Connected>& fleet) {
   const auto manifest =
       std::make_shared<const Manifest>(DecodeManifest(prepare.manifest()).value());

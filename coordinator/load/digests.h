@@ -19,7 +19,8 @@ class Digests {
   // `hashes` is as in WorkerMessage.Staged.
   absl::Status Set(uint32_t host, const std::string& hashes);
 
-  // By device, then by tensor, until `visit` returns false. All hosts have been set.
+  // Visits the shards by device, then by tensor, until `visit` returns false. All hosts must have
+  // been set.
   void ForEach(absl::FunctionRef<bool(const v1::ShardReport&)> visit) const;
 
  private:

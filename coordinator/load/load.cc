@@ -21,9 +21,9 @@ namespace {
 using internal::Command;
 using internal::LoadTaskState;
 
-// Between tries to choose a strategy, which takes a walk over the plan.
+// The time between tries to choose a strategy, which takes a walk over the plan.
 constexpr absl::Duration kChoiceInterval = absl::Milliseconds(100);
-// Compressing a manifest takes about as long as sending it to this many.
+// Compressing a manifest takes about as long as sending it to this many hosts.
 constexpr uint32_t kFewHosts = 4;
 
 std::shared_ptr<Command> CommandFor(const internal::LoadRecord& record) {
@@ -32,7 +32,7 @@ std::shared_ptr<Command> CommandFor(const internal::LoadRecord& record) {
   return command;
 }
 
-// Empty for those that are no part of loading.
+// Empty for the phases that are no part of loading.
 std::string_view NameInTrace(Load::Phase phase) {
   using enum Load::Phase;
   switch (phase) {
@@ -62,7 +62,7 @@ std::string_view NameInTrace(Load::Phase phase) {
   }
 }
 
-// Returns whether there were any.
+// Returns whether any cast overflowed.
 bool WarnOfOverflows(v1::Report& report) {
   std::set<std::string> names;
   for (const auto* hosts : {&report.hosts(), &report.lenders()}) {
@@ -125,7 +125,7 @@ void Load::Start(const std::vector<std::string>& workers, const internal::NameHi
 void Load::Adopt(internal::LoadRecord record, absl::Time now) {
   CHECK(phase_ == Phase::kWaiting || phase_ == Phase::kRecovering);
   record_ = std::move(record);
-  tracer_.reset();  // Its first part was lost with the coordinator before this one.
+  tracer_.reset();  // The start of the trace was lost with the previous coordinator.
   records_differ_ = request().workers().empty();
   ranks_ = Ranks(fleet_, record_.id());
   for (const std::string& worker : record_.workers()) ranks_.Give(ranks_.size(), worker, now);
@@ -298,7 +298,7 @@ void Load::ReplaceRank(uint32_t host, const std::string& worker, absl::Time now)
   if (worker != ranks_[host].worker) {
     records_differ_ = true;
     record_.set_workers(static_cast<int>(host), worker);
-    // A copy, since the old one may be on its way.
+    // A copy, since the old command may still be in flight.
     prepare_ = std::make_shared<Command>(*prepare_);
     *prepare_->mutable_prepare()->mutable_record() = record_;
   }

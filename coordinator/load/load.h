@@ -1,4 +1,4 @@
-// The life of one load, as a state machine. It does no I/O and reads no clock.
+// The coordinator's side of one load.
 #pragma once
 
 #include <cstdint>
@@ -22,23 +22,24 @@ namespace weightlift {
 class TransferScheduler;
 class Sourcing;
 
-// load.cc has what others tell it, and load_advance.cc what it does by itself.
+// One load, as a state machine that does no I/O and reads no clock. load.cc has the calls that
+// drive it, and load_advance.cc the steps that it takes by itself.
 class Load {
  public:
-  // In order. Any phase may also go straight to kReleasing. From kPreparing to kStaging a seat may
-  // be vacant; whoever takes it goes through the steps that it has missed.
+  // The phases, in order. Any may also go straight to kReleasing. From kPreparing to kStaging a
+  // rank may be missing; the worker that takes it over goes through the steps that it has missed.
   enum class Phase : uint8_t {
-    kWaiting,     // For Start.
+    kWaiting,     // Waits for Start.
     kScanning,    // One host reads the headers.
-    kPlanned,     // For Admit.
+    kPlanned,     // Waits for Admit.
     kPreparing,   // Every host looks at its files.
-    kPrepared,    // For Choose.
-    kChosen,      // For Hash.
-    kHashing,     // Hosts that will read files that are not known to be the same compare them.
-    kVerified,    // For Stage.
-    kStaging,     // Every host allocates and fills its part.
-    kRecovering,  // Found on the workers after a restart. For Commit or Release.
-    kCommitting,  // There is no way back: some host may have made its part visible.
+    kPrepared,    // Waits for Choose.
+    kChosen,      // Waits for Hash.
+    kHashing,     // Hosts hash the files to be read that are not known to be the scanned ones.
+    kVerified,    // Waits for Stage.
+    kStaging,     // Every host allocates and fills its shards.
+    kRecovering,  // Found on the workers after a restart. Waits for Commit or Release.
+    kCommitting,  // There is no way back: some host may have made its shards visible.
     kResident,
     kReleasing,
     kEnded,
@@ -46,7 +47,7 @@ class Load {
 
   // The fleet and the timeouts outlive the load.
   Load(Fleet& fleet, const Timeouts& timeouts, internal::LoadRecord record, absl::Time now);
-  // Only while kWaiting.
+  // A load may be moved only while kWaiting.
   Load(Load&& other) noexcept;
   ~Load();
 
@@ -58,17 +59,18 @@ class Load {
   // From kPlanned on, the plan; from kChosen on, with its strategy; from kCommitting on, with what
   // the hosts measured.
   const v1::Report& report() const { return report_; }
-  // Null unless they were asked for. Complete from kCommitting on.
+  // Null unless digests were asked for. Complete from kCommitting on.
   const std::shared_ptr<Digests>& digests() const { return digests_; }
-  // Empty unless a trace was asked for. It has the hosts' from kCommitting until kReleasing.
+  // Empty unless a trace was asked for. It has the hosts' timelines from kCommitting until
+  // kReleasing.
   Timelines timelines() const { return tracer_ == nullptr ? Timelines() : tracer_->timelines(); }
   // Why it is releasing or has ended. OK if it was unloaded.
   const absl::Status& outcome() const { return outcome_; }
-  // Whether seats may be vacant now.
+  // Whether the phase allows a rank to be missing, and to be given to another worker.
   bool can_replace_ranks() const {
     return phase_ >= Phase::kPreparing && phase_ <= Phase::kStaging;
   }
-  // Whether loans to it are of use.
+  // Whether an exchange is running, and so peer transfers to this load are of use.
   bool exchanging() const { return transfer_scheduler_ != nullptr; }
   // From kChosen on: whether the strategy takes more staging on some host than Admit was shown.
   bool staging_grew() const { return staging_grew_; }
@@ -76,21 +78,23 @@ class Load {
   // For a dry run: plans for these hosts, not for the one that reads the headers.
   void Imagine(std::vector<HostShape> hosts) { imagined_ = std::move(hosts); }
 
-  // The workers are connected. It takes the version that follows `history`.
+  // Starts the scan. The workers must be connected. The load takes the version after `history`.
   void Start(const std::vector<std::string>& workers, const internal::NameHistory& history,
              uint64_t order, absl::Time now);
-  // Instead of Start, for a record that comes from a worker. Again, for one with other workers.
+  // Instead of Start, for a record that is recovered from a worker. May be called again, with a
+  // record that lists other workers.
   void Adopt(internal::LoadRecord record, absl::Time now);
   void Admit(const std::vector<uint64_t>& replaces, absl::Time now);
-  // Chooses the strategy, with these loads as possible lenders. It may stay kPrepared for a while.
+  // Chooses the strategy, with these loads as possible source peers. It may stay kPrepared for a
+  // while.
   void Choose(std::span<const internal::LoadRecord* const> committed, absl::Time now);
   void Hash(absl::Time now);
   void Stage(absl::Time now);
   void Commit(absl::Time now);
-  // Frees it on every host. The first outcome stands.
+  // Frees the load on every host. The first outcome stands.
   void Release(absl::Status outcome, absl::Time now);
 
-  // Gives a vacant seat to a connected worker with the right devices, or notes why not.
+  // Gives a missing rank to a connected worker with the right devices, or notes why not.
   void ReplaceRank(uint32_t host, const std::string& worker, absl::Time now);
   void NoteRefusal(uint32_t host, std::string why) { ranks_[host].refusal = std::move(why); }
 
@@ -111,7 +115,7 @@ class Load {
   void Fail(uint32_t host, const absl::Status& error, absl::Time now);
   void TakeScanned(const internal::WorkerMessage::Scanned& scanned, absl::Time now);
   absl::Status PlanFrom(const internal::WorkerMessage::Scanned& scanned);
-  // Writes the seat's worker and its devices into the report.
+  // Writes the rank's worker and its devices into the report.
   absl::Status DescribeHost(uint32_t host);
 
   // Adds to the report what the hosts have measured, and the verdict on that.
@@ -121,9 +125,9 @@ class Load {
   void WatchHosts(absl::Time now);
   absl::Status CheckHost(uint32_t host, absl::Time now);
   Step StepOf(uint32_t host, absl::Time now) const;
-  // Whether it has done what Commit or Release asks of it.
+  // Whether the host has done what Commit or Release asks of it.
   bool HasConcluded(uint32_t host, absl::Time now) const;
-  // Whether it is at work on that step, and so needs no reminder.
+  // Whether the host is at work on that step, and so needs no reminder.
   bool IsBusy(uint32_t host, Step step) const;
   void Remind(uint32_t host, Step step, absl::Time now);
   void FinishPhase(absl::Time now);
@@ -144,7 +148,7 @@ class Load {
   bool staging_grew_ = false;
   // Some worker's record may list other workers than ours.
   bool records_differ_ = false;
-  // Scan, then Commit or Drop, which is kept for a host that was away.
+  // The command for all hosts: Scan, then Commit or Drop, which is kept for a host that was away.
   std::shared_ptr<const internal::Command> command_;
   // These three last until the commit.
   std::shared_ptr<internal::Command> prepare_;

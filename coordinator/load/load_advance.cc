@@ -49,7 +49,7 @@ void Load::FinishPhase(absl::Time now) {
       return Enter(Phase::kVerified, now);
     case Phase::kStaging:
       if (transfer_scheduler_ != nullptr && !transfer_scheduler_->IsFinal()) return;
-      // Before the commit, which ends the loans.
+      // Before the commit, which ends the peer transfers.
       if (tracer_ == nullptr || tracer_->Gather(TraceSources(), now)) Commit(now);
       return;
     case Phase::kCommitting:
@@ -98,7 +98,7 @@ absl::Status Load::CheckHost(uint32_t host, absl::Time now) {
     WL_RETURN_IF_ERROR(sourcing_->CheckHost(host));
     rank.cleared = true;
   }
-  // There, a host may be waiting for another, and the director knows for which.
+  // In an exchange a host may be waiting for another, and the transfer scheduler knows for which.
   if (exchanging()) return absl::OkStatus();
   const Step step = StepOf(host, now);
   if (step <= Step::kWait) rank.progressed = now;
@@ -136,7 +136,7 @@ bool Load::HasConcluded(uint32_t host, absl::Time now) const {
       if (!member->connected()) return member->LostFor(now) > timeouts_.reconnect;
       [[fallthrough]];
     case Phase::kResident:
-      // A part that is gone cannot hold up the others: it shows as missing.
+      // A load task that is gone cannot hold up the others: it shows as missing.
       return phase != LoadTaskState::STAGED;
     default:
       return phase == LoadTaskState::PHASE_UNSPECIFIED || phase == LoadTaskState::RETIRED ||

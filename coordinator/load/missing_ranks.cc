@@ -15,13 +15,13 @@
 namespace weightlift {
 namespace {
 
-// Each takes a walk over the fleet.
+// Checking a candidate takes a walk over the fleet.
 constexpr int kMostTriesAtOnce = 8;
 constexpr absl::Duration kRetryInterval = absl::Milliseconds(500);
 // A load that kills its worker, as by running it out of memory, must not go on for ever.
 constexpr int kMostReplacements = 5;
 
-// The host index, whether the devices are GPUs, and their number.
+// What a replacement must match: the host index, whether the devices are GPUs, and their number.
 using Profile = std::tuple<std::optional<uint32_t>, bool, uint32_t>;
 
 Profile ProfileOf(const internal::WorkerState& state) {
@@ -68,7 +68,7 @@ void MissingRanks::Fill(Load& load, const Fleet& fleet, absl::FunctionRef<PoolBy
   const Ranks& ranks = load.ranks();
   if (ranks.CountMissing() == 0) return;
   std::erase_if(refused_, [&](const auto& entry) { return now >= entry.second; });
-  // A worker that was evicted counts again once it has dropped its part.
+  // A worker that was evicted counts again once it has dropped its load task.
   const auto is_free = [&](const Member* member) {
     return member->connected() && !member->state.draining() &&
            member->LoadTaskOf(load.record().id()) == nullptr &&

@@ -1,4 +1,4 @@
-// Finds workers for the vacant seats of a load.
+// Replacing the workers that a load has lost.
 #pragma once
 
 #include <map>
@@ -12,10 +12,11 @@
 
 namespace weightlift {
 
+// The search for replacement workers for the missing ranks of one load.
 class MissingRanks {
  public:
-  // Seats whoever qualifies, or ends the load if a seat has been vacant for too long or too often.
-  // `reserved` gives what all loads have yet to allocate.
+  // Gives each missing rank to a worker that qualifies, or ends the load if a rank has been missing
+  // for too long or too often. `reserved` gives what all loads have yet to allocate.
   void Fill(Load& load, const Fleet& fleet, absl::FunctionRef<PoolBytes()> reserved,
             absl::Time now);
 

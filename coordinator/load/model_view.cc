@@ -10,7 +10,7 @@
 namespace weightlift {
 namespace {
 
-// Why the worker's part cannot be used, or nothing.
+// Why the worker's shards cannot be used. Empty if they can.
 std::string Defect(const Load& load, const Fleet& fleet, const std::string& worker) {
   const Member* member = fleet.FindConnected(worker);
   if (member == nullptr) return "is not connected";

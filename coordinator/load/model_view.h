@@ -12,14 +12,14 @@
 
 namespace weightlift {
 
-// Whether every host is connected and reports its part committed. Readiness is never stored, only
-// worked out from the hosts' latest states.
+// Whether every host is connected and reports its load task committed. Readiness is never stored,
+// only worked out from the hosts' latest states.
 bool IsWhole(const Load& load, const Fleet& fleet);
 
-// Why it is not: "worker w1 has lost its part".
+// Why the load is not whole: "worker w1 has lost its part".
 std::string DescribeDefects(const Load& load, const Fleet& fleet);
 
-// Whether it is loading, or may hold memory.
+// Whether the version is loading, or may hold memory.
 bool IsListed(const LoadEntry& entry, const Fleet& fleet);
 
 v1::Model::State StateOf(const Load& load, const Fleet& fleet);

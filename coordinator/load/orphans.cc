@@ -19,7 +19,7 @@ void Orphans::AskAboutLoadTasks(absl::Time now) {
         if (!entry->doubtful || !WasCommitted(load_task)) continue;
         if (entry->abandoned() && !entry->unloaded &&
             load_task.phase() == LoadTaskState::COMMITTED) {
-          // It was given up on the word of workers that had been replaced.
+          // The load was given up on the word of workers that had been replaced.
           registry_.Remove(load_task.load());
         } else if (entry->load.phase() != Load::Phase::kRecovering) {
           continue;

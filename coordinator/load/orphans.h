@@ -1,4 +1,4 @@
-// Parts and loans that workers list and no load accounts for.
+// Orphans: load tasks and peer transfers that workers list and no load accounts for.
 #pragma once
 
 #include <cstdint>
@@ -12,16 +12,17 @@
 
 namespace weightlift {
 
+// The garbage collector of orphans. It recovers the unknown loads, and drops the rest.
 class Orphans {
  public:
-  // All outlive this.
+  // All arguments outlive this.
   Orphans(Registry& registry, Fleet& fleet, const Timeouts& timeouts)
       : registry_(registry), fleet_(fleet), timeouts_(timeouts) {}
 
   // Asks for the records of loads that are unknown or doubtful. Call it before the loads advance.
   void AskAboutLoadTasks(absl::Time now);
 
-  // Drops the parts of workers that have lost their seats, and loans that are of no more use.
+  // Drops the load tasks of workers that have lost their ranks, and peer transfers of no more use.
   void Drop(absl::Time now);
 
  private:
@@ -30,8 +31,8 @@ class Orphans {
   Registry& registry_;
   Fleet& fleet_;
   const Timeouts& timeouts_;
-  // When each was last sent: by load and whether the part was committed; by worker, load and
-  // whether it is a loan.
+  // When each command was last sent: `describe` by load and whether the task was committed; `drop`
+  // by worker, load and whether it is for a peer transfer.
   std::map<std::pair<uint64_t, bool>, absl::Time> asked_;
   std::map<std::tuple<std::string, uint64_t, bool>, absl::Time> dropped_;
 };

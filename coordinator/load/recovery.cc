@@ -13,7 +13,7 @@ void Recover(LoadEntry& entry, const Fleet& fleet, const Timeouts& timeouts, abs
   Load& load = entry.load;
   if (entry.doubtful) {
     if (now - load.phase_since() < timeouts.late) return;
-    // Its record has been asked for.
+    // Wait for the record of a committed task, which Orphans has asked for.
     for (const auto& [id, member] : fleet.members()) {
       const LoadTaskState* load_task = member.connected() ? member.LoadTaskOf(entry.id()) : nullptr;
       if (load_task != nullptr && WasCommitted(*load_task)) return;

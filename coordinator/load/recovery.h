@@ -1,8 +1,8 @@
 // What a coordinator does about a load that it finds on its workers after a restart.
 //
-// Where a seat has changed hands, the workers' records list different workers, and the one that was
-// evicted may be the first to tell. Only the record of a part that was committed is sure to be
-// final.
+// Where a rank has gone to another worker, the workers' records list different workers, and the one
+// that was evicted may be the first to tell. Only the record of a load task that was committed is
+// sure to be final.
 #pragma once
 
 #include "absl/time/time.h"
@@ -11,7 +11,7 @@
 
 namespace weightlift {
 
-// Only a part that was committed can have had programs attached, and so be retired.
+// Only a load task that was committed can have had programs attached, and so be retired.
 bool WasCommitted(const internal::LoadTaskState& load_task);
 
 // Moves a load in kRecovering on, once its hosts' states tell how far it had come. A commit or a

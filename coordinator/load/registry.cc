@@ -10,7 +10,8 @@ namespace {
 // Enough for a client to come back and learn how its load ended.
 constexpr size_t kRememberedLoads = 64;
 
-// A worker that is away counts too: once forgotten, its part would be taken for a resident model.
+// A worker that is away counts too: once the load is forgotten, its task would be taken for a
+// resident model.
 bool MayBeHeld(const Load& load, const Fleet& fleet) {
   return std::ranges::any_of(load.record().workers(), [&](const std::string& worker) {
     const Member* member = fleet.Find(worker);
@@ -36,7 +37,7 @@ LoadEntries Registry::Named(const std::string& name) const {
     if (!name.empty() && entry->name() == name && entry->same_as == nullptr) named.push_back(entry);
   }
   std::ranges::sort(named, std::greater(), [](const auto& entry) {
-    // One that never got its hosts has no order.
+    // A load that never got its hosts has no order.
     return std::tuple(entry->load.phase() == Load::Phase::kWaiting,
                       std::max(entry->load.record().order(), entry->requested), entry->id());
   });

@@ -17,14 +17,14 @@ namespace weightlift {
 // A load, and what relates it to requests and to other loads.
 struct LoadEntry {
   Load load;
-  // Of its request, and of those that joined it.
+  // The ids of its request, and of those that joined it.
   std::set<std::string> request_ids;
   // It was found on the workers, not requested from this coordinator.
   bool recovered = false;
   // Recovered from a record whose workers may since have been replaced: see recovery.h.
   bool doubtful = false;
   MissingRanks missing_ranks;
-  // While it waits: the hosts that are missing.
+  // While the load waits: the hosts that are missing.
   std::string missing;
   // It has been ready at some time.
   bool was_whole = false;
@@ -40,12 +40,13 @@ struct LoadEntry {
   uint64_t id() const { return load.record().id(); }
   bool running() const { return load.phase() < Load::Phase::kResident; }
   bool live() const { return load.phase() < Load::Phase::kReleasing; }
-  // A restart ended it, so a repeat of its request starts afresh.
+  // A restart ended it, so a repeat of its request starts a new load.
   bool abandoned() const { return recovered && absl::IsUnavailable(load.outcome()); }
 };
 
 using LoadEntries = std::vector<std::shared_ptr<LoadEntry>>;
 
+// The table of loads by id: those that run, are resident, or have ended lately.
 class Registry {
  public:
   void Add(std::shared_ptr<LoadEntry> entry);
@@ -54,7 +55,7 @@ class Registry {
   const std::map<uint64_t, std::shared_ptr<LoadEntry>>& all() const { return entries_; }
   // Null if there is none.
   LoadEntry* Find(uint64_t id) const;
-  // The latest first.
+  // The loads of this name, the latest first.
   LoadEntries Named(const std::string& name) const;
 
   // Forgets the oldest loads that have ended and are gone from all workers.
@@ -64,7 +65,7 @@ class Registry {
   std::map<uint64_t, std::shared_ptr<LoadEntry>> entries_;
 };
 
-// Whether any connected worker has a part of it.
+// Whether any connected worker has a task of this load.
 bool IsHeld(const Load& load, const Fleet& fleet);
 
 }  // namespace weightlift

@@ -20,8 +20,8 @@
 namespace weightlift {
 namespace {
 
-// Equal for two spellings of a path, and for two revisions of a Hub repository. It keeps "..",
-// which may follow a link.
+// Equal for two spellings of a path, and for two revisions of a Hugging Face repository. It keeps
+// "..", which may follow a link.
 std::vector<std::string_view> PathComponents(std::string_view checkpoint) {
   std::vector<std::string_view> load_tasks = absl::StrSplit(checkpoint, '/', absl::SkipEmpty());
   if (!IsAddress(checkpoint)) std::erase(load_tasks, std::string_view("."));

@@ -1,4 +1,4 @@
-// What a request must be like, whatever the state of the cluster.
+// Validation of requests that does not depend on the state of the cluster.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,7 @@
 
 namespace weightlift {
 
-// For the names of models, workers and requests. `what` is for the message.
+// Checks the names of models, workers and requests. `what` is for the message.
 absl::Status CheckName(std::string_view what, std::string_view name);
 
 // The last part of the path, made fit to be a model's name.
@@ -23,13 +23,13 @@ std::string DefaultName(const std::string& checkpoint);
 absl::Status CheckMayTakeName(const v1::LoadRequest& request, std::string_view fingerprint,
                               const internal::LoadRecord& holder);
 
-// All but the name, which a dry run lacks.
+// Checks all but the name, which a dry run lacks.
 absl::Status CheckRequest(const v1::LoadRequest& request);
 
-// How long it waits for a worker that is missing.
+// How long the load waits for a worker that is missing.
 absl::Duration WaitOf(const v1::LoadRequest& request);
 
-// Whether they ask for the same thing, whoever asks and however long they would wait.
+// Whether two requests ask for the same thing, whoever asks and however long they would wait.
 bool IsSameLoad(v1::LoadRequest a, v1::LoadRequest b);
 
 }  // namespace weightlift

@@ -188,15 +188,16 @@ void Scheduler::Stage(LoadEntry& entry, absl::Time now) const {
 
 void Scheduler::Supersede(LoadEntry& entry, absl::Time now) const {
   entry.was_whole = entry.was_whole || IsWhole(entry.load, fleet_);
-  // Else it would hide the old version on some hosts only. A recovered one may have been whole.
+  // A commit that missed a host is undone, or it would hide the old version on some hosts only. A
+  // recovered load may have been whole.
   if (!entry.was_whole && !entry.recovered) {
     return entry.load.Release(
         absl::AbortedError("the commit failed: " + DescribeDefects(entry.load, fleet_)), now);
   }
   for (const std::shared_ptr<LoadEntry>& later : registry_.Named(entry.name())) {
     if (later->load.record().order() <= entry.load.record().order()) continue;
-    // One that was unloaded counts too: this one was away when the name was dropped. One that
-    // took the name by default, while this one was away, does not.
+    // A later version that was unloaded counts too: this one was away when the name was dropped.
+    // One that took the name by default, while this one was away, does not.
     if (later->unloaded || (later->was_whole && CheckMayDisplace(*later, entry).ok())) {
       return entry.load.Release(absl::OkStatus(), now);
     }

@@ -1,5 +1,4 @@
-// The decisions that one load cannot make by itself: when it starts, whether it fits beside the
-// others, and which of them it displaces.
+// The decisions that one load cannot make by itself.
 #pragma once
 
 #include <cstdint>
@@ -12,9 +11,11 @@
 
 namespace weightlift {
 
+// The arbiter between loads: it decides when each starts, whether it fits beside the others, and
+// which of them it displaces.
 class Scheduler {
  public:
-  // All outlive the scheduler.
+  // All arguments outlive the scheduler.
   Scheduler(const Registry& registry, const Fleet& fleet, const Timeouts& timeouts,
             NameHistories& histories)
       : registry_(registry), fleet_(fleet), timeouts_(timeouts), histories_(histories) {}
@@ -33,7 +34,7 @@ class Scheduler {
   void Stage(LoadEntry& entry, absl::Time now) const;
   void Supersede(LoadEntry& entry, absl::Time now) const;
 
-  // Without what the load itself has reserved.
+  // The ledger to admit this load against, without what it has reserved itself.
   Ledger LedgerFor(const LoadEntry& entry) const;
   // Ends a load that does not fit, unless that may be about to change.
   void Refuse(Load& load, absl::Status verdict, absl::Time now) const;

@@ -1,4 +1,4 @@
-// Gathers the trace of one load: the coordinator's phases, and a timeline from each sender.
+// The trace of one load: the coordinator's phases, and a timeline from each sender.
 #pragma once
 
 #include <cstdint>
@@ -18,9 +18,10 @@ namespace weightlift {
 
 using Timelines = std::vector<std::shared_ptr<const v1::Timeline>>;
 
+// The collector of one load's timelines, which it shifts onto the coordinator's clock.
 class Tracer {
  public:
-  // A host of the load, or a lender.
+  // A worker to ask for a timeline: a host of the load, or a source peer.
   struct Source {
     std::string worker;
     bool source_peer = false;
@@ -31,12 +32,12 @@ class Tracer {
 
   void AddPhase(std::string_view name, absl::Time begin, absl::Time end);
 
-  // Every state says what its worker's clock read. The one that was quickest to come gives the
-  // best guess of that clock's offset, which is late by no more than its time on the way.
+  // Estimates each worker's clock offset. Every state carries a reading of that clock, and the one
+  // that came quickest gives the best guess, which is late by no more than its time in transit.
   void WatchClocks();
 
-  // Asks those that have not answered. Returns whether there is none left that is worth a wait.
-  // The hosts come first, in order.
+  // Asks the sources that have not answered. Returns whether there is none left that is worth a
+  // wait. The hosts come first, in order.
   bool Gather(std::span<const Source> sources, absl::Time now);
   void Receive(const std::string& worker, const internal::WorkerMessage::Traced& traced,
                absl::Time now);
@@ -46,12 +47,13 @@ class Tracer {
   // Frees all but the coordinator's timeline.
   void Discard();
 
-  // The coordinator's so far and, once closed, the others.
+  // The coordinator's timeline so far and, once closed, the others.
   Timelines timelines() const;
 
  private:
-  // A worker's incarnation, and whether it lends.
+  // A worker's incarnation, and whether it is asked as a source peer.
   using Key = std::pair<uint64_t, bool>;
+  // A request for one timeline, and its answer once that has come.
   struct Question {
     absl::Time first_asked;
     absl::Time again = absl::InfinitePast();

@@ -31,6 +31,7 @@ void AddHeld(const internal::WorkerState& worker, const internal::LoadTaskState&
 }
 
 PoolBytes Available(const Fleet& fleet, const Ledger& ledger) {
+  // One pool, combined over the workers that share it.
   struct PoolState {
     uint64_t arrival = 0;
     uint64_t free = 0;

@@ -1,4 +1,4 @@
-// Whether a load fits.
+// Admission control: whether a load fits in the workers' memory.
 #pragma once
 
 #include <cstdint>
@@ -20,10 +20,11 @@ uint64_t BytesIn(const PoolBytes& bytes, const std::string& key);
 // Adds what a host of a plan will take from each of its worker's pools.
 void AddPlanned(const internal::WorkerState& worker, const v1::HostReport& host, PoolBytes& bytes);
 
-// Adds what a part holds.
+// Adds what a load task holds.
 void AddHeld(const internal::WorkerState& worker, const internal::LoadTaskState& load_task,
              PoolBytes& bytes);
 
+// The adjustments to the pools' free memory when one load is admitted.
 struct Ledger {
   // Admitted for other loads, and not yet allocated.
   PoolBytes reserved;

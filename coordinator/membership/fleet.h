@@ -13,8 +13,9 @@
 
 namespace weightlift {
 
+// One worker, as the coordinator knows it.
 struct Member {
-  // The latest that it reported.
+  // The latest state that it reported.
   internal::WorkerState state;
   // Orders the states of all workers by arrival.
   uint64_t arrival = 0;
@@ -25,23 +26,25 @@ struct Member {
 
   bool connected() const { return !lost.has_value(); }
   absl::Duration LostFor(absl::Time now) const { return now - lost.value_or(now); }
-  // Null if it has none of that load.
+  // Both are null if the worker has none for that load.
   const internal::LoadTaskState* LoadTaskOf(uint64_t load) const;
   const internal::PeerTransferState* PeerTransferTo(uint64_t load) const;
 };
 
+// A command, and the worker to send it to.
 struct Outgoing {
   std::string worker;
   // Shared, since one command with a large manifest goes to many workers.
   std::shared_ptr<const internal::Command> command;
 };
 
-// The workers as last heard of, and the commands that are due for them.
+// The coordinator's membership table: the workers as last heard of, and the commands that are due
+// for them.
 class Fleet {
  public:
   // Ignores a state that is older than the one held.
   void Update(internal::WorkerState state, absl::Time now);
-  // Nobody could be heard for this long.
+  // Discounts a pause of the coordinator, during which no worker could be heard.
   void Excuse(absl::Duration pause, absl::Time now);
   void Disconnect(const std::string& id, absl::Time now);
   void Forget(const std::string& id) { members_.erase(id); }
@@ -51,9 +54,9 @@ class Fleet {
   const Member* Find(const std::string& id) const;
   // Null too if it is not connected.
   const Member* FindConnected(const std::string& id) const;
-  // Null unless the worker is connected and has one.
+  // Null unless the worker is connected and has a task of that load.
   const internal::LoadTaskState* LoadTaskOn(const std::string& id, uint64_t load) const;
-  // For messages.
+  // The worker's name in messages to the user.
   std::string LabelOf(const std::string& id) const;
 
   void Send(const std::string& id, std::shared_ptr<const internal::Command> command) {

@@ -13,10 +13,11 @@ namespace weightlift {
 // By host index, then by id, with numbers in ids compared as numbers: w2 comes before w10.
 std::vector<const Member*> InOrder(const Fleet& fleet);
 
+// The workers that a load is to run on, or a description of those that are missing.
 struct HostChoice {
   // In the job's order, all connected. Empty while any is missing.
   std::vector<std::string> workers;
-  // Then: "host 2, host 5".
+  // The missing ones, for messages: "host 2, host 5".
   std::string missing;
 };
 

@@ -13,15 +13,16 @@
 
 namespace weightlift {
 
+// One host's position in a load, and the progress of the worker process that holds it.
 struct Rank {
-  // Of a vacant seat, the one that had it last.
+  // The worker that holds this rank, or that last held it if the rank is missing.
   std::string worker;
   uint64_t incarnation = 0;
   std::optional<uint32_t> host_index;
-  // How many processes had it before.
+  // How many processes held the rank before.
   int predecessors = 0;
 
-  // Why it is vacant, since when, and why the latest worker that might have taken it did not.
+  // Why the rank is missing, since when, and why the latest candidate for it was refused.
   absl::Status why_missing;
   absl::Time missing_since;
   std::string refusal;
@@ -34,24 +35,25 @@ struct Rank {
   absl::Time progressed;
   // Its files have been checked, so it may stage.
   bool cleared = false;
-  // What it measured.
+  // What the host measured, once it has staged.
   std::optional<v1::HostReport> staged;
-  // Without an exchange.
+  // Set only without an exchange.
   internal::StageTimes stage_times;
 
   bool missing() const { return !why_missing.ok(); }
 };
 
+// The ranks of one load, indexed by host.
 class Ranks {
  public:
   // The fleet outlives this.
   Ranks(const Fleet& fleet, uint64_t load) : fleet_(&fleet), load_(load) {}
 
-  // Seats a worker as it is now. `host` is size() for a new seat.
+  // Gives a rank to the worker's current incarnation. `host` is size() to add a rank.
   void Give(uint32_t host, const std::string& worker, absl::Time now);
 
-  // Vacates the seat of a worker that has restarted or stays away, and gives it back to one that
-  // returns. Returns the error of a part that has failed.
+  // Marks a rank missing if its worker has restarted or stays away, and gives it back to one that
+  // returns. Returns the error of a load task that has failed.
   absl::Status Watch(uint32_t host, absl::Duration reconnect, absl::Time now);
 
   uint32_t size() const { return ranks_.size(); }
@@ -63,13 +65,13 @@ class Ranks {
   auto end() const { return ranks_.end(); }
 
   uint32_t CountMissing() const;
-  // "a replacement for worker w1 (it restarted during the load)". Empty if no seat is vacant.
+  // "a replacement for worker w1 (it restarted during the load)". Empty if no rank is missing.
   std::string DescribeMissingRanks() const;
 
   std::optional<uint32_t> HostOf(const std::string& worker) const;
-  // Null unless the very process that was seated is connected.
+  // Null unless the very process that was given the rank is connected.
   const Member* WorkerOf(uint32_t host) const;
-  // As last reported, also by a worker that is away. Null if it has none.
+  // The host's load task as last reported, also by a worker that is away. Null if it has none.
   const internal::LoadTaskState* LoadTaskOf(uint32_t host) const;
   internal::LoadTaskState::Phase PhaseOf(uint32_t host) const;
   std::string LabelOf(uint32_t host) const { return fleet_->LabelOf(ranks_[host].worker); }

@@ -16,6 +16,7 @@ using grpc::ServerContext;
 using Events = grpc::ServerWriter<v1::LoadEvent>;
 using Ticket = Coordinator::Ticket;
 
+// The gRPC handlers of weightlift.v1.Coordinator.
 class ApiService final : public v1::Coordinator::Service {
  public:
   ApiService(CoordinatorRuntime& runtime, const ListeningPort& port)

@@ -17,8 +17,8 @@ namespace weightlift {
 namespace {
 
 constexpr std::chrono::milliseconds kTick(50);
-// In a large fleet there is always news, and a pass over it takes long. So after a pass the hub's
-// thread rests for this many times as long, up to a tick.
+// In a large fleet there is always news, and a pass over it takes long. So after a pass the
+// runtime's thread rests for this many times as long, up to a tick.
 constexpr int kRestPerPass = 9;
 constexpr std::chrono::milliseconds kShortestRest(1);
 // Workers dial five times a second.
@@ -137,7 +137,8 @@ void CoordinatorRuntime::Run(const std::stop_token& stop) {
     const auto began = std::chrono::steady_clock::now();
     Advance();
     const std::chrono::nanoseconds pass = std::chrono::steady_clock::now() - began;
-    // The shorter of two, since one that has planned a load says nothing of the next.
+    // The shorter of the last two passes, since one that has planned a load says nothing of the
+    // next.
     const auto rest = kRestPerPass * std::min(pass, std::exchange(last_pass, pass));
     if (rest < kShortestRest) continue;
     lock.unlock();

@@ -23,9 +23,10 @@ class CoordinatorRuntime {
  public:
   using Log = std::function<void(std::string_view)>;
 
+  // A command in a worker's queue.
   struct Dispatch {
     std::shared_ptr<const internal::Command> command;
-    // Made once for all workers that get the command.
+    // Serialized once for all workers that get the command.
     std::shared_ptr<const std::string> encoded;
   };
 
@@ -43,13 +44,13 @@ class CoordinatorRuntime {
     }
   };
 
-  // The monitor, if there is one, outlives the hub.
+  // The monitor, if there is one, outlives the runtime.
   CoordinatorRuntime(Timeouts timeouts, Log log, Monitor* monitor = nullptr);
 
   // Closes any earlier link of the same process. ALREADY_EXISTS if another process has its id.
   absl::StatusOr<std::shared_ptr<Link>> Connect(internal::WorkerMessage first);
   void Receive(const Link& link, internal::WorkerMessage message);
-  // Waits for one, and returns it encoded. Null once the link is closed.
+  // Waits for the link's next command, and returns it encoded. Null once the link is closed.
   std::shared_ptr<const std::string> NextCommand(Link& link);
   void Close(Link& link);
   // Closes the link of a process that is known to have been replaced, if it still has one.
@@ -72,7 +73,8 @@ class CoordinatorRuntime {
 
  private:
   void Run(const std::stop_token& stop);
-  // Leaves the next Advance to the hub's thread, so that a burst from many workers costs only one.
+  // Leaves the next Advance to the runtime's thread, so that a burst from many workers costs only
+  // one.
   void NoteNews();
   void Advance();
   void LogOfWorker(std::string_view worker, std::string_view event) const;

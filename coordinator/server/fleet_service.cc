@@ -13,6 +13,7 @@
 namespace weightlift {
 namespace {
 
+// The gRPC handler of weightlift.internal.Fleet: one stream for each worker.
 class FleetService final : public internal::Fleet::Service {
  public:
   using Stream = grpc::ServerReaderWriter<internal::Frame, internal::Frame>;

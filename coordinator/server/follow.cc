@@ -18,8 +18,8 @@ constexpr size_t kShardBytesPerEvent = 512 * kKiB;
 
 absl::Status Gone() { return absl::CancelledError("the client has gone"); }
 
-// It includes the versions that the load displaced, so that a client who is told the result finds
-// their memory free.
+// Whether the load is over and the versions that it displaced are released, so that a client who is
+// told the result finds their memory free.
 bool IsSettled(const LoadEntry& entry, const Registry& registry) {
   if (entry.load.phase() != Phase::kResident && entry.load.phase() != Phase::kEnded) return false;
   return std::ranges::none_of(registry.Named(entry.name()), [](const auto& other) {

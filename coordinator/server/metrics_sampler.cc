@@ -77,7 +77,7 @@ bool MetricsSampler::CountEndedLoads() {
   bool any = false;
   for (auto& [id, entry] : loads_) {
     if (entry == nullptr || entry->running()) continue;
-    // Not dry runs, nor what an earlier coordinator loaded.
+    // Counts neither dry runs nor what an earlier coordinator loaded.
     if (!entry->name().empty() && !entry->recovered && entry->same_as == nullptr) {
       uint64_t replaced = 0;
       for (const Rank& rank : entry->load.ranks()) replaced += rank.predecessors;

@@ -10,6 +10,7 @@
 
 namespace weightlift {
 
+// The settings and hooks of RunCoordinatorServer.
 struct ServerOptions {
   Endpoint endpoint;
   Timeouts timeouts;

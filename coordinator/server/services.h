@@ -1,4 +1,4 @@
-// The gRPC handlers, which only translate. The hub and the port outlive them.
+// The gRPC handlers, which only translate. The runtime and the port outlive them.
 #pragma once
 
 #include <grpcpp/impl/service_type.h>

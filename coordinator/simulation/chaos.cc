@@ -20,6 +20,7 @@ using internal::LoadTaskState;
 constexpr int kWorkers = 4;
 constexpr uint64_t kCapacityMiB = 16;
 
+// One run of RunChaos: a cluster, random requests and faults, and the checks of the rules.
 class Chaos {
  public:
   Chaos(uint64_t seed, const std::function<void(internal::Command&)>& sabotage)
@@ -50,7 +51,7 @@ class Chaos {
   // What really happened to a load, whatever the coordinator believes.
   struct Truth {
     internal::LoadRecord record;
-    // Each host's workers that have had all of its part, with their incarnations.
+    // Each host's workers that have had all of its shards, with their incarnations.
     std::map<uint32_t, std::set<std::pair<std::string, uint64_t>>> staged;
     std::set<std::string> committed;
     bool was_ready = false;
@@ -180,7 +181,7 @@ class Chaos {
            load_task->second.host == host;
   }
 
-  // Until the coordinator has been at rest for a while.
+  // Runs until the coordinator has been at rest for a while.
   void Settle() {
     for (int tick = 0, calm = 0; calm < 20 && broken_.ok(); ++tick) {
       Step();

@@ -16,13 +16,13 @@ namespace weightlift {
 // happened to `counts`.
 //
 // At every step:
-// - a model is ready only if every host really holds its part, committed;
+// - a model is ready only if every host really holds its shards, committed;
 // - no host commits before all have staged;
 // - no host reads a file that is not known to be the one that was scanned;
 // - no host allocates more than it has;
 // - a model that was ready is dropped only by an unload, a replace or a complete later version.
 // Once healed:
-// - nothing is running, reserved or lent, and a commit that any host saw is finished on all;
+// - no load, reservation or peer transfer is left, and a commit any host saw is finished on all;
 // - after unloading what is listed, no host holds a byte, and a load of all their memory fits.
 //
 // `sabotage` may change each command on its way, to show that the rules can be broken.

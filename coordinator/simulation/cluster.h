@@ -17,15 +17,16 @@ namespace weightlift {
 // that happens.
 class SimulatedCluster {
  public:
-  // Chances for each message.
+  // The network's faults, as probabilities for each message.
   struct NetworkFaults {
     double loss = 0;
     double duplication = 0;
     absl::Duration longest_delay;
-    // For a block on its way to another worker.
+    // The chance of loss for a block on its way to another worker.
     double block_loss = 0;
   };
 
+  // A model worker, its connection, and the faults that it has now.
   struct Host {
     ModelWorker worker;
     bool connected = false;

@@ -197,6 +197,7 @@ TEST_F(ExchangeTest, AdmitsTheStagingOfTheStrategyChosen) {
   EXPECT_EQ(exchange->load.report().strategy(), "exchange");
 }
 
+// A cluster of 1,024 workers.
 class LargeExchangeTest : public ClusterFixture {
  protected:
   static constexpr int kHosts = 1024;
@@ -223,6 +224,7 @@ TEST_F(LargeExchangeTest, OutlastsHungAndRestartedHosts) {
   EXPECT_EQ(ticket->load.ranks()[65].predecessors, 1);
 }
 
+// Loads of a checkpoint that w4 and w5 already hold.
 class SourcePeerTest : public SharedStorageFixture {
  protected:
   void LoadResident(const std::string& preset) {

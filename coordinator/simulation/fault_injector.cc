@@ -36,7 +36,7 @@ void FaultInjector::Disturb(bool committing) {
     Note("worker restarted");
   }
   if (cluster_.Chance(0.015)) cluster_.Disconnect(index);
-  // One that is paused as well stays away for long enough to lose its seat.
+  // A host that is paused as well stays away for long enough to lose its rank.
   if (!host.paused && cluster_.Chance(0.5)) cluster_.Connect(index);
   for (bool* fault : {&host.stuck, &host.paused, &host.cut_off, &host.worker.machine.pace.hung}) {
     if (cluster_.Chance(*fault ? 0.05 : 0.002)) *fault = !*fault;

@@ -4,13 +4,13 @@
 
 namespace weightlift {
 
-// All that goes wrong in RunChaos, by the cluster's seed.
+// The source of every fault in RunChaos, drawn from the cluster's seed.
 class FaultInjector {
  public:
-  // Picks the weather and each worker's files. The cluster outlives this.
+  // Picks the network's faults and each worker's files. The cluster outlives this.
   explicit FaultInjector(SimulatedCluster& cluster);
 
-  // Once a tick. `committing` is the best time to restart the coordinator.
+  // Call it once a tick. `committing` is the best time to restart the coordinator.
   void Disturb(bool committing);
   // Ends every fault but those of the files.
   void Heal();

@@ -12,7 +12,7 @@
 
 namespace weightlift {
 
-// A test fails if it breaks a worker's rule or leaves a loan.
+// A test on a SimulatedCluster. It fails if it breaks a worker's rule or leaves a peer transfer.
 class ClusterFixture : public testing::Test {
  protected:
   using Ticket = Coordinator::Ticket;
@@ -57,7 +57,7 @@ class ClusterFixture : public testing::Test {
   SimulatedCluster cluster_;
 };
 
-// Six steady workers on shared storage.
+// A cluster of six steady workers on shared storage.
 class SharedStorageFixture : public ClusterFixture {
  protected:
   static constexpr uint64_t kMebibytes = 32;
@@ -72,7 +72,7 @@ class SharedStorageFixture : public ClusterFixture {
   static v1::LoadRequest OnFour(const std::string& name = "m") {
     return ModelRequest(name, kMebibytes, {"w0", "w1", "w2", "w3"});
   }
-  // Returns once some blocks have been read or lent.
+  // Returns once some blocks have been read, from storage or by source peers.
   Ticket Begin(const v1::LoadRequest& request) {
     cluster_.world.counts.clear();
     Ticket ticket = Submit(request);

@@ -7,6 +7,7 @@ using ::absl::StatusCode;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 
+// Loads that lose a worker on the way.
 class MissingRankTest : public SharedStorageFixture {
  protected:
   static v1::LoadRequest OnAnyFour() {
@@ -14,7 +15,7 @@ class MissingRankTest : public SharedStorageFixture {
     request.set_hosts(4);
     return request;
   }
-  // Kills a host in that phase, and returns once its seat is vacant and the others have staged.
+  // Kills a host in that phase, and returns once its rank is missing and the others have staged.
   Ticket Lose(int host, const v1::LoadRequest& request, Load::Phase phase) {
     Ticket ticket = Submit(request);
     RunUntil([&] { return ticket->load.phase() == phase; });

@@ -11,9 +11,10 @@
 
 namespace weightlift {
 
-// Follows Peers and Orders as exchange.proto says, for a host or a lender.
+// A simulated sender, host or source peer, that follows Peers and Orders as exchange.proto says.
 class ModelSender {
  public:
+  // How fast a sender reads.
   struct Pace {
     // Reads that it starts in each turn, and that take one turn.
     double blocks = 2;
@@ -26,7 +27,8 @@ class ModelSender {
 
   // Takes `peers` and `orders`, and ignores other commands.
   void Handle(const internal::Command& command);
-  // Calls `read` for each block that it starts and that somebody wants. Returns whether it got on.
+  // Calls `read` for each block that it starts and that somebody wants. Returns whether it made
+  // progress.
   bool Work(const std::string& worker, Pace pace, absl::FunctionRef<void(const ModelChunk&)> read);
   void Report(internal::ExchangeState& state) const;
 
@@ -34,10 +36,11 @@ class ModelSender {
   uint64_t survey() const { return orders_.survey(); }
 
  private:
+  // A block that has been started and not yet delivered to all.
   struct Read {
     uint64_t task = 0;
     ModelChunk chunk;
-    // Those that have yet to get it.
+    // The hosts that have yet to get it.
     std::vector<uint32_t> hosts;
   };
 

@@ -21,7 +21,7 @@ namespace weightlift {
 // It has one GPU of a fixed size. Its counts are in blocks, not bytes.
 class ModelWorker {
  public:
-  // What outlasts a restart.
+  // The worker's machine: what outlasts a restart.
   struct Machine {
     uint64_t capacity = 0;
     uint64_t staging_capacity = kGiB;
@@ -33,10 +33,11 @@ class ModelWorker {
     NameHistories histories;
   };
 
+  // A simulated load task.
   struct LoadTaskState {
     internal::LoadRecord record;
     internal::LoadTaskState::Phase phase = internal::LoadTaskState::SCANNING;
-    // What it holds, and what it will.
+    // The memory that it holds, and that it will hold.
     uint64_t bytes = 0;
     uint64_t planned_bytes = 0;
     uint64_t steps = 0;
@@ -45,20 +46,21 @@ class ModelWorker {
     std::set<uint64_t> replaces;
     absl::Status error;
 
-    // Its place when it prepared, and the files that the load was planned for.
+    // Its rank when it prepared, and the files that the load was planned for.
     uint32_t host = 0;
     std::vector<StoredFile> planned_files;
     bool scanned = false;
     std::set<uint32_t> hashed;
 
     std::optional<ModelSender> sender;
-    std::set<std::pair<uint32_t, uint64_t>> lacking;  // Supply and block.
+    std::set<std::pair<uint32_t, uint64_t>> lacking;  // Source id and block.
     uint64_t blocks_read = 0;
     uint64_t blocks_received = 0;
     // The last survey and its answer.
     internal::ExchangeState survey;
   };
 
+  // A simulated peer transfer, from the resident load `source`.
   struct PeerTransfer {
     uint64_t source = 0;
     ModelSender sender;
@@ -73,13 +75,14 @@ class ModelWorker {
         incarnation_(incarnation) {}
 
   void Handle(const internal::Command& command);
-  // Takes each part that is at work one phase on, or an exchange one turn.
+  // Takes each load task that is at work one phase on, or an exchange one turn.
   void Work();
   // As ModelWorld::send.
   bool Accept(const ModelChunk& chunk);
-  // Fails each part that is at work. Returns whether there was one.
+  // Fails each load task that is at work. Returns whether there was one.
   bool Fail(const absl::Status& error);
-  // To the newest committed part, which a trainer then owns. Returns whether there was one.
+  // Attaches to the newest committed load task, which a trainer then owns. Returns whether there
+  // was one.
   bool Attach(bool trainer = false);
   void DetachAll();
 
@@ -119,7 +122,7 @@ class ModelWorker {
   std::vector<internal::WorkerMessage> answers_;
 };
 
-// Replicates a checkpoint of `mebibytes`, an even number, onto the workers.
+// A request to replicate a checkpoint of `mebibytes`, an even number, onto the workers.
 v1::LoadRequest ModelRequest(const std::string& name, uint64_t mebibytes,
                              const std::vector<std::string>& workers);
 

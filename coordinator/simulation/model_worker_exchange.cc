@@ -1,4 +1,4 @@
-// A ModelWorker's files, exchanges and loans.
+// A ModelWorker's files, exchanges and peer transfers.
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"

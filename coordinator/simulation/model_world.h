@@ -1,4 +1,4 @@
-// What the workers of a simulation have in common: checkpoints, a network, and a notebook.
+// What the workers of a simulation have in common: checkpoints, a network, and event counts.
 #pragma once
 
 #include <array>
@@ -31,24 +31,26 @@ using ModelFiles = std::array<ModelFile, kModelFiles>;
 // header hash, for the rules to go by.
 Manifest ModelManifest(const std::string& checkpoint, const ModelFiles& files);
 
-// Who wants which blocks of an exchange, by the real plan.
+// A table of which hosts want which blocks of an exchange, by the real plan.
 struct ModelRoutes {
-  // By supply, then by block: hosts.
+  // By source id, then by block: hosts.
   std::vector<std::vector<std::vector<uint32_t>>> wanted_by;
   std::vector<uint32_t> file_of;  // By block.
-  // By supply: worker ids.
+  // By source id: worker ids.
   std::vector<std::vector<std::string>> holders;
 };
 
+// A simulated message: one block of one source, with no payload.
 struct ModelChunk {
   uint64_t load = 0;
   uint32_t source_id = 0;
   uint64_t block = 0;
 };
 
+// The state that all model workers share: routes, the network, and the rules that were broken.
 class ModelWorld {
  public:
-  // They last as long as the world.
+  // The routes last as long as the world.
   const ModelRoutes& RoutesOf(const internal::LoadRecord& record,
                               const internal::ResidentSourceSpec& resident_source);
 
@@ -56,7 +58,7 @@ class ModelWorld {
   // The first rule that was broken.
   const absl::Status& verdict() const { return verdict_; }
 
-  // Returns false if the receiver cannot take it yet. A parcel that is lost counts as sent.
+  // Returns false if the receiver cannot take it yet. A chunk that is lost counts as sent.
   std::function<bool(const std::string& from, const std::string& address, const ModelChunk&)> send;
   // How often each thing has happened.
   std::map<std::string, int> counts;

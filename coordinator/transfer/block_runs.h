@@ -10,7 +10,7 @@
 
 namespace weightlift {
 
-// Rising, and none is empty.
+// A set of block numbers, as sorted ranges that are not empty.
 class BlockRuns {
  public:
   BlockRuns() = default;
@@ -19,12 +19,12 @@ class BlockRuns {
   static BlockRuns FromWire(const internal::Blocks& wire, uint64_t limit);
   void ToWire(internal::Blocks& wire) const;
 
-  // Both add only what lies after all that is here.
+  // Both add only the blocks that lie after limit().
   void Append(Range run);
   void Append(const BlockRuns& other);
 
   bool empty() const { return runs_.empty(); }
-  // The first block, and the one after the last. It is not empty.
+  // The first block, and the one after the last. The set must not be empty.
   uint64_t first() const { return runs_.front().begin; }
   uint64_t limit() const { return runs_.back().end; }
   uint64_t CountFrom(uint64_t block) const;

@@ -21,7 +21,8 @@ absl::Status FileProofs::SetView(uint32_t host, const internal::StorageView& vie
       files[file] = standing;
     }
   }
-  // Else it would vouch for other files than those that the manifest and the fingerprint are of.
+  // Else the scanner would vouch for other files than those that the manifest and the fingerprint
+  // are of.
   if (scanner_ == host && !view.unproven_files().empty()) {
     return absl::DataLossError(
         absl::StrCat(PathOn(view, view.unproven_files(0)),

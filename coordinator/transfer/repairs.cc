@@ -12,7 +12,7 @@ namespace {
 
 // A host that has taken in bytes this lately may have the rest on its way.
 constexpr absl::Duration kSettle = absl::Milliseconds(100);
-// After a survey that led to no task.
+// The wait after a survey that led to no task.
 constexpr absl::Duration kSurveyInterval = absl::Seconds(1);
 constexpr uint32_t kMostFruitlessRounds = 5;
 
@@ -50,7 +50,7 @@ absl::Status HostRepair::Advance(TaskBoard& board, uint32_t host,
           "its peers cannot reach it: it still lacks ", Count(lacking, "block"), " after ",
           kMostFruitlessRounds, " tries; check the network between the workers"));
     }
-    // One that is absent may be the one that can.
+    // A host that is absent may be the one that can reach it.
     fruitless_rounds_ = 1;
     next_survey_ = now + kSurveyInterval;
   }
@@ -107,7 +107,7 @@ std::optional<uint32_t> HostRepair::ChooseSender(const TaskBoard& board, uint32_
   if (holder.has_value() && fruitless_rounds_ == 0) return holder;
   if (board.CanSend(host, source_id, file) && (!board[host].hung || fruitless_rounds_ > 0))
     return host;
-  // Holders and other hosts take turns, since either may be the only ones that can reach it.
+  // Source peers and other hosts take turns, since either may be the only ones that can reach it.
   if (holder.has_value() && fruitless_rounds_ % 2 == 0) return holder;
   std::optional<uint32_t> last_resort = holder;
   for (uint32_t i = 1; i <= board.hosts(); ++i) {

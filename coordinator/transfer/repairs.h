@@ -1,4 +1,4 @@
-// Finds out what one host of an exchange still lacks once all tasks are done, and has it sent.
+// Resending the blocks that an exchange has failed to deliver.
 #pragma once
 
 #include <cstdint>
@@ -10,11 +10,13 @@
 
 namespace weightlift {
 
+// The repair loop of one host in an exchange: once all tasks are done, it asks the host what it
+// still lacks (a survey), and has that sent.
 class HostRepair {
  public:
   // For a host that is present and READING. `quiet` says that no task is left and that every sender
-  // knows who is present; `all_here`, that no host is absent. An error means that it cannot be made
-  // whole, and does not name it.
+  // knows who is present; `all_here`, that no host is absent. An error means that the host cannot
+  // be made whole, and does not name the host.
   absl::Status Advance(TaskBoard& board, uint32_t host, const internal::LoadTaskState& load_task,
                        bool quiet, bool all_here, absl::Time now);
 
@@ -28,7 +30,7 @@ class HostRepair {
   bool asked_ = false;
   absl::Time next_survey_ = absl::InfinitePast();
   uint64_t done_bytes_ = 0;
-  // At the last round: what it had, what it lacked, and which other host was to send first.
+  // At the last round: what the host had, what it lacked, and which other host was to send first.
   uint64_t had_bytes_ = 0;
   uint64_t lacked_blocks_ = UINT64_MAX;
   std::optional<uint32_t> last_sender_;

@@ -30,7 +30,7 @@ SourcePeerChoice ChooseSourcePeers(const Plan& plan,
     }
     if (std::ranges::count(choice.resident_source.serves(), true) == 0) continue;
     *choice.resident_source.mutable_record() = *record;
-    // A record that cannot be planned from costs only the chance to borrow.
+    // A record that cannot be planned from costs only the chance to use its weights.
     absl::StatusOr<std::optional<Resident>> resident = ResidentOf(manifest, choice.resident_source);
     if (!resident.ok()) continue;
     choice.resident = *std::move(resident);

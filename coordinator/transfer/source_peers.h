@@ -11,8 +11,9 @@
 
 namespace weightlift {
 
+// The resident load whose workers are to be source peers, and how many bytes they have to give.
 struct SourcePeerChoice {
-  // Both are empty if nothing can be lent.
+  // Both are empty if no resident weights can be used.
   internal::ResidentSourceSpec resident_source;
   std::optional<Resident> resident;
   uint64_t peer_bytes = 0;

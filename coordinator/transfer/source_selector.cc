@@ -23,7 +23,7 @@ Sourcing::Sourcing(Fleet& fleet, const Ranks& ranks, std::shared_ptr<const Manif
 
 absl::Status Sourcing::SetView(uint32_t host, const internal::StorageView& view) {
   WL_RETURN_IF_ERROR(proofs_.SetView(host, view));
-  // One that comes late reads its own part, unless lenders have all of it.
+  // A host that comes late reads its own shards, unless source peers have all the bytes.
   if (stage_ != nullptr &&
       (exchange_ == nullptr || exchange_->source_map().BytesOf(kStorageSource) > 0)) {
     RequireAllHashes(host);

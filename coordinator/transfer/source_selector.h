@@ -1,4 +1,4 @@
-// Where each host of a load gets its bytes from, from the plan until the commit.
+// Where each host of a load gets its bytes from.
 #pragma once
 
 #include <cstdint>
@@ -16,9 +16,11 @@
 
 namespace weightlift {
 
+// One load's choice of strategy, source peers and readers, with the evidence about each host's
+// files. It lasts from the plan until the commit.
 class Sourcing {
  public:
-  // `plan` is of `manifest`. The fleet and the seats outlive this.
+  // `plan` is of `manifest`. The fleet and the ranks outlive this.
   Sourcing(Fleet& fleet, const Ranks& ranks, std::shared_ptr<const Manifest> manifest, Plan plan,
            uint32_t scanner, internal::StorageView scanner_view);
   Sourcing(const Sourcing&) = delete;
@@ -29,7 +31,7 @@ class Sourcing {
   // Takes a host's answer to Prepare, which may come after the choice.
   absl::Status SetView(uint32_t host, const internal::StorageView& view);
 
-  // Chooses the strategy, the lenders among the `committed` loads, and the hashes to take, and
+  // Chooses the strategy, the source peers among the `committed` loads, and the hashes to take, and
   // writes the choice into MeasurePlan's `report`. Returns false and changes nothing if it
   // `may_wait` and a peer address that is missing would change the choice.
   absl::StatusOr<bool> Choose(const internal::LoadRecord& record,
@@ -38,7 +40,7 @@ class Sourcing {
 
   // The rest is for after the choice.
 
-  // Whether a host whose hashes are settled can get its whole part, as far as can be told.
+  // Whether a host whose hashes are settled can get all its shards, as far as can be told.
   absl::Status CheckHost(uint32_t host) const;
   const std::shared_ptr<const internal::Command>& StageCommand(uint32_t host) const;
   // Null unless it is an exchange.

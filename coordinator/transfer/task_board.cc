@@ -8,7 +8,7 @@
 namespace weightlift {
 namespace {
 
-// How long a sender's rate remembers.
+// The time constant of a sender's moving-average rate.
 constexpr double kRateSeconds = 2;
 
 }  // namespace
@@ -32,7 +32,7 @@ TaskBoard::TaskBoard(const ExchangePlan& plan, const FileProofs& proofs, uint32_
     const uint32_t sender = read_assignment.source_id == kStorageSource
                                 ? read_assignment.sender
                                 : hosts() + read_assignment.sender;
-    // Since the duties were assigned, its seat may have changed hands or its witness gone.
+    // Since the reads were assigned, the sender may have been replaced, or its reference host lost.
     Task own{.source_id = read_assignment.source_id};
     Task locked{.source_id = read_assignment.source_id};
     for (const auto& [file, runs] : BlockRuns(read_assignment.runs).ByFile(plan)) {
@@ -80,7 +80,7 @@ bool TaskBoard::Observe(uint32_t index, const internal::ExchangeState* state,
   std::erase_if(sender.tasks, [](const Task& task) { return task.done >= task.runs.limit(); });
   sender.recent_blocks += static_cast<double>(finished);
   sender.reads = state->reads();
-  // A lender has no reads that would show that it is well again.
+  // A source peer has no reads that would show that it is well again.
   if (sender.current && sender.reads == 0 && !IsSourcePeer(index)) sender.hung = false;
   if (finished > 0 || sender.tasks.empty()) sender.stuck_for = absl::ZeroDuration();
   sender.idle_for =

@@ -12,10 +12,11 @@
 
 namespace weightlift {
 
-// Senders are numbered: first the load's hosts, then the resident load's.
+// The table of an exchange's senders and their tasks. Senders are numbered: first the load's hosts,
+// then the resident load's.
 class TaskBoard {
  public:
-  // As in exchange.proto.
+  // A Task of exchange.proto, with its progress.
   struct Task {
     uint32_t source_id = kStorageSource;
     BlockRuns runs;
@@ -26,16 +27,17 @@ class TaskBoard {
     uint64_t started = 0;
     uint64_t done = 0;
 
-    // One for the same hosts, with these blocks.
+    // A new task like this one, with these blocks.
     Task With(BlockRuns blocks) const {
       return {source_id, std::move(blocks), only_for, takeovers};
     }
   };
 
+  // One host or source peer: its tasks, health and recent rate.
   struct Sender {
-    // Unfinished ones, by id.
+    // Its unfinished tasks, by id.
     std::vector<Task> tasks;
-    // Of its orders.
+    // The version of its orders, and their survey number.
     uint64_t version = 1;
     uint64_t survey = 0;
 
@@ -76,12 +78,12 @@ class TaskBoard {
   bool IsSourcePeer(uint32_t sender) const { return sender >= hosts(); }
   bool CanSend(uint32_t sender, uint32_t source_id, uint32_t file) const;
 
-  // Takes in what a sender that is present has reported, if anything. `elapsed` is the time since
-  // the last call that it could have worked in. Returns whether it has finished blocks.
+  // Takes in what a sender that is present has reported, if anything. `elapsed` is the time that it
+  // could have worked since the last call. Returns whether it has finished blocks.
   bool Observe(uint32_t index, const internal::ExchangeState* state, absl::Duration elapsed);
-  // Takes all tasks from a sender that is not.
+  // Takes all tasks from a sender that is not present.
   void MarkAbsent(uint32_t index);
-  // Whatever held the senders up was not their fault.
+  // Resets every `stuck_for`: whatever held the senders up was not their fault.
   void Excuse();
 
   void Assign(uint32_t index, Task task);
@@ -97,18 +99,20 @@ class TaskBoard {
   void RaiseSurvey(uint32_t host);
 
  private:
+  // The tail of a task that Split has cut off, on its way to another sender.
   struct Handover {
     uint32_t from = 0;
     uint32_t to = 0;
-    // Of the task that was cut, and of the orders that say so.
+    // The id of the task that was cut, and the version of the orders that say so.
     uint64_t id = 0;
     uint64_t version = 0;
     Task tail;
   };
 
-  // Completes those from this sender that it has seen. With no state, since it is absent, all.
+  // Completes the handovers from this sender that it has seen, or all if it is absent (no state).
   void HandOver(uint32_t from, const internal::ExchangeState* state);
-  // The holders that are well or, failing those, the hosts that may read the file.
+  // The healthy source peers that hold the source or, failing those, the hosts that may read the
+  // file.
   std::vector<uint32_t> Candidates(uint32_t source_id, uint32_t file) const;
   // Returns the blocks that nobody can send.
   BlockRuns Place(const Task& task, std::vector<uint64_t>& backlogs);
@@ -118,7 +122,7 @@ class TaskBoard {
   std::vector<Sender> senders_;
   std::vector<Handover> handovers_;
   std::vector<Task> orphans_;
-  bool orphans_tried_ = false;  // With the senders that are present now.
+  bool orphans_tried_ = false;  // Tried with the senders that are present now.
   uint64_t next_id_ = 1;
   uint64_t reassigned_blocks_ = 0;
 };

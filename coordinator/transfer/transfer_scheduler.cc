@@ -119,7 +119,7 @@ TransferScheduler::HostSummary TransferScheduler::WatchHosts(absl::Duration elap
       line.address = address;
       summary.addresses_changed = true;
     }
-    // While a seat is vacant, the load waits by another clock.
+    // While a rank is missing, the request's wait_seconds applies, not the stall timeout.
     progressed_ = std::max(progressed_, rank.missing() ? now : rank.progressed);
     summary.all_read = summary.all_read && rank.phase > LoadTaskState::READING && !rank.missing();
     if (!present) {
@@ -247,7 +247,7 @@ absl::Status TransferScheduler::CheckStall(absl::Time now) const {
 
 bool TransferScheduler::IsFinal() const {
   for (uint32_t sender = 0; sender < board_.size(); ++sender) {
-    // A lender that has no state yet has sent nothing.
+    // A source peer that has no state yet has sent nothing.
     if (board_.IsSourcePeer(sender) && (lines_[sender].state == nullptr || board_[sender].hung))
       continue;
     if (!board_[sender].tasks.empty() || !board_[sender].current) return false;

@@ -1,4 +1,4 @@
-// Directs one exchange: tells its senders who is present and what to send, until all is staged.
+// The coordinator's side of an exchange.
 #pragma once
 
 #include <cstdint>
@@ -17,10 +17,11 @@
 
 namespace weightlift {
 
-// Loans are not dropped here: the Coordinator drops any for a load that has no director.
+// The scheduler of one exchange: it tells the senders who is present and what to send, until all is
+// staged. It drops no peer transfer: Orphans drops those of a load that has no such scheduler.
 class TransferScheduler {
  public:
-  // All outlive the director.
+  // The state that the scheduler works on. All of it outlives the scheduler.
   struct Context {
     Fleet& fleet;
     const Timeouts& timeouts;
@@ -38,27 +39,27 @@ class TransferScheduler {
 
   // Whether no sender's counts will change any more.
   bool IsFinal() const;
-  // Replaces the planned traffic with what was counted. Returns the efforts of the report's hosts,
-  // and then of its lenders.
+  // Replaces the planned traffic with what was counted. Returns the stage times of the report's
+  // hosts, and then of its source peers.
   std::vector<internal::StageTimes> AddCounts(v1::Report& report) const;
-  // The workers that have lent anything.
+  // The workers that have sent any resident weights.
   std::vector<std::string> SourcePeers() const;
 
  private:
-  // The line to one sender.
+  // The scheduler's link to one sender: its latest state, and what it was last sent.
   struct Line {
     std::string worker;
     uint64_t incarnation = 0;
-    // As of this Advance. Null if it is absent, or has none yet.
+    // As of this Advance. Null if the sender is absent, or has none yet.
     const internal::ExchangeState* state = nullptr;
-    // Of a host, while its peers are to send to it.
+    // The peer address of a host, while its peers are to send to it.
     std::string address;
     std::shared_ptr<const internal::Command> orders;
     uint64_t peers_version = 0;  // The last that it was sent.
     absl::Time next_orders = absl::InfinitePast();
     absl::Time next_peers = absl::InfinitePast();
     absl::Time next_send_resident = absl::InfinitePast();
-    // Of a lender.
+    // These four are for a source peer.
     bool serves = false;
     uint64_t sent_bytes = 0;
     std::set<std::string> overflowed;
@@ -66,11 +67,11 @@ class TransferScheduler {
     HostRepair repair;
   };
 
-  // What a look at all hosts has shown.
+  // The state of all hosts together, as of one Advance.
   struct HostSummary {
     bool all_here = true;
     bool all_read = true;
-    // Of the hosts that are present.
+    // These two count only the hosts that are present.
     bool all_listening = true;
     bool all_receiving = true;
     bool addresses_changed = false;
@@ -99,7 +100,7 @@ class TransferScheduler {
   uint64_t steal_rounds_ = 0;
 };
 
-// For a host that shows no progress. It does not name the host.
+// The error for a host that shows no progress. It does not name the host.
 absl::Status StalledError(absl::Duration stall, std::string_view doing);
 
 }  // namespace weightlift

@@ -25,11 +25,12 @@ constexpr uint64_t kMarginBlocks = 2;
 constexpr size_t kTriesPerSender = 8;
 constexpr int kMostDoublings = 10;
 
-// In blocks a second. One that has finished none yet may be about to.
+// In blocks a second. A sender that has finished none yet may be about to.
 double RateOf(const Sender& sender) {
   return (sender.recent_blocks + 0.5) / std::max(sender.recent_seconds, 1e-3);
 }
 
+// One round of StealWork: it pairs slow or stuck senders with idle ones.
 class WorkStealer {
  public:
   WorkStealer(TaskBoard& board, absl::Duration timeout, uint64_t turn)
@@ -52,7 +53,7 @@ class WorkStealer {
   }
 
  private:
-  // Lenders come first, since they cost storage nothing.
+  // Source peers come first, since they cost storage nothing.
   std::optional<uint32_t> FindIdle(uint32_t source_id, bool hosts_too,
                                    absl::FunctionRef<bool(uint32_t)> suits) {
     for (const std::vector<uint32_t>* idle : {&idle_source_peers_, &idle_hosts_}) {
@@ -95,7 +96,8 @@ class WorkStealer {
         static_cast<double>(unstarted) / rate <= kSlowSeconds) {
       return;
     }
-    // The last in line. A repair stays where it is: its sender was chosen for what it can reach.
+    // Steals from the last task in line. A repair stays where it is: its sender was chosen for what
+    // it can reach.
     size_t which = slow.tasks.size();
     BlockRuns spare;
     while (which > 0 && spare.empty()) {
@@ -105,7 +107,7 @@ class WorkStealer {
     if (spare.empty()) return;
     const uint32_t source_id = slow.tasks[which].source_id;
     const uint32_t last_file = board_.plan().FileOf(spare.limit() - 1);
-    // Storage stands in for a lender that has failed, not for one that is slow.
+    // Storage stands in for a source peer that has failed, not for one that is slow.
     const std::optional<uint32_t> helper =
         FindIdle(source_id, /*hosts_too=*/!board_.IsSourcePeer(laggard),
                  [&](uint32_t sender) { return board_.CanSend(sender, source_id, last_file); });

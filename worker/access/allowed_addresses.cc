@@ -26,7 +26,8 @@ std::string WithoutRevision(std::string_view address) {
   return rest;
 }
 
-// Servers differ in what they decode and take for a separator, so this assumes the most.
+// Whether the address could climb out of a prefix. Servers differ in what they decode and take for
+// a separator, so this assumes the most.
 bool MayClimb(std::string_view address) {
   const std::string decoded =
       absl::StrReplaceAll(absl::AsciiStrToLower(address),

@@ -9,10 +9,11 @@
 
 namespace weightlift {
 
-// The prefix, as IsUnderAddress takes it.
+// Validates a prefix, and returns it in the form that IsUnderAddress takes.
 absl::StatusOr<std::string> ParseAddressPrefix(std::string_view prefix);
 
-// By whole components, at any revision. Never if a server might resolve it to somewhere else.
+// Compares by whole components, at any revision. False if a server might resolve the address to
+// somewhere else.
 bool IsUnderAddress(std::string_view address, std::string_view prefix);
 
 // Whether `url`, where a server has redirected, lies under one of the web addresses among

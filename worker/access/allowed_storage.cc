@@ -28,8 +28,9 @@ bool IsUnder(const Path& path, const Path& folder) {
   return std::ranges::mismatch(folder, path).in1 == folder.end();
 }
 
-// Each call first follows the path by name, so that nothing outside is opened and no error speaks
-// of what is there. As links can change meanwhile, it then checks what the kernel really opened.
+// A Storage that is confined to the --allow prefixes. Each call first follows the path by name, so
+// that nothing outside is opened and no error speaks of what is there. As links can change
+// meanwhile, it then checks what the kernel really opened.
 class AllowedStorage final : public Storage {
  public:
   AllowedStorage(std::unique_ptr<Storage> inner, std::vector<Path> prefixes,

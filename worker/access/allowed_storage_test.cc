@@ -64,6 +64,7 @@ TEST(AllowedAddresses, GoByWholeComponents) {
   }
 }
 
+// A scratch tree with files inside and outside of the folder "in".
 class AllowedStorageTest : public testing::Test {
  protected:
   AllowedStorageTest() {

@@ -43,7 +43,8 @@ absl::StatusOr<std::string> Setting(const std::string& given, const char* variab
       absl::StrCat("cannot attach: no ", what, " is given, and ", variable, " is not set"));
 }
 
-// Another service or job numbers its versions by itself.
+// Whether WEIGHTLIFT_VERSION applies to these options. Another service or job numbers its versions
+// by itself.
 bool IsEnvironmentsModel(const AttachOptions& options) {
   if (!options.name.empty() && options.name != EnvironmentVariable("WEIGHTLIFT_NAME")) return false;
   const std::string socket = EnvironmentVariable("WEIGHTLIFT_SOCKET");
@@ -54,7 +55,7 @@ bool IsEnvironmentsModel(const AttachOptions& options) {
 
 }  // namespace
 
-// Requests to one worker, each on a new connection, under one deadline.
+// A series of requests to one worker, each on a new connection, under one deadline.
 class WorkerDialogue {  // NOLINT(misc-use-internal-linkage): Attachment::State has one.
  public:
   WorkerDialogue(std::string socket, const AttachOptions& options)
@@ -64,7 +65,8 @@ class WorkerDialogue {  // NOLINT(misc-use-internal-linkage): Attachment::State 
   absl::Status Ask(const v1::AttachRequest& request, v1::AttachResponse& response) {
     WL_ASSIGN_OR_RETURN(connection_, ConnectSocket(socket_, deadline_ - SteadyNow()));
     const absl::StatusOr<std::string> bytes = RoundTrip(request);
-    // Even with a response, since the connection that would be the lease may have been shut.
+    // Cancelled even with a response, since the connection that would be the lease may have been
+    // shut.
     if (stop_.stop_requested()) return absl::CancelledError("the wait was called off");
     WL_RETURN_IF_ERROR(bytes.status());
     return response.ParseFromString(*bytes) ? absl::OkStatus() : BadResponse("it does not parse");
@@ -99,11 +101,12 @@ class WorkerDialogue {  // NOLINT(misc-use-internal-linkage): Attachment::State 
   Descriptor connection_;
 };
 
+// An attachment's connection, the worker's response, and the mapped memory.
 struct Attachment::State {
   State(std::string socket, const AttachOptions& options) : lease(std::move(socket), options) {}
 
   // Leaves `device` open, and the worker's consent for it in `response`. All that can be known to
-  // be wrong is found before the real request, since being granted ownership costs a fresh load.
+  // be wrong is found before the real request, since being granted ownership costs a reload.
   absl::Status Negotiate(const DeviceChoice& choice) {
     // The first request finds out what the worker has. A worker with host memory grants one that
     // names no device, and no worker grants one for a GPU that cannot exist.

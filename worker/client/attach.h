@@ -21,10 +21,11 @@ namespace weightlift {
 enum class AttachMode : uint8_t {
   // Shared with other readers. Writing crashes on host memory and faults on a GPU.
   kRead,
-  // Sole and writable. Whoever attaches next gets the weights loaded afresh.
+  // Exclusive and writable. The weights are reloaded for whoever attaches next.
   kOwn,
 };
 
+// The arguments of Attach: which worker, model, version and device, and in which mode.
 struct AttachOptions {
   // The worker's socket. Empty: WEIGHTLIFT_SOCKET.
   std::string socket;
@@ -39,7 +40,7 @@ struct AttachOptions {
   // the first GPU of this process that the worker has; for a worker with host memory, "cpu:0".
   // "cuda" and "cpu" are as empty, but insist on that kind.
   std::string device;
-  // Bounds the wait for the worker, which lasts a whole load if it is loading afresh.
+  // Bounds the wait for the worker, which lasts a whole load if it has to reload.
   absl::Duration timeout = absl::InfiniteDuration();
   // Ends that wait, and withdraws the request.
   std::stop_token stop;
@@ -58,7 +59,7 @@ struct AttachedShard {
   // As safetensors spells it: "BF16".
   std::string_view dtype;
   std::span<const uint64_t> shape;
-  // Of the whole tensor.
+  // The shape of the whole tensor.
   std::span<const uint64_t> global_shape;
   // Where the shard starts in the whole tensor. If it has several boxes, where the first does.
   std::span<const uint64_t> global_offsets;
@@ -112,8 +113,8 @@ class Attachment {
 // INVALID_ARGUMENT     bad options
 // NOT_FOUND            no such socket, model, version or device
 // PERMISSION_DENIED    the socket is not open to this user
-// FAILED_PRECONDITION  the mode conflicts with another program's, the weights cannot be loaded
-//                      afresh, or no version is given and ranks could get different ones
+// FAILED_PRECONDITION  the mode conflicts with another program's, the weights cannot be
+//                      reloaded, or no version is given and ranks could get different ones
 // UNAVAILABLE          no worker listens, or it went away
 // DEADLINE_EXCEEDED    the time limit passed
 // CANCELLED            a stop was requested during the wait

@@ -16,6 +16,7 @@ using testing::ElementsAre;
 using testing::IsEmpty;
 using Response = v1::AttachResponse;
 
+// The client against a ScriptedWorker, on a socket in a scratch folder.
 class AttachTest : public testing::Test {
  protected:
   // `requests` is how many the client is to make.

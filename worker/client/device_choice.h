@@ -12,7 +12,7 @@
 
 namespace weightlift {
 
-// What is unset is left to the defaults.
+// A parsed AttachOptions::device. What is unset is left to the defaults.
 struct DeviceChoice {
   std::optional<DeviceKind> kind;
   std::optional<uint32_t> number;

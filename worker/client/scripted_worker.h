@@ -17,8 +17,9 @@
 
 namespace weightlift {
 
-// Holds one model on the last of `devices`, in two buffers. Its shard "w" is rows 2 and 3 of a 4 x
-// 3 tensor of bytes, reads "abcdef", and straddles the buffers. Its shard "empty" is empty.
+// A fake worker that holds one model on the last of `devices`, in two buffers. Its shard "w" is
+// rows 2 and 3 of a 4 x 3 tensor of bytes, reads "abcdef", and straddles the buffers. Its shard
+// "empty" is empty.
 class ScriptedWorker {
  public:
   static constexpr uint64_t kBuffer = 2 * kMiB;
@@ -63,7 +64,7 @@ class ScriptedWorker {
 
   std::function<void(v1::AttachResponse&)> edit;
   size_t buffers_to_send = 2;
-  // Of the last connection.
+  // The request and the socket of the last connection.
   v1::AttachRequest request;
   Descriptor lease;
 

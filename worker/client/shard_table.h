@@ -15,7 +15,7 @@ namespace v1 {
 class AttachResponse;
 }
 
-// The shards that a worker has described.
+// An index of the shards that a worker's response describes.
 class ShardTable {
  public:
   // Checks that the buffers suit Device::Import, that every shard lies within them, and that its

@@ -15,13 +15,13 @@
 
 namespace weightlift {
 
-// For one thread.
+// A reader of one block at a time from a BlockSource. For one thread.
 class BlockReader {
  public:
   virtual ~BlockReader() = default;
 
-  // Chooses what Read gets: at least these portions of the errand's block, which outlive the read.
-  // Returns about how many bytes that is.
+  // Chooses what Read gets: at least the bytes of these block copies, which are of the read task's
+  // block and outlive the read. Returns about how many bytes that is.
   virtual absl::StatusOr<uint64_t> Aim(const ExchangePlan& plan, const ReadTask& read_task,
                                        std::span<const BlockCopy> block_copies) = 0;
 
@@ -30,13 +30,14 @@ class BlockReader {
   virtual absl::Status Read(std::span<std::byte> slot, const std::stop_token& stop) = 0;
 };
 
-// Thread-safe. It outlives its readers.
+// The origin of a sender's blocks: storage, or resident weights. Thread-safe. It outlives its
+// readers.
 class BlockSource {
  public:
   virtual ~BlockSource() = default;
 
   virtual bool may_hang() const = 0;
-  // What its reads count as.
+  // The activity that its reads count as, in stage times and traces.
   virtual const Activity& activity() const = 0;
   virtual std::unique_ptr<BlockReader> NewReader() = 0;
 

@@ -6,9 +6,10 @@
 namespace weightlift {
 namespace {
 
+// The wire layout of a Label.
 struct Sealed {
   ChunkHeader chunk_header;
-  // Of the payload and then the envelope, so that a payload for many hosts is summed once.
+  // Covers the payload and then the header, so that a payload for many hosts is summed once.
   uint64_t crc = 0;
 };
 

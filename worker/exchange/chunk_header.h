@@ -1,4 +1,4 @@
-// What a message's label says, and the check that covers it and the payload.
+// The chunk header in a message's label, and the checksum that covers it and the payload.
 #pragma once
 
 #include <cstddef>
@@ -10,7 +10,7 @@
 
 namespace weightlift {
 
-// A message holds one host's Chunk of one block of one supply.
+// The identity of a message's payload: one host's Chunk of one block of one source.
 struct ChunkHeader {
   uint64_t load = 0;
   uint64_t block = 0;
@@ -27,7 +27,7 @@ Label EncodeChunkHeader(const ChunkHeader& chunk_header, absl::crc32c_t payload_
 // What the label claims, unchecked.
 ChunkHeader DecodeChunkHeader(const Label& label);
 
-// Whether neither has changed since EncodeChunkHeader.
+// Whether neither label nor payload has changed since EncodeChunkHeader.
 bool IsIntact(const Label& label, Fragments payload);
 
 }  // namespace weightlift

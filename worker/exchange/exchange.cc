@@ -43,7 +43,7 @@ absl::Status Pack(const Plan& plan, const Chunk& chunk, const std::byte* block, 
   return absl::OkStatus();
 }
 
-// A lender's memory was not reserved for the load, and its source has no latency to cover.
+// A source peer's memory was not reserved for the load, and its source has no latency to cover.
 ExchangeStaging StagingOf(const ExchangePlan& plan, bool receives) {
   const ExchangeStaging& full = plan.staging();
   if (receives) return full;
@@ -104,9 +104,10 @@ absl::Status Exchange::Start() {
     gather_slots = options_.devices.size() > 1 ? inbound_slots : (inbound_slots + 1) / 2;
     gather_slots_ = pool(read_slots - gather_slots, gather_slots);
   }
-  if (inbox_ == nullptr) PinMemory();  // A lender's GPUs write to it from the first block on.
+  if (inbox_ == nullptr) PinMemory();  // A source peer's GPUs write to it from the first block on.
 
-  // All windows to a host fill its inbound slots. One that pauses holds half of our slots, or one.
+  // All senders' credit windows to a host together fill its inbound slots. A host that pauses holds
+  // half of our pack slots, or one.
   const auto hosts = static_cast<uint32_t>(plan.plan().hosts().size());
   const uint32_t window_blocks = plan.staging().inbound_slots / std::max(hosts - 1, 1U);
   outbox_ = std::make_unique<Outbox>(
@@ -169,9 +170,9 @@ absl::Status Exchange::Fill(const Weights& weights, const std::stop_token& stop)
 void Exchange::PassOn(const ReadBlock& block, Track& track, const std::stop_token& stop) {
   ++options_.progress.steps;
   const ReadTask& read_task = block.read_task;
-  SlotPool::Slot packed;  // Takes one parcel after another.
+  SlotPool::Slot packed;  // Takes one chunk after another.
   uint64_t packed_bytes = 0;
-  // The block counts as being sent for as long as any letter of it is on its way.
+  // The block counts as being sent for as long as any message of it is on its way.
   std::weak_ptr<void> receipt;
   for (auto& [chunk, hosts] : SplitIntoChunks(block.block_copies)) {
     if (read_task.only_for.has_value()) {

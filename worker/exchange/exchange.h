@@ -1,4 +1,4 @@
-// One worker's role in an exchange, as a host of the load or as a lender.
+// One worker's role in an exchange, as a host of the load or as a source peer.
 #pragma once
 
 #include <cstdint>
@@ -26,15 +26,16 @@ class Outbox;
 class Readers;
 struct ReadBlock;
 
-// Reads the blocks that its orders name and gives every host its bytes of them, while it puts what
-// other senders give it. Thread-safe, and only Fill waits.
+// One worker's end of an exchange. It reads the blocks that its orders name and gives every host
+// its bytes of them, while it puts what other senders give it. Thread-safe, and only Fill waits.
 class Exchange {
  public:
+  // The arguments of Open.
   struct Options {
     uint64_t load = 0;
     // Its Plan outlives the exchange, as do the transport and the progress.
     ExchangePlan plan;
-    // None for a lender, which only sends.
+    // This host's rank. None for a source peer, which only sends.
     std::optional<uint32_t> host;
     std::vector<std::string> addresses;
     Transport& transport;
@@ -42,7 +43,8 @@ class Exchange {
     Progress& progress;
     // Called from any thread when its state is worth reporting at once. It takes no lock.
     std::function<void()> changed;
-    // Those that it fills or lends from: at least one, all of a kind. They outlive the exchange.
+    // The devices that it fills or sends from: at least one, all of a kind. They outlive the
+    // exchange.
     std::vector<Device*> devices;
   };
 
@@ -65,7 +67,7 @@ class Exchange {
   // The first failure to read or to cast. Peers' failures are not this worker's.
   absl::Status error() const;
   internal::ExchangeState State() const;
-  // Comes before the recorder's spans are exported.
+  // Call it before the recorder's spans are exported.
   void EndSpans();
 
  private:
@@ -77,7 +79,7 @@ class Exchange {
   void Fail(const absl::Status& status);
 
   const Options options_;
-  // Where its threads run, and its staging lies.
+  // The cores where its threads run, and near which its staging memory lies.
   const std::vector<int> cores_;
   Fallbacks fallbacks_;
   Overflows overflows_;
@@ -86,7 +88,7 @@ class Exchange {
   absl::Status error_;
   uint64_t peers_version_ = 0;
 
-  std::unique_ptr<Inbox> inbox_;  // Null for a lender.
+  std::unique_ptr<Inbox> inbox_;  // Null for a source peer.
   std::unique_ptr<Port> port_;
   std::unique_ptr<Pin> pin_;
   std::shared_ptr<SlotPool> pack_slots_;

@@ -33,8 +33,9 @@ struct RandomCheckpoint {
   std::string path;
 };
 
+// The hosts, devices and sharding of a test job.
 struct JobShape {
-  // Of a rule for all tensors, over a mesh of a=2 and b, the rest.
+  // The splits of a rule for all tensors, over a mesh of a=2 and b, the rest.
   std::string splits;
   uint32_t hosts = 4;
   uint32_t devices = 1;
@@ -44,6 +45,7 @@ struct JobShape {
   std::function<std::optional<TensorBox>(const Dims& shape)> box;
 };
 
+// One host of a test job, with its storage, devices and weights.
 struct TestHost {
   TestHost(const Plan& whole, uint32_t index, const std::string& path)
       : plan(HostPlan::Create(whole, index).value()) {
@@ -62,7 +64,7 @@ struct TestHost {
         Weights::Allocate(plan, devices, Sharing::kPrivate, fallbacks, progress, {}).value());
   }
 
-  // Without an exchange.
+  // Fills `into` from storage, without an exchange.
   void Read(const Weights& into) {
     CHECK_OK(RunPipeline({storage, files, into, progress, fallbacks, {}}));
   }
@@ -91,6 +93,7 @@ struct TestHost {
   std::shared_ptr<Weights> weights;
 };
 
+// A plan and all of its hosts.
 struct TestJob {
   TestJob(const RandomCheckpoint& checkpoint, const JobShape& shape)
       : plan(PlanOf(checkpoint, shape)) {
@@ -116,7 +119,8 @@ struct TestJob {
   std::deque<TestHost> hosts;
 };
 
-// Its senders are the job's hosts, and after them the hosts of the resident job.
+// A running exchange. Its senders are the job's hosts, and after them the hosts of the resident
+// job.
 class TestExchange {
  public:
   TestExchange(FakeNetwork& network, TestJob& job, TestJob* resident = nullptr,
@@ -216,7 +220,7 @@ class TestExchange {
 
   absl::Status Fill(uint32_t host) { return fills_[host].get(); }
 
-  // Against a load without an exchange.
+  // Compares the host's bytes with those of a load without an exchange.
   void ExpectExact(uint32_t index) {
     TestHost& host = job_.hosts[index];
     WL_ASSERT_OK(Fill(index));

@@ -136,13 +136,14 @@ TEST(Exchange, RotatesItsLinksThroughThePool) {
   EXPECT_GE(network.LinksMade(1), 39);
 }
 
+// An exchange among four hosts, on a network and storage that can be made to fail.
 class Faults : public testing::Test {
  protected:
   ~Faults() override {
     for (TestHost& host : job_.hosts) host.storage.Resume();
   }
 
-  // For the first `times` messages to host 1.
+  // Applies `fault` to the first `times` messages to host 1.
   void Strike(int times, const std::function<Fate(const FakeNetwork::Message&)>& fault) {
     network_.SetHook([this, times, fault](const FakeNetwork::Message& message) {
       return message.to == 1 && struck_++ < times ? fault(message) : Fate::kDeliver;

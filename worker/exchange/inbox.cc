@@ -18,7 +18,7 @@ namespace {
 constexpr size_t kThreadsPerLink = 8;
 
 constexpr Activity kAwaitBlockActivity{"wait for blocks", Cost::kNothing};
-// The blocks that hold the slots count where they are.
+// Costs nothing here: the time counts for the stages of the blocks that hold the slots.
 constexpr Activity kAwaitGatherSlotActivity{"wait for staging", Cost::kNothing};
 constexpr Activity kGatherActivity{"gather", Cost::kCpu};
 constexpr Activity kVerifyActivity{"verify", Cost::kCpu};
@@ -26,7 +26,7 @@ constexpr Activity kVerifyActivity{"verify", Cost::kCpu};
 size_t ThreadsFor(const Weights& weights) {
   const size_t cores = UsableCores();
   if (weights.plan().kind() == DeviceKind::kCpu) return std::min(cores, kThreadsPerLink);
-  // Each may take scratch memory, of which the plan has counted a share for every lane.
+  // Each thread may take scratch memory, of which the plan has counted a share for every lane.
   const size_t lanes = std::max(weights.plan().staging().lanes, 1U);
   return std::min({cores, lanes, kThreadsPerLink * weights.devices().size()});
 }

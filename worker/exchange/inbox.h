@@ -24,10 +24,12 @@
 
 namespace weightlift {
 
-// Puts a host's bytes on its devices. It accepts each block of each supply once, from anyone, and
-// is complete when the bytes put are those of its shards. Thread-safe.
+// The receiving side of an exchange, which puts a host's bytes on its devices. It accepts each
+// block of each source once, from anyone, and is complete when the bytes put are those of its
+// shards. Thread-safe.
 class Inbox {
  public:
+  // The constructor's arguments. The references outlive the inbox.
   struct Options {
     const ExchangePlan& plan;
     uint64_t load = 0;
@@ -61,7 +63,7 @@ class Inbox {
   void Report(internal::ExchangeState& state) const;
 
  private:
-  // An arrival, or else a block with its slot, or else a survey.
+  // A queued piece of work: an arrival, or else a block with its slot, or else a survey.
   struct Item {
     std::unique_ptr<Arrival> arrival;
     ReadBlock own;
@@ -69,7 +71,7 @@ class Inbox {
     Instant added;
     std::shared_ptr<void> backlog;  // Until a thread takes it.
   };
-  // What one thread puts with.
+  // The state of one thread that puts bytes on the devices.
   struct Putter {
     Track track;
     std::stop_token stop;
@@ -81,22 +83,22 @@ class Inbox {
   void Add(Item item);
   void Run(const std::stop_token& stop, const Weights& weights, int thread);
   absl::Status Receive(const Item& item, const Weights& weights, Putter& putter);
-  // Into `putter.gathered`. Empty if the inbox closes first.
+  // Copies the payload into `putter.gathered`. Empty if the inbox closes first.
   std::span<const std::byte> Gather(Fragments payload, uint64_t bytes, Putter& putter);
   // With the mutex held.
   void CountHeld(int change);
-  // The portions count from the start of `payload`.
+  // The block copies' source offsets count from the start of `payload`.
   absl::Status Accept(uint32_t source_id, uint64_t block, std::span<const BlockCopy> block_copies,
                       Fragments payload, const Weights& weights, Putter& putter);
   // Waits for all that was put.
   absl::Status Drain(Putter& putter);
-  // Returns whether it was there before.
+  // Marks a block as accepted. Returns whether it already was.
   bool Mark(uint32_t source_id, uint64_t block);
   bool Has(uint32_t source_id, uint64_t block) const;
   void Answer(uint64_t survey);
 
   const Options options_;
-  std::deque<Wants> wants_;  // By supply.
+  std::deque<Wants> wants_;  // By source id.
   std::shared_ptr<SlotPool> gather_slots_;
 
   mutable std::mutex mutex_;
@@ -105,12 +107,12 @@ class Inbox {
   std::deque<Item> items_;
   bool closed_ = false;
   absl::Status error_;
-  // A bit for each block, in words by supply and by block / 64.
+  // A bit for each block, in words by source id and by block / 64.
   absl::flat_hash_map<std::pair<uint32_t, uint64_t>, uint64_t> accepted_;
   uint64_t put_bytes_ = 0;
   uint64_t received_bytes_ = 0;
   uint64_t corrupt_messages_ = 0;
-  // Arrivals that are here, and since when there are so many.
+  // How many arrivals are held, and when that number last changed.
   int64_t held_ = 0;
   Instant held_since_;
   int64_t arrivals_ = 0;

@@ -16,7 +16,7 @@ constexpr int kAttempts = 3;
 constexpr std::chrono::milliseconds kRest(50);
 // A failure that took this long is not tried again, since all the while staging is held up.
 constexpr std::chrono::seconds kSlowFailure(4);
-// Every state that a worker reports lists them, so not all of a large job.
+// Every state that a worker reports lists recipients, so it cannot list all those of a large job.
 constexpr size_t kReportedRecipients = 8;
 
 }  // namespace
@@ -164,7 +164,7 @@ void Outbox::Abandon(uint32_t host) {
   }
 }
 
-// No host waits for ever: its letters hold staging slots, so reading stops and the links run dry.
+// No host waits for ever: its messages hold staging slots, so reading stops and the links run dry.
 void Outbox::Rotate() {
   const auto is_idle = [&](uint32_t host) { return recipients_[host].window_messages == 0; };
   for (size_t left = waiting_.size(); left > 0; --left) {

@@ -21,12 +21,13 @@
 
 namespace weightlift {
 
+// A chunk to send to one host, with the handles that keep its memory alive.
 struct OutgoingMessage {
   Label label;
   std::span<const std::byte> payload;
   // Keeps the payload as it is. Held for as long as the transport may read it.
   std::shared_ptr<void> memory;
-  // Held until the letter has been taken or given up on.
+  // Held until the message has been taken or given up on.
   std::shared_ptr<void> receipt;
   // Tells attempts to repair a host apart: each new one tries a host that was given up on again.
   uint64_t repair = 0;
@@ -34,26 +35,28 @@ struct OutgoingMessage {
   Instant posted;
 };
 
-// Pushes letters to hosts, each under a credit window, through a pool of links that rotates if
-// there are more hosts than links. A link that fails is tried again. After that its host is given
-// up on, and left to say what it lacks. Thread-safe, and no call waits.
+// The sending side of an exchange. It pushes messages to hosts, each under a credit window, through
+// a pool of links that rotates if there are more hosts than links. A link that fails is tried
+// again. After that its host is given up on, and left to say what it lacks. Thread-safe, and no
+// call waits.
 class Outbox {
  public:
+  // The number of hosts, and the limits on windows and links.
   struct Options {
     uint32_t hosts = 0;
     // Where the rotation starts, so that senders do not all turn to the same hosts at once.
     uint32_t first_host = 0;
-    // What may be on its way to one host. One letter always may.
+    // The credit window: what may be on its way to one host. One message always may.
     uint64_t window_bytes = 0;
     uint32_t window_messages = 0;
     uint32_t max_links = 32;
     std::shared_ptr<Recorder> recorder = std::make_shared<Recorder>();
   };
 
-  // Both outlive it. Every host is absent at first.
+  // `port` and `fallbacks` outlive it. Every host is absent at first.
   Outbox(Port& port, Options options, Fallbacks& fallbacks);
 
-  // By host. Letters to one with an empty address are dropped.
+  // By host. Messages to a host with an empty address are dropped.
   void SetAddresses(std::vector<std::string> addresses);
 
   void Post(uint32_t host, OutgoingMessage message);
@@ -61,18 +64,19 @@ class Outbox {
   uint64_t sent_bytes() const { return sent_bytes_; }
   // Adds the recipients that it has waited for longest.
   void Report(internal::StageTimes& stage_times) const;
-  // Ends the spans of the letters whose credit has not come back yet, so that a trace that is taken
-  // now has all of sent_bytes. A load can be over before the last credit arrives.
+  // Ends the spans of the messages whose credit has not come back yet, so that a trace that is
+  // taken now has all of sent_bytes. A load can be over before the last credit arrives.
   void EndSpans();
 
  private:
   using Clock = std::chrono::steady_clock;
 
+  // One host's queue, link and credit window.
   struct Recipient {
     std::string address;
     std::deque<OutgoingMessage> queue;
     std::unique_ptr<PeerLink> link;
-    // Of that link, or of the next if there is none.
+    // The number of that link, or of the next if there is none.
     uint64_t link_number = 0;
     uint64_t window_bytes = 0;
     uint32_t window_messages = 0;
@@ -81,7 +85,7 @@ class Outbox {
     uint64_t repair = 0;
   };
 
-  // A letter that a link has been given.
+  // A message that a link has been given.
   struct Flight {
     uint32_t host = 0;
     uint64_t link_number = 0;
@@ -89,7 +93,7 @@ class Outbox {
     OutgoingMessage message;
   };
 
-  // Of the letters to one host that have been taken or have failed.
+  // The summed waits of the messages to one host that have been taken or have failed.
   struct Waits {
     Clock::duration since_posted{};
     Clock::duration in_flight{};
@@ -103,7 +107,7 @@ class Outbox {
     uint64_t bytes = 0;
   };
 
-  // Work for the outbox's thread. Links may add to it for as long as the port is there.
+  // A queue of work for the outbox's thread. Links may add to it for as long as the port is there.
   struct WorkQueue {
     std::mutex mutex;
     std::condition_variable_any added;
@@ -121,7 +125,7 @@ class Outbox {
                Clock::time_point sent);
   void Fail(uint32_t host, const absl::Status& status, Clock::duration waited);
   void Unlink(uint32_t host);
-  // Forgets what is due to it.
+  // Forgets the messages that are due to the host.
   void Abandon(uint32_t host);
   void Rotate();
   void Push(uint32_t host);

@@ -12,7 +12,7 @@ namespace weightlift {
 // A few of the targets in which a cast made a finite value infinite. Thread-safe.
 class Overflows {
  public:
-  // An error unless `plan` accepts it.
+  // Records an overflow. An error unless `plan` accepts it.
   absl::Status Add(const Plan& plan, uint32_t target) {
     const std::scoped_lock lock(mutex_);
     if (targets_.size() < kMost) targets_.insert(target);

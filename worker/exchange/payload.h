@@ -20,7 +20,7 @@ class Payload {
   absl::Status Put(const StridedCopy& copy, uint32_t label, Address shard, CopyQueue& queue) const;
 
  private:
-  // For one element that is cast, and lies in several fragments.
+  // Puts one element that is cast, and lies in several fragments.
   absl::Status PutBroken(const StridedCopy& element, uint32_t label, Address shard,
                          CopyQueue& queue) const;
   size_t FragmentOf(uint64_t offset) const;

@@ -10,7 +10,7 @@
 
 namespace weightlift {
 
-// One block of a task.
+// The read of one block, as part of a task from the coordinator.
 struct ReadTask {
   uint64_t task = 0;
   uint32_t source_id = 0;
@@ -21,26 +21,27 @@ struct ReadTask {
 // A sender's tasks, and how far each has come. Not thread-safe.
 class ReadSchedule {
  public:
-  // INVALID_ARGUMENT, with no change, for blocks, supplies or hosts that the plan does not have.
+  // INVALID_ARGUMENT, with no change, for blocks, sources or hosts that the plan does not have.
   absl::Status Follow(const internal::Orders& orders, const ExchangePlan& plan);
 
   bool HasNext() const;
-  // If it has one.
+  // Starts the next block. Only if HasNext.
   ReadTask Start();
-  // Returns whether that was the last of its task.
+  // Returns whether that was the last block of its task.
   bool Finish(const ReadTask& read_task);
 
-  // Its version and tasks.
+  // Fills in the orders' version and the tasks' progress.
   void Report(internal::ExchangeState& state) const;
 
  private:
+  // One task, and its progress.
   struct Entry {
     // Its block is the next to start.
     ReadTask next;
     // The runs that are not wholly started, the last first.
     std::vector<Range> runs;
     uint64_t end = 0;
-    // After the last block that it has started. The end may since have been cut to before that.
+    // One past the last block started. The end may since have been cut to before that.
     uint64_t reach = 0;
     std::set<uint64_t> unfinished;
 

@@ -26,12 +26,12 @@ constexpr std::chrono::milliseconds kQuickRead(150);
 constexpr std::chrono::milliseconds kGrace(250);
 
 constexpr Activity kAwaitReadTaskActivity{"wait for work", Cost::kNothing};
-// The blocks that hold the slots count where they are.
+// Costs nothing here: the time counts for the stages of the blocks that hold the slots.
 constexpr Activity kAwaitSlotActivity{"wait for staging", Cost::kNothing};
 
 }  // namespace
 
-// What a thread that is left behind in a read still has.
+// The state of all reader threads. It is shared, so that a thread left behind in a read keeps it.
 class Readers::Shared : public std::enable_shared_from_this<Shared> {
  public:
   explicit Shared(Options options)
@@ -54,7 +54,7 @@ class Readers::Shared : public std::enable_shared_from_this<Shared> {
     } catch (const std::bad_alloc&) {
       status = absl::ResourceExhaustedError("the worker is out of memory");
     }
-    // The first to stop is not in a read, and so is waited for.
+    // The first thread to stop is not in a read, and so is waited for.
     if (stop_.request_stop()) options_.fail(status);
   }
 
@@ -91,7 +91,8 @@ class Readers::Shared : public std::enable_shared_from_this<Shared> {
  private:
   static absl::Status Stopped() { return absl::CancelledError("the exchange has ended"); }
 
-  // One block. The slot comes before the errand, so that what cannot start yet can be taken over.
+  // Reads and passes on one block. The slot is taken before the read task, so that what cannot
+  // start yet can be stolen.
   absl::Status Serve(size_t thread, Track& track, BlockReader& reader) {
     const std::stop_token stop = stop_.get_token();
     std::unique_lock lock(mutex_);
@@ -124,7 +125,7 @@ class Readers::Shared : public std::enable_shared_from_this<Shared> {
     return absl::OkStatus();
   }
 
-  // The next that anyone wants bytes of. No portions if there is none.
+  // Starts the next block that any host wants bytes of. Returns no block copies if there is none.
   std::vector<BlockCopy> StartReadTask(ReadTask& read_task) {
     while (!stop_.stop_requested()) {
       {
@@ -165,14 +166,14 @@ class Readers::Shared : public std::enable_shared_from_this<Shared> {
 
   const Options options_;
   const uint64_t block_bytes_;
-  std::deque<Wants> wants_;  // By supply.
+  std::deque<Wants> wants_;  // By source id.
   std::stop_source stop_;
 
   mutable std::mutex mutex_;
   std::condition_variable_any changed_;
   ReadSchedule read_schedule_;
   bool begun_ = false;
-  // An object store is quick only with many.
+  // An object store is quick only with many reads in flight.
   const uint32_t fewest_reads_ = options_.plan.plan().remote() ? kMaxReaders : kFewestReads;
   uint32_t depth_ = fewest_reads_;
   uint32_t busy_ = 0;

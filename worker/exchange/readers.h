@@ -20,13 +20,14 @@ struct ReadBlock {
   ReadTask read_task;
   std::span<const BlockCopy> block_copies;
   SlotPool::Slot slot;
-  // The errand is finished when its last copy is gone.
+  // The read task is finished when the last copy of this is gone.
   std::shared_ptr<void> receipt;
 };
 
 // The threads that work through a sender's orders, each with one block at a time. Thread-safe.
 class Readers {
  public:
+  // The readers' source, staging slots and callbacks.
   struct Options {
     const ExchangePlan& plan;
     std::shared_ptr<BlockSource> source;
@@ -50,7 +51,7 @@ class Readers {
   // Nothing is read before this.
   void Begin();
 
-  // The orders' version, the tasks and the reads.
+  // Fills in the orders' version, the tasks and the reads.
   void Report(internal::ExchangeState& state) const;
 
  private:

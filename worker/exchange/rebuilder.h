@@ -12,8 +12,8 @@
 
 namespace weightlift {
 
-// Does planes backwards, to get their stored bytes again from the devices that they went to. The
-// copies are asynchronous. For one thread.
+// A copier that recovers stored bytes from devices, by running in reverse the planes (2D copies)
+// that put them there. The copies are asynchronous. For one thread.
 class Rebuilder {
  public:
   // `devices` outlive it.
@@ -40,7 +40,7 @@ class Rebuilder {
   absl::Status Wait();
 
   const std::span<Device* const> devices_;
-  // Taken at the first cast.
+  // Allocated at the first cast.
   std::optional<HostMemory> scratch_;
   std::unique_ptr<Pin> pin_;
   uint64_t scratch_used_ = 0;

@@ -12,14 +12,14 @@
 namespace weightlift {
 namespace {
 
-// A block comes from doing backwards the puts that once took it to the devices.
+// A reader that rebuilds a block by reversing the puts that once took it to the devices.
 class ResidentReader final : public BlockReader {
  public:
   explicit ResidentReader(const SourcePeer& source_peer)
       : source_peer_(source_peer), weights_(*source_peer.weights), rebuilder_(weights_.devices()) {}
 
   absl::StatusOr<uint64_t> Aim(const ExchangePlan& plan, const ReadTask& read_task,
-                               std::span<const BlockCopy> /*portions*/) override {
+                               std::span<const BlockCopy> /*block_copies*/) override {
     if (!std::ranges::binary_search(plan.source_map().HoldersOf(read_task.source_id),
                                     source_peer_.host)) {
       return absl::InvalidArgumentError("it was asked for weights that it does not hold");
@@ -78,6 +78,7 @@ class ResidentReader final : public BlockReader {
   Rebuilder rebuilder_;
 };
 
+// The BlockSource of a source peer.
 class ResidentSource final : public BlockSource {
  public:
   explicit ResidentSource(SourcePeer source_peer) : source_peer_(std::move(source_peer)) {}

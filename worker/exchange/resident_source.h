@@ -11,11 +11,12 @@
 
 namespace weightlift {
 
-// Copies from resident weights, given the address of each device's region.
+// A callback that copies from resident weights, given the address of each device's region.
 using WeightsUse = absl::FunctionRef<absl::Status(std::span<const Address> regions)>;
 
+// This worker's resident weights, as a source for another load.
 struct SourcePeer {
-  // In the resident load.
+  // This worker's rank in the resident load.
   uint32_t host = 0;
   // For the plan, the placement and the devices.
   std::shared_ptr<const Weights> weights;
@@ -23,7 +24,7 @@ struct SourcePeer {
   std::function<absl::Status(WeightsUse)> borrow;
 };
 
-// Blocks from weights that this worker holds, for the supplies that it is a holder of.
+// Blocks from weights that this worker holds, for the source ids that it is a holder of.
 std::shared_ptr<BlockSource> NewResidentSource(SourcePeer source_peer);
 
 }  // namespace weightlift

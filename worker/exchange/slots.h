@@ -13,17 +13,16 @@
 
 namespace weightlift {
 
-// Staging memory in equal slots. Thread-safe, and owned by shared_ptr.
+// A pool of staging memory in equal slots. Thread-safe, and owned by shared_ptr.
 class SlotPool : public std::enable_shared_from_this<SlotPool> {
  public:
   // The slot is free again when its last copy is gone.
   using Slot = std::shared_ptr<std::byte>;
 
-  // `mapping` keeps `memory` there.
+  // `mapping` keeps `memory` mapped.
   SlotPool(std::span<std::byte> memory, uint64_t slot_bytes, std::shared_ptr<void> mapping);
 
-  // Waits for one. Null once `stop` is requested.
-  // If it has to wait, that goes on `track`.
+  // Waits for a free slot, and records any wait on `track`. Null once `stop` is requested.
   Slot Take(Track& track, const Activity& wait, const std::stop_token& stop);
 
  private:

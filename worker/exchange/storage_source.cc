@@ -14,6 +14,7 @@ namespace {
 // How many ranges of one block are read at once.
 constexpr int kDepth = 8;
 
+// The BlockSource of a host, which reads the checkpoint's files and counts the bytes by route.
 class StorageSource final : public BlockSource {
  public:
   StorageSource(Storage& storage, FileOpener open) : storage_(storage), open_(std::move(open)) {}
@@ -32,6 +33,7 @@ class StorageSource final : public BlockSource {
   }
 
  private:
+  // A reader of the wanted ranges of a block, up to kDepth at once.
   class Reader final : public BlockReader {
    public:
     explicit Reader(StorageSource& source) : source_(source) {}

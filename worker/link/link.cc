@@ -25,7 +25,7 @@ constexpr absl::Duration kLinger = absl::Seconds(3);
 
 using Commands = std::vector<std::shared_ptr<const internal::Command>>;
 
-// One connection. A thread of its own receives, since gRPC's reads block.
+// One gRPC stream to the coordinator. A thread of its own receives, since gRPC's reads block.
 class Connection {
  public:
   Connection(const Endpoint& coordinator, const std::shared_ptr<grpc::Channel>& channel,
@@ -60,7 +60,7 @@ class Connection {
     return FromGrpc(stream_->Finish());
   }
 
-  // After Result.
+  // Whether the coordinator sent anything. Only after Result.
   bool was_answered() const { return answered_; }
 
  private:
@@ -85,6 +85,7 @@ class Connection {
   std::jthread reader_;  // Last: it uses all of the above.
 };
 
+// The main loop of a worker service: it dials, serves the coordinator, redials and drains.
 class Link {
  public:
   Link(Worker& worker, const Waker& waker, const LinkOptions& options)
@@ -115,7 +116,7 @@ class Link {
       }
       const absl::Time redial = SteadyNow() + (refused ? kRedialAfterRefusal : kRedial);
       while (SteadyNow() < redial && !options_.should_stop()) {
-        Collect();  // For nobody, but it clears away what has been freed.
+        Collect();  // Nobody gets the messages, but this clears away what has been freed.
         waker_.Wait(redial - SteadyNow());
       }
     }
@@ -146,7 +147,8 @@ class Link {
     return messages;
   }
 
-  // Dialling and sending are excused: a coordinator that hangs must not get this worker restarted.
+  // Dialling and sending are exempt from the liveness probe: a coordinator that hangs must not get
+  // this worker restarted.
   void NoteTurn(absl::Time when) const {
     if (options_.monitor != nullptr) options_.monitor->NoteTurn(MonitorRole::kWorker, when);
   }

@@ -12,6 +12,7 @@
 
 namespace weightlift {
 
+// The settings and hooks of ServeCoordinator.
 struct LinkOptions {
   Endpoint coordinator;
   // For the log.

@@ -11,7 +11,7 @@
 
 namespace weightlift {
 
-// By tensor, then by local device: where the shard goes, row-major.
+// A table by tensor, then by local device: where the shard goes, row-major.
 using Destinations = absl::flat_hash_map<std::string, std::vector<Address>>;
 
 // INVALID_ARGUMENT if a shard that is not empty has nowhere to go.

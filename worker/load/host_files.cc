@@ -26,7 +26,7 @@ absl::StatusOr<std::vector<std::unique_ptr<File>>> FileOrigins::Reopen(
                     " came from other workers, and it has no checked copy of that file");
     }
     absl::StatusOr<std::unique_ptr<File>> file = storage.Open(path);
-    // These two pass, and say nothing about the file.
+    // These two errors are transient, and say nothing about the file.
     if (absl::IsResourceExhausted(file.status()) || absl::IsUnavailable(file.status())) {
       return file.status();
     }

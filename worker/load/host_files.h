@@ -18,27 +18,28 @@
 
 namespace weightlift {
 
-// Which files a host could vouch for when it loaded.
+// The paths and identities of the files that a host could vouch for when it loaded, for reloads.
 class FileOrigins {
  public:
-  // By index in the manifest, null where not wanted. FAILED_PRECONDITION unless they are those very
-  // ones.
+  // Opens the files again: by index in the manifest, null where not wanted. FAILED_PRECONDITION
+  // unless they are those very ones.
   absl::StatusOr<std::vector<std::unique_ptr<File>>> Reopen(Storage& storage,
                                                             std::span<const uint32_t> wanted) const;
 
  private:
   friend class HostFiles;
 
+  // One file. Its identity is empty if the host had no checked copy.
   struct Origin {
-    // Its name in the checkpoint, where there is no identity.
+    // The path, or only the name in the checkpoint if there is no identity.
     std::string path;
     std::string identity;
   };
   std::vector<Origin> origins_;
 };
 
-// Keeps them open, and lets none be read that is not known to match the one that was scanned.
-// Thread-safe. The storage and the progress outlive its calls.
+// A host's open checkpoint files. It lets none be read that is not known to match the one that was
+// scanned. Thread-safe. The storage and the progress outlive its calls.
 class HostFiles {
  public:
   HostFiles(Storage& storage, std::string checkpoint, std::shared_ptr<const Manifest> manifest,
@@ -46,18 +47,19 @@ class HostFiles {
 
   const std::shared_ptr<const Manifest>& manifest() const { return manifest_; }
 
-  // First: opens and checks the files that the host wants bytes of.
+  // Call it first. Opens and checks the files that the host wants bytes of.
   absl::Status Open(std::span<const uint32_t> wanted, bool may_lack);
   const internal::StorageView& view() const { return view_; }
 
-  // The coordinator ends the load if these differ from the scanner's, so the files count as proven.
+  // The coordinator ends the load if these hashes differ from the scanner's, so the files count as
+  // proven.
   absl::StatusOr<std::vector<uint64_t>> Hash(std::span<const uint32_t> wanted,
                                              const std::stop_token& stop);
 
   // A file to read. One that is not open yet must have the scanned identity.
   absl::StatusOr<const File*> Get(uint32_t file);
 
-  // By index in the manifest, null where not open. Only while no other thread uses this.
+  // The files by index in the manifest, null where not open. Only while no other thread uses this.
   std::span<const std::unique_ptr<File>> all() const { return files_; }
 
   FileOrigins Origins() const;

@@ -90,7 +90,7 @@ absl::StatusOr<Footprint> HostShards::Allocate(const std::stop_token& stop) {
     footprint.scratch_bytes.push_back(needs.scratch_bytes);
     footprint.total_bytes += needs.weight_bytes;
   }
-  // An exchange reads meanwhile anyway.
+  // An exchange takes all pages at once, since it reads meanwhile anyway.
   const auto pages =
       exchange_staging_bytes_.has_value() ? Weights::Pages::kAtOnce : Weights::Pages::kByBlock;
   const auto allocate = [&] {

@@ -25,7 +25,8 @@ class Exchange;
 class Transport;
 struct Scan;
 
-// What a worker loads with. The storage, the devices and the transport outlive all who use this.
+// The resources that a worker loads with. The storage, the devices and the transport outlive all
+// who use this.
 struct Host {
   std::string worker_id;
   Storage* storage = nullptr;
@@ -35,7 +36,7 @@ struct Host {
   std::string own_checkpoint;
   // Programs can attach only to shareable weights.
   Sharing sharing = Sharing::kPrivate;
-  // Without one, it takes part in no exchange.
+  // Without a transport, the host takes part in no exchange.
   Transport* transport = nullptr;
   // For a load with boxes.
   Destinations destinations;
@@ -49,7 +50,7 @@ struct Host {
   }
 };
 
-// The memory that a part takes.
+// The memory that a load task takes.
 struct Footprint {
   std::vector<uint64_t> device_bytes;
   // By device. Like staging, it is taken when first used, and freed when the load ends.
@@ -64,15 +65,15 @@ struct Footprint {
 // One host's plan, files and weights for one load. Its steps come in the order given here.
 class HostShards {
  public:
-  // Works out the host's part, and opens and checks its files. Takes no device memory.
+  // Plans the host's shards, and opens and checks its files. Takes no device memory.
   static absl::StatusOr<std::unique_ptr<HostShards>> Prepare(
       const Host& host, const internal::LoadRecord& record,
       const std::shared_ptr<const Manifest>& manifest, Progress& progress);
 
-  // Until it is filled.
+  // Valid until the weights are filled.
   HostFiles& files() { return *files_; }
 
-  // If the load has one. It must end before the holding does.
+  // Only if the load has an exchange. The result must be destroyed before this object.
   absl::StatusOr<std::unique_ptr<Exchange>> JoinExchange(const internal::Command::Stage& stage,
                                                          std::function<void()> changed);
 
@@ -91,17 +92,18 @@ class HostShards {
   // The rest are thread-safe, once the regions are taken.
 
   const HostPlan& plan() const { return host_plan_; }
-  // Among the load's hosts.
+  // This host's rank in the load.
   uint32_t index() const { return index_; }
 
   // A serialized v1::AttachResponse with the device's place in the job and its shards. It is built
   // on first use.
   const std::string& Describe(uint32_t device) const;
 
-  // To load one of this host's devices afresh.
+  // What is needed to reload one of this host's devices.
   const FileOrigins& origins() const { return origins_; }
 
  private:
+  // The cached result of Describe for one device.
   struct Description {
     std::once_flag once;
     std::string bytes;

@@ -1,4 +1,4 @@
-// What a part is told, and what it reports.
+// The commands that a load task takes, and the state that it reports.
 #include "worker/load/load_task.h"
 
 #include <algorithm>

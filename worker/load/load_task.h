@@ -25,24 +25,25 @@ class Catalog;
 // internal::LoadTaskState as the coordinator's commands allow. Thread-safe.
 class LoadTask {
  public:
+  // What a load task needs from its worker.
   struct Context {
     const Host& host;
-    // The part is listed here for as long as it exists.
+    // The task's resident model is listed here for as long as the task exists.
     Catalog& catalog;
     AttachTimeouts timeouts;
     // Called from any thread when there is something new to report.
     std::function<void()> changed;
   };
 
-  // Unless `refusal` is OK, the part has failed with it from the start.
+  // Unless `refusal` is OK, the task has failed with it from the start.
   LoadTask(Context context, uint64_t load, internal::LoadRecord record, absl::Status refusal);
   // Frees everything, whoever is attached, and so waits for the reads in flight.
   ~LoadTask();
 
-  // Starts what destruction waits for.
+  // Starts the teardown that the destructor waits for.
   void Abandon();
 
-  // As it was last told.
+  // The load's record, as the coordinator last sent it.
   internal::LoadRecord record() const;
 
   // A command that comes again, early or late does no harm.
@@ -51,7 +52,7 @@ class LoadTask {
   // Nothing once it has been dropped and has freed everything.
   std::optional<internal::LoadTaskState> State() const;
 
-  // What it has done so far.
+  // A timeline of what it has done so far.
   v1::Timeline Trace() const;
 
   // Memory that it has been given and has yet to touch.
@@ -63,7 +64,7 @@ class LoadTask {
  private:
   using Phase = internal::LoadTaskState::Phase;
 
-  // On the part's thread, in part_steps.cc.
+  // On the task's thread, in load_task_steps.cc.
   void Run(const std::stop_token& stop);
   absl::Status Load(const std::stop_token& stop);
   absl::Status Scan(const internal::LoadRecord& record);
@@ -81,10 +82,10 @@ class LoadTask {
   const std::shared_ptr<ResidentModel> resident_model_;
   Progress progress_;
 
-  // Only for the part's thread.
+  // Only for the task's thread.
   std::optional<OfferedManifest> scanned_;   // From its own scan until it prepares.
-  std::unique_ptr<HostShards> host_shards_;  // Until the residence adopts it.
-  std::vector<Hold> exclusive_locks_;        // On the parts that this one replaces.
+  std::unique_ptr<HostShards> host_shards_;  // Until the resident model adopts them.
+  std::vector<Hold> exclusive_locks_;        // On the versions that this one replaces.
 
   mutable std::mutex mutex_;
   std::condition_variable_any commanded_;
@@ -93,7 +94,7 @@ class LoadTask {
   std::shared_ptr<const internal::Command> hash_;
   std::shared_ptr<const internal::Command> stage_;
   internal::LoadRecord record_;
-  std::unique_ptr<Exchange> exchange_;  // Only the part's thread changes it.
+  std::unique_ptr<Exchange> exchange_;  // Only the task's thread changes it.
   Phase phase_ = internal::LoadTaskState::SCANNING;
   absl::Status error_;
   Footprint footprint_;

@@ -1,4 +1,4 @@
-// What a part's own thread does.
+// The steps that a load task's own thread runs.
 #include <malloc.h>
 
 #include <algorithm>
@@ -43,7 +43,7 @@ absl::StatusOr<std::shared_ptr<const Scan>> ScanOn(const Host& host,
   return std::make_shared<const Scan>(std::move(scan));
 }
 
-// DATA_LOSS if a file that this host has scanned is another by now.
+// DATA_LOSS if a file that this host has scanned has changed since.
 absl::Status CheckStillScanned(const Host& host, const internal::LoadRecord& record,
                                const Manifest& manifest) {
   std::vector<uint32_t> all(manifest.files().size());
@@ -79,7 +79,7 @@ void LoadTask::Run(const std::stop_token& stop) {
   Await(stop, [] { return false; }).IgnoreError();
   exclusive_locks_.clear();
   resident_model_->Release();
-  // Each part has a new thread, and so its plan would linger in yet another of malloc's arenas.
+  // Each task has a new thread, and so its plan would linger in yet another of malloc's arenas.
   malloc_trim(0);
   {
     const std::scoped_lock lock(mutex_);
@@ -222,7 +222,7 @@ absl::Status LoadTask::Stage(const Command::Stage& stage, const std::stop_token&
   }
   resident_model_->Adopt(std::move(host_shards_));
   Enter(internal::LoadTaskState::STAGED, std::move(answer));
-  // Until the commit, others may still need what it can read.
+  // Until the commit, other hosts may still need blocks that this one can read.
   Await(stop, [&] { return phase_ > internal::LoadTaskState::STAGED; }).IgnoreError();
   return absl::OkStatus();
 }
@@ -246,7 +246,7 @@ void LoadTask::Enter(Phase phase, std::optional<internal::WorkerMessage> answer)
     const std::scoped_lock lock(mutex_);
     phase_ = std::max(phase_, phase);
     if (answer.has_value()) answers_[answer->body_case()].Swap(&*answer);
-    // Both hold the whole manifest.
+    // The command and the answer both hold the whole manifest.
     if (phase_ > internal::LoadTaskState::SCANNED) {
       prepare_.reset();
       answers_.erase(internal::WorkerMessage::kScanned);

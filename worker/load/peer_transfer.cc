@@ -18,7 +18,7 @@
 namespace weightlift {
 namespace {
 
-// Lending is never worth running out of memory for.
+// A peer transfer is never worth running out of memory for.
 absl::Status CheckRoom(uint64_t staging_bytes) {
   for (const MemoryPool& pool : HostMemoryPools()) {
     if (pool.free_bytes >= 2 * staging_bytes) continue;

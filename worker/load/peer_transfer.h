@@ -12,11 +12,11 @@
 
 namespace weightlift {
 
-// A worker's lending of resident weights to another load's exchange. It has a thread of its own,
-// and none of its calls waits. Thread-safe.
+// A worker's transfer of its resident weights to another load's exchange. It has a thread of its
+// own, and none of its calls waits. Thread-safe.
 class PeerTransfer {
  public:
-  // `command` is a ReadForPeers. `resident_model` is of the load that it names, or null if that is
+  // `command` is a SendResident. `resident_model` is of the load that it names, or null if that is
   // not here. `changed` is called from any thread when there is something new to report.
   PeerTransfer(const Host& host, std::shared_ptr<ResidentModel> resident_model,
                std::shared_ptr<const internal::Command> command, std::function<void()> changed);
@@ -27,7 +27,7 @@ class PeerTransfer {
   // Nothing once it has been dropped and has freed everything.
   std::optional<internal::PeerTransferState> State() const;
 
-  // What it has done so far.
+  // A timeline of what it has done so far.
   v1::Timeline Trace() const;
 
  private:
@@ -39,7 +39,7 @@ class PeerTransfer {
   const std::shared_ptr<const internal::Command> command_;
   const std::function<void()> changed_;
   Progress progress_;
-  std::unique_ptr<const Plan> plan_;  // Of the load that borrows. Only for the loan's thread.
+  std::unique_ptr<const Plan> plan_;  // Of the receiving load. Only for `thread_`.
 
   mutable std::mutex mutex_;
   std::condition_variable_any dropped_;

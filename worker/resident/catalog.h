@@ -14,24 +14,25 @@
 
 namespace weightlift {
 
-// A worker's residences: which one a request means. Thread-safe, and may outlive the worker.
+// The index of a worker's resident models, which finds the one that an attach request means.
+// Thread-safe, and may outlive the worker.
 class Catalog {
  public:
   explicit Catalog(const Host& host);
 
-  // Of the worker's GPUs, in order. Empty for host memory.
+  // The UUIDs of the worker's GPUs, in order. Empty for host memory.
   const std::vector<std::string>& uuids() const { return uuids_; }
 
   void Add(uint64_t load, std::shared_ptr<ResidentModel> resident_model);
   void Remove(uint64_t load);
-  // Null if it is not here.
+  // Null if that load is not here.
   std::shared_ptr<ResidentModel> Find(uint64_t load) const;
 
   // The errors are those of attach.proto. It may wait: see ResidentModel::Attach.
   absl::StatusOr<Grant> Attach(const v1::AttachRequest& request, const Peer& peer,
                                const std::stop_token& stop) const;
 
-  // Bars those of these loads that are here, or none: see ResidentModel::LockExclusive.
+  // Locks those of these loads that are here, or none: see ResidentModel::LockExclusive.
   absl::StatusOr<std::vector<Hold>> LockExclusive(const std::vector<uint64_t>& loads,
                                                   const std::stop_token& stop) const;
 

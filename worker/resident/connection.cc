@@ -22,7 +22,7 @@ namespace {
 constexpr size_t kLengthBytes = 4;
 constexpr size_t kMaxRequestBytes = 64 * kKiB;
 
-// Of the message that `start` begins, with its length; as far as is known yet.
+// The size of the message that `start` begins, with its length prefix, as far as is known yet.
 size_t FrameBytes(const std::string& start) {
   size_t bytes = 0;
   for (size_t i = 0; i < kLengthBytes && start.size() >= kLengthBytes; ++i) {

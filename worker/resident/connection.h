@@ -36,7 +36,7 @@ class Connection {
   // Takes the `revents` of a poll for interest(). False once the connection is of no more use.
   bool Advance(int16_t events, absl::Time now);
 
-  // Only if nothing has been sent yet.
+  // Sends an error as the response. Only if nothing has been sent yet.
   void Refuse(const absl::Status& error) const;
 
  private:

@@ -53,11 +53,12 @@ absl::Status HistoryLog::KeepIn(const std::string& path) {
   Copy copy{.path = path};
   WL_RETURN_IF_ERROR(Rewrite(copy));
   if (histories_.all().empty()) {
-    // It can be written. A worker that never loads leaves nothing behind.
+    // The rewrite has shown that the file can be written. A worker that never loads leaves nothing
+    // behind.
     unlink(path.c_str());
     copy.whole = false;
   } else {
-    // They may lack what was just read. One that fails is tried again by Add.
+    // The earlier files may lack what was just read. One that fails is tried again by Add.
     for (Copy& earlier : copies_) {
       if (!Rewrite(earlier).ok()) earlier.whole = false;
     }

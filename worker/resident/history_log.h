@@ -8,20 +8,22 @@
 
 namespace weightlift {
 
-// The histories of the names that a worker has had. Programs and their pins outlast the worker, so
-// it keeps these in files, where the next worker on the same socket finds them. Not thread-safe.
+// A persistent log of the histories of a worker's model names. Programs and their pinned versions
+// outlast the worker, so it keeps these in files, where the next worker on the same socket finds
+// them. Not thread-safe.
 class HistoryLog {
  public:
   // Takes in what the file holds, and keeps it up to date from now on. The file need not exist,
   // and no other process may be using it.
   absl::Status KeepIn(const std::string& path);
 
-  // After an error the news is only in memory, until a later call succeeds.
+  // After an error the entry is only in memory, until a later call succeeds.
   absl::Status Add(const internal::NameHistory& history);
 
   const NameHistories& histories() const { return histories_; }
 
  private:
+  // One of the files that the log is kept in.
   struct Copy {
     std::string path;
     // False before the first entry, or after a failed write, which may have left half a line.

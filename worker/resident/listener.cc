@@ -61,7 +61,7 @@ absl::Status MakeFolder(const std::filesystem::path& folder) {
 }
 
 // Keeps two workers that start together from each taking the other's socket for stale. Anyone may
-// lock a folder, so this does not insist.
+// lock a folder, so this gives up after a second.
 Descriptor LockFolder(const std::filesystem::path& folder) {
   Descriptor lock(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   for (int i = 0; i < 200 && flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;

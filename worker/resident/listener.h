@@ -9,7 +9,7 @@
 
 namespace weightlift {
 
-// A listening Unix socket that does not block, and its file.
+// A non-blocking, listening Unix socket, and its file.
 class Listener {
  public:
   // Arguments and errors are as for ShareServer::Start.

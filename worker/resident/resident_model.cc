@@ -1,4 +1,4 @@
-// The life of a residence. Its leases, loading afresh and lending each have a file beside this.
+// The life cycle of a ResidentModel. Leases, reloading and sending each have a file beside this.
 #include "worker/resident/resident_model.h"
 
 #include <algorithm>

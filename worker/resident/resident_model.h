@@ -18,7 +18,7 @@
 
 namespace weightlift {
 
-// How long to wait for what is about to happen, before refusing.
+// The times that an attach waits for a state that is about to change, before it refuses.
 struct AttachTimeouts {
   // For a pinned version that other hosts have already committed.
   absl::Duration commit = absl::Seconds(5);
@@ -35,7 +35,8 @@ struct Peer {
   std::function<bool()> has_hung_up;
 };
 
-// A lease or a bar. It lasts until it is destroyed, which may be after the worker is.
+// A hold on resident weights: a program's lease, or an exclusive lock that keeps programs out. It
+// lasts until it is destroyed, which may be after the worker is.
 class Hold {
  public:
   Hold() = default;
@@ -55,6 +56,7 @@ class Hold {
   std::function<void()> end_;
 };
 
+// The result of an attach: the lease, and what the program needs to map one device's shards.
 struct Grant {
   Hold lease;
   uint64_t version = 0;
@@ -64,25 +66,26 @@ struct Grant {
   std::shared_ptr<const std::string> description;
 };
 
-// The memory of one part from the moment that it is staged, and the leases on it, device by device.
-// Thread-safe, and owned by shared_ptr. It neither reads nor frees under its lock.
+// The memory of one load task from the moment that it is staged, and the leases on it, device by
+// device. Thread-safe, and owned by shared_ptr. It neither reads nor frees under its lock.
 class ResidentModel : public std::enable_shared_from_this<ResidentModel> {
  public:
   enum class Stage : uint8_t { kLoading, kStaged, kCommitted, kDropped };
 
+  // The memory and the clients of a resident model, for the worker's state.
   struct Usage {
     std::vector<uint64_t> device_bytes;
-    // What devices that are being loaded afresh, or have to be, will take from the free memory.
+    // What devices that are being reloaded, or have to be, will take from the free memory.
     Footprint promised;
     uint32_t clients = 0;
     bool dirty = false;
-    // Why a dirty device could not be loaded afresh, if the last try failed.
+    // Why a dirty device could not be reloaded, if the last try failed.
     std::string reload_error;
     // Dropped, with nothing left but what programs hold.
     bool retired = false;
   };
 
-  // `changed` is called when the usage has. Neither it nor `host` is used once Release has
+  // `changed` is called when the usage has changed. Neither it nor `host` is used once Release has
   // returned.
   ResidentModel(const Host& host, const internal::LoadRecord& record, AttachTimeouts timeouts,
                 std::function<void()> changed);
@@ -96,20 +99,20 @@ class ResidentModel : public std::enable_shared_from_this<ResidentModel> {
   // Nothing before Adopt.
   std::optional<Usage> usage() const;
 
-  // Takes over a holding that has been filled.
+  // Takes over host shards that have been filled.
   void Adopt(std::unique_ptr<HostShards> host_shards);
   // `record` is the one that it was prepared with.
   void Commit(const internal::LoadRecord& record);
-  // Cancels loading afresh. Only a device that is still leased can be attached to from now on.
+  // Cancels any reload. Only a device that is still leased can be attached to from now on.
   void Drop();
   // Drops, and forgets all leases. Programs keep their mappings.
   void Abandon();
   // After Drop. Frees each device as soon as it has no lease, and returns when all are free.
   void Release();
 
-  // Leases a device, which is first loaded afresh if need be. Not before Adopt or Drop.
+  // Leases a device, which is first reloaded if need be. Not before Adopt or Drop.
   // ABORTED: it is dropped and nobody holds it. NOT_FOUND: its commit did not come.
-  // FAILED_PRECONDITION: a lease conflicts, it is barred, or it cannot be loaded afresh.
+  // FAILED_PRECONDITION: a lease conflicts, it is locked exclusively, or it cannot be reloaded.
   // UNAVAILABLE: `stop` was requested or the peer has gone. Else the errors of Region::Export.
   absl::StatusOr<Grant> Attach(uint32_t device, Access access, const Peer& peer,
                                const std::stop_token& stop);
@@ -125,24 +128,26 @@ class ResidentModel : public std::enable_shared_from_this<ResidentModel> {
   absl::Status ReadForPeers(absl::FunctionRef<absl::Status(std::span<const Address>)> use);
 
  private:
+  // One program's lease on a device.
   struct Holder {
     uint64_t id = 0;
     Access access = Access::kRead;
     Peer peer;
   };
 
+  // One device's memory and leases.
   struct Slot {
-    // Null if the device's shards are all empty, or loading it afresh has failed.
+    // Null if the device's shards are all empty, or reloading it has failed.
     std::unique_ptr<Region> region;
     uint64_t bytes = 0;
-    // Those of `bytes` that are not allocated just now, and the staging of loading afresh.
+    // Those of `bytes` that are not allocated just now, and the staging of a reload.
     uint64_t promised_bytes = 0;
     uint64_t staging_bytes = 0;
     std::list<Holder> holders;
     bool dirty = false;
     bool sealed = false;
     std::string reload_error;
-    // A thread is loading it afresh, without the lock.
+    // A thread is reloading it, without the lock.
     bool busy = false;
   };
 
@@ -164,7 +169,8 @@ class ResidentModel : public std::enable_shared_from_this<ResidentModel> {
   // Without the lock, while the slot is busy.
   absl::Status Refill(uint32_t device, const std::stop_token& stop);
 
-  // Without the lock, once nothing can be lent any more. Then memory may be freed.
+  // Waits for the ReadForPeers calls in flight, so that memory may be freed. Without the lock, and
+  // only once no new one can start.
   void AwaitReaders();
 
   const Host& host_;

@@ -1,4 +1,4 @@
-// Who may have a residence's devices.
+// Leases and exclusive locks on a ResidentModel's devices.
 #include <algorithm>
 #include <utility>
 

@@ -1,4 +1,4 @@
-// Loading one device of a residence afresh from storage.
+// Reloading one device of a ResidentModel from storage.
 #include <algorithm>
 #include <new>
 #include <utility>

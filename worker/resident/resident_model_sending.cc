@@ -1,4 +1,4 @@
-// A residence as the source of another load.
+// A ResidentModel as the source of another load.
 #include <algorithm>
 
 #include "absl/cleanup/cleanup.h"

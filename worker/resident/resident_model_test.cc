@@ -1,4 +1,4 @@
-// Versions, leases and loading afresh, as programs see them.
+// Versions, leases and reloading, as programs see them.
 #include <sys/socket.h>
 
 #include "loader/device/stand_in/testing.h"
@@ -11,6 +11,7 @@ namespace {
 
 using testing::ElementsAre;
 
+// A worker that has committed version 1 of "m".
 class ResidentModelTest : public WorkerTest {
  protected:
   ResidentModelTest() { Load(record_); }

@@ -29,6 +29,7 @@ constexpr absl::Duration kPause = absl::Milliseconds(50);
 
 Descriptor OpenSpare() { return Descriptor(open("/", O_PATH | O_CLOEXEC)); }
 
+// The ShareServer: one thread that polls the listener and all connections.
 class Server final : public ShareServer {
  public:
   Server(std::shared_ptr<const Catalog> catalog, std::unique_ptr<Listener> listener,
@@ -50,7 +51,8 @@ class Server final : public ShareServer {
         const bool keep = connection->Advance(polled[i].revents, now);
         connection = keep ? std::next(connection) : connections_.erase(connection);
       }
-      // One a round, so that each has been read from before it can be taken for silent.
+      // Accepts one connection a round, so that each has been read from before it can be taken for
+      // silent.
       if (polled[1].revents != 0) Accept();
     }
   }
@@ -106,7 +108,7 @@ class Server final : public ShareServer {
     spare_ = OpenSpare();
   }
 
-  // The oldest makes room, so that no number of them can keep a program out.
+  // The oldest silent connection makes room, so that no number of them can keep a program out.
   bool EvictSilent() {
     const auto oldest = std::ranges::find_if(connections_, &Connection::awaits_request);
     if (oldest == connections_.end()) return false;
@@ -125,7 +127,7 @@ class Server final : public ShareServer {
   const Waker waker_;
   std::list<Connection> connections_;  // Oldest first.
   const std::unique_ptr<Listener> listener_;
-  // Given up to tell a program that there are no descriptors left.
+  // A descriptor to give up, in order to tell a program that there are no descriptors left.
   Descriptor spare_ = OpenSpare();
   absl::Time paused_until_ = absl::InfinitePast();
   std::jthread thread_;  // Last: it uses all of the above.

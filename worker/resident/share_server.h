@@ -11,17 +11,18 @@ namespace weightlift {
 
 class Worker;
 
+// The path, access and limits of a ShareServer's socket.
 struct SocketOptions {
   std::string path;
   // A group's name or number. If empty, only the socket's owner can connect.
   std::string group;
-  // For a program to send its request, and to take each part of the answer.
+  // The time for a program to send its request, and to take each part of the answer.
   absl::Duration timeout = absl::Seconds(10);
   size_t max_connections = 1024;
 };
 
-// Hands a worker's resident weights to programs, as attach.proto describes. It serves on threads of
-// its own, whether or not the worker is being polled.
+// The server that hands a worker's resident weights to programs, as attach.proto describes. It
+// serves on threads of its own, whether or not the worker is being polled.
 class ShareServer {
  public:
   // Creates the socket and any folders above it, in place of one that nothing listens on.

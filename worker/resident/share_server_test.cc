@@ -10,6 +10,7 @@
 namespace weightlift {
 namespace {
 
+// A worker with one model, whose server can be reopened with other options.
 class ShareServerTest : public WorkerTest {
  protected:
   ShareServerTest() { Load(Record(1)); }
@@ -135,7 +136,7 @@ TEST_F(ShareServerTest, SurvivesRunningOutOfDescriptors) {
 }
 
 TEST_F(ShareServerTest, Describes100000TensorsAndOutlastsAProgramThatDoesNotRead) {
-  // Either is more than a socket holds.
+  // Either count makes a response that is larger than a socket's buffer.
   constexpr int kTensors = kSanitized ? 20000 : 100000;
   std::vector<TestTensor> tensors(kTensors, {.shape = {2}, .bytes = "ab"});
   for (size_t i = 0; i < tensors.size(); ++i) tensors[i].name = absl::StrCat("layer.", i);

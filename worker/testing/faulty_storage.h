@@ -11,7 +11,7 @@
 
 namespace weightlift {
 
-// For tests: local storage whose reads can be failed or held.
+// A test double: local storage whose reads can be failed or held.
 class FaultyStorage final : public Storage {
  public:
   absl::StatusOr<EntryKind> Stat(const std::string& path) override { return inner_->Stat(path); }
@@ -37,6 +37,7 @@ class FaultyStorage final : public Storage {
   std::atomic<int> held = 0;
 
  private:
+  // A file whose reads obey the storage's `hold` and `fail`.
   class FaultyFile final : public File {
    public:
     FaultyFile(FaultyStorage& storage, std::unique_ptr<File> inner)

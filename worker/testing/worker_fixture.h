@@ -33,12 +33,12 @@ inline constexpr auto kOwn = v1::AttachRequest::OWN;
 // Reached only by a test that fails.
 inline constexpr absl::Duration kForever = absl::Seconds(30);
 
-// Of "fd" or "task".
+// Counts this process's descriptors ("fd") or threads ("task").
 inline int64_t CountOwn(const std::string& kind) {
   return std::distance(std::filesystem::directory_iterator("/proc/self/" + kind), {});
 }
 
-// For what nothing signals, such as the kernel's removal of a thread that has ended.
+// Polls for what nothing signals, such as the kernel's removal of a thread that has ended.
 inline bool Eventually(const std::function<bool()>& condition) {
   for (const absl::Time deadline = SteadyNow() + kForever; SteadyNow() < deadline; sched_yield()) {
     if (condition()) return true;
@@ -46,7 +46,7 @@ inline bool Eventually(const std::function<bool()>& condition) {
   return false;
 }
 
-// No thread can be started while this lasts.
+// A scope in which no thread can be started.
 class NoNewThreads {
  public:
   NoNewThreads() { SetStack(size_t{1} << 50); }
@@ -100,6 +100,7 @@ struct Program {
   std::vector<Descriptor> buffers;
 };
 
+// A Worker with two devices and a ShareServer, and helpers to command it and attach to it.
 class WorkerTest : public testing::Test {
  protected:
   // The checkpoint's one tensor, of which each of two devices gets a row.
@@ -125,7 +126,7 @@ class WorkerTest : public testing::Test {
     server_ = ShareServer::Start(*worker_, socket_).value();
   }
 
-  // Of the model "m", with `load` as its version and order too.
+  // A record of the model "m", with `load` as its version and order too.
   internal::LoadRecord Record(uint64_t load, std::vector<TestTensor> tensors = {}) {
     if (tensors.empty())
       tensors = {{"w", DType::kU8, {2, kRowBytes}, RandomBytes(2 * kRowBytes, load)}};
@@ -169,7 +170,7 @@ class WorkerTest : public testing::Test {
     Until([] { return true; });
   }
 
-  // Empty if the last state has none.
+  // Empty if the last state has no task of that load.
   LoadTaskStateOf LoadTaskOf(uint64_t load) const {
     const auto task = std::ranges::find(state_.load_tasks(), load, &LoadTaskStateOf::load);
     return task == state_.load_tasks().end() ? LoadTaskStateOf() : *task;
