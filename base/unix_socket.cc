@@ -93,7 +93,7 @@ class Transfer {
 };
 
 // A one-byte socket message, with room for a descriptor in its control data (SCM_RIGHTS).
-struct ChunkHeader {
+struct DescriptorMessage {
   char byte = 0;
   iovec data = {.iov_base = &byte, .iov_len = 1};
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
@@ -175,27 +175,27 @@ absl::StatusOr<std::string> ReceiveMessage(int fd, size_t max_bytes) {
 }
 
 absl::Status SendDescriptor(int fd, int descriptor) {
-  ChunkHeader chunk_header;
-  cmsghdr* header = CMSG_FIRSTHDR(&chunk_header.message);
+  DescriptorMessage carrier;
+  cmsghdr* header = CMSG_FIRSTHDR(&carrier.message);
   header->cmsg_len = CMSG_LEN(sizeof(int));
   header->cmsg_level = SOL_SOCKET;
   header->cmsg_type = SCM_RIGHTS;
   std::memcpy(CMSG_DATA(header), &descriptor, sizeof(int));
   return Transfer(fd, POLLOUT)
-      .Step([&] { return sendmsg(fd, &chunk_header.message, MSG_DONTWAIT | MSG_NOSIGNAL); })
+      .Step([&] { return sendmsg(fd, &carrier.message, MSG_DONTWAIT | MSG_NOSIGNAL); })
       .status();
 }
 
 absl::StatusOr<Descriptor> ReceiveDescriptor(int fd) {
-  ChunkHeader chunk_header;
+  DescriptorMessage carrier;
   const auto receive = [&] {
-    return recvmsg(fd, &chunk_header.message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    return recvmsg(fd, &carrier.message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
   };
   WL_RETURN_IF_ERROR(Transfer(fd, POLLIN).Step(receive).status());
 
   // Padding leaves room for a second descriptor, which must not leak.
   std::vector<Descriptor> received;
-  const cmsghdr* header = CMSG_FIRSTHDR(&chunk_header.message);
+  const cmsghdr* header = CMSG_FIRSTHDR(&carrier.message);
   if (header != nullptr && header->cmsg_level == SOL_SOCKET && header->cmsg_type == SCM_RIGHTS) {
     for (size_t at = 0; CMSG_LEN(at + sizeof(int)) <= header->cmsg_len; at += sizeof(int)) {
       int descriptor = -1;
@@ -204,7 +204,7 @@ absl::StatusOr<Descriptor> ReceiveDescriptor(int fd) {
     }
   }
   if (received.size() == 1) return std::move(received[0]);
-  if (received.empty() && (chunk_header.message.msg_flags & MSG_CTRUNC) != 0) {
+  if (received.empty() && (carrier.message.msg_flags & MSG_CTRUNC) != 0) {
     return absl::ResourceExhaustedError(
         "the kernel withheld a descriptor: too many files are open (see ulimit -n), or a security "
         "policy forbids it");

@@ -204,7 +204,7 @@ void Coordinator::Adopt(const std::string& worker, internal::LoadRecord record, 
 
 std::vector<Outgoing> Coordinator::Advance(absl::Time now) {
   if (const absl::Duration pause = now - std::exchange(advanced_, now); pause > kLongPause) {
-    fleet_.Excuse(pause, now);
+    fleet_.DiscountPause(pause, now);
   }
   orphans_.AskAboutLoadTasks(now);
   // One load's step may be what another waits for.

@@ -68,11 +68,11 @@ std::vector<std::string> HeaderSeeds() {
 
 // The input is the index of a folder of four files.
 absl::Status TakeIndex(std::string_view input) {
-  const auto host_shards = [](const char* first, const char* second) {
+  const auto file_with = [](const char* first, const char* second) {
     return EncodeSafetensors({{first, DType::kF16, {2}, "1234"}, {second, DType::kU8, {1}, "5"}});
   };
-  static const std::string first_file = host_shards("a", "b");
-  static const std::string second_file = host_shards("b", "\xc3\xa9");
+  static const std::string first_file = file_with("a", "b");
+  static const std::string second_file = file_with("b", "\xc3\xa9");
   MemoryStorage storage;
   storage.Put("1.safetensors", first_file);
   storage.Put("d/2.safetensors", second_file);

@@ -131,7 +131,7 @@ class Receiver {
   Bytes Pack(const std::vector<BlockCopy>& block_copies, std::span<const std::byte> block) const {
     const Chunk chunk = SplitIntoChunks(block_copies).front().chunk;
     const auto hull = block.subspan(chunk.hull().begin, chunk.hull().size());
-    if (chunk.is_stretch()) return {hull.begin(), hull.end()};
+    if (chunk.is_contiguous()) return {hull.begin(), hull.end()};
     Bytes packed(chunk.bytes());
     const auto queue = device_->NewQueue().value();
     for (const BlockCopy& block_copy : chunk.Packing()) {

@@ -78,8 +78,8 @@ absl::Status PlanAndCheck(std::shared_ptr<const Manifest> manifest, v1::LoadSpec
     bytes += tensor.bytes();
   }
   CHECK(plan.sharding().skipped > 0 || bytes == plan.manifest().bytes());
-  for (const ShardSpec& spec : plan.sharding().shard_specs)
-    CheckShardSpec(spec, hosts.size() * devices_each);
+  for (const ShardSpec& each : plan.sharding().shard_specs)
+    CheckShardSpec(each, hosts.size() * devices_each);
   for (uint32_t index = 0; index < hosts.size(); ++index) {
     WL_ASSIGN_OR_RETURN(const HostPlan host, HostPlan::Create(plan, index));
     CheckPuts(host);

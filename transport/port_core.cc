@@ -116,11 +116,11 @@ void PortCore::AwaitSlot(std::function<void(Slot)> waiter) {
   Serve(std::move(lock));
 }
 
-std::shared_ptr<void> PortCore::TryLend() {
+std::shared_ptr<void> PortCore::TryGrantPermit() {
   const std::scoped_lock lock(mutex_);
-  if (!waiters_.empty() || lent_ >= options_.inbound_messages) return nullptr;
-  ++lent_;
-  return {this, [self = shared_from_this()](void*) { --self->lent_; }};
+  if (!waiters_.empty() || permits_ >= options_.inbound_messages) return nullptr;
+  ++permits_;
+  return {this, [self = shared_from_this()](void*) { --self->permits_; }};
 }
 
 void PortCore::Serve(std::unique_lock<std::mutex> lock) {

@@ -51,7 +51,7 @@ class PortCore : public std::enable_shared_from_this<PortCore> {
 
   // An eager-send permit: it lets a sender dispatch one message without asking for a slot, for as
   // long as the result exists. Null while anyone waits for a slot, and beyond one for each slot.
-  std::shared_ptr<void> TryLend();
+  std::shared_ptr<void> TryGrantPermit();
 
   // Makes an Arrival. `on_gone` is called when that is destroyed, or with false if the port has
   // closed, and should own what `payload` points into.
@@ -71,7 +71,7 @@ class PortCore : public std::enable_shared_from_this<PortCore> {
 
   const PortOptions options_;
   const PortMemory memory_;
-  std::atomic<uint32_t> lent_ = 0;
+  std::atomic<uint32_t> permits_ = 0;
   std::mutex mutex_;
   std::condition_variable quiet_;
   std::vector<uint32_t> free_;

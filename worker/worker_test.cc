@@ -11,18 +11,18 @@ using testing::Ge;
 
 TEST_F(WorkerTest, GoesThroughThePhasesAsCommanded) {
   const Command prepare = Scan(Record(1));
-  Reach(1, LoadTaskStateOf::SCANNED);
+  Reach(1, LoadTaskState::SCANNED);
   Send(prepare);
-  Reach(1, LoadTaskStateOf::PREPARED);
+  Reach(1, LoadTaskState::PREPARED);
   EXPECT_TRUE(LoadTaskOf(1).device_bytes().empty());
   Send(1, &Command::mutable_stage);
   Until([&] { return last_.contains(WorkerMessage::kStaged); });
   EXPECT_EQ(last_[WorkerMessage::kStaged].staged().report().storage_bytes(), 2 * kRowBytes);
-  Reach(1, LoadTaskStateOf::STAGED);
+  Reach(1, LoadTaskState::STAGED);
   EXPECT_THAT(LoadTaskOf(1).device_bytes(), testing::ElementsAre(Ge(kRowBytes), Ge(kRowBytes)));
   EXPECT_TRUE(worker_->IsBusy());
   Send(1, &Command::mutable_commit);
-  Reach(1, LoadTaskStateOf::COMMITTED);
+  Reach(1, LoadTaskState::COMMITTED);
   EXPECT_FALSE(worker_->IsBusy());
   Drop(1);
   EXPECT_EQ(state_.load_tasks_size(), 0);
@@ -31,7 +31,7 @@ TEST_F(WorkerTest, GoesThroughThePhasesAsCommanded) {
 TEST_F(WorkerTest, RefusesAVersionBelowOneThatItHasHad) {
   Load(Record(5));
   Send(ScanOf(Record(2)));
-  Reach(2, LoadTaskStateOf::FAILED);
+  Reach(2, LoadTaskState::FAILED);
   EXPECT_THAT(LoadTaskOf(2).error().message(), testing::HasSubstr("already had version 5 of 'm'"));
 }
 
@@ -55,7 +55,7 @@ TEST_F(WorkerTest, RepeatedEarlyAndLateCommandsDoNoHarm) {
   Send(1, &Command::mutable_commit);
   for (int i = 0; i < 3; ++i) Send(prepare);
   Send(1, &Command::mutable_stage);
-  Reach(1, LoadTaskStateOf::STAGED);
+  Reach(1, LoadTaskState::STAGED);
   Send(1, &Command::mutable_commit);
   const uint64_t read = storage_.bytes;
   last_.clear();
@@ -65,7 +65,7 @@ TEST_F(WorkerTest, RepeatedEarlyAndLateCommandsDoNoHarm) {
   Refresh();
   EXPECT_TRUE(last_.contains(WorkerMessage::kStaged));
   EXPECT_EQ(last_[WorkerMessage::kRecord].record().request().name(), "m");
-  EXPECT_EQ(LoadTaskOf(1).phase(), LoadTaskStateOf::COMMITTED);
+  EXPECT_EQ(LoadTaskOf(1).phase(), LoadTaskState::COMMITTED);
   EXPECT_EQ(Attach(kRead).value().Bytes(0), Row(1, 0));
   EXPECT_EQ(storage_.bytes, read);
 }
@@ -73,7 +73,7 @@ TEST_F(WorkerTest, RepeatedEarlyAndLateCommandsDoNoHarm) {
 TEST_F(WorkerTest, AFailedLoadHoldsNothingAndLeavesTheOldVersion) {
   Load(Record(1));
   Send(Scan(Record(2)));
-  Reach(2, LoadTaskStateOf::PREPARED);
+  Reach(2, LoadTaskState::PREPARED);
   storage_.fail = true;
   Send(2, &Command::mutable_stage);
   EXPECT_THAT(Failure(2), IsError(Code::kDataLoss, "bad sector"));
@@ -90,17 +90,17 @@ TEST_F(WorkerTest, PromisesOnlyMemoryThatIsUntouchedAndDropsWithoutBlocking) {
     internal::LoadRecord record = Record(1);
     record.mutable_request()->mutable_spec()->set_staging_bytes(kPageBytes);
     Send(Scan(record));
-    Reach(1, LoadTaskStateOf::PREPARED);
+    Reach(1, LoadTaskState::PREPARED);
     storage_.held = 0;
     storage_.hold = true;
     Send(1, &Command::mutable_stage);
-    Reach(1, LoadTaskStateOf::READING);
+    Reach(1, LoadTaskState::READING);
     EXPECT_EQ(state_.pools(0).promised_bytes(), kPageBytes + 2 * LoadTaskOf(1).device_bytes(0));
     ASSERT_TRUE(Eventually([&] { return storage_.held > 0; }));
-    Drop(1, LoadTaskStateOf::DROPPING);
+    Drop(1, LoadTaskState::DROPPING);
     EXPECT_FALSE(worker_->IsBusy());  // Its read may never end.
     storage_.Resume();
-    Reach(1, LoadTaskStateOf::PHASE_UNSPECIFIED);
+    Reach(1, LoadTaskState::PHASE_UNSPECIFIED);
     EXPECT_EQ(state_.pools(0).promised_bytes(), 0);
   }
 }
@@ -150,7 +150,7 @@ TEST_F(WorkerTest, DrainingFinishesWhatHasBegunAndRefusesTheRest) {
   Drop(2);
   Send(prepare);
   Send(1, &Command::mutable_stage);
-  Reach(1, LoadTaskStateOf::STAGED);
+  Reach(1, LoadTaskState::STAGED);
 }
 
 TEST_F(WorkerTest, SendsAStateFirstAfterReconnecting) {
@@ -178,7 +178,7 @@ TEST_F(WorkerTest, AMemoryLimitIsAPoolOfEachDevice) {
   const uint64_t bytes = LoadTaskOf(1).device_bytes(0);
   EXPECT_EQ(used(0), bytes);
   Program program = Attach(kRead, 1).value();
-  Drop(1, LoadTaskStateOf::RETIRED);
+  Drop(1, LoadTaskState::RETIRED);
   EXPECT_EQ(used(0), 0);
   EXPECT_EQ(used(1), bytes);
 }

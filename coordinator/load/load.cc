@@ -97,7 +97,7 @@ void Load::Enter(Phase phase, absl::Time now) {
   phase_since_ = now;
   if (phase < Phase::kCommitting) return;
   transfer_scheduler_.reset();
-  sourcing_.reset();
+  source_selector_.reset();
   prepare_.reset();
 }
 
@@ -143,10 +143,10 @@ void Load::Receive(const std::string& worker, const internal::WorkerMessage& ans
   }
   if (!can_replace_ranks()) return;
   Rank& rank = ranks_[*host];
-  if (answer.has_prepared() && sourcing_->proofs().ViewOf(*host) == nullptr) {
-    Fail(*host, sourcing_->SetView(*host, answer.prepared().view()), now);
+  if (answer.has_prepared() && source_selector_->proofs().ViewOf(*host) == nullptr) {
+    Fail(*host, source_selector_->SetView(*host, answer.prepared().view()), now);
   } else if (answer.has_hashed()) {
-    const auto mismatch = sourcing_->proofs().Receive(*host, answer.hashed());
+    const auto mismatch = source_selector_->proofs().Receive(*host, answer.hashed());
     if (mismatch.has_value()) Fail(mismatch->host, mismatch->error, now);
   } else if (answer.has_staged() && phase_ == Phase::kStaging && !rank.staged.has_value()) {
     rank.staged = answer.staged().report();
@@ -198,7 +198,7 @@ absl::Status Load::PlanFrom(const internal::WorkerMessage::Scanned& scanned) {
   report_.set_version(record_.version());
   report_.clear_strategy();
   if (request().spec().digest()) digests_ = std::make_shared<Digests>(plan);
-  sourcing_ = std::make_unique<Sourcing>(fleet_, ranks_, std::move(manifest), std::move(plan),
+  source_selector_ = std::make_unique<SourceSelector>(fleet_, ranks_, std::move(manifest), std::move(plan),
                                          scanner_, scanned.view());
   prepare_ = CommandFor(record_);
   *prepare_->mutable_prepare()->mutable_record() = record_;
@@ -236,7 +236,7 @@ void Load::Choose(std::span<const internal::LoadRecord* const> committed, absl::
     least_staging = std::min(least_staging, host.staging_bytes());
   }
   const absl::StatusOr<bool> chosen =
-      sourcing_->Choose(record_, committed, now - phase_since_ < timeouts_.late, report_);
+      source_selector_->Choose(record_, committed, now - phase_since_ < timeouts_.late, report_);
   if (!chosen.ok()) return Release(chosen.status(), now);
   if (!*chosen) return;
   staging_grew_ =
@@ -251,7 +251,7 @@ void Load::Hash(absl::Time now) {
 
 void Load::Stage(absl::Time now) {
   CHECK(phase_ == Phase::kVerified);
-  transfer_scheduler_ = sourcing_->NewTransferScheduler(timeouts_, record_, now);
+  transfer_scheduler_ = source_selector_->NewTransferScheduler(timeouts_, record_, now);
   Enter(Phase::kStaging, now);
 }
 
@@ -303,7 +303,7 @@ void Load::ReplaceRank(uint32_t host, const std::string& worker, absl::Time now)
     *prepare_->mutable_prepare()->mutable_record() = record_;
   }
   ranks_.Give(host, worker, now);
-  sourcing_->proofs().Forget(host);
+  source_selector_->proofs().Forget(host);
   report_.clear_seconds();
   Fail(host, DescribeHost(host), now);
 }

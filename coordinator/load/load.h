@@ -20,7 +20,7 @@
 namespace weightlift {
 
 class TransferScheduler;
-class Sourcing;
+class SourceSelector;
 
 // One load, as a state machine that does no I/O and reads no clock. load.cc has the calls that
 // drive it, and load_advance.cc the steps that it takes by itself.
@@ -152,7 +152,7 @@ class Load {
   std::shared_ptr<const internal::Command> command_;
   // These three last until the commit.
   std::shared_ptr<internal::Command> prepare_;
-  std::unique_ptr<Sourcing> sourcing_;
+  std::unique_ptr<SourceSelector> source_selector_;
   std::unique_ptr<TransferScheduler> transfer_scheduler_;
   v1::Report report_;
   std::shared_ptr<Digests> digests_;

@@ -45,7 +45,7 @@ void Load::FinishPhase(absl::Time now) {
     case Phase::kPreparing:
       return Enter(Phase::kPrepared, now);
     case Phase::kHashing:
-      sourcing_->proofs().Close();
+      source_selector_->proofs().Close();
       return Enter(Phase::kVerified, now);
     case Phase::kStaging:
       if (transfer_scheduler_ != nullptr && !transfer_scheduler_->IsFinal()) return;
@@ -80,11 +80,11 @@ void Load::WatchHosts(absl::Time now) {
     Fail(0, ranks_[0].why_missing, now);
   if (phase_ == Phase::kHashing) {
     const auto at_hand = [&](uint32_t host) {
-      return !ranks_[host].missing() && sourcing_->proofs().ViewOf(host) != nullptr;
+      return !ranks_[host].missing() && source_selector_->proofs().ViewOf(host) != nullptr;
     };
     bool expected = false;
     for (uint32_t host = 0; host < ranks_.size(); ++host) expected = expected || !at_hand(host);
-    sourcing_->proofs().RequestReferenceHashes(at_hand, expected);
+    source_selector_->proofs().RequestReferenceHashes(at_hand, expected);
   }
   for (uint32_t host = 0; host < ranks_.size() && phase_ < Phase::kRecovering; ++host) {
     Fail(host, CheckHost(host, now), now);
@@ -94,8 +94,8 @@ void Load::WatchHosts(absl::Time now) {
 absl::Status Load::CheckHost(uint32_t host, absl::Time now) {
   Rank& rank = ranks_[host];
   if (phase_ >= Phase::kHashing && !rank.cleared && !rank.missing() &&
-      sourcing_->proofs().IsSettled(host)) {
-    WL_RETURN_IF_ERROR(sourcing_->CheckHost(host));
+      source_selector_->proofs().IsSettled(host)) {
+    WL_RETURN_IF_ERROR(source_selector_->CheckHost(host));
     rank.cleared = true;
   }
   // In an exchange a host may be waiting for another, and the transfer scheduler knows for which.
@@ -114,7 +114,7 @@ Load::Step Load::StepOf(uint32_t host, absl::Time now) const {
   if (!can_replace_ranks()) return Step::kNothing;
   const Rank& rank = ranks_[host];
   if (rank.missing()) return phase_ == Phase::kStaging ? Step::kWait : Step::kNothing;
-  const FileProofs& proofs = sourcing_->proofs();
+  const FileProofs& proofs = source_selector_->proofs();
   if (proofs.ViewOf(host) == nullptr) return Step::kPrepare;
   if (phase_ < Phase::kHashing) return Step::kNothing;
   if (!proofs.Unhashed(host).empty()) return Step::kHash;
@@ -165,7 +165,7 @@ void Load::Remind(uint32_t host, Step step, absl::Time now) {
   if (IsBusy(host, step) || fleet_.FindConnected(rank.worker) == nullptr) return;
   std::shared_ptr<const Command> command = command_;
   if (step == Step::kPrepare) command = prepare_;
-  if (step == Step::kStage) command = sourcing_->StageCommand(host);
+  if (step == Step::kStage) command = source_selector_->StageCommand(host);
   const Command::ActionCase action = step == Step::kHash ? Command::kHash : command->action_case();
   if (std::exchange(rank.action, action) == action && now < rank.commanded + timeouts_.retry)
     return;
@@ -173,7 +173,7 @@ void Load::Remind(uint32_t host, Step step, absl::Time now) {
   if (step == Step::kHash) {
     auto hash = std::make_shared<Command>();
     hash->set_load(record_.id());
-    const std::set<uint32_t>& files = sourcing_->proofs().Unhashed(host);
+    const std::set<uint32_t>& files = source_selector_->proofs().Unhashed(host);
     hash->mutable_hash()->mutable_files()->Assign(files.begin(), files.end());
     command = std::move(hash);
   }

@@ -46,13 +46,13 @@ absl::Status CheckCandidate(const Load& load, uint32_t host, const internal::Wor
     if (!rank.missing()) workers.push_back(rank.worker);
   }
   WL_RETURN_IF_ERROR(CheckGpusDistinct(workers, fleet));
-  v1::Report load_task;
-  *load_task.add_hosts() = load.report().hosts(static_cast<int>(host));
-  load_task.mutable_hosts(0)->set_worker_id(candidate.id());
-  return CheckFit(load_task, fleet, {.reserved = reserved()});
+  v1::Report plan;
+  *plan.add_hosts() = load.report().hosts(static_cast<int>(host));
+  plan.mutable_hosts(0)->set_worker_id(candidate.id());
+  return CheckFit(plan, fleet, {.reserved = reserved()});
 }
 
-absl::Status CheckHope(const Load& load, uint32_t host, absl::Time now) {
+absl::Status CheckDeadline(const Load& load, uint32_t host, absl::Time now) {
   const Rank& rank = load.ranks()[host];
   const absl::Duration wait = WaitOf(load.request());
   if (!rank.missing() || now - rank.missing_since < wait) return absl::OkStatus();
@@ -110,7 +110,7 @@ void MissingRanks::Fill(Load& load, const Fleet& fleet, absl::FunctionRef<PoolBy
         load.NoteRefusal(host, std::string(verdict.message()));
       }
     }
-    if (const absl::Status hope = CheckHope(load, host, now); !hope.ok()) {
+    if (const absl::Status hope = CheckDeadline(load, host, now); !hope.ok()) {
       load.Release(Annotate(hope, ranks.LabelOf(host)), now);
     }
   }

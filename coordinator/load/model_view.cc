@@ -16,9 +16,9 @@ std::string Defect(const Load& load, const Fleet& fleet, const std::string& work
   if (member == nullptr) return "is not connected";
   const internal::LoadTaskState* load_task = member->LoadTaskOf(load.record().id());
   if (load_task == nullptr || load_task->phase() > internal::LoadTaskState::COMMITTED)
-    return "has lost its part";
+    return "has lost its shards";
   if (!load_task->reload_error().empty()) {
-    return "could not load its part afresh: " + Printable(load_task->reload_error());
+    return "could not reload its shards: " + Printable(load_task->reload_error());
   }
   return load_task->phase() == internal::LoadTaskState::COMMITTED ? ""
                                                                   : "has stalled before its commit";

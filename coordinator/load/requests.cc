@@ -23,17 +23,17 @@ namespace {
 // Equal for two spellings of a path, and for two revisions of a Hugging Face repository. It keeps
 // "..", which may follow a link.
 std::vector<std::string_view> PathComponents(std::string_view checkpoint) {
-  std::vector<std::string_view> load_tasks = absl::StrSplit(checkpoint, '/', absl::SkipEmpty());
-  if (!IsAddress(checkpoint)) std::erase(load_tasks, std::string_view("."));
-  if (SchemeOf(checkpoint) != "hf") return load_tasks;
+  std::vector<std::string_view> components = absl::StrSplit(checkpoint, '/', absl::SkipEmpty());
+  if (!IsAddress(checkpoint)) std::erase(components, std::string_view("."));
+  if (SchemeOf(checkpoint) != "hf") return components;
   // After the scheme comes MODEL@REVISION, or ORG and then that.
-  for (size_t i = 1; i < std::min<size_t>(load_tasks.size(), 3); ++i) {
-    if (const size_t at = load_tasks[i].find('@'); at != std::string_view::npos) {
-      load_tasks[i] = load_tasks[i].substr(0, at);
+  for (size_t i = 1; i < std::min<size_t>(components.size(), 3); ++i) {
+    if (const size_t at = components[i].find('@'); at != std::string_view::npos) {
+      components[i] = components[i].substr(0, at);
       break;
     }
   }
-  return load_tasks;
+  return components;
 }
 
 }  // namespace

@@ -30,7 +30,7 @@ void Fleet::Update(internal::WorkerState state, absl::Time now) {
   member = {.state = std::move(state), .arrival = ++arrivals_, .heard = now};
 }
 
-void Fleet::Excuse(absl::Duration pause, absl::Time now) {
+void Fleet::DiscountPause(absl::Duration pause, absl::Time now) {
   for (auto& [id, member] : members_) member.heard = std::min(member.heard + pause, now);
 }
 

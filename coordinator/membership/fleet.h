@@ -45,7 +45,7 @@ class Fleet {
   // Ignores a state that is older than the one held.
   void Update(internal::WorkerState state, absl::Time now);
   // Discounts a pause of the coordinator, during which no worker could be heard.
-  void Excuse(absl::Duration pause, absl::Time now);
+  void DiscountPause(absl::Duration pause, absl::Time now);
   void Disconnect(const std::string& id, absl::Time now);
   void Forget(const std::string& id) { members_.erase(id); }
 

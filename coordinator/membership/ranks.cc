@@ -35,7 +35,7 @@ absl::Status Ranks::Watch(uint32_t host, absl::Duration reconnect, absl::Time no
       load_task != nullptr && !restarted) {
     WL_RETURN_IF_ERROR(FromError(load_task->error()));
     if (load_task->phase() >= LoadTaskState::FAILED)
-      return absl::AbortedError("it gave up its part");
+      return absl::AbortedError("it dropped its load task");
     if (load_task->phase() != rank.phase || load_task->steps() != rank.steps) rank.progressed = now;
     rank.phase = load_task->phase();
     rank.steps = load_task->steps();

@@ -31,7 +31,7 @@ CoordinatorRuntime::CoordinatorRuntime(Timeouts timeouts, Log log, Monitor* moni
       monitor_(monitor),
       started_(SteadyNow()),
       coordinator_(timeouts, absl::ToUnixNanos(started_)),
-      snapshot_(monitor == nullptr ? std::nullopt
+      sampler_(monitor == nullptr ? std::nullopt
                                    : std::optional(MetricsSampler(coordinator_, *monitor))),
       thread_([this](const std::stop_token& stop) { Run(stop); }) {}
 
@@ -164,7 +164,7 @@ void CoordinatorRuntime::Advance() {
     commands.push_back({out.command, encoded});
     link->second->changed.notify_all();
   }
-  if (snapshot_.has_value()) snapshot_->Update(SteadyNow());
+  if (sampler_.has_value()) sampler_->Update(SteadyNow());
   LogChanges();
   advanced_.notify_all();
 }

@@ -85,7 +85,7 @@ class CoordinatorRuntime {
   const absl::Time started_;
   std::mutex mutex_;
   Coordinator coordinator_;
-  std::optional<MetricsSampler> snapshot_;
+  std::optional<MetricsSampler> sampler_;
   std::map<std::string, std::shared_ptr<Link>> links_;
   std::map<uint64_t, v1::Model::State> logged_;
   bool news_ = false;

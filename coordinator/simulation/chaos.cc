@@ -198,7 +198,7 @@ class Chaos {
   void CheckHealed() {
     Require(cluster_.coordinator().Reserved().empty(), "a reservation leaked");
     for (const SimulatedCluster::Host& host : cluster_.hosts()) {
-      Require(host.worker.peer_transfers().empty(), "a loan was left");
+      Require(host.worker.peer_transfers().empty(), "a peer transfer was left");
       for (const auto& [id, load_task] : host.worker.load_tasks()) {
         const LoadEntry* entry = cluster_.coordinator().registry().Find(id);
         Require(entry != nullptr && load_task.phase == (entry->live() ? LoadTaskState::COMMITTED

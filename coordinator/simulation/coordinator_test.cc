@@ -33,9 +33,9 @@ TEST(Simulation, KeepsEveryRuleOnAThousandSeeds) {
                             "commit finished after a restart",
                             "hashed",
                             "block lost",
-                            "block lent",
+                            "block sent by a source peer",
                             "repair",
-                            "loan failed",
+                            "peer transfer failed",
                             "storage stood in",
                             "committed an exchange",
                             "committed with a replacement",
@@ -48,7 +48,7 @@ TEST(Simulation, NoticesWhenARuleIsBroken) {
   if (kSanitized) GTEST_SKIP() << "too slow without the optimiser";
   using internal::Command;
   const std::map<std::string, std::function<void(Command&)>> sabotages = {
-      {"a loan was left",
+      {"a peer transfer was left",
        [](Command& command) {
          if (command.for_peer_transfer() && command.has_drop()) command.clear_action();
        }},
@@ -60,7 +60,7 @@ TEST(Simulation, NoticesWhenARuleIsBroken) {
        [](Command& command) {
          if (command.has_stage()) command.mutable_stage()->set_exchange(false);
        }},
-      {"a worker was to lend what it does not hold",
+      {"a worker was to send what it does not hold",
        [](Command& command) {
          if (!command.for_peer_transfer() || command.orders().tasks().empty()) return;
          internal::Blocks& blocks = *command.mutable_orders()->mutable_tasks(0)->mutable_blocks();
@@ -183,7 +183,7 @@ TEST_F(CoordinatorTest, ARestartedWorkerLeavesItsModelsIncomplete) {
   cluster_.RestartWorker(1);
   cluster_.Connect(1);
   EXPECT_EQ(Get("m").state(), v1::Model::INCOMPLETE);
-  EXPECT_THAT(Get("m").detail(), HasSubstr("w1 has lost its part"));
+  EXPECT_THAT(Get("m").detail(), HasSubstr("w1 has lost its shards"));
   WL_EXPECT_OK(Finish(Submit(request)));
   EXPECT_EQ(UsedMiB(0), 2U);
 }

@@ -58,7 +58,7 @@ TEST_F(ExchangeTest, ADryRunPlansTheSameStrategy) {
   EXPECT_EQ(ticket->load.report().strategy(), "exchange");
 }
 
-TEST_F(ExchangeTest, RelievesASlowReader) {
+TEST_F(ExchangeTest, StealsFromASlowReader) {
   Machine(2).pace.blocks = 0.2;
   const Ticket ticket = Submit(OnFour());
   WL_ASSERT_OK(Finish(ticket));
@@ -263,7 +263,7 @@ TEST_F(SourcePeerTest, StorageStandsInForSourcePeersThatFailOrHang) {
   ASSERT_TRUE(Host(4).worker.Attach(/*trainer=*/true));
   Machine(5).pace.hung = true;
   WL_ASSERT_OK(Finish(ticket));
-  EXPECT_EQ(Counted("loan failed"), 1);
+  EXPECT_EQ(Counted("peer transfer failed"), 1);
   EXPECT_GT(Counted("storage stood in"), kBlocks / 2);
 }
 
@@ -272,9 +272,9 @@ TEST_F(SourcePeerTest, ATrainersWeightsAreNoSource) {
   ASSERT_TRUE(Host(4).worker.Attach(/*trainer=*/true));
   const Ticket ticket = Begin(OnFour());
   WL_ASSERT_OK(Finish(ticket));
-  EXPECT_EQ(Counted("loan failed"), 0);
+  EXPECT_EQ(Counted("peer transfer failed"), 0);
   EXPECT_NEAR(Counted("block read"), kBlocks / 2.0, 2);
-  EXPECT_NEAR(Counted("block lent"), kBlocks / 2.0, 2);
+  EXPECT_NEAR(Counted("block sent by a source peer"), kBlocks / 2.0, 2);
 }
 
 TEST_F(SourcePeerTest, NeitherOtherFilesNorAReplacedVersionIsASource) {
@@ -284,7 +284,7 @@ TEST_F(SourcePeerTest, NeitherOtherFilesNorAReplacedVersionIsASource) {
   WL_ASSERT_OK(Finish(Submit(again)));
   GiveOwnCopy(0);
   WL_ASSERT_OK(Finish(Submit(OnFour())));
-  EXPECT_EQ(Counted("block lent") + Counted("loan failed"), 0);
+  EXPECT_EQ(Counted("block sent by a source peer") + Counted("peer transfer failed"), 0);
 }
 
 TEST_F(SourcePeerTest, ARestartOfTheCoordinatorEndsThePeerTransfers) {

@@ -29,7 +29,7 @@ void ModelWorker::Handle(const Command& command) {
   if (command.has_prepare()) load_tasks_.try_emplace(command.load(), command.prepare().record());
   const auto found = load_tasks_.find(command.load());
   if (found == load_tasks_.end()) return;
-  LoadTaskState& load_task = found->second;
+  LoadTask& load_task = found->second;
   if (command.has_scan() || command.has_prepare())
     machine.histories.Merge(HistoryAtStart(load_task.record));
   if (command.has_describe()) *answers_.emplace_back().mutable_record() = load_task.record;
@@ -56,7 +56,7 @@ void ModelWorker::Handle(const Command& command) {
   if (load_task.phase > Wire::STAGED) load_task.sender.reset();
 }
 
-void ModelWorker::Prepare(const Command::Prepare& prepare, LoadTaskState& load_task) {
+void ModelWorker::Prepare(const Command::Prepare& prepare, LoadTask& load_task) {
   load_task.phase = Wire::PREPARING;
   load_task.record = prepare.record();
   load_task.host =
@@ -78,7 +78,7 @@ void ModelWorker::Prepare(const Command::Prepare& prepare, LoadTaskState& load_t
   }
 }
 
-void ModelWorker::Answer(const LoadTaskState& load_task) {
+void ModelWorker::Answer(const LoadTask& load_task) {
   if (load_task.phase == Wire::SCANNED) return AnswerScan(load_task);
   internal::WorkerMessage& answer = answers_.emplace_back();
   if (load_task.phase == Wire::STAGED)
@@ -96,7 +96,7 @@ void ModelWorker::Answer(const LoadTaskState& load_task) {
   }
 }
 
-void ModelWorker::AnswerScan(const LoadTaskState& load_task) {
+void ModelWorker::AnswerScan(const LoadTask& load_task) {
   internal::WorkerMessage::Scanned& scanned = *answers_.emplace_back().mutable_scanned();
   scanned.set_load(load_task.record.id());
   if (!load_task.scanned) {
@@ -145,7 +145,7 @@ bool ModelWorker::Attach(bool trainer) {
     if (load_task.phase < Wire::FAILED)
       locked.insert(load_task.replaces.begin(), load_task.replaces.end());
   }
-  LoadTaskState* newest = nullptr;
+  LoadTask* newest = nullptr;
   for (auto& [id, load_task] : load_tasks_) {
     if (load_task.phase == Wire::COMMITTED && !locked.contains(id)) newest = &load_task;
   }

@@ -34,7 +34,7 @@ class ModelWorker {
   };
 
   // A simulated load task.
-  struct LoadTaskState {
+  struct LoadTask {
     internal::LoadRecord record;
     internal::LoadTaskState::Phase phase = internal::LoadTaskState::SCANNING;
     // The memory that it holds, and that it will hold.
@@ -96,28 +96,28 @@ class ModelWorker {
   std::string address() const;
   uint64_t used_bytes() const;
   bool IsExchanging() const;
-  const std::map<uint64_t, LoadTaskState>& load_tasks() const { return load_tasks_; }
+  const std::map<uint64_t, LoadTask>& load_tasks() const { return load_tasks_; }
   const std::map<uint64_t, PeerTransfer>& peer_transfers() const { return peer_transfers_; }
 
   Machine machine;
 
  private:
   void HandlePeerTransfer(const internal::Command& command);
-  void Prepare(const internal::Command::Prepare& prepare, LoadTaskState& load_task);
-  void Hash(const internal::Command::Hash& hash, LoadTaskState& load_task);
-  void Stage(const internal::Command::Stage& stage, LoadTaskState& load_task);
-  void Answer(const LoadTaskState& load_task);
-  void AnswerScan(const LoadTaskState& load_task);
-  bool IsProven(const LoadTaskState& load_task, uint32_t file) const;
-  void ReadFile(const LoadTaskState& load_task, uint32_t file);
-  void Exchange(LoadTaskState& load_task);
+  void Prepare(const internal::Command::Prepare& prepare, LoadTask& load_task);
+  void Hash(const internal::Command::Hash& hash, LoadTask& load_task);
+  void Stage(const internal::Command::Stage& stage, LoadTask& load_task);
+  void Answer(const LoadTask& load_task);
+  void AnswerScan(const LoadTask& load_task);
+  bool IsProven(const LoadTask& load_task, uint32_t file) const;
+  void ReadFile(const LoadTask& load_task, uint32_t file);
+  void Exchange(LoadTask& load_task);
   void SendResident(PeerTransfer& peer_transfer);
 
   ModelWorld* world_;
   std::string id_;
   uint64_t incarnation_;
   uint64_t sequence_ = 0;
-  std::map<uint64_t, LoadTaskState> load_tasks_;
+  std::map<uint64_t, LoadTask> load_tasks_;
   std::map<uint64_t, PeerTransfer> peer_transfers_;
   std::vector<internal::WorkerMessage> answers_;
 };

@@ -19,12 +19,12 @@ bool ModelWorker::IsExchanging() const {
   });
 }
 
-bool ModelWorker::IsProven(const LoadTaskState& load_task, uint32_t file) const {
+bool ModelWorker::IsProven(const LoadTask& load_task, uint32_t file) const {
   return load_task.scanned ||
          load_task.planned_files[file].identity == absl::StrCat(machine.files[file].identity);
 }
 
-void ModelWorker::Hash(const Command::Hash& hash, LoadTaskState& load_task) {
+void ModelWorker::Hash(const Command::Hash& hash, LoadTask& load_task) {
   internal::WorkerMessage::Hashed& hashed = *answers_.emplace_back().mutable_hashed();
   hashed.set_load(load_task.record.id());
   for (const uint32_t file : hash.files()) {
@@ -35,14 +35,14 @@ void ModelWorker::Hash(const Command::Hash& hash, LoadTaskState& load_task) {
   }
 }
 
-void ModelWorker::ReadFile(const LoadTaskState& load_task, uint32_t file) {
+void ModelWorker::ReadFile(const LoadTask& load_task, uint32_t file) {
   const ModelFile& own = machine.files[file];
   world_->Require(own.present && own.content == load_task.planned_files[file].header_hash &&
                       (IsProven(load_task, file) || load_task.hashed.contains(file)),
                   "a host read a file that it may not");
 }
 
-void ModelWorker::Stage(const Command::Stage& stage, LoadTaskState& load_task) {
+void ModelWorker::Stage(const Command::Stage& stage, LoadTask& load_task) {
   if (!stage.exchange()) {
     for (uint32_t file = 0; file < kModelFiles; ++file) ReadFile(load_task, file);
     load_task.phase = Wire::READING;
@@ -63,7 +63,7 @@ void ModelWorker::Stage(const Command::Stage& stage, LoadTaskState& load_task) {
 bool ModelWorker::Accept(const ModelChunk& chunk) {
   const auto found = load_tasks_.find(chunk.load);
   if (found == load_tasks_.end() || !found->second.sender.has_value()) return true;
-  LoadTaskState& load_task = found->second;
+  LoadTask& load_task = found->second;
   if (load_task.phase < Wire::READING) return false;
   if (load_task.lacking.erase({chunk.source_id, chunk.block}) > 0) {
     ++load_task.blocks_received;
@@ -72,7 +72,7 @@ bool ModelWorker::Accept(const ModelChunk& chunk) {
   return true;
 }
 
-void ModelWorker::Exchange(LoadTaskState& load_task) {
+void ModelWorker::Exchange(LoadTask& load_task) {
   if (load_task.phase == Wire::PREPARED) {
     load_task.phase = Wire::READING;
     load_task.bytes = load_task.planned_bytes;
@@ -108,7 +108,7 @@ void ModelWorker::HandlePeerTransfer(const Command& command) {
         world_->RoutesOf(send_resident.record(), send_resident.resident_source());
     world_->Require(send_resident.record().fingerprint() ==
                         send_resident.resident_source().record().fingerprint(),
-                    "a load borrowed from another checkpoint");
+                    "a load took bytes of another checkpoint");
     peer_transfers_.try_emplace(command.load(), send_resident.resident_source().record().id(),
                                 ModelSender(*world_, routes, command.load()));
   } else if (command.has_drop()) {
@@ -123,14 +123,14 @@ void ModelWorker::SendResident(PeerTransfer& peer_transfer) {
   const auto source = load_tasks_.find(peer_transfer.source);
   if (source == load_tasks_.end() || source->second.phase != Wire::COMMITTED ||
       source->second.dirty) {
-    if (!std::exchange(peer_transfer.failed, true)) ++world_->counts["loan failed"];
+    if (!std::exchange(peer_transfer.failed, true)) ++world_->counts["peer transfer failed"];
   }
   if (peer_transfer.failed) return;
   peer_transfer.sender.Work(id_, machine.pace, [&](const ModelChunk& chunk) {
     world_->Require(
         std::ranges::count(peer_transfer.sender.routes().holders[chunk.source_id], id_) == 1,
-        "a worker was to lend what it does not hold");
-    ++world_->counts["block lent"];
+        "a worker was to send what it does not hold");
+    ++world_->counts["block sent by a source peer"];
   });
 }
 

@@ -93,7 +93,7 @@ void FileProofs::Require(uint32_t host, uint32_t file) {
   if (copies_[host].unsettled.try_emplace(file).second) copies_[host].unhashed.insert(file);
 }
 
-void FileProofs::Foresee() {
+void FileProofs::HashAllFiles() {
   for (uint32_t file = 0; file < hashes_.size(); ++file) needed_.try_emplace(file);
 }
 
@@ -134,7 +134,7 @@ bool FileProofs::IsSettled(uint32_t host) const {
 std::optional<FileProofs::Mismatch> FileProofs::Receive(
     uint32_t host, const internal::WorkerMessage::Hashed& hashed) {
   Copy& copy = copies_[host];
-  bool witnessed = false;
+  bool got_reference = false;
   for (int i = 0; i < std::min(hashed.files_size(), hashed.hashes_size()); ++i) {
     const uint32_t file = hashed.files(i);
     if (copy.unhashed.erase(file) == 0) continue;
@@ -142,11 +142,11 @@ std::optional<FileProofs::Mismatch> FileProofs::Receive(
       copy.unsettled[file] = hashed.hashes(i);
     } else if (needed_.erase(file) > 0) {
       hashes_[file] = hashed.hashes(i);
-      witnessed = true;
+      got_reference = true;
     }
   }
   for (uint32_t other = 0; other < copies_.size(); ++other) {
-    if (other != host && !witnessed) continue;
+    if (other != host && !got_reference) continue;
     if (std::optional<Mismatch> mismatch = Compare(other)) return mismatch;
   }
   return std::nullopt;

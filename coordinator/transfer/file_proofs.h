@@ -42,7 +42,7 @@ class FileProofs {
   // Has the host's file compared, if it is unproven and there may be a hash to compare it with.
   void Require(uint32_t host, uint32_t file);
   // Has a reference host hash every file, for hosts that are yet to come.
-  void Foresee();
+  void HashAllFiles();
   // Asks a reference host that is `at_hand` for each hash that is needed. If there is none and no
   // host is `expected`, the file stays unproven.
   void RequestReferenceHashes(absl::FunctionRef<bool(uint32_t host)> at_hand, bool expected);

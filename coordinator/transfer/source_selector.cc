@@ -12,7 +12,7 @@ namespace weightlift {
 
 using internal::Command;
 
-Sourcing::Sourcing(Fleet& fleet, const Ranks& ranks, std::shared_ptr<const Manifest> manifest,
+SourceSelector::SourceSelector(Fleet& fleet, const Ranks& ranks, std::shared_ptr<const Manifest> manifest,
                    Plan plan, uint32_t scanner, internal::StorageView scanner_view)
     : fleet_(fleet),
       ranks_(ranks),
@@ -21,7 +21,7 @@ Sourcing::Sourcing(Fleet& fleet, const Ranks& ranks, std::shared_ptr<const Manif
       scanner_view_(std::move(scanner_view)),
       proofs_(*manifest_, ranks.size(), scanner) {}
 
-absl::Status Sourcing::SetView(uint32_t host, const internal::StorageView& view) {
+absl::Status SourceSelector::SetView(uint32_t host, const internal::StorageView& view) {
   WL_RETURN_IF_ERROR(proofs_.SetView(host, view));
   // A host that comes late reads its own shards, unless source peers have all the bytes.
   if (stage_ != nullptr &&
@@ -31,13 +31,13 @@ absl::Status Sourcing::SetView(uint32_t host, const internal::StorageView& view)
   return absl::OkStatus();
 }
 
-void Sourcing::RequireAllHashes(uint32_t host) {
+void SourceSelector::RequireAllHashes(uint32_t host) {
   const internal::StorageView* view = proofs_.ViewOf(host);
   if (view == nullptr) return;
   for (const uint32_t file : view->unproven_files()) proofs_.Require(host, file);
 }
 
-absl::StatusOr<bool> Sourcing::Choose(const internal::LoadRecord& record,
+absl::StatusOr<bool> SourceSelector::Choose(const internal::LoadRecord& record,
                                       std::span<const internal::LoadRecord* const> committed,
                                       bool may_wait, v1::Report& report) {
   std::vector<HostSituation> hosts;
@@ -65,7 +65,7 @@ absl::StatusOr<bool> Sourcing::Choose(const internal::LoadRecord& record,
   }
   absl::StatusOr<StrategyChoice> choice =
       ChooseStrategy(plan_, report, asked, hosts, source_peers.peer_bytes);
-  if (may_wait && (!choice.ok() || choice->hampered)) return false;
+  if (may_wait && (!choice.ok() || choice->awaits_peers)) return false;
   WL_RETURN_IF_ERROR(choice.status());
   ReportStrategy(*choice, report);
 
@@ -92,11 +92,11 @@ absl::StatusOr<bool> Sourcing::Choose(const internal::LoadRecord& record,
   // Any host may come to read for itself or for another, and none can hash once it stages. One
   // that comes later will need the hashes too, unless it finds the same files on shared storage.
   for (uint32_t host = 0; host < ranks_.size(); ++host) RequireAllHashes(host);
-  if (any_unproven || (!all_known && !scanner_view_.shared())) proofs_.Foresee();
+  if (any_unproven || (!all_known && !scanner_view_.shared())) proofs_.HashAllFiles();
   return true;
 }
 
-void Sourcing::PlanExchange(const std::optional<Resident>& resident) {
+void SourceSelector::PlanExchange(const std::optional<Resident>& resident) {
   exchange_ = std::make_unique<ExchangePlan>(plan_, resident);
   const auto has = [&](uint32_t host, uint32_t file) {
     return !ranks_[host].missing() && proofs_.Has(host, file);
@@ -117,15 +117,15 @@ void Sourcing::PlanExchange(const std::optional<Resident>& resident) {
   }
 }
 
-absl::Status Sourcing::CheckHost(uint32_t host) const {
+absl::Status SourceSelector::CheckHost(uint32_t host) const {
   return exchange_ != nullptr ? proofs_.CheckCompared(host) : proofs_.CheckReadsAll(host);
 }
 
-const std::shared_ptr<const Command>& Sourcing::StageCommand(uint32_t host) const {
+const std::shared_ptr<const Command>& SourceSelector::StageCommand(uint32_t host) const {
   return exchange_ == nullptr && through_cache_[host] ? stage_through_cache_ : stage_;
 }
 
-std::unique_ptr<TransferScheduler> Sourcing::NewTransferScheduler(
+std::unique_ptr<TransferScheduler> SourceSelector::NewTransferScheduler(
     const Timeouts& timeouts, const internal::LoadRecord& record, absl::Time now) {
   if (exchange_ == nullptr) return nullptr;
   return std::make_unique<TransferScheduler>(

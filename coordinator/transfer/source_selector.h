@@ -18,13 +18,13 @@ namespace weightlift {
 
 // One load's choice of strategy, source peers and readers, with the evidence about each host's
 // files. It lasts from the plan until the commit.
-class Sourcing {
+class SourceSelector {
  public:
   // `plan` is of `manifest`. The fleet and the ranks outlive this.
-  Sourcing(Fleet& fleet, const Ranks& ranks, std::shared_ptr<const Manifest> manifest, Plan plan,
+  SourceSelector(Fleet& fleet, const Ranks& ranks, std::shared_ptr<const Manifest> manifest, Plan plan,
            uint32_t scanner, internal::StorageView scanner_view);
-  Sourcing(const Sourcing&) = delete;
-  Sourcing& operator=(const Sourcing&) = delete;
+  SourceSelector(const SourceSelector&) = delete;
+  SourceSelector& operator=(const SourceSelector&) = delete;
 
   FileProofs& proofs() { return proofs_; }
 

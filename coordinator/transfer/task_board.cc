@@ -34,12 +34,12 @@ TaskBoard::TaskBoard(const ExchangePlan& plan, const FileProofs& proofs, uint32_
                                 : hosts() + read_assignment.sender;
     // Since the reads were assigned, the sender may have been replaced, or its reference host lost.
     Task own{.source_id = read_assignment.source_id};
-    Task locked{.source_id = read_assignment.source_id};
+    Task unreadable{.source_id = read_assignment.source_id};
     for (const auto& [file, runs] : BlockRuns(read_assignment.runs).ByFile(plan)) {
-      (CanSend(sender, read_assignment.source_id, file) ? own : locked).runs.Append(runs);
+      (CanSend(sender, read_assignment.source_id, file) ? own : unreadable).runs.Append(runs);
     }
     Assign(sender, std::move(own));
-    if (!locked.runs.empty()) orphans_.push_back(std::move(locked));
+    if (!unreadable.runs.empty()) orphans_.push_back(std::move(unreadable));
   }
 }
 
@@ -97,7 +97,7 @@ void TaskBoard::MarkAbsent(uint32_t index) {
   sender = {.version = sender.version + 1, .survey = sender.survey};
 }
 
-void TaskBoard::Excuse() {
+void TaskBoard::DiscountPause() {
   for (Sender& sender : senders_) sender.stuck_for = absl::ZeroDuration();
 }
 

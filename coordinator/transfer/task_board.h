@@ -84,7 +84,7 @@ class TaskBoard {
   // Takes all tasks from a sender that is not present.
   void MarkAbsent(uint32_t index);
   // Resets every `stuck_for`: whatever held the senders up was not their fault.
-  void Excuse();
+  void DiscountPause();
 
   void Assign(uint32_t index, Task task);
   // Cuts a task off at `block`. Once its sender has seen that, `to` gets what it has not started,

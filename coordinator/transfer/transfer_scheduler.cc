@@ -64,7 +64,7 @@ TransferScheduler::TransferScheduler(Context context, const internal::LoadRecord
   const SourceMap& source_map = context.plan.source_map();
   for (uint32_t source_id = 0; source_id < source_map.size(); ++source_id) {
     for (const uint32_t holder : source_map.HoldersOf(source_id)) {
-      Line& line = lines_[board_.hosts() + holder];
+      SenderLink& line = lines_[board_.hosts() + holder];
       line.worker = resident_source.record().workers(static_cast<int>(holder));
       const Member* member = context.fleet.Find(line.worker);
       line.serves = member != nullptr;
@@ -84,7 +84,7 @@ absl::Status TransferScheduler::Advance(absl::Time now) {
 
   if (summary.all_read) board_.WithdrawAll();
   // A host that takes nothing in holds up every sender, and another would fare no better.
-  if (summary.addresses_changed || !summary.all_receiving) board_.Excuse();
+  if (summary.addresses_changed || !summary.all_receiving) board_.DiscountPause();
   if (now >= next_steal_) {
     next_steal_ = now + kStealInterval;
     const Timeouts& timeouts = context_.timeouts;
@@ -102,7 +102,7 @@ TransferScheduler::HostSummary TransferScheduler::WatchHosts(absl::Duration elap
   HostSummary summary;
   for (uint32_t host = 0; host < board_.hosts(); ++host) {
     const Rank& rank = context_.ranks[host];
-    Line& line = lines_[host];
+    SenderLink& line = lines_[host];
     if (line.worker != rank.worker || line.incarnation != rank.incarnation) {
       if (!line.worker.empty()) board_.MarkAbsent(host);
       line = {.worker = rank.worker, .incarnation = rank.incarnation, .address = line.address};
@@ -138,7 +138,7 @@ TransferScheduler::HostSummary TransferScheduler::WatchHosts(absl::Duration elap
 
 void TransferScheduler::WatchSourcePeers(absl::Duration elapsed, absl::Time now) {
   for (uint32_t sender = board_.hosts(); sender < board_.size(); ++sender) {
-    Line& line = lines_[sender];
+    SenderLink& line = lines_[sender];
     line.state = nullptr;
     const Member* member = line.serves ? context_.fleet.FindConnected(line.worker) : nullptr;
     const internal::PeerTransferState* peer_transfer =
@@ -199,7 +199,7 @@ void TransferScheduler::MakePeers() {
 }
 
 void TransferScheduler::Instruct(uint32_t sender, absl::Time now) {
-  Line& line = lines_[sender];
+  SenderLink& line = lines_[sender];
   if (line.state == nullptr) return;
   const absl::Time again = now + context_.timeouts.retry;
   if (line.state->peers_version() < peers_version_ &&
@@ -257,7 +257,7 @@ bool TransferScheduler::IsFinal() const {
 
 std::vector<std::string> TransferScheduler::SourcePeers() const {
   std::vector<std::string> workers;
-  for (const Line& line : lines_) {
+  for (const SenderLink& line : lines_) {
     if (line.sent_bytes > 0) workers.push_back(line.worker);
   }
   return workers;
@@ -267,7 +267,7 @@ std::vector<internal::StageTimes> TransferScheduler::AddCounts(v1::Report& repor
   std::vector<internal::StageTimes> all_stage_times;
   report.set_reassigned_blocks(board_.reassigned_blocks());
   for (uint32_t sender = 0; sender < board_.size(); ++sender) {
-    const Line& line = lines_[sender];
+    const SenderLink& line = lines_[sender];
     if (!board_.IsSourcePeer(sender)) {
       v1::HostReport& host = *report.mutable_hosts(static_cast<int>(sender));
       host.clear_storage_bytes();

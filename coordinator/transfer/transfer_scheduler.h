@@ -47,7 +47,7 @@ class TransferScheduler {
 
  private:
   // The scheduler's link to one sender: its latest state, and what it was last sent.
-  struct Line {
+  struct SenderLink {
     std::string worker;
     uint64_t incarnation = 0;
     // As of this Advance. Null if the sender is absent, or has none yet.
@@ -89,7 +89,7 @@ class TransferScheduler {
   Context context_;
   uint64_t load_;
   TaskBoard board_;
-  std::vector<Line> lines_;  // By sender.
+  std::vector<SenderLink> lines_;  // By sender.
   std::shared_ptr<const internal::Command> send_resident_;
   uint64_t peers_version_ = 0;
   std::shared_ptr<const internal::Command> peers_;

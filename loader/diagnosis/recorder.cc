@@ -54,7 +54,7 @@ Recorder::ByThreadRole Recorder::SharesUntil(Instant now) const {
   if (At(on_hand_, ThreadRole::kSetup) > 0) {
     At(shares, ThreadRole::kSetup) += elapsed;
   } else if (const int all = std::reduce(on_hand_.begin(), on_hand_.end()); all > 0) {
-    for (size_t thread_role = 0; thread_role < kCrews; ++thread_role)
+    for (size_t thread_role = 0; thread_role < kThreadRoles; ++thread_role)
       shares[thread_role] += elapsed * on_hand_[thread_role] / all;
   }
   return shares;
@@ -63,12 +63,12 @@ Recorder::ByThreadRole Recorder::SharesUntil(Instant now) const {
 void Recorder::Report(internal::StageTimes& stage_times) const {
   const std::scoped_lock lock(mutex_);
   const Instant now = Now();
-  std::array<ByCost, kCrews> spent = of_ended_tracks_;
+  std::array<ByCost, kThreadRoles> spent = of_ended_tracks_;
   for (const Track* track : tracks_) track->AddTo(At(spent, track->thread_role_), now);
   const ByThreadRole shares = SharesUntil(now);
   ByCost seconds{};
   At(seconds, Cost::kSending) = At(shares, ThreadRole::kSending);  // It has no threads.
-  for (size_t thread_role = 0; thread_role < kCrews; ++thread_role) {
+  for (size_t thread_role = 0; thread_role < kThreadRoles; ++thread_role) {
     At(spent[thread_role], Cost::kNothing) = 0;
     const double busy = std::reduce(spent[thread_role].begin(), spent[thread_role].end());
     for (size_t cost = 0; cost < seconds.size() && busy > 0; ++cost) {

@@ -79,8 +79,8 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
  private:
   friend class Track;
 
-  static constexpr size_t kCrews = 4;
-  using ByThreadRole = std::array<double, kCrews>;
+  static constexpr size_t kThreadRoles = 4;
+  using ByThreadRole = std::array<double, kThreadRoles>;
   using ByCost = std::array<double, static_cast<size_t>(Cost::kNothing) + 1>;
 
   void Count(ThreadRole thread_role, int change);
@@ -90,10 +90,10 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   mutable std::mutex mutex_;  // Locked before any track's mutex.
   std::optional<SpanLog> log_;
   std::vector<const Track*> tracks_;
-  std::array<int, kCrews> on_hand_{};
+  std::array<int, kThreadRoles> on_hand_{};
   Instant counted_;
   ByThreadRole shares_{};
-  std::array<ByCost, kCrews> of_ended_tracks_{};
+  std::array<ByCost, kThreadRoles> of_ended_tracks_{};
 };
 
 // One thread's time, from construction to destruction. Between spans it goes to kCpu.

@@ -103,26 +103,26 @@ absl::Status RuleDrafter::AddSplit(const RuleDraft& draft, bool quantised, v1::R
   if ((*draft.group)["transposed"].is_true() && (*draft.part)["transposable"].is_true()) {
     side = side == "output" ? "input" : "output";
   }
-  const JsonTree& cut = (*draft.part)[side];
+  const JsonTree& split_rule = (*draft.part)[side];
   const auto holds = [&](const JsonTree& condition) {
     const JsonTree& given = quantization_.Given(condition.key);
     return given.kind == condition.kind && given.text == condition.text;
   };
-  if (!cut.present() || std::ranges::any_of(cut["whole_if"].items, holds)) return absl::OkStatus();
+  if (!split_rule.present() || std::ranges::any_of(split_rule["whole_if"].items, holds)) return absl::OkStatus();
 
   const auto size_or_one = [](const ConfigReader& settings, const JsonTree& formula) {
     return settings.Size(formula.present() ? formula.text : "1");
   };
   WL_ASSIGN_OR_RETURN(const uint64_t head, size_or_one(model_, module["head"]));
-  WL_ASSIGN_OR_RETURN(uint64_t block, size_or_one(quantization_, cut["block"]));
+  WL_ASSIGN_OR_RETURN(uint64_t block, size_or_one(quantization_, split_rule["block"]));
   // Where 32 values are stored as 3 elements, the rule counts in thirds of a value.
-  WL_ASSIGN_OR_RETURN(uint64_t scale, size_or_one(quantization_, cut["stored_as"]));
+  WL_ASSIGN_OR_RETURN(uint64_t scale, size_or_one(quantization_, split_rule["stored_as"]));
   const uint64_t common = std::gcd(block, scale);
   block /= common;
   scale /= common;
 
   v1::Split& split = *rule.add_split();
-  split.set_dim(std::stoi(cut["dim"].text));
+  split.set_dim(std::stoi(split_rule["dim"].text));
   split.add_axes("tp");
   for (const JsonTree& formula : module["sizes"].items) {
     WL_ASSIGN_OR_RETURN(const uint64_t size, model_.Size(formula.text, 0));

@@ -249,10 +249,10 @@ class Lowering {
           " at a time, so the devices from coordinate ", CeilDiv(items, each), " on get none"));
     }
     const auto& optional = layout_.optional_axes();
-    const auto is_cut = [](const ShardSpec& spec) {
+    const auto is_sharded = [](const ShardSpec& spec) {
       return !spec.splits.empty() || !spec.sites.empty();
     };
-    if (!optional.empty() && std::ranges::none_of(sharding_.shard_specs, is_cut) &&
+    if (!optional.empty() && std::ranges::none_of(sharding_.shard_specs, is_sharded) &&
         std::ranges::none_of(optional, [&](auto& axis) { return mesh_.Find(axis).has_value(); })) {
       warnings.push_back(absl::StrCat("the mesh ", Quote(sharding_.mesh), " has none of the axes ",
                                       Printable(absl::StrJoin(optional, ", ")),

@@ -13,7 +13,7 @@ uint64_t DimSplit::Ways() const {
   return ways;
 }
 
-DimSlice DimSplit::ChunkOf(uint64_t segment, uint32_t global_device) const {
+DimSlice DimSplit::SliceOf(uint64_t segment, uint32_t global_device) const {
   DimSlice chunk{.begin = 0, .size = segment / granule};
   if (repeat && chunk.size > 0 && chunk.size < Ways()) {
     uint64_t position = 0;
@@ -44,7 +44,7 @@ Shard ShardSpec::ShardOn(uint32_t global_device) const {
     uint64_t segment_begin = 0;
     uint64_t held = 0;
     for (const uint64_t segment : split.segments) {
-      if (const DimSlice chunk = split.ChunkOf(segment, global_device); chunk.size > 0) {
+      if (const DimSlice chunk = split.SliceOf(segment, global_device); chunk.size > 0) {
         const uint64_t stored = CeilDiv(chunk.size, split.block);
         for (Fill fill : shard.fills) {
           fill.from[split.dim] = (segment_begin + chunk.begin) / split.block;
@@ -67,7 +67,7 @@ Dims ShardSpec::OriginOn(uint32_t global_device) const {
   Dims origin(shape.size());
   for (const DimSplit& split : splits) {
     for (const uint64_t segment : split.segments) {
-      const DimSlice chunk = split.ChunkOf(segment, global_device);
+      const DimSlice chunk = split.SliceOf(segment, global_device);
       origin[split.dim] += chunk.size > 0 ? chunk.begin : segment;
       if (chunk.size > 0) break;
     }

@@ -55,7 +55,7 @@ struct DimSplit {
   // The product of the axes' sizes.
   uint64_t Ways() const;
   // The device's slice of a segment of this size, counted from the segment's start, not in blocks.
-  DimSlice ChunkOf(uint64_t segment, uint32_t global_device) const;
+  DimSlice SliceOf(uint64_t segment, uint32_t global_device) const;
 };
 
 // The devices at these coordinates of an axis.

@@ -54,10 +54,10 @@ absl::Status CheckBlocks(DimSplit split) {
       return Refusal(NameSegment(split), " starts at ", start, ", inside a block of ", split.block);
     }
     for (uint32_t device = 0; device < ways; ++device) {
-      const DimSlice chunk = split.ChunkOf(segment, device);
+      const DimSlice chunk = split.SliceOf(segment, device);
       if (chunk.size == 0 || chunk.begin % split.block == 0) continue;
       return Refusal(NameSegment(split), " stands for ", Count(segment, "element"), "; over ", ways,
-                     " devices they are ", split.ChunkOf(segment, 0).size,
+                     " devices they are ", split.SliceOf(segment, 0).size,
                      " each, which blocks of ", split.block, " do not divide");
     }
     start += segment;

@@ -54,7 +54,7 @@ std::vector<BlockCopy> Chunk::Unpacking() const {
   uint64_t offset = 0;
   for (const BlockCopy* block_copy : block_copies_) {
     StridedCopy& copy = unpacking.emplace_back(*block_copy).copy;
-    if (is_stretch()) {
+    if (is_contiguous()) {
       copy.from -= hull_.begin;
     } else {
       if (copy.cast.narrows()) {

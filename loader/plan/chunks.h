@@ -24,9 +24,9 @@ class Chunk {
   explicit Chunk(std::vector<const BlockCopy*> block_copies);
 
   uint64_t bytes() const { return bytes_; }
-  // The range of the block that the copies span. If is_stretch(), the chunk is these bytes.
+  // The range of the block that the copies span. If is_contiguous(), the chunk is these bytes.
   Range hull() const { return hull_; }
-  bool is_stretch() const { return bytes_ == hull_.size(); }
+  bool is_contiguous() const { return bytes_ == hull_.size(); }
 
   // The sender's copies, from the block to the chunk. Only for a chunk that is not a stretch.
   std::vector<BlockCopy> Packing() const;

@@ -122,7 +122,7 @@ TEST(Chunks, AreSharedByReplicasAndNeedNoPackingWhereContiguous) {
   const std::vector<OutgoingChunk> whole = SplitIntoChunks(rows);
   ASSERT_EQ(whole.size(), 1);
   EXPECT_THAT(whole[0].hosts, ElementsAre(0, 2));
-  EXPECT_TRUE(whole[0].chunk.is_stretch());
+  EXPECT_TRUE(whole[0].chunk.is_contiguous());
 
   const std::vector<BlockCopy> columns = wants.In(64 * kMiB / block_bytes + 1);
   const std::vector<OutgoingChunk> halves = SplitIntoChunks(columns);
@@ -130,7 +130,7 @@ TEST(Chunks, AreSharedByReplicasAndNeedNoPackingWhereContiguous) {
   for (const auto& [chunk, hosts] : halves) {
     EXPECT_EQ(hosts.size(), 2);
     EXPECT_EQ(chunk.bytes(), block_bytes / 2);
-    EXPECT_FALSE(chunk.is_stretch());
+    EXPECT_FALSE(chunk.is_contiguous());
   }
 }
 

@@ -25,9 +25,9 @@ uint64_t BytesToRead(const Plan& plan, std::span<const BlockCopy> block_copies) 
 }
 
 // The assignment of a reading host to each block that comes from storage, while it is worked out.
-class Division {
+class ReadAssigner {
  public:
-  Division(const ExchangePlan& plan, MayRead may_read, std::vector<Traffic>& traffic)
+  ReadAssigner(const ExchangePlan& plan, MayRead may_read, std::vector<Traffic>& traffic)
       : plan_(plan),
         may_read_(may_read),
         wants_(plan, kStorageSource, plan.AllDevices(), Wants::Detail::kHosts),
@@ -195,7 +195,7 @@ void AddPeerTransfers(const ExchangePlan& plan, uint32_t source_id,
 ReadAssignments AssignReads(const ExchangePlan& plan, MayRead may_read) {
   ReadAssignments result{.traffic = AllReceived(plan)};
   if (plan.source_map().BytesOf(kStorageSource) > 0) {
-    result.read_assignments = Division(plan, may_read, result.traffic).Divide();
+    result.read_assignments = ReadAssigner(plan, may_read, result.traffic).Divide();
   }
   for (uint32_t source_id = kStorageSource + 1; source_id < plan.source_map().size(); ++source_id) {
     AddPeerTransfers(plan, source_id, result.read_assignments);

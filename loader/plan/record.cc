@@ -36,7 +36,7 @@ absl::StatusOr<std::optional<Resident>> ResidentOf(
     std::shared_ptr<const Manifest> manifest, const internal::ResidentSourceSpec& resident_source) {
   if (!resident_source.has_record()) return std::nullopt;
   if (resident_source.serves_size() != resident_source.record().hosts_size()) {
-    return absl::InvalidArgumentError("the lenders do not match the resident load's hosts");
+    return absl::InvalidArgumentError("the source peers do not match the resident load's hosts");
   }
   WL_ASSIGN_OR_RETURN(const Plan plan, PlanOfRecord(std::move(manifest), resident_source.record()));
   return Resident{.sharding = plan.sharding(),

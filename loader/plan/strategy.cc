@@ -166,7 +166,7 @@ absl::StatusOr<StrategyChoice> ChooseStrategy(const Plan& plan, const v1::Report
       return absl::FailedPreconditionError(absl::StrCat(obstacle, "; use --strategy local"));
     }
     choice = {.reason = absl::StrCat("An exchange would read less, but ", obstacle, "."),
-              .hampered = true};
+              .awaits_peers = true};
   }
   if (!choice.exchange) {
     WL_ASSIGN_OR_RETURN(choice.through_cache, ThroughCache(plan, measured, hosts, reads));

@@ -33,7 +33,7 @@ struct StrategyChoice {
   std::string reason;
   std::vector<std::string> warnings;
   // It would have been an exchange, if every host were reachable.
-  bool hampered = false;
+  bool awaits_peers = false;
   // By host: whether to read through the page cache, as in Command.Stage. Empty for an exchange.
   std::vector<bool> through_cache;
 };

@@ -73,7 +73,7 @@ TEST_F(StrategyTest, OneHostExchangesOnlyWithSourcePeers) {
 TEST_F(StrategyTest, AHostThatCannotBeReachedLeavesLocalIfThatWillDo) {
   hosts_[1] = {.label = "worker w1", .shared = true, .reachable = false};
   ASSERT_THAT(Choose(), Chose(false, "no way to reach worker w1"));
-  EXPECT_TRUE(Choose()->hampered);
+  EXPECT_TRUE(Choose()->awaits_peers);
   EXPECT_THAT(Choose("exchange"), IsError(StatusCode::kFailedPrecondition, "worker w1"));
   hosts_[1].missing_files = 1;
   EXPECT_THAT(Choose(), IsError(StatusCode::kFailedPrecondition, "worker w1 lacks"));

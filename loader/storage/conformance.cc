@@ -48,7 +48,7 @@ class StorageConformance : public testing::Test {
   std::unique_ptr<File> file_;
 };
 
-TEST_F(StorageConformance, PinsOnce) {
+TEST_F(StorageConformance, ResolvesOnce) {
   EXPECT_EQ(storage_->ResolveVersion(folder_).value(), folder_);
 }
 

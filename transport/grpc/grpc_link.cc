@@ -71,9 +71,9 @@ class PushStream final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::
     chunk->header.id = next_id_++;
     chunks_.emplace(chunk->header.id, chunk);
     unsent_.push_back(chunk);
-    if (peer_transfers_ == 0) return Write({PushHeader{.kind = PushHeader::kAsk}.ToSlice()});
-    --peer_transfers_;
-    Dispatch(PushHeader::kLentPayload);
+    if (permits_ == 0) return Write({PushHeader{.kind = PushHeader::kAsk}.ToSlice()});
+    --permits_;
+    Dispatch(PushHeader::kEagerPayload);
   }
 
   void Cancel() { call_.TryCancel(); }
@@ -102,7 +102,7 @@ class PushStream final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::
     std::unique_lock lock(mutex_);
     const std::shared_ptr<PushStream> self = std::move(self_);
     error_ = garbled_ || status.ok()
-                 ? absl::DataLossError(where_ + ": the peer's reply makes no sense")
+                 ? absl::DataLossError(where_ + ": the peer's reply is malformed")
                  : absl::Status(static_cast<absl::StatusCode>(status.error_code()),
                                 absl::StrCat(where_, ": ", Printable(status.error_message())));
     for (const auto& [id, chunk] : chunks_) chunk->status = error_;
@@ -141,10 +141,10 @@ class PushStream final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::
       Dispatch(PushHeader::kGrantedPayload);
       return true;
     }
-    if (reply.kind != PushHeader::kCredit && reply.kind != PushHeader::kCreditAndPeerTransfer)
+    if (reply.kind != PushHeader::kCredit && reply.kind != PushHeader::kCreditAndPermit)
       return false;
     if (reply.id >= next_id_ - unsent_.size()) return false;
-    if (reply.kind == PushHeader::kCreditAndPeerTransfer) ++peer_transfers_;
+    if (reply.kind == PushHeader::kCreditAndPermit) ++permits_;
     credited = chunks_.extract(reply.id);
     return !credited.empty();
   }
@@ -159,7 +159,7 @@ class PushStream final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::
   std::deque<std::shared_ptr<Chunk>> unsent_;
   std::deque<grpc::ByteBuffer> outbox_;  // The first is being written.
   uint64_t next_id_ = 0;
-  uint64_t peer_transfers_ = 0;
+  uint64_t permits_ = 0;
   bool ended_ = false;
   bool garbled_ = false;
   absl::Status error_;

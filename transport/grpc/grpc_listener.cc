@@ -24,7 +24,7 @@ namespace {
 // Far beyond any sender's window.
 constexpr int kMaxAsks = 1 << 16;
 
-absl::Status Nonsense() { return absl::DataLossError("the peer could make no sense of a message"); }
+absl::Status Nonsense() { return absl::DataLossError("the peer received a malformed message"); }
 
 // An inbound gRPC message, split into its header and payload without copying the payload.
 struct Received {
@@ -102,9 +102,9 @@ class InboundStream final : public grpc::ServerGenericBidiReactor,
       granted_.pop_back();
       lock.unlock();
       Deliver(message, std::move(slot));
-    } else if (kind == PushHeader::kLentPayload && !peer_transfers_.empty()) {
-      const std::shared_ptr<void> peer_transfer = std::move(peer_transfers_.back());
-      peer_transfers_.pop_back();
+    } else if (kind == PushHeader::kEagerPayload && !permits_.empty()) {
+      const std::shared_ptr<void> permit = std::move(permits_.back());
+      permits_.pop_back();
       lock.unlock();
       port_->AwaitSlot(std::bind_front(&InboundStream::Deliver, shared_from_this(), message));
     } else {
@@ -131,12 +131,12 @@ class InboundStream final : public grpc::ServerGenericBidiReactor,
   }
 
   void Credit(uint64_t id) {
-    const std::shared_ptr<void> peer_transfer = port_->TryLend();
+    const std::shared_ptr<void> permit = port_->TryGrantPermit();
     const std::scoped_lock lock(mutex_);
     if (!outcome_.ok()) return;
-    if (peer_transfer != nullptr) peer_transfers_.push_back(peer_transfer);
+    if (permit != nullptr) permits_.push_back(permit);
     Reply({.kind =
-               peer_transfer != nullptr ? PushHeader::kCreditAndPeerTransfer : PushHeader::kCredit,
+               permit != nullptr ? PushHeader::kCreditAndPermit : PushHeader::kCredit,
            .id = id});
   }
 
@@ -153,7 +153,7 @@ class InboundStream final : public grpc::ServerGenericBidiReactor,
     if (!outcome_.ok()) return;
     outcome_ = why;
     granted.swap(granted_);
-    peer_transfers_.clear();
+    permits_.clear();
     if (outbox_.empty()) Conclude();
   }
 
@@ -168,7 +168,7 @@ class InboundStream final : public grpc::ServerGenericBidiReactor,
   std::shared_ptr<InboundStream> self_;
   int asks_ = 0;
   std::vector<PortCore::Slot> granted_;
-  std::vector<std::shared_ptr<void>> peer_transfers_;
+  std::vector<std::shared_ptr<void>> permits_;
   std::deque<grpc::ByteBuffer> outbox_;  // The first is being written.
   absl::Status outcome_;                 // OK while the stream lasts.
 };

@@ -29,11 +29,11 @@ struct PushHeader {
     // From the sender. A payload follows the last two.
     kAsk,
     kGrantedPayload,
-    kLentPayload,
+    kEagerPayload,
     // From the receiver.
     kGrant,
     kCredit,
-    kCreditAndPeerTransfer,
+    kCreditAndPermit,
   };
 
   grpc::Slice ToSlice() const { return {this, sizeof(*this)}; }

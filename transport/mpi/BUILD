@@ -9,13 +9,13 @@ package(default_visibility = [
 cc_library(
     name = "group",
     srcs = [
-        "departure.cc",
+        "finalizer.cc",
         "group.cc",
         "launcher.cc",
         "mpi_library.cc",
     ],
     hdrs = [
-        "departure.h",
+        "finalizer.h",
         "group.h",
         "launcher.h",
         "mpi_library.h",

@@ -14,7 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/machine.h"
 #include "base/status.h"
-#include "transport/mpi/departure.h"
+#include "transport/mpi/finalizer.h"
 #include "transport/mpi/launcher.h"
 #include "transport/mpi/mpi_library.h"
 

@@ -31,7 +31,7 @@ absl::Status ErrorOf(Packet::Kind refusal) {
     case Packet::kCannotMap:
       return absl::UnavailableError("the peer cannot map this worker's shared memory");
     default:
-      return absl::DataLossError("the peer could make no sense of a message");
+      return absl::DataLossError("the peer received a malformed message");
   }
 }
 

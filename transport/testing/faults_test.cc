@@ -90,7 +90,7 @@ TEST(SocketTransport, DoesNotDialAnotherMachinesLoopback) {
   EXPECT_THAT(pair.Refusal(far), IsError(Code::kFailedPrecondition, "--peer-listen"));
 }
 
-TEST(SocketTransport, NeighboursNeedNoNetworkAndFallBackOnIt) {
+TEST(SocketTransport, LocalPeersNeedNoNetworkAndFallBackOnIt) {
   Pair pair({});
   const PeerAddress whole = pair.peer;
   pair.peer.network = "";
@@ -103,7 +103,7 @@ TEST(SocketTransport, NeighboursNeedNoNetworkAndFallBackOnIt) {
   pair.ExpectToWork();
 }
 
-TEST(SocketTransport, SendsNothingToThePortOfANeighbourThatHasGone) {
+TEST(SocketTransport, SendsNothingToThePortOfALocalPeerThatHasGone) {
   Pair pair({});
   pair.peer.socket = NewSecret();
   EXPECT_THAT(pair.Refusal(pair.peer), IsError(Code::kUnavailable, "has gone"));
@@ -122,7 +122,7 @@ TEST(SocketTransport, SaysSoWhenSharedMemoryIsRefused) {
   pair.ExpectToWork();
 }
 
-TEST(SocketTransport, AnAdvertisedAddressIsPublishedAndHasNoNeighbours) {
+TEST(SocketTransport, AnAdvertisedAddressIsPublishedAndHasNoLocalPeers) {
   const Pair pair({.advertise = NetworkAddress{.host = "localhost", .port = 9}});
   EXPECT_EQ(pair.peer.network, "localhost:9");
   EXPECT_EQ(pair.peer.socket, "");
@@ -150,7 +150,7 @@ TEST(SocketTransport, APeerThatGoesFailsTheLink) {
   }
 }
 
-TEST(SocketTransport, ANeighboursMessageEndsOnlyWhenItsMemoryIsNoLongerRead) {
+TEST(SocketTransport, ALocalPeersMessageEndsOnlyWhenItsMemoryIsNoLongerRead) {
   Pair pair({});
   auto link = pair.sender->port().Connect(pair.to->address());
   pair.sender->Send(*link, 100, kMiB);
@@ -201,14 +201,14 @@ TEST(SocketTransport, RefusesGrpcMessagesOutOfTurn) {
   const grpc::Slice junk(std::string("junk"));
   EXPECT_EQ(push({junk}, /*with_token=*/false), grpc::UNAUTHENTICATED);
   EXPECT_EQ(push({junk}), grpc::DATA_LOSS);
-  for (const auto kind : {PushHeader::kAsk, PushHeader::kGrantedPayload, PushHeader::kLentPayload,
+  for (const auto kind : {PushHeader::kAsk, PushHeader::kGrantedPayload, PushHeader::kEagerPayload,
                           PushHeader::kCredit}) {
     EXPECT_EQ(push({PushHeader{.kind = kind}.ToSlice(), junk}), grpc::DATA_LOSS);
   }
   pair.ExpectToWork();
 }
 
-TEST(SocketTransport, RefusesANeighbourThatCouldMakeItFault) {
+TEST(SocketTransport, RefusesALocalPeerThatCouldMakeItFault) {
   using Packet = ShmPacket;
   Pair pair({});
   const auto offer = [&](int fd, uint64_t bytes, const Packet& message,

@@ -16,13 +16,13 @@
 namespace weightlift {
 
 // A reader of one block at a time from a BlockSource. For one thread.
-class BlockReader {
+class BlockFetcher {
  public:
-  virtual ~BlockReader() = default;
+  virtual ~BlockFetcher() = default;
 
   // Chooses what Read gets: at least the bytes of these block copies, which are of the read task's
   // block and outlive the read. Returns about how many bytes that is.
-  virtual absl::StatusOr<uint64_t> Aim(const ExchangePlan& plan, const ReadTask& read_task,
+  virtual absl::StatusOr<uint64_t> Prepare(const ExchangePlan& plan, const ReadTask& read_task,
                                        std::span<const BlockCopy> block_copies) = 0;
 
   // Puts each byte at its offset in the block. If the source may hang, this uses nothing that the
@@ -39,7 +39,7 @@ class BlockSource {
   virtual bool may_hang() const = 0;
   // The activity that its reads count as, in stage times and traces.
   virtual const Activity& activity() const = 0;
-  virtual std::unique_ptr<BlockReader> NewReader() = 0;
+  virtual std::unique_ptr<BlockFetcher> NewFetcher() = 0;
 
   // Fills in what has been read from storage, and adds its fallbacks.
   virtual void Count(v1::HostReport& counts) const = 0;

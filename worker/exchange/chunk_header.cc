@@ -7,13 +7,13 @@ namespace weightlift {
 namespace {
 
 // The wire layout of a Label.
-struct Sealed {
+struct WireLabel {
   ChunkHeader chunk_header;
   // Covers the payload and then the header, so that a payload for many hosts is summed once.
   uint64_t crc = 0;
 };
 
-static_assert(std::has_unique_object_representations_v<Sealed>);
+static_assert(std::has_unique_object_representations_v<WireLabel>);
 static_assert(std::endian::native == std::endian::little);
 
 absl::crc32c_t Extend(absl::crc32c_t crc, std::span<const std::byte> bytes) {
@@ -30,11 +30,11 @@ absl::crc32c_t CrcOf(Fragments payload) {
 
 Label EncodeChunkHeader(const ChunkHeader& chunk_header, absl::crc32c_t payload_crc) {
   const absl::crc32c_t crc = Extend(payload_crc, std::as_bytes(std::span(&chunk_header, 1)));
-  return std::bit_cast<Label>(Sealed{chunk_header, static_cast<uint32_t>(crc)});
+  return std::bit_cast<Label>(WireLabel{chunk_header, static_cast<uint32_t>(crc)});
 }
 
 ChunkHeader DecodeChunkHeader(const Label& label) {
-  return std::bit_cast<Sealed>(label).chunk_header;
+  return std::bit_cast<WireLabel>(label).chunk_header;
 }
 
 bool IsIntact(const Label& label, Fragments payload) {

@@ -184,7 +184,7 @@ void Exchange::PassOn(const ReadBlock& block, Track& track, const std::stop_toke
     OutgoingMessage message{.payload = {block.slot.get() + chunk.hull().begin, chunk.bytes()},
                             .memory = block.slot,
                             .repair = read_task.only_for.has_value() ? read_task.task : 0};
-    if (!chunk.is_stretch()) {
+    if (!chunk.is_contiguous()) {
       if (packed_bytes + chunk.bytes() > options_.plan.staging().block_bytes) packed = nullptr;
       if (packed == nullptr) {
         packed = pack_slots_->Take(track, kAwaitCreditActivity, stop);

@@ -137,12 +137,12 @@ class TestExchange {
     }
     for (uint32_t i = 0; i < serves.size(); ++i) {
       TestHost& host = resident->hosts[i];
-      const auto borrow = [&host](WeightsUse use) {
+      const auto read = [&host](WeightsUse use) {
         std::vector<Address> regions(host.devices.size());
         for (uint32_t d = 0; d < regions.size(); ++d) regions[d] = host.weights->RegionAddress(d);
         return use(regions);
       };
-      Open(network, std::nullopt, NewResidentSource({i, host.weights, borrow}), host);
+      Open(network, std::nullopt, NewResidentSource({i, host.weights, read}), host);
     }
     orders_.resize(senders.size());
   }

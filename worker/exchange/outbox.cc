@@ -117,7 +117,7 @@ void Outbox::Enqueue(uint32_t host, OutgoingMessage message) {
   if (recipient.link == nullptr) waiting_.insert(host);
 }
 
-void Outbox::Land(uint64_t flight, const absl::Status& status) {
+void Outbox::OnSendDone(uint64_t flight, const absl::Status& status) {
   auto [host, link_number, sent, message] = std::move(flights_.extract(flight).mapped());
   Recipient& recipient = recipients_[host];
   Measure(flight, host, message, sent);
@@ -206,7 +206,7 @@ void Outbox::Push(uint32_t host) {
                                                std::move(recipient.queue.front())};
     recipient.link->Send(flight.message.label, flight.message.payload,
                          [this, work_queue = work_queue_, number](const absl::Status& status) {
-                           work_queue->Add([this, number, status] { Land(number, status); });
+                           work_queue->Add([this, number, status] { OnSendDone(number, status); });
                          });
   }
 }

@@ -120,7 +120,7 @@ class Outbox {
   void Run(const std::stop_token& stop);
   void Readdress(uint32_t host, std::string address);
   void Enqueue(uint32_t host, OutgoingMessage message);
-  void Land(uint64_t flight, const absl::Status& status);
+  void OnSendDone(uint64_t flight, const absl::Status& status);
   void Measure(uint64_t flight, uint32_t host, const OutgoingMessage& message,
                Clock::time_point sent);
   void Fail(uint32_t host, const absl::Status& status, Clock::duration waited);

@@ -49,7 +49,7 @@ class Readers::Shared : public std::enable_shared_from_this<Shared> {
     absl::Status status;
     try {
       Track track(options_.recorder, ThreadRole::kReading, absl::StrCat("reader ", thread));
-      const std::unique_ptr<BlockReader> reader = options_.source->NewReader();
+      const std::unique_ptr<BlockFetcher> reader = options_.source->NewFetcher();
       while (status.ok()) status = Serve(thread, track, *reader);
     } catch (const std::bad_alloc&) {
       status = absl::ResourceExhaustedError("the worker is out of memory");
@@ -93,7 +93,7 @@ class Readers::Shared : public std::enable_shared_from_this<Shared> {
 
   // Reads and passes on one block. The slot is taken before the read task, so that what cannot
   // start yet can be stolen.
-  absl::Status Serve(size_t thread, Track& track, BlockReader& reader) {
+  absl::Status Serve(size_t thread, Track& track, BlockFetcher& reader) {
     const std::stop_token stop = stop_.get_token();
     std::unique_lock lock(mutex_);
     const auto may_start = [&] { return begun_ && busy_ < depth_ && read_schedule_.HasNext(); };
@@ -109,7 +109,7 @@ class Readers::Shared : public std::enable_shared_from_this<Shared> {
     block.block_copies = block_copies;
     if (!block_copies.empty()) {
       WL_ASSIGN_OR_RETURN(const uint64_t bytes,
-                          reader.Aim(options_.plan, block.read_task, block_copies));
+                          reader.Prepare(options_.plan, block.read_task, block_copies));
       WL_RETURN_IF_ERROR(track.Do(options_.source->activity(), bytes,
                                   [&] { return Read(thread, reader, block.slot.get()); }));
       // Only now, so that a block whose read has failed is never reported as done.
@@ -144,7 +144,7 @@ class Readers::Shared : public std::enable_shared_from_this<Shared> {
     return {};
   }
 
-  absl::Status Read(size_t thread, BlockReader& reader, std::byte* slot) {
+  absl::Status Read(size_t thread, BlockFetcher& reader, std::byte* slot) {
     std::unique_lock lock(mutex_);
     if (stop_.stop_requested()) return Stopped();
     in_read_[thread] = true;

@@ -13,12 +13,12 @@ namespace weightlift {
 namespace {
 
 // A reader that rebuilds a block by reversing the puts that once took it to the devices.
-class ResidentReader final : public BlockReader {
+class ResidentReader final : public BlockFetcher {
  public:
   explicit ResidentReader(const SourcePeer& source_peer)
       : source_peer_(source_peer), weights_(*source_peer.weights), rebuilder_(weights_.devices()) {}
 
-  absl::StatusOr<uint64_t> Aim(const ExchangePlan& plan, const ReadTask& read_task,
+  absl::StatusOr<uint64_t> Prepare(const ExchangePlan& plan, const ReadTask& read_task,
                                std::span<const BlockCopy> /*block_copies*/) override {
     if (!std::ranges::binary_search(plan.source_map().HoldersOf(read_task.source_id),
                                     source_peer_.host)) {
@@ -41,7 +41,7 @@ class ResidentReader final : public BlockReader {
   }
 
   absl::Status Read(std::span<std::byte> slot, const std::stop_token& /*stop*/) override {
-    return source_peer_.borrow([&](std::span<const Address> regions) {
+    return source_peer_.read([&](std::span<const Address> regions) {
       absl::Status status = StartCopies(slot, regions);
       status.Update(rebuilder_.Finish());  // The regions may be freed once this returns.
       return status;
@@ -89,7 +89,7 @@ class ResidentSource final : public BlockSource {
     static constexpr Activity kFromDevice{"read resident", Cost::kDeviceCopy};
     return source_peer_.weights->plan().kind() == DeviceKind::kCpu ? kFromHost : kFromDevice;
   }
-  std::unique_ptr<BlockReader> NewReader() override {
+  std::unique_ptr<BlockFetcher> NewFetcher() override {
     return std::make_unique<ResidentReader>(source_peer_);
   }
   void Count(v1::HostReport& /*counts*/) const override {}

@@ -21,7 +21,7 @@ struct SourcePeer {
   // For the plan, the placement and the devices.
   std::shared_ptr<const Weights> weights;
   // Calls its argument. OK only if the weights were as loaded from start to end. Thread-safe.
-  std::function<absl::Status(WeightsUse)> borrow;
+  std::function<absl::Status(WeightsUse)> read;
 };
 
 // Blocks from weights that this worker holds, for the source ids that it is a holder of.

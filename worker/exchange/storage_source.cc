@@ -21,7 +21,7 @@ class StorageSource final : public BlockSource {
 
   bool may_hang() const override { return true; }
   const Activity& activity() const override { return kReadActivity; }
-  std::unique_ptr<BlockReader> NewReader() override { return std::make_unique<Reader>(*this); }
+  std::unique_ptr<BlockFetcher> NewFetcher() override { return std::make_unique<Reader>(*this); }
 
   void Count(v1::HostReport& counts) const override {
     const std::scoped_lock lock(mutex_);
@@ -34,11 +34,11 @@ class StorageSource final : public BlockSource {
 
  private:
   // A reader of the wanted ranges of a block, up to kDepth at once.
-  class Reader final : public BlockReader {
+  class Reader final : public BlockFetcher {
    public:
     explicit Reader(StorageSource& source) : source_(source) {}
 
-    absl::StatusOr<uint64_t> Aim(const ExchangePlan& plan, const ReadTask& read_task,
+    absl::StatusOr<uint64_t> Prepare(const ExchangePlan& plan, const ReadTask& read_task,
                                  std::span<const BlockCopy> block_copies) override {
       WL_ASSIGN_OR_RETURN(file_, source_.open_(plan.FileOf(read_task.block)));
       if (queue_ == nullptr) queue_ = source_.storage_.NewQueue(kDepth, source_.fallbacks_);

@@ -23,7 +23,7 @@ absl::Status CheckRoom(uint64_t staging_bytes) {
   for (const MemoryPool& pool : HostMemoryPools()) {
     if (pool.free_bytes >= 2 * staging_bytes) continue;
     return absl::ResourceExhaustedError(
-        absl::StrCat("there is too little room to lend in ", pool.description));
+        absl::StrCat("there is too little room for a peer transfer in ", pool.description));
   }
   return absl::OkStatus();
 }
@@ -98,7 +98,7 @@ absl::Status PeerTransfer::Open() {
   if (host_shards == nullptr || host_.transport == nullptr ||
       send_resident.record().fingerprint() !=
           send_resident.resident_source().record().fingerprint()) {
-    return absl::FailedPreconditionError("it does not have those weights to lend");
+    return absl::FailedPreconditionError("it does not have those weights to send");
   }
   const std::shared_ptr<const Manifest> manifest(host_shards,
                                                  &host_shards->plan().plan().manifest());
@@ -117,7 +117,7 @@ absl::Status PeerTransfer::Open() {
            .source = NewResidentSource(
                {.host = host_shards->index(),
                 .weights = {host_shards, &host_shards->weights()},
-                .borrow = std::bind_front(&ResidentModel::ReadForPeers, resident_model_)}),
+                .read = std::bind_front(&ResidentModel::ReadForPeers, resident_model_)}),
            .progress = progress_,
            .changed = changed_,
            .devices = host_.devices}));

@@ -68,7 +68,7 @@ absl::Status ResidentModel::AwaitTurn(Lock& lock, uint32_t device, Access access
     } else if (const absl::Status loaded = Reload(lock, device, stop);
                !loaded.ok() && !dropped() && !stop.stop_requested()) {
       return absl::FailedPreconditionError(
-          absl::StrCat(Label(), " has to be loaded afresh on ", host_.devices[device]->info().name,
+          absl::StrCat(Label(), " has to be reloaded on ", host_.devices[device]->info().name,
                        " after an earlier program's use, but that failed: ", loaded.message()));
     }
   }

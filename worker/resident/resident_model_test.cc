@@ -77,9 +77,9 @@ TEST_F(WorkerTest, LeasesADeviceThatHoldsNothing) {
   WL_EXPECT_OK(Attach(kOwn, 1));
   Program program = Attach(kOwn, 1).value();
   EXPECT_TRUE(program.buffers.empty());
-  Drop(1, LoadTaskStateOf::RETIRED);
+  Drop(1, LoadTaskState::RETIRED);
   program.HangUp();
-  Reach(1, LoadTaskStateOf::PHASE_UNSPECIFIED);
+  Reach(1, LoadTaskState::PHASE_UNSPECIFIED);
 }
 
 TEST_F(ResidentModelTest, ReadIsSharedAndOwnIsSoleOnEachDevice) {
@@ -105,7 +105,7 @@ TEST_F(ResidentModelTest, TheLeaseOfAProgramThatHasGoneIsInNobodysWay) {
   gone = true;
   for (int i = 0; i < 50; ++i) WL_ASSERT_OK(Attach(kOwn));
   Send(Replacement(2));
-  Reach(2, LoadTaskStateOf::PREPARED);
+  Reach(2, LoadTaskState::PREPARED);
 }
 
 TEST_F(ResidentModelTest, WaitsForALeaseThatIsAboutToEnd) {
@@ -146,7 +146,7 @@ TEST_F(ResidentModelTest, NeverGivesAVersionThatIsNotCommitted) {
 TEST_F(ResidentModelTest, ADroppedPartLastsAsLongAsItsLeases) {
   const uint64_t bytes = LoadTaskOf(1).device_bytes(1);
   Program first = Attach(kRead, 1).value();
-  Drop(1, LoadTaskStateOf::RETIRED);
+  Drop(1, LoadTaskState::RETIRED);
   EXPECT_THAT(LoadTaskOf(1).device_bytes(), ElementsAre(0, bytes));
   EXPECT_FALSE(worker_->IsBusy());
   EXPECT_THAT(Attach(kRead, 1), IsError(Code::kNotFound, "no model 'm'"));
@@ -155,9 +155,9 @@ TEST_F(ResidentModelTest, ADroppedPartLastsAsLongAsItsLeases) {
   Until([&] { return LoadTaskOf(1).clients() == 2; });
   first.HangUp();
   Until([&] { return LoadTaskOf(1).clients() == 1; });
-  Drop(1, LoadTaskStateOf::RETIRED);
+  Drop(1, LoadTaskState::RETIRED);
   second.HangUp();
-  Reach(1, LoadTaskStateOf::PHASE_UNSPECIFIED);
+  Reach(1, LoadTaskState::PHASE_UNSPECIFIED);
   EXPECT_EQ(second.Bytes(0), Row(1, 1));
 }
 
@@ -177,7 +177,7 @@ TEST_F(ResidentModelTest, ReplacingNeedsNoLeasesAndThenLocksThemOut) {
   program.HangUp();
   for (const uint64_t load : {3, 4}) {
     Send(Replacement(load));
-    Reach(load, LoadTaskStateOf::PREPARED);
+    Reach(load, LoadTaskState::PREPARED);
   }
   Drop(3);
   EXPECT_THAT(Attach(kRead), IsError(Code::kFailedPrecondition, "being replaced"));
@@ -267,7 +267,7 @@ TEST_F(ResidentModelTest, DevicesReloadTogetherWithinTheBudgetUntilDropped) {
     Refresh();
     EXPECT_EQ(state_.pools(0).promised_bytes(), at_once * kPageBytes);
     EXPECT_THAT(LoadTaskOf(load).device_bytes(), testing::Each(testing::Ge(kRowBytes)));
-    Drop(load, LoadTaskStateOf::DROPPING);
+    Drop(load, LoadTaskState::DROPPING);
     storage_.Resume();
     for (Program& program : programs)
       EXPECT_THAT(program.Finish(), IsError(Code::kNotFound, "'m'"));

@@ -27,7 +27,7 @@ namespace weightlift {
 
 using Code = absl::StatusCode;
 using internal::Command;
-using LoadTaskStateOf = internal::LoadTaskState;
+using internal::LoadTaskState;
 inline constexpr auto kRead = v1::AttachRequest::READ;
 inline constexpr auto kOwn = v1::AttachRequest::OWN;
 // Reached only by a test that fails.
@@ -80,9 +80,9 @@ struct Program {
   std::string Bytes(int index) const {
     std::string all;
     for (size_t i = 0; i < buffers.size(); ++i) {
-      std::string task(response.buffers(static_cast<int>(i)), 0);
-      CHECK_EQ(pread(buffers[i].get(), task.data(), task.size(), 0), std::ssize(task));
-      all += task;
+      std::string buffer(response.buffers(static_cast<int>(i)), 0);
+      CHECK_EQ(pread(buffers[i].get(), buffer.data(), buffer.size(), 0), std::ssize(buffer));
+      all += buffer;
     }
     const v1::AttachResponse::Shard& shard = response.shards(index);
     return all.substr(shard.offset(), response.forms(static_cast<int>(shard.form())).bytes());
@@ -171,15 +171,15 @@ class WorkerTest : public testing::Test {
   }
 
   // Empty if the last state has no task of that load.
-  LoadTaskStateOf LoadTaskOf(uint64_t load) const {
-    const auto task = std::ranges::find(state_.load_tasks(), load, &LoadTaskStateOf::load);
-    return task == state_.load_tasks().end() ? LoadTaskStateOf() : *task;
+  LoadTaskState LoadTaskOf(uint64_t load) const {
+    const auto task = std::ranges::find(state_.load_tasks(), load, &LoadTaskState::load);
+    return task == state_.load_tasks().end() ? LoadTaskState() : *task;
   }
-  void Reach(uint64_t load, LoadTaskStateOf::Phase phase) {
+  void Reach(uint64_t load, LoadTaskState::Phase phase) {
     Until([&] { return LoadTaskOf(load).phase() == phase; });
   }
   absl::Status Failure(uint64_t load) {
-    Reach(load, LoadTaskStateOf::FAILED);
+    Reach(load, LoadTaskState::FAILED);
     return FromError(LoadTaskOf(load).error());
   }
 
@@ -212,14 +212,14 @@ class WorkerTest : public testing::Test {
   void Stage(const internal::LoadRecord& record) {
     Send(Scan(record));
     Send(record.id(), &Command::mutable_stage);
-    Reach(record.id(), LoadTaskStateOf::STAGED);
+    Reach(record.id(), LoadTaskState::STAGED);
   }
   void Load(const internal::LoadRecord& record) {
     Stage(record);
     Send(record.id(), &Command::mutable_commit);
-    Reach(record.id(), LoadTaskStateOf::COMMITTED);
+    Reach(record.id(), LoadTaskState::COMMITTED);
   }
-  void Drop(uint64_t load, LoadTaskStateOf::Phase until = LoadTaskStateOf::PHASE_UNSPECIFIED) {
+  void Drop(uint64_t load, LoadTaskState::Phase until = LoadTaskState::PHASE_UNSPECIFIED) {
     Send(load, &Command::mutable_drop);
     Reach(load, until);
   }

@@ -48,7 +48,7 @@ class BucketStore final : public ObjectStore {
   absl::StatusOr<std::vector<std::string>> List(const std::string& folder) override {
     WL_ASSIGN_OR_RETURN(const BucketKey where, ParseBucketAddress(folder));
     const BucketKey prefix = AsPrefix(where);
-    const size_t most = folder.ends_with('/') ? kMaxNeighbourNames : kMaxFolderNames;
+    const size_t most = folder.ends_with('/') ? kMaxSiblingNames : kMaxFolderNames;
     std::set<std::string> names;
     bool exists = prefix.key.empty();
     std::string token;
@@ -104,7 +104,7 @@ class BucketStore final : public ObjectStore {
 
   absl::StatusOr<bool> HasKeys(const BucketKey& folder) {
     std::string token;
-    for (size_t pages = 0; pages < kMaxNeighbourNames / kNamesForEachPage; ++pages) {
+    for (size_t pages = 0; pages < kMaxSiblingNames / kNamesForEachPage; ++pages) {
       WL_ASSIGN_OR_RETURN(KeyPage page,
                           api_->ListPage(AsPrefix(folder), token, pages == 0 ? 1 : kPageKeys));
       if (!page.keys.empty() || page.next.empty()) return !page.keys.empty();

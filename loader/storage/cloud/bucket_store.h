@@ -49,7 +49,7 @@ class BucketApi {
 // FindPlace writes the folder around a named file: it can do without that listing, and a file at
 // the top of a huge bucket should not wait for it.
 inline constexpr size_t kMaxFolderNames = 100'000;
-inline constexpr size_t kMaxNeighbourNames = 5'000;
+inline constexpr size_t kMaxSiblingNames = 5'000;
 
 std::unique_ptr<ObjectStore> NewBucketStore(std::shared_ptr<BucketApi> api);
 

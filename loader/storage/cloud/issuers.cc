@@ -31,7 +31,7 @@ HttpRequest PostForm(std::string url, const FormFields& fields) {
           .follow_redirects = false};
 }
 
-absl::StatusOr<HttpResponse> FetchNearby(HttpRequest request, absl::Duration timeout, int tries) {
+absl::StatusOr<HttpResponse> FetchMetadata(HttpRequest request, absl::Duration timeout, int tries) {
   request.probe = timeout;
   request.follow_redirects = false;
   for (int tried = 1;; ++tried) {

@@ -22,7 +22,7 @@ HttpRequest PostForm(std::string url, const FormFields& fields);
 
 // Fetches from a metadata service of this machine or its host, with no proxy and `timeout` for each
 // try.
-absl::StatusOr<HttpResponse> FetchNearby(HttpRequest request, absl::Duration timeout, int tries);
+absl::StatusOr<HttpResponse> FetchMetadata(HttpRequest request, absl::Duration timeout, int tries);
 
 // "HTTP 403, AccessDenied". Servers echo secrets, so `code` is left out unless it looks like one.
 std::string DescribeAnswer(const HttpResponse& response, std::string_view code);

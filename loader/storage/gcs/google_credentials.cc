@@ -173,7 +173,7 @@ absl::StatusOr<GoogleToken> FromFile(const std::string& path) {
 
 absl::StatusOr<GoogleToken> FromMetadataServer(const std::string& url) {
   const absl::StatusOr<HttpResponse> response =
-      FetchNearby({.url = url + "/computeMetadata/v1/instance/service-accounts/default/token",
+      FetchMetadata({.url = url + "/computeMetadata/v1/instance/service-accounts/default/token",
                    .headers = {{"Metadata-Flavor", "Google"}}},
                   absl::Seconds(3), 3);
   if (!response.ok() || response->status == 404) {

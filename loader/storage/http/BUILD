@@ -26,6 +26,7 @@ cc_library(
     ],
     visibility = ["//loader/storage:__subpackages__"],
     deps = [
+        "//base",
         "//loader/storage:address",
         "@env//:curl",
     ],

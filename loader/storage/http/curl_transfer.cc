@@ -225,7 +225,7 @@ bool CurlTransfer::TakeBody(std::string_view bytes) {
 
 bool CurlTransfer::Accept(absl::Status status) {
   if (status.ok()) return true;
-  try_->fault = HttpFault::kLasting;
+  try_->fault = HttpFault::kPermanent;
   try_->error.Update(std::move(status));
   return false;
 }
@@ -249,7 +249,7 @@ void CurlTransfer::End(CURLcode code) {
   int64_t sent = 0;
   curl_easy_getinfo(handle_.get(), CURLINFO_REQUEST_SIZE, &sent);
   const bool reached = try_->origin_has_answered || (sent > 0 && tunnel < 300);
-  try_->fault = IsLasting(code) ? HttpFault::kLasting
+  try_->fault = IsLasting(code) ? HttpFault::kPermanent
                 : reached       ? HttpFault::kBroken
                                 : HttpFault::kUnreachable;
   try_->error = absl::UnavailableError(

@@ -187,7 +187,7 @@ class HttpPool {
       for (const std::shared_ptr<HttpTry>& attempt : std::exchange(ended, {})) {
         attempt->ended = SteadyNow();
         attempt->finished = true;
-        attempt->notification->Ring();
+        attempt->notification->Notify();
       }
       ended = loop.Turn(std::move(fresh));
       if (ended.empty()) loop.Wait();

@@ -174,7 +174,7 @@ absl::Status RangeRead::Send(Runner& runner, OpenObject::Way way) {
 
 absl::Status RangeRead::Conclude(Runner& runner, const HttpTry& attempt) {
   const bool success = attempt.response.status / 100 == 2;
-  if (success && attempt.fault != HttpFault::kLasting && memory_->position() == memory_->end()) {
+  if (success && attempt.fault != HttpFault::kPermanent && memory_->position() == memory_->end()) {
     context_.pacer->Record(memory_->end() - runner.from, attempt.ended - attempt.started);
     done_ = true;
     return absl::OkStatus();

@@ -108,7 +108,7 @@ class RemoteQueue final : public ReadQueue {
 
   void Abort() override {
     aborted_ = true;
-    context_.notification->Ring();
+    context_.notification->Notify();
   }
 
  private:

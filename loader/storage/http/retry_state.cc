@@ -84,7 +84,7 @@ absl::StatusOr<RetryState::Step> RetryState::After(const HttpTry& attempt) {
   const HttpResponse& response = attempt.response;
   const bool one_try = attempt.request.probe.has_value();
   if (attempt.fault != HttpFault::kNone) {
-    if (attempt.fault == HttpFault::kLasting || one_try) return attempt.error;
+    if (attempt.fault == HttpFault::kPermanent || one_try) return attempt.error;
     return AfterFailure(attempt, attempt.error.message());
   }
   if (MayPass(response.status) && !one_try) {

@@ -64,14 +64,14 @@ std::optional<absl::Time> TimeIn(const HttpResponse& response, const char* heade
 
 // Some servers give every file the epoch, and others the time of the request.
 bool HasTrueTime(const HttpResponse& response) {
-  if (response.Header("last-modified").empty() || IsTooNewToPin(response)) return false;
+  if (response.Header("last-modified").empty() || IsTooNewToVersion(response)) return false;
   const std::optional<absl::Time> time = TimeIn(response, "last-modified");
   return !time || *time > absl::UnixEpoch() + absl::Seconds(1);
 }
 
 }  // namespace
 
-bool IsTooNewToPin(const HttpResponse& response) {
+bool IsTooNewToVersion(const HttpResponse& response) {
   const std::optional<absl::Time> time = TimeIn(response, "last-modified");
   if (HasStrongTag(response) || !time) return false;
   return absl::AbsDuration(TimeIn(response, "date").value_or(absl::Now()) - *time) <

@@ -17,7 +17,7 @@ absl::StatusOr<std::shared_ptr<const RemoteObject>> NewWebObject(const std::stri
 
 // Whether the only sign of the file's version is a time so recent that the file could change again
 // and keep it, since times count in seconds.
-bool IsTooNewToPin(const HttpResponse& response);
+bool IsTooNewToVersion(const HttpResponse& response);
 
 // The error for a response that is no success.
 absl::Status ExplainWebResponse(const std::string& address, const HttpResponse& response);

@@ -134,7 +134,7 @@ class WebStore final : public ObjectStore {
 
   absl::StatusOr<std::shared_ptr<const RemoteObject>> Find(const std::string& address) override {
     WL_ASSIGN_OR_RETURN(HttpResponse response, Peek(address));
-    if (Exists(response) && IsTooNewToPin(response)) {
+    if (Exists(response) && IsTooNewToVersion(response)) {
       absl::SleepFor(absl::Seconds(1));
       WL_ASSIGN_OR_RETURN(response, Peek(address));
     }

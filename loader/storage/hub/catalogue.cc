@@ -47,7 +47,7 @@ absl::Status HubCatalogue::NotCached(const std::string& address, std::string_vie
 
 absl::StatusOr<HubAddress> HubCatalogue::ResolveVersion(const std::string& address) {
   WL_ASSIGN_OR_RETURN(HubAddress parsed, ParseHubAddress(address));
-  if (parsed.pinned()) return parsed;
+  if (parsed.resolved()) return parsed;
   if (settings().offline) {
     const std::optional<std::string> commit = HubCache(settings().cache, parsed).Commit();
     if (!commit) return NotCached(address, "is not in");

@@ -34,7 +34,7 @@ bool IsCommitHash(std::string_view text) {
   return text.size() == 40 && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
 }
 
-bool HubAddress::pinned() const { return IsCommitHash(revision); }
+bool HubAddress::resolved() const { return IsCommitHash(revision); }
 
 std::string HubAddress::Text() const {
   return absl::StrCat("hf://", model, "@", revision, path.empty() ? "" : "/", path);

@@ -18,7 +18,7 @@ struct HubAddress {
   std::string path;
 
   // Whether the revision is resolved to a commit hash.
-  bool pinned() const;
+  bool resolved() const;
   // Requires pinned().
   std::string Text() const;
 };

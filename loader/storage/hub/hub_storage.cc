@@ -86,8 +86,8 @@ class HubStorage final : public Storage {
       : catalogue_(*catalogue), remote_(NewRemoteStorage(std::move(catalogue))) {}
 
   absl::StatusOr<std::string> ResolveVersion(const std::string& path) override {
-    WL_ASSIGN_OR_RETURN(const HubAddress pinned, catalogue_.ResolveVersion(path));
-    return pinned.Text();
+    WL_ASSIGN_OR_RETURN(const HubAddress resolved, catalogue_.ResolveVersion(path));
+    return resolved.Text();
   }
 
   absl::StatusOr<EntryKind> Stat(const std::string& path) override { return remote_->Stat(path); }

@@ -103,13 +103,13 @@ absl::StatusOr<AwsKeys> KeysFromContainer(const Variables& variables, const std:
   HttpRequest request = {.url = url};
   if (!token.empty()) request.headers = {{"Authorization", token}};
   WL_ASSIGN_OR_RETURN(const HttpResponse response,
-                      FetchNearby(std::move(request), absl::Seconds(5), 3));
+                      FetchMetadata(std::move(request), absl::Seconds(5), 3));
   return KeysInResponse(response);
 }
 
 absl::StatusOr<AwsKeys> KeysFromInstance(const std::string& url) {
   const absl::StatusOr<HttpResponse> session =
-      FetchNearby({.method = "PUT",
+      FetchMetadata({.method = "PUT",
                    .url = url + "/latest/api/token",
                    .headers = {{"X-aws-ec2-metadata-token-ttl-seconds", "300"}}},
                   absl::Seconds(1), 2);
@@ -119,12 +119,12 @@ absl::StatusOr<AwsKeys> KeysFromInstance(const std::string& url) {
   }
   HttpRequest request = {.url = url + "/latest/meta-data/iam/security-credentials/",
                          .headers = {{"X-aws-ec2-metadata-token", session->body}}};
-  WL_ASSIGN_OR_RETURN(const HttpResponse roles, FetchNearby(request, kNearbyTimeout, 3));
+  WL_ASSIGN_OR_RETURN(const HttpResponse roles, FetchMetadata(request, kNearbyTimeout, 3));
   if (roles.status == 404) return absl::NotFoundError("this EC2 instance has no role");
   if (roles.status != 200) return IssuerRefused("the service", roles, "");
   const std::string role = roles.body.substr(0, roles.body.find('\n'));
   request.url += PercentEncode(absl::StripAsciiWhitespace(role), false);
-  WL_ASSIGN_OR_RETURN(const HttpResponse response, FetchNearby(request, kNearbyTimeout, 3));
+  WL_ASSIGN_OR_RETURN(const HttpResponse response, FetchMetadata(request, kNearbyTimeout, 3));
   return KeysInResponse(response);
 }
 

@@ -1,4 +1,4 @@
-#include "transport/mpi/departure.h"
+#include "transport/mpi/finalizer.h"
 
 #include <fcntl.h>
 
