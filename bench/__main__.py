@@ -20,11 +20,13 @@ from bench import (
     scale,
     service,
 )
+from bench.race import shapes
 from bench.settings import Settings
 
 # How many timed runs each makes, unless told.
 ROUNDS = {
     "race": 5,
+    "race-shapes": 3,
     "scale": 5,
     "memory": 5,
     "layouts": 5,
@@ -41,7 +43,7 @@ ROUNDS = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
     parser.add_argument(
-        "names", nargs="*", metavar="NAME", help=f"of {', '.join(ROUNDS)} (default: race)"
+        "names", nargs="*", metavar="NAME", help=f"of {', '.join(ROUNDS)} (default: both races)"
     )
     parser.add_argument("--chart", type=Path, help="draw the race into this SVG file")
     parser.add_argument("--rounds", type=int, help="timed runs of each (default: 1 to 5)")
@@ -65,6 +67,7 @@ def main() -> None:
     folder = args.folder.resolve()
     benchmarks: dict[str, Callable[[Settings], None]] = {
         "race": lambda settings: race.run(settings, args.chart),
+        "race-shapes": shapes.run,
         "scale": scale.run,
         "memory": memory.run,
         "layouts": layouts.run,
@@ -77,7 +80,7 @@ def main() -> None:
         "fleet": fleet.run,
     }
     print(report.machine(folder))
-    for name in args.names or ["race"]:
+    for name in args.names or ["race", "race-shapes"]:
         print(f"\n## {name}\n", flush=True)
         benchmarks[name](Settings(folder, args.rounds or ROUNDS[name], args.small))
 

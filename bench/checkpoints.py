@@ -64,6 +64,11 @@ def decoder_shapes(layers: int, width: int, key_width: int, hidden: int, vocabul
     return shapes | {"model.norm.weight": [width]}
 
 
+def experts(count: int, shape: list[int]) -> Shapes:
+    name = "model.layers.{}.mlp.experts.{}.down_proj.weight"
+    return {name.format(*divmod(i, 1000)): shape for i in range(count)}
+
+
 def generate(folder: Path, shapes: Shapes, dtype: str = "BF16") -> Checkpoint:
     """One file of BF16 or F32, named after its header, with its tensors' digests beside it."""
     offsets, total = {}, 0

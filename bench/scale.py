@@ -52,11 +52,6 @@ class Case:
         return self.checkpoint.tensor_bytes / self.median
 
 
-def experts(count: int, shape: list[int]) -> Shapes:
-    name = "model.layers.{}.mlp.experts.{}.down_proj.weight"
-    return {name.format(*divmod(i, 1000)): shape for i in range(count)}
-
-
 def make_cases(settings: Settings) -> dict[str, Case]:
     def case(shapes: Shapes, flags: tuple[str, ...] = (), resident: bool = False) -> Case:
         return Case(checkpoints.generate(settings.folder, shapes), flags, resident)
@@ -67,12 +62,12 @@ def make_cases(settings: Settings) -> dict[str, Case]:
     return {
         "large": case(llama),
         "resident": case(llama, resident=True),
-        "small": case(experts(50_000 // shrink**2, [96, 256])),
+        "small": case(checkpoints.experts(50_000 // shrink**2, [96, 256])),
         "10 MB": case(checkpoints.llama_shapes(shrink=16)),
         "bytes": case(tenth, SAME_STAGING),
         "bytes x 10": case(llama, SAME_STAGING),
-        "tensors": case(experts(20_000 // shrink, [32, 64]), SAME_STAGING),
-        "tensors x 10": case(experts(200_000 // shrink, [32, 64]), SAME_STAGING),
+        "tensors": case(checkpoints.experts(20_000 // shrink, [32, 64]), SAME_STAGING),
+        "tensors x 10": case(checkpoints.experts(200_000 // shrink, [32, 64]), SAME_STAGING),
     }
 
 

@@ -57,6 +57,9 @@ CLI::Option* AddLoadFlags(CLI::App& app, Flags& flags) {
          "Cast to f32, f16 or bf16. Integers, quantised weights, their scales, and F32 tensors "
          "whose precision matters stay as they are")
       ->option_text("DTYPE");
+  app.add_option("--select", flags.select,
+                 "Load only the tensors whose whole name matches, and read nothing of the rest")
+      ->option_text("REGEX");
   app.add_flag("--allow-overflow", flags.allow_overflow,
                "Accept a cast that makes finite values infinite");
   app.add_option("--strategy", flags.strategy,

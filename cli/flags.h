@@ -40,6 +40,7 @@ struct Flags {
   bool allow_unversioned = false;
   std::optional<uint32_t> files;
 
+  std::string select;
   std::string devices;
   std::string mesh;
   std::string layout = "replicate";

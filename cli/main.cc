@@ -3,22 +3,17 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include <cerrno>
-#include <csignal>
-#include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <exception>
 #include <new>
 #include <string>
 
-#include "cli/client.h"
 #include "cli/console.h"
 #include "cli/dry_run.h"
 #include "cli/flags.h"
 #include "cli/launch.h"
-#include "cli/one_shot.h"
-#include "cli/serve.h"
+#include "cli/network.h"
 #include "cli/signals.h"
 
 namespace weightlift {
@@ -61,51 +56,14 @@ void ShareOneHeap() {
   std::abort();
 }
 
-// Where malloc fails, gRPC aborts or uses the null pointer.
-void ExplainCrash(int signal, siginfo_t* info, void* /*context*/) {
-  constexpr uintptr_t kNearNull = 1 << 16;
-  if (errno == ENOMEM &&
-      (signal == SIGABRT || reinterpret_cast<uintptr_t>(info->si_addr) < kNearNull)) {
-    SayOutOfMemory();
-    std::_Exit(1);
-  }
-  std::raise(signal);
-}
-
-void CatchCrashes() {
-  for (const int signal : {SIGSEGV, SIGABRT}) {
-    struct sigaction action{};
-    sigaction(signal, nullptr, &action);
-    if (action.sa_handler != SIG_DFL) continue;  // A sanitizer's.
-    action.sa_sigaction = ExplainCrash;
-    action.sa_flags = SA_SIGINFO | SA_RESETHAND;
-    sigaction(signal, &action, nullptr);
-  }
-}
-
-int Run(const Flags& flags) {
+int Run(const Flags& flags, char** argv) {
+  const absl::Status network = EnsureNetwork(flags, argv);
   if (flags.json_logs) UseJsonLogs();
-  switch (flags.subcommand) {
-    case Subcommand::kInspect:
-      return Finish(RunInspect(flags));
-    case Subcommand::kPlan:
-      return Finish(flags.coordinator.empty() ? RunPlan(flags) : RunClientPlan(flags));
-    case Subcommand::kLoad:
-      if (flags.one_shot) return RunOneShotHost(flags);
-      return flags.coordinator.empty() ? RunLaunchedLoad(flags) : RunClientLoad(flags);
-    case Subcommand::kCoordinator:
-      return Finish(RunCoordinator(flags));
-    case Subcommand::kWorker:
-      return Finish(RunWorker(flags));
-    case Subcommand::kStatus:
-      return Finish(RunStatus(flags));
-    case Subcommand::kCancel:
-      return Finish(RunCancel(flags));
-    case Subcommand::kUnload:
-      return Finish(RunUnload(flags));
-    case Subcommand::kNone:
-      break;
-  }
+  if (!network.ok()) return Finish(network);
+  if (InvolvesCoordinator(flags)) return RunWithCoordinator(flags);
+  if (flags.subcommand == Subcommand::kInspect) return Finish(RunInspect(flags));
+  if (flags.subcommand == Subcommand::kPlan) return Finish(RunPlan(flags));
+  if (flags.subcommand == Subcommand::kLoad) return RunLaunchedLoad(flags);
   if (!flags.error.ok())
     return flags.names_coordinator ? Finish(flags.error) : RunLaunchedLoad(flags);
   Print(flags.help);
@@ -119,9 +77,8 @@ int main(int argc, char** argv) {
   weightlift::HeedSignalsAsFirstProcess();
   weightlift::OccupyClosedStreams();
   std::set_terminate(weightlift::ExplainUncaughtException);
-  weightlift::CatchCrashes();
   weightlift::ShareOneHeap();
   weightlift::RouteLibraryLogs();
   weightlift::RaiseOpenFileLimit();
-  return weightlift::Run(weightlift::ParseFlags(argc, argv));
+  return weightlift::Run(weightlift::ParseFlags(argc, argv), argv);
 }

@@ -7,28 +7,29 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "base/clock.h"
 #include "base/status.h"
-#include "base/text.h"
 #include "cli/console.h"
-#include "cli/heartbeat.h"
 #include "cli/host_setup.h"
+#include "cli/job_host.h"
 #include "cli/json_log.h"
-#include "cli/load_events.h"
 #include "cli/log_output.h"
-#include "cli/one_shot_rejoin.h"
 #include "cli/one_shot_setup.h"
+#include "cli/progress_display.h"
 #include "cli/signals.h"
 #include "cli/trace_file.h"
-#include "cli/worker_runtime.h"
 #include "coordinator/load/requests.h"
-#include "job/grpc/one_shot_server.h"
+#include "job/grpc/one_shot_channel.h"
+#include "job/resume.h"
+#include "loader/storage/registry.h"
 #include "monitor/start_monitor.h"
 
 namespace weightlift {
 namespace {
 
+constexpr int kMostAttempts = 5;
+
+// One host of a one-shot job, from its flags to its exit status.
 class OneShotHost {
  public:
   explicit OneShotHost(const Flags& flags) : flags_(flags) {}
@@ -42,34 +43,32 @@ class OneShotHost {
     } else if (!ended.ok()) {
       exit_status = Finish(ended.status());
     }
-    if (server_ != nullptr && server_->HasConcluded())
-      AwaitOtherHosts(/*absent_too=*/exit_status == 0);
+    if (channel_ != nullptr) AwaitOtherHosts(/*absent_too=*/exit_status == 0);
     ExitSoonWhateverHappens(exit_status);
     return exit_status;
   }
 
   // The others, and a successor, must not have to wait for the worker's reads.
-  ~OneShotHost() {
-    conductor_ = {};
-    heartbeat_.reset();
-    server_.reset();
-  }
+  ~OneShotHost() { channel_.reset(); }
 
  private:
   absl::StatusOr<int> LoadAndRun() {
     WL_RETURN_IF_ERROR(Open());
-    const absl::StatusOr<internal::LoadRecord> loaded = AwaitLoad();
-    absl::Status reported = server_ == nullptr ? absl::OkStatus() : Report(loaded);
-    WL_RETURN_IF_ERROR(loaded.status());
-    WL_RETURN_IF_ERROR(Annotate(
-        EnsurePart(*runtime_->worker, worker_waker_, *loaded, flags_.stall_timeout), label()));
+    const Job job = Describe();
+    JobResult loaded = RunJob(job, *runtime_, *channel_);
+    absl::Status reported = channel_->leads() ? Report(loaded) : absl::OkStatus();
+    WL_RETURN_IF_ERROR(loaded.status);
+    loaded = {.record = loaded.record};  // The rest can be large, and the command may run for long.
+    WL_RETURN_IF_ERROR(ResumeLoad(job, *runtime_, loaded.record, [] {
+      Say("the job has loaded already; reading this host's part from storage");
+    }));
     NoteReady();
     if (flags_.command.empty()) return Finish(std::move(reported));
     // The other hosts' commands are starting, and would wait for this one.
     if (!reported.ok()) Warn(reported.message());
     std::fflush(stdout);
-    const absl::StatusOr<int> ended =
-        runtime_->RunCommand(flags_.command, role_.request.name(), loaded->version());
+    const absl::StatusOr<int> ended = RunCommand(runtime_->worker(), flags_.command,
+                                                 role_.request.name(), loaded.record.version());
     CatchSignals();
     return ended.ok() ? ended : Annotate(ended.status(), label());
   }
@@ -81,86 +80,69 @@ class OneShotHost {
     if (monitor_ != nullptr) monitor_->SetReadiness(MonitorRole::kJob, "loading");
     WL_ASSIGN_OR_RETURN(role_, RoleFrom(flags_));
     NameWorkerInLog(role_.worker_id());
-    if (role_.listening.has_value()) WL_RETURN_IF_ERROR(Listen());
-    WL_RETURN_IF_ERROR(Annotate(OpenRuntime(), label()));
-    heartbeat_.emplace(role_, *runtime_->worker, worker_waker_, signals_, monitor_.get());
-    if (server_ == nullptr) return absl::OkStatus();
-    conductor_ = std::jthread([this](const std::stop_token& stop) {
-      server_->Conduct({.on_event = [&](const v1::LoadEvent& event) { events_.Add(event); },
-                        .on_retry =
-                            [&](const absl::Status& why) {
-                              Warn(absl::StrCat(why.message(), "; starting the load again"));
-                              events_ = {};
-                            }},
-                       stop);
-    });
-    return absl::OkStatus();
-  }
-
-  absl::Status Listen() {
-    WL_ASSIGN_OR_RETURN(server_, OneShotServer::Start({.endpoint = *role_.listening,
-                                                       .request = role_.request,
-                                                       .host_zero = role_.heartbeat,
-                                                       .stall_timeout = flags_.stall_timeout,
-                                                       .warn = Warn,
-                                                       .monitor = monitor_.get()}));
-    WarnIfOpen(*role_.listening, "pose as a host of this job");
-    Say(absl::StrCat("listening on ", role_.listening->address.ToString()));
-    WL_ASSIGN_OR_RETURN(trace_, TraceFile::Open(flags_.trace));
-    return absl::OkStatus();
+    WL_ASSIGN_OR_RETURN(channel_, OneShotChannel::Open({role_, waker_, monitor_.get(), Say, Warn}));
+    if (role_.listening.has_value()) {
+      WarnIfOpen(*role_.listening, "pose as a host of this job");
+      Say(absl::StrCat("listening on ", role_.listening->address.ToString()));
+      WL_ASSIGN_OR_RETURN(trace_, TraceFile::Open(flags_.trace));
+    }
+    return Annotate(OpenRuntime(), label());
   }
 
   absl::Status OpenRuntime() {
     WL_ASSIGN_OR_RETURN(auto transport, OpenHostTransport(flags_, role_));
-    Worker::Options options{.host = {.worker_id = role_.worker_id(),
-                                     .own_checkpoint = role_.request.spec().checkpoint()},
-                            .label = label(),
-                            .host_index = role_.index()};
-    WL_ASSIGN_OR_RETURN(runtime_,
-                        WorkerRuntime::OpenForJob(flags_, std::move(transport), role_.devices,
-                                                  std::move(options), worker_waker_));
+    Worker::Options options{
+        .host = {.worker_id = role_.worker_id()}, .label = label(), .host_index = role_.index()};
+    WL_ASSIGN_OR_RETURN(runtime_, OpenJobRuntime(flags_, std::move(transport), role_.devices,
+                                                 std::move(options), waker_));
     return absl::OkStatus();
   }
 
-  absl::StatusOr<internal::LoadRecord> AwaitLoad() {
-    std::optional<absl::StatusOr<internal::LoadRecord>> outcome;
-    while (CaughtSignal() == 0 && !(outcome = heartbeat_->outcome()).has_value()) {
-      signals_.Wait(absl::Hours(1));
-    }
-    conductor_ = {};
-    return std::move(outcome).value_or(absl::CancelledError("interrupted"));
+  Job Describe() {
+    Job job;
+    job.io.source = {NewAnyStorage(flags_.given_checkpoint), role_.request.spec().checkpoint()};
+    job.should_stop = [] { return CaughtSignal() != 0; };
+    job.monitor = monitor_.get();
+    job.timeouts.stall = flags_.stall_timeout;
+    job.restarts = {.awaits_replacements = true, .attempts = kMostAttempts};
+    job.on_progress = [this](const v1::Model& model, const v1::Report& report) {
+      display_.Show(model, report, SteadyNow());
+    };
+    job.on_restart = [this](const absl::Status& why) {
+      Warn(absl::StrCat(why.message(), "; starting the load again"));
+      display_ = {};
+    };
+    job.record.set_id(absl::ToUnixNanos(SteadyNow()));
+    *job.record.mutable_request() = role_.request;
+    // A load starts only when all workers have joined, and none joins once its host knows of a
+    // success. So no command runs on what an earlier attempt may have left.
+    job.record.mutable_request()->set_replace(true);
+    return job;
   }
 
-  absl::Status Report(const absl::StatusOr<internal::LoadRecord>& loaded) {
-    absl::Status traced = trace_.Write(events_.timelines);
-    if (!loaded.ok()) return traced;
-    if (events_.model.state() != v1::Model::READY) {
+  absl::Status Report(const JobResult& loaded) {
+    absl::Status traced = trace_.Write(loaded.timelines);
+    if (!loaded.status.ok()) return traced;
+    if (loaded.report.hosts().empty()) {
       if (!flags_.json && !flags_.digest && flags_.trace.empty()) return absl::OkStatus();
       return absl::DataLossError("the load's report was lost when host 0 restarted");
     }
-    if (flags_.command.empty() || flags_.json || flags_.digest) {
-      events_.Print(flags_.json);
-    } else {
-      // Leaves stdout to the command.
-      Say(absl::StrFormat("loaded %s in %.2f s", Quote(events_.model.name()),
-                          events_.model.report().seconds()));
-    }
-    events_ = {};
+    PrintJobResult(loaded, flags_);
     return traced;
   }
 
   void NoteReady() {
     Observe();
     observer_ = std::jthread([this](const std::stop_token& stop) {
-      const std::stop_callback on_stop(stop, [&] { worker_waker_.Wake(); });
-      for (; !stop.stop_requested(); worker_waker_.Wait(absl::Seconds(5))) Observe();
+      const std::stop_callback on_stop(stop, [&] { waker_.Wake(); });
+      for (; !stop.stop_requested(); waker_.Wait(absl::Seconds(5))) Observe();
     });
   }
 
   // After the load, when no coordinator hears of the worker any more.
   void Observe() {
-    runtime_->worker->Reconnected();
-    const internal::WorkerMessage message = runtime_->worker->Collect(SteadyNow()).front();
+    runtime_->worker().Reconnected();
+    const internal::WorkerMessage message = runtime_->worker().Collect(SteadyNow()).front();
     std::string lost;
     for (const internal::LoadTaskState& load_task : message.state().load_tasks()) {
       if (!load_task.reload_error().empty())
@@ -177,7 +159,7 @@ class OneShotHost {
     const absl::Time began = SteadyNow();
     bool said = false;
     // Those that are there learn the outcome within a second, so a signal does not cut that short.
-    while (server_->HasUninformed(absent_too && CaughtSignal() == 0)) {
+    while (channel_->HasUninformed(absent_too && CaughtSignal() == 0)) {
       const absl::Duration waited = SteadyNow() - began;
       if (waited > WaitOf(role_.request) + absl::Seconds(1)) {
         return Warn("some host has not learned that the load is over");
@@ -192,20 +174,15 @@ class OneShotHost {
   const std::string& label() const { return role_.heartbeat.label(); }
 
   const Flags& flags_;
-  const Waker& signals_ = CatchSignals();
-  const Waker worker_waker_;
+  const Waker& waker_ = CatchSignals();
   std::unique_ptr<Monitor> monitor_;
   HostRole role_;
-  std::optional<WorkerRuntime> runtime_;
-  std::optional<HeartbeatClient> heartbeat_;
+  std::unique_ptr<WorkerRuntime> runtime_;
+  std::unique_ptr<OneShotChannel> channel_;
+  TraceFile trace_;
+  ProgressDisplay display_;
   std::string lost_;       // Why the model cannot be attached to, as last logged.
   std::jthread observer_;  // Keeps the metrics fresh once the load is over.
-
-  // On host 0.
-  std::unique_ptr<OneShotServer> server_;
-  TraceFile trace_;
-  LoadEvents events_;  // The conductor's, while that runs.
-  std::jthread conductor_;
 };
 
 }  // namespace

@@ -34,6 +34,7 @@ absl::StatusOr<v1::LoadSpec> SpecFrom(const Flags& flags) {
   spec.set_allow_unversioned(flags.allow_unversioned);
   if (flags.files.has_value()) spec.set_files(*flags.files);
   spec.set_allow_overflow(flags.allow_overflow);
+  spec.set_select(ForProto(flags.select));
   spec.set_mesh(ForProto(flags.mesh));
   spec.set_strategy(Printable(flags.strategy));
   spec.set_dtype(Printable(flags.dtype));
@@ -53,14 +54,6 @@ absl::StatusOr<std::string> NameFrom(const Flags& flags) {
     return flags.name;
   }
   return DefaultName(flags.checkpoint);
-}
-
-std::vector<DeviceInfo> Pick(const std::vector<DeviceInfo>& devices,
-                             const std::vector<int>& share) {
-  std::vector<DeviceInfo> picked;
-  picked.reserve(share.size());
-  for (const int index : share) picked.push_back(devices[index]);
-  return picked;
 }
 
 absl::StatusOr<DeviceSpec> DevicesFrom(const Flags& flags, bool aloud) {

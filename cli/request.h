@@ -17,9 +17,6 @@ absl::StatusOr<v1::LoadSpec> SpecFrom(const Flags& flags);
 // --name, or else the last part of the checkpoint's path.
 absl::StatusOr<std::string> NameFrom(const Flags& flags);
 
-// `share` is from DivideDevices.
-std::vector<DeviceInfo> Pick(const std::vector<DeviceInfo>& devices, const std::vector<int>& share);
-
 // With `aloud`, says which devices it chose where the flags name none.
 absl::StatusOr<DeviceSpec> DevicesFrom(const Flags& flags, bool aloud);
 

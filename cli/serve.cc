@@ -14,10 +14,10 @@
 #include "base/text.h"
 #include "cli/console.h"
 #include "cli/host_setup.h"
+#include "cli/job_host.h"
 #include "cli/json_log.h"
 #include "cli/log_output.h"
 #include "cli/signals.h"
-#include "cli/worker_runtime.h"
 #include "coordinator/load/requests.h"
 #include "coordinator/server/server.h"
 #include "loader/storage/http/redirect_policy.h"
@@ -27,6 +27,7 @@
 #include "worker/access/allowed_storage.h"
 #include "worker/link/link.h"
 #include "worker/resident/history_log.h"
+#include "worker/resident/share_server.h"
 
 namespace weightlift {
 namespace {
@@ -99,15 +100,15 @@ absl::Status RunWorker(const Flags& flags) {
 
   const Waker& waker = StartServing();
   WL_ASSIGN_OR_RETURN(auto transport, OpenTransport(flags, coordinator));
-  WL_ASSIGN_OR_RETURN(WorkerRuntime runtime,
-                      WorkerRuntime::Open(std::move(storage), std::move(transport), devices,
-                                          std::move(options), waker));
+  WL_ASSIGN_OR_RETURN(Devices opened, OpenDevices(devices));
+  WorkerRuntime runtime(std::move(opened), std::move(transport), std::move(options), waker);
   WL_ASSIGN_OR_RETURN(
-      runtime.share_server,
-      ShareServer::Start(*runtime.worker, {.path = flags.socket, .group = flags.socket_group}));
-  WL_RETURN_IF_ERROR(KeepVersionNumbers(*runtime.worker, flags.socket));
-  ServeCoordinator(*runtime.worker, waker,
+      const auto share_server,
+      ShareServer::Start(runtime.worker(), {.path = flags.socket, .group = flags.socket_group}));
+  WL_RETURN_IF_ERROR(KeepVersionNumbers(runtime.worker(), flags.socket));
+  ServeCoordinator(runtime.worker(), waker,
                    {.coordinator = std::move(coordinator),
+                    .io = {.source = {std::move(storage)}},
                     .worker_id = id,
                     .log = Say,
                     .should_stop = [] { return CaughtSignal() != 0; },

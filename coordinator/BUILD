@@ -9,7 +9,10 @@ package(default_visibility = [
 
 cc_library(
     name = "timeouts",
-    hdrs = ["timeouts.h"],
+    hdrs = [
+        "pacer.h",
+        "timeouts.h",
+    ],
 )
 
 cc_library(
@@ -17,13 +20,16 @@ cc_library(
     srcs = [
         "coordinator.cc",
         "listing.cc",
+        "metrics_sampler.cc",
     ],
     hdrs = [
         "coordinator.h",
         "listing.h",
+        "metrics_sampler.h",
     ],
     deps = [
         "//coordinator/load",
+        "//monitor",
         "//proto:coordinator",
     ],
 )

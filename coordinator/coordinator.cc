@@ -66,13 +66,15 @@ absl::StatusOr<Coordinator::Ticket> Coordinator::Submit(const v1::LoadRequest& r
   return *earlier;
 }
 
-absl::StatusOr<Coordinator::Ticket> Coordinator::SubmitBoxes(const v1::LoadRequest& request,
-                                                             internal::Boxes boxes,
-                                                             absl::Time now) {
-  WL_RETURN_IF_ERROR(CheckRequest(request));
-  internal::LoadRecord record;
-  *record.mutable_boxes() = std::move(boxes);
-  return AddRequest(request, now, std::move(record));
+absl::StatusOr<Coordinator::Ticket> Coordinator::SubmitJob(
+    internal::LoadRecord record, std::shared_ptr<const internal::WorkerMessage::Scanned> scanned,
+    uint32_t scanner, absl::Time now) {
+  WL_RETURN_IF_ERROR(CheckRequest(record.request()));
+  record.set_id(next_id_++);
+  std::shared_ptr<LoadEntry> entry = Add(std::move(record), now);
+  entry->requested = absl::ToUnixMicros(now);
+  if (scanned != nullptr) entry->load.StartFrom(std::move(scanned), scanner);
+  return entry;
 }
 
 absl::StatusOr<Coordinator::Ticket> Coordinator::SubmitPlan(const v1::PlanRequest& plan,
@@ -111,8 +113,8 @@ absl::Status Coordinator::CheckRoom() const {
       absl::StrCat(kMaxRunningLoads, " loads are running or waiting; try again when one ends"));
 }
 
-std::shared_ptr<LoadEntry> Coordinator::AddRequest(const v1::LoadRequest& request, absl::Time now,
-                                                   internal::LoadRecord record) {
+std::shared_ptr<LoadEntry> Coordinator::AddRequest(const v1::LoadRequest& request, absl::Time now) {
+  internal::LoadRecord record;
   record.set_id(next_id_++);
   *record.mutable_request() = request;
   record.mutable_request()->DiscardUnknownFields();

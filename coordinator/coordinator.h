@@ -32,9 +32,11 @@ class Coordinator {
   Coordinator& operator=(const Coordinator&) = delete;
 
   absl::StatusOr<Ticket> Submit(const v1::LoadRequest& request, absl::Time now);
-  // A load into memory that the workers' processes own, for a coordinator that has no other.
-  absl::StatusOr<Ticket> SubmitBoxes(const v1::LoadRequest& request, internal::Boxes boxes,
-                                     absl::Time now);
+  // The load of a job, for a coordinator that has no other. `record` has the request, and what the
+  // destination says of the plan. With `scanned`, which host `scanner` has read, there is no scan.
+  absl::StatusOr<Ticket> SubmitJob(internal::LoadRecord record,
+                                   std::shared_ptr<const internal::WorkerMessage::Scanned> scanned,
+                                   uint32_t scanner, absl::Time now);
   absl::StatusOr<Ticket> SubmitPlan(const v1::PlanRequest& plan, absl::Time now);
   absl::StatusOr<Ticket> Cancel(const std::string& name, absl::Status cause, absl::Time now);
   absl::StatusOr<Ticket> Unload(const std::string& name, absl::Time now);
@@ -58,9 +60,7 @@ class Coordinator {
  private:
   absl::Status CheckRoom() const;
   std::shared_ptr<LoadEntry> Add(internal::LoadRecord record, absl::Time now);
-  // `record` carries the fields that a request lacks, such as boxes.
-  std::shared_ptr<LoadEntry> AddRequest(const v1::LoadRequest& request, absl::Time now,
-                                        internal::LoadRecord record = {});
+  std::shared_ptr<LoadEntry> AddRequest(const v1::LoadRequest& request, absl::Time now);
   void Adopt(const std::string& worker, internal::LoadRecord record, absl::Time now);
   void ForgetOldWorkers(absl::Time now);
 

@@ -147,15 +147,15 @@ class Receiver {
       deliveries.push_back({.chunk_header = {kFuzzedLoad, key.second, key.first, kFuzzedHost}});
     }
     std::deque<Bytes> shards;
-    std::vector<std::vector<uint64_t>> addresses(host_.devices().size());
-    for (uint32_t device = 0; device < addresses.size(); ++device) {
+    const std::vector devices(host_.devices().size(), device_.get());
+    Placement placement(devices.size(), plan_.sharding().targets.size());
+    for (uint32_t device = 0; device < devices.size(); ++device) {
       for (uint32_t target = 0; target < plan_.sharding().targets.size(); ++target) {
-        addresses[device].push_back(reinterpret_cast<Address>(
-            shards.emplace_back(host_.ShardBytes(target, device)).data()));
+        const Bytes& shard = shards.emplace_back(host_.ShardBytes(target, device));
+        placement.Set(target, device, 0, reinterpret_cast<Address>(shard.data()));
       }
     }
-    const std::vector devices(addresses.size(), device_.get());
-    const Weights weights = Weights::Borrow(host_, devices, Placement(std::move(addresses)));
+    const Weights weights = Weights::Borrow(host_, devices, std::move(placement));
     Progress progress;
     Overflows overflows;
     std::latch taken(std::ssize(deliveries));

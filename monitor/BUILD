@@ -10,7 +10,7 @@ cc_library(
     ],
     visibility = [
         "//cli:__pkg__",
-        "//coordinator/server:__pkg__",
+        "//coordinator:__subpackages__",
         "//job:__subpackages__",
         "//worker/link:__pkg__",
     ],

@@ -51,7 +51,7 @@ cc_proto(
 cc_proto(
     name = "group",
     src = "weightlift/internal/group.proto",
-    deps = [":load"],
+    deps = [":control"],
 )
 
 cc_proto(

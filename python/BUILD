@@ -1,44 +1,24 @@
 load("//bazel:cc.bzl", "cc_binary", "cc_library")
 
 cc_library(
-    name = "fill_job",
-    srcs = ["engine/fill_job.cc"],
-    hdrs = ["engine/fill_job.h"],
-    deps = [
-        ":local_load",
-        "//coordinator",
-        "//job/grpc",
-        "//loader/device:devices",
-        "//loader/request",
-        "//loader/storage:registry",
-        "//proto:boxes",
-        "//transport:socket_transport",
-        "//transport/grpc:pinned_tls",
-        "//worker",
-        "//worker/link",
-    ],
-)
-
-cc_library(
-    name = "local_load",
+    name = "loading",
     srcs = [
-        "engine/local_load.cc",
+        "engine/checkpoint.cc",
         "engine/memory.cc",
+        "engine/slab_pool.cc",
         "engine/tensor_stream.cc",
     ],
     hdrs = [
-        "engine/local_load.h",
+        "engine/checkpoint.h",
         "engine/memory.h",
+        "engine/slab_pool.h",
         "engine/tensor_stream.h",
     ],
     deps = [
-        "//loader/checkpoint:scan",
-        "//loader/device:devices",
-        "//loader/device:host_memory",
-        "//loader/pipeline",
-        "//loader/plan:spec",
-        "//loader/request",
-        "//loader/storage:registry",
+        "//base:fork_lock",
+        "//job",
+        "//loader/storage:drivers",
+        "//proto:group",
     ],
 )
 
@@ -52,6 +32,7 @@ cc_binary(
         "engine/bind_fill_job.cc",
         "engine/bind_loading.cc",
         "engine/bind_requests.cc",
+        "engine/bind_stream.cc",
         "engine/closable.h",
         "engine/glue.cc",
         "engine/glue.h",
@@ -62,10 +43,10 @@ cc_binary(
     linkopts = ["-Wl,--version-script=$(location engine/exports.lds)"],
     linkshared = True,
     deps = [
-        ":fill_job",
-        ":local_load",
+        ":loading",
         "//base:fork_lock",
         "//coordinator",
+        "//job/grpc",
         "//loader/request",
         "//transport/grpc:client",
         "//worker/client",

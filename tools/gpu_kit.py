@@ -21,6 +21,7 @@ PROGRAMS = {
     "bench/gpu/copy_probe": "bin/copy_probe",
     "bench/read_probe": "bin/read_probe",
     "cli/weightlift": "bin/weightlift",
+    "cli/weightlift-net": "bin/weightlift-net",
     "loader/device/device_suite": "bin/device_suite",
     "loader/device/stand_in/libcuda.so.1": "stand_in/libcuda.so.1",
     "python/_engine.abi3.so": "python/weightlift/_engine.abi3.so",

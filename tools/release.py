@@ -15,6 +15,7 @@ ARCHIVE = "weightlift-linux-x86_64.tar.gz"
 # From bazel-bin to the release.
 BINARIES = {
     "cli/weightlift": "bin/weightlift",
+    "cli/weightlift-net": "bin/weightlift-net",
     f"python/{EXTENSION}": f"python/weightlift/{EXTENSION}",
 }
 FOLDERS = ["deploy", "docs", "examples", "proto"]

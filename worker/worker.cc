@@ -49,14 +49,14 @@ Worker::~Worker() {
   for (const auto& [id, task] : load_tasks_) task->Abandon();
 }
 
-void Worker::Handle(std::shared_ptr<const internal::Command> command) {
+void Worker::Handle(std::shared_ptr<const internal::Command> command, const LoadIo& io) {
   changed_ = true;
   if (command->has_send_resident() || command->for_peer_transfer())
     return HandlePeerTransfer(command);
   auto task = load_tasks_.find(command->load());
   if (task == load_tasks_.end()) {
     if (!command->has_scan() && !command->has_prepare()) return;
-    task = load_tasks_.emplace(command->load(), NewLoadTask(*command)).first;
+    task = load_tasks_.emplace(command->load(), NewLoadTask(*command, io)).first;
   }
   if (command->has_describe()) {
     *outbox_.emplace_back().mutable_record() = task->second->record();
@@ -69,7 +69,7 @@ void Worker::Handle(std::shared_ptr<const internal::Command> command) {
   }
 }
 
-std::unique_ptr<LoadTask> Worker::NewLoadTask(const internal::Command& command) {
+std::unique_ptr<LoadTask> Worker::NewLoadTask(const internal::Command& command, const LoadIo& io) {
   internal::LoadRecord record =
       command.has_scan() ? command.scan().record() : command.prepare().record();
   absl::Status refusal;
@@ -88,8 +88,8 @@ std::unique_ptr<LoadTask> Worker::NewLoadTask(const internal::Command& command) 
   }
   if (refusal.ok()) refusal = history_.Add(HistoryAtStart(record));
   return std::make_unique<LoadTask>(
-      LoadTask::Context{options_.host, *catalog_, options_.timeouts, OnChange()}, command.load(),
-      std::move(record), std::move(refusal));
+      LoadTask::Context{options_.host, io, *catalog_, options_.timeouts, OnChange()},
+      command.load(), std::move(record), std::move(refusal));
 }
 
 void Worker::HandlePeerTransfer(const std::shared_ptr<const internal::Command>& command) {

@@ -46,7 +46,8 @@ class Worker {
   // not waited for, and keep their mappings.
   ~Worker();
 
-  void Handle(std::shared_ptr<const internal::Command> command);
+  // A load that the command starts has the source and the destination of `io`.
+  void Handle(std::shared_ptr<const internal::Command> command, const LoadIo& io);
 
   // What is due for the coordinator. Call it when woken, after Handle, and every kPollInterval.
   std::vector<internal::WorkerMessage> Collect(absl::Time now);
@@ -68,7 +69,7 @@ class Worker {
   std::shared_ptr<const Catalog> catalog() const { return catalog_; }
 
  private:
-  std::unique_ptr<LoadTask> NewLoadTask(const internal::Command& command);
+  std::unique_ptr<LoadTask> NewLoadTask(const internal::Command& command, const LoadIo& io);
   void HandlePeerTransfer(const std::shared_ptr<const internal::Command>& command);
   std::function<void()> OnChange();
   internal::WorkerState State();

@@ -11,7 +11,7 @@ cc_binary(
         "//loader/checkpoint:manifest_wire",
         "//loader/plan:record",
         "//loader/request",
-        "//loader/storage:registry",
+        "//loader/storage:drivers",
         "//proto:fleet_grpc",
         "//transport/grpc:connection",
     ],

@@ -68,18 +68,19 @@ class Race:
         self.notes.add(f"{entry.contender} ({entry.setting}) is left out: {why}")
         self.entries = [other for other in self.entries if other is not entry]
 
-    def run(self, heats: int, rounds: int) -> None:
+    def run(self, heats: int, rounds: int, quick_runs: int = QUICK_RUNS) -> None:
         # A cached file reads faster or slower by how it got there, so always start from nothing.
         page_cache.evict(self.checkpoint.path)
         for number in range(heats):
             report.progress(f"{self.state}: heat {number + 1} of {heats}")
             self.round(self.entries)
-        self.entries = best_settings(self.entries)
+        if heats:
+            self.entries = best_settings(self.entries)
         for entry in self.entries:
             entry.rates.clear()
         for number in range(rounds):
             report.progress(f"{self.state}: round {number + 1} of {rounds}")
-            self.round(self.entries, QUICK_RUNS)
+            self.round(self.entries, quick_runs)
         self.note_fallbacks()
 
     def note_fallbacks(self) -> None:

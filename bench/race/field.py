@@ -54,6 +54,14 @@ def limits(checkpoint: Checkpoint, device: str, cold: bool) -> list[Entry]:
     return [Entry(COPIES, "64 MiB each", ["copy_probe", device, str(checkpoint.tensor_bytes)])]
 
 
+def library(
+    contender: str, setting: str, way: str, checkpoint: Checkpoint, device: str, env: dict[str, str] | None = None, **options: object
+) -> Entry:
+    """`way` is a function of ways.py, which gets the options."""
+    runner = [sys.executable, "-m", "bench.race.runner", way, str(checkpoint.path), device]
+    return Entry(contender, setting, [*runner, json.dumps(options), "--wait"], env or {})
+
+
 def entries(checkpoint: Checkpoint, device: str, cold: bool) -> list[Entry]:
     """`device` is "cpu" or "cuda:0"."""
     path, cores = str(checkpoint.path), report.cores()
@@ -69,8 +77,7 @@ def entries(checkpoint: Checkpoint, device: str, cold: bool) -> list[Entry]:
     def add(
         contender: str, setting: str, way: str, env: dict[str, str] | None = None, **options: object
     ) -> None:
-        runner = [sys.executable, "-m", "bench.race.runner", way, path, device]
-        found.append(Entry(contender, setting, [*runner, json.dumps(options), "--wait"], env or {}))
+        found.append(library(contender, setting, way, checkpoint, device, env, **options))
 
     add(PYTHON, "defaults", "weightlift")
     for backend in ("mmap", "pread"):

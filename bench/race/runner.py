@@ -43,9 +43,13 @@ def main() -> None:
     tensors = load()
     seconds = time.perf_counter() - start
 
-    with ThreadPoolExecutor(report.cores()) as pool:
-        digests = pool.map(lambda tensor: digest(tensor, args.device), tensors.values())
-        shards = [{"name": n, "sha256": d} for n, d in zip(tensors, digests, strict=True)]
+    if callable(tensors):
+        digests = {name: digest(tensor, args.device) for name, tensor in tensors()}
+    else:
+        with ThreadPoolExecutor(report.cores()) as pool:
+            found = pool.map(lambda tensor: digest(tensor, args.device), tensors.values())
+            digests = dict(zip(tensors, found, strict=True))
+    shards = [{"name": name, "sha256": value} for name, value in digests.items()]
     print(json.dumps({"seconds": seconds, "shards": shards}), file=answers, flush=True)
     os._exit(0)  # Tearing a framework down takes seconds.
 

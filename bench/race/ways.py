@@ -1,16 +1,18 @@
 """How each library loads one file, into memory that the process owns.
 
 A way does its imports and first-use work, and returns the function to be timed. That returns once
-every tensor is on the device.
+every tensor is on the device. A way that iterates returns once every tensor has been there.
 """
 
 import json
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-Tensors = dict[str, Any]
+Pairs = Iterable[tuple[str, Any]]
+# The tensors or, from a way that keeps none, a function that goes through them once more.
+Tensors = dict[str, Any] | Callable[[], Pairs]
 Load = Callable[[], Tensors]
 
 
@@ -38,6 +40,37 @@ def weightlift(path: str, device: str) -> Load:
     from weightlift import load
 
     return with_torch(device, lambda: dict(load(path, device=device)))
+
+
+def iterating(device: str, iterate: Callable[[], Pairs]) -> Load:
+    """A consumer that drops each tensor as the next comes."""
+
+    def load() -> Tensors:
+        for _ in iterate():
+            pass
+        return iterate
+
+    return with_torch(device, load)
+
+
+def weightlift_stream(path: str, device: str, keep: bool) -> Load:
+    from weightlift import stream
+
+    if keep:
+        return with_torch(device, lambda: dict(stream(path, device)))
+    return iterating(device, lambda: stream(path, device))
+
+
+def streamer_iterator(path: str, device: str) -> Load:
+    from runai_model_streamer import SafetensorsStreamer
+
+    opened = SafetensorsStreamer().__enter__()
+
+    def iterate() -> Pairs:
+        opened.stream_file(path, device=device)
+        return opened.get_tensors()  # type: ignore[no-any-return]
+
+    return iterating(device, iterate)
 
 
 def safetensors(path: str, device: str, backend: str) -> Load:

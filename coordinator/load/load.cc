@@ -109,9 +109,11 @@ void Load::Start(const std::vector<std::string>& workers, const internal::NameHi
                  uint64_t order, absl::Time now) {
   CHECK(phase_ == Phase::kWaiting);
   started_ = now;
-  record_.set_version(history.last_version() + 1);
-  record_.set_first_weights(history.first_weights());
-  record_.set_order(order);
+  if (!record_.has_only_host()) {
+    record_.set_version(history.last_version() + 1);
+    record_.set_first_weights(history.first_weights());
+    record_.set_order(order);
+  }
   for (const std::string& worker : workers) {
     ranks_.Give(ranks_.size(), worker, now);
     record_.add_workers(worker);
@@ -120,6 +122,7 @@ void Load::Start(const std::vector<std::string>& workers, const internal::NameHi
   *scan->mutable_scan()->mutable_record() = record_;
   command_ = std::move(scan);
   Enter(Phase::kScanning, now);
+  if (given_scan_ != nullptr) TakeScanned(*std::exchange(given_scan_, nullptr), now);
 }
 
 void Load::Adopt(internal::LoadRecord record, absl::Time now) {
@@ -168,7 +171,17 @@ void Load::TakeScanned(const internal::WorkerMessage::Scanned& scanned, absl::Ti
   }
 }
 
-absl::Status Load::PlanFrom(const internal::WorkerMessage::Scanned& scanned) {
+absl::Status Load::NoteScan(const internal::WorkerMessage::Scanned& scanned) {
+  if (record_.has_only_host()) {
+    if (!record_.fingerprint().empty() && scanned.fingerprint() == record_.fingerprint()) {
+      return absl::OkStatus();
+    }
+    return absl::FailedPreconditionError(
+        record_.fingerprint().empty()
+            ? "the storage does not say whether the checkpoint has changed since it was loaded"
+            : "the checkpoint has changed since it was loaded, or this host has another copy of "
+              "it");
+  }
   record_.set_fingerprint(scanned.fingerprint());
   *record_.mutable_family_rules() = scanned.family_rules();
   *record_.mutable_keep_f32() = scanned.keep_f32();
@@ -179,7 +192,11 @@ absl::Status Load::PlanFrom(const internal::WorkerMessage::Scanned& scanned) {
     host.set_cuda(devices[0].cuda());
     host.set_devices(devices.size());
   }
+  return absl::OkStatus();
+}
 
+absl::Status Load::PlanFrom(const internal::WorkerMessage::Scanned& scanned) {
+  WL_RETURN_IF_ERROR(NoteScan(scanned));
   WL_ASSIGN_OR_RETURN(auto manifest, SharedManifest(scanned.manifest()));
   WL_ASSIGN_OR_RETURN(Plan plan, imagined_.empty()
                                      ? PlanOfRecord(manifest, record_)
@@ -198,8 +215,8 @@ absl::Status Load::PlanFrom(const internal::WorkerMessage::Scanned& scanned) {
   report_.set_version(record_.version());
   report_.clear_strategy();
   if (request().spec().digest()) digests_ = std::make_shared<Digests>(plan);
-  source_selector_ = std::make_unique<SourceSelector>(fleet_, ranks_, std::move(manifest), std::move(plan),
-                                         scanner_, scanned.view());
+  source_selector_ = std::make_unique<SourceSelector>(fleet_, ranks_, std::move(manifest),
+                                                      std::move(plan), scanner_, scanned.view());
   prepare_ = CommandFor(record_);
   *prepare_->mutable_prepare()->mutable_record() = record_;
   prepare_->mutable_prepare()->set_manifest(

@@ -77,6 +77,11 @@ class Load {
 
   // For a dry run: plans for these hosts, not for the one that reads the headers.
   void Imagine(std::vector<HostShape> hosts) { imagined_ = std::move(hosts); }
+  // Before Start: plans from the manifest that this host has read already.
+  void StartFrom(std::shared_ptr<const internal::WorkerMessage::Scanned> scanned, uint32_t host) {
+    given_scan_ = std::move(scanned);
+    scanner_ = host;
+  }
 
   // Starts the scan. The workers must be connected. The load takes the version after `history`.
   void Start(const std::vector<std::string>& workers, const internal::NameHistory& history,
@@ -114,6 +119,8 @@ class Load {
   void Enter(Phase phase, absl::Time now);
   void Fail(uint32_t host, const absl::Status& error, absl::Time now);
   void TakeScanned(const internal::WorkerMessage::Scanned& scanned, absl::Time now);
+  // Completes the record with what the scan has found.
+  absl::Status NoteScan(const internal::WorkerMessage::Scanned& scanned);
   absl::Status PlanFrom(const internal::WorkerMessage::Scanned& scanned);
   // Writes the rank's worker and its devices into the report.
   absl::Status DescribeHost(uint32_t host);
@@ -142,6 +149,7 @@ class Load {
   absl::Time next_choice_ = absl::InfinitePast();
   Ranks ranks_;
   std::vector<HostShape> imagined_;
+  std::shared_ptr<const internal::WorkerMessage::Scanned> given_scan_;
   uint32_t scanner_ = 0;
   absl::Status first_not_found_;
   bool admitted_ = false;

@@ -97,7 +97,7 @@ void Scheduler::Start(LoadEntry& entry, absl::Time now) const {
   }
   // Processes that bring their own memory may share a GPU.
   if (absl::Status gpus = CheckGpusDistinct(choice.workers, fleet_);
-      !gpus.ok() && !load.record().has_boxes()) {
+      !gpus.ok() && load.record().memory() == internal::LoadRecord::BUFFERS) {
     return load.Release(std::move(gpus), now);
   }
   load.Start(choice.workers, histories_.Of(entry.name()), order, now);

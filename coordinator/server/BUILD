@@ -6,29 +6,33 @@ package(default_visibility = [
 ])
 
 cc_library(
+    name = "worker_links",
+    srcs = ["worker_links.cc"],
+    hdrs = ["worker_links.h"],
+    deps = [
+        "//coordinator/load",
+        "//proto:fleet_grpc",
+        "//transport/grpc:connection",
+    ],
+)
+
+cc_library(
     name = "server",
     srcs = [
         "api_service.cc",
         "coordinator_runtime.cc",
-        "fleet_service.cc",
-        "follow.cc",
-        "metrics_sampler.cc",
-        "server.cc",
-    ],
-    hdrs = [
         "coordinator_runtime.h",
+        "follow.cc",
         "follow.h",
-        "metrics_sampler.h",
-        "server.h",
+        "server.cc",
         "services.h",
     ],
+    hdrs = ["server.h"],
     deps = [
+        ":worker_links",
         "//coordinator",
-        "//monitor",
         "//proto:coordinator_grpc",
-        "//proto:fleet_grpc",
         "//proto:health",
-        "//transport/grpc:connection",
         "@env//:grpc_reflection",
     ],
 )

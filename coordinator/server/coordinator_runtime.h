@@ -1,7 +1,6 @@
 #pragma once
 
 #include <condition_variable>
-#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -14,49 +13,20 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "coordinator/coordinator.h"
-#include "coordinator/server/metrics_sampler.h"
+#include "coordinator/metrics_sampler.h"
+#include "coordinator/server/worker_links.h"
 
 namespace weightlift {
 
-// A Coordinator for many threads: it adds the lock, the clock and a queue for each worker.
-class CoordinatorRuntime {
+// The service's Coordinator, for many threads: it adds the lock, the clock and the workers' links.
+class CoordinatorRuntime : private WorkerLinks::Listener {
  public:
   using Log = std::function<void(std::string_view)>;
-
-  // A command in a worker's queue.
-  struct Dispatch {
-    std::shared_ptr<const internal::Command> command;
-    // Serialized once for all workers that get the command.
-    std::shared_ptr<const std::string> encoded;
-  };
-
-  // One connection of a worker.
-  struct Link {
-    std::string worker;
-    uint64_t incarnation = 0;
-    bool closed = false;
-    std::deque<Dispatch> commands;
-    std::condition_variable changed;
-
-    void Close() {
-      closed = true;
-      changed.notify_all();
-    }
-  };
 
   // The monitor, if there is one, outlives the runtime.
   CoordinatorRuntime(Timeouts timeouts, Log log, Monitor* monitor = nullptr);
 
-  // Closes any earlier link of the same process. ALREADY_EXISTS if another process has its id.
-  absl::StatusOr<std::shared_ptr<Link>> Connect(internal::WorkerMessage first);
-  void Receive(const Link& link, internal::WorkerMessage message);
-  // Waits for the link's next command, and returns it encoded. Null once the link is closed.
-  std::shared_ptr<const std::string> NextCommand(Link& link);
-  void Close(Link& link);
-  // Closes the link of a process that is known to have been replaced, if it still has one.
-  void Evict(const std::string& worker);
-  // For shutting down. The coordinator is not told, so results still on their way stand.
-  void CloseAll();
+  WorkerLinks& links() { return links_; }
 
   // Calls `action` under the lock, and sends whatever follows from it.
   void Act(absl::FunctionRef<void(Coordinator&, absl::Time now)> action);
@@ -72,6 +42,10 @@ class CoordinatorRuntime {
   void AwaitReturningWorkers() const;
 
  private:
+  absl::Status OnConnect(internal::WorkerMessage first) override;
+  void OnMessage(const std::string& worker, internal::WorkerMessage message) override;
+  void OnDisconnect(const std::string& worker) override;
+
   void Run(const std::stop_token& stop);
   // Leaves the next Advance to the runtime's thread, so that a burst from many workers costs only
   // one.
@@ -86,7 +60,7 @@ class CoordinatorRuntime {
   std::mutex mutex_;
   Coordinator coordinator_;
   std::optional<MetricsSampler> sampler_;
-  std::map<std::string, std::shared_ptr<Link>> links_;
+  WorkerLinks links_{mutex_, *this};
   std::map<uint64_t, v1::Model::State> logged_;
   bool news_ = false;
   std::condition_variable_any has_news_;

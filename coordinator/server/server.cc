@@ -29,7 +29,7 @@ absl::Status RunCoordinatorServer(const ServerOptions& options) {
   CoordinatorRuntime runtime(options.timeouts, options.log, options.monitor);
   ListeningPort port(options.endpoint);
   const std::unique_ptr<grpc::Service> api = NewApiService(runtime, port);
-  const std::unique_ptr<grpc::Service> fleet = NewFleetService(runtime, port);
+  const std::unique_ptr<grpc::Service> fleet = runtime.links().NewService(port);
 
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
@@ -60,7 +60,7 @@ absl::Status RunCoordinatorServer(const ServerOptions& options) {
   while (!runtime.Await(absl::Minutes(1), IsIdle)) {
   }
   // Clients get a while to read their results. Workers would never hang up by themselves.
-  runtime.CloseAll();
+  runtime.links().CloseAll();
   server->Shutdown(std::chrono::system_clock::now() + std::chrono::seconds(10));
   return absl::OkStatus();
 }

@@ -14,8 +14,4 @@ namespace weightlift {
 std::unique_ptr<grpc::Service> NewApiService(CoordinatorRuntime& runtime,
                                              const ListeningPort& port);
 
-// weightlift.internal.Fleet, for workers.
-std::unique_ptr<grpc::Service> NewFleetService(CoordinatorRuntime& runtime,
-                                               const ListeningPort& port);
-
 }  // namespace weightlift

@@ -76,7 +76,9 @@ class SharedStorageFixture : public ClusterFixture {
   Ticket Begin(const v1::LoadRequest& request) {
     cluster_.world.counts.clear();
     Ticket ticket = Submit(request);
-    RunUntil([&] { return Counted("block read") + Counted("block sent by a source peer") >= kBlocks / 4; });
+    RunUntil([&] {
+      return Counted("block read") + Counted("block sent by a source peer") >= kBlocks / 4;
+    });
     return ticket;
   }
   void GiveOwnCopy(int host, uint64_t content = 0) {

@@ -12,8 +12,9 @@ namespace weightlift {
 
 using internal::Command;
 
-SourceSelector::SourceSelector(Fleet& fleet, const Ranks& ranks, std::shared_ptr<const Manifest> manifest,
-                   Plan plan, uint32_t scanner, internal::StorageView scanner_view)
+SourceSelector::SourceSelector(Fleet& fleet, const Ranks& ranks,
+                               std::shared_ptr<const Manifest> manifest, Plan plan,
+                               uint32_t scanner, internal::StorageView scanner_view)
     : fleet_(fleet),
       ranks_(ranks),
       manifest_(std::move(manifest)),
@@ -38,8 +39,8 @@ void SourceSelector::RequireAllHashes(uint32_t host) {
 }
 
 absl::StatusOr<bool> SourceSelector::Choose(const internal::LoadRecord& record,
-                                      std::span<const internal::LoadRecord* const> committed,
-                                      bool may_wait, v1::Report& report) {
+                                            std::span<const internal::LoadRecord* const> committed,
+                                            bool may_wait, v1::Report& report) {
   std::vector<HostSituation> hosts;
   bool all_known = true;
   bool any_unproven = false;

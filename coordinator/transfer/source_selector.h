@@ -21,8 +21,8 @@ namespace weightlift {
 class SourceSelector {
  public:
   // `plan` is of `manifest`. The fleet and the ranks outlive this.
-  SourceSelector(Fleet& fleet, const Ranks& ranks, std::shared_ptr<const Manifest> manifest, Plan plan,
-           uint32_t scanner, internal::StorageView scanner_view);
+  SourceSelector(Fleet& fleet, const Ranks& ranks, std::shared_ptr<const Manifest> manifest,
+                 Plan plan, uint32_t scanner, internal::StorageView scanner_view);
   SourceSelector(const SourceSelector&) = delete;
   SourceSelector& operator=(const SourceSelector&) = delete;
 

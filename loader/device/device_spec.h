@@ -46,4 +46,7 @@ absl::StatusOr<std::vector<std::vector<int>>> DivideDevices(const std::vector<De
 // `info` is from ListDevices.
 absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const DeviceInfo& info);
 
+// `share` is from DivideDevices.
+std::vector<DeviceInfo> Pick(const std::vector<DeviceInfo>& devices, const std::vector<int>& share);
+
 }  // namespace weightlift

@@ -118,4 +118,12 @@ absl::StatusOr<std::vector<std::vector<int>>> DivideDevices(
   return shares;
 }
 
+std::vector<DeviceInfo> Pick(const std::vector<DeviceInfo>& devices,
+                             const std::vector<int>& share) {
+  std::vector<DeviceInfo> picked;
+  picked.reserve(share.size());
+  for (const int index : share) picked.push_back(devices[index]);
+  return picked;
+}
+
 }  // namespace weightlift

@@ -108,7 +108,8 @@ absl::Status RuleDrafter::AddSplit(const RuleDraft& draft, bool quantised, v1::R
     const JsonTree& given = quantization_.Given(condition.key);
     return given.kind == condition.kind && given.text == condition.text;
   };
-  if (!split_rule.present() || std::ranges::any_of(split_rule["whole_if"].items, holds)) return absl::OkStatus();
+  if (!split_rule.present() || std::ranges::any_of(split_rule["whole_if"].items, holds))
+    return absl::OkStatus();
 
   const auto size_or_one = [](const ConfigReader& settings, const JsonTree& formula) {
     return settings.Size(formula.present() ? formula.text : "1");

@@ -52,6 +52,16 @@ cc_library(
 )
 
 cc_library(
+    name = "select",
+    srcs = ["select.cc"],
+    hdrs = ["select.h"],
+    deps = [
+        ":sharding",
+        "@env//:re2",
+    ],
+)
+
+cc_library(
     name = "boxes",
     srcs = ["boxes.cc"],
     hdrs = ["boxes.h"],

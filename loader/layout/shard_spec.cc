@@ -32,13 +32,16 @@ DimSlice DimSplit::SliceOf(uint64_t segment, uint32_t global_device) const {
 
 Shard ShardSpec::ShardOn(uint32_t global_device) const {
   if (!IsOn(global_device)) return {.shape = {0}};
-  if (!boxes.empty() && !boxes[global_device].has_value()) return {.shape = {0}};
   const Dims zeros(shape.size());
-  const TensorBox box = boxes.empty() ? TensorBox{zeros, shape} : *boxes[global_device];
-  Shard shard{.shape = box.extent};
-  if (ElementCount(box.extent) > 0) {
-    shard.fills.push_back({.from = box.origin, .to = zeros, .extent = box.extent});
+  Shard shard{.shape = shape};
+  if (!views.empty()) {
+    for (const View& view : views[global_device]) {
+      if (ElementCount(view.box.extent) == 0) continue;
+      shard.fills.push_back({view.box.origin, zeros, view.box.extent, &view});
+    }
+    return shard;
   }
+  if (ElementCount(shape) > 0) shard.fills.push_back({.from = zeros, .to = zeros, .extent = shape});
   for (const DimSplit& split : splits) {
     decltype(shard.fills) narrowed;
     uint64_t segment_begin = 0;
@@ -63,7 +66,6 @@ Shard ShardSpec::ShardOn(uint32_t global_device) const {
 }
 
 Dims ShardSpec::OriginOn(uint32_t global_device) const {
-  if (!boxes.empty()) return boxes[global_device].value_or(TensorBox{shape, {}}).origin;
   Dims origin(shape.size());
   for (const DimSplit& split : splits) {
     for (const uint64_t segment : split.segments) {
@@ -74,6 +76,15 @@ Dims ShardSpec::OriginOn(uint32_t global_device) const {
     origin[split.dim] = CeilDiv(origin[split.dim], split.block);
   }
   return origin;
+}
+
+uint64_t ShardSpec::BytesOf(const Shard& shard) const {
+  if (views.empty()) return ElementCount(shard.shape) * DTypeBits(dtype) / 8;
+  uint64_t bytes = 0;
+  for (const Fill& fill : shard.fills) {
+    bytes += ElementCount(fill.extent) * DTypeBits(fill.view->dtype) / 8;
+  }
+  return bytes;
 }
 
 }  // namespace weightlift

@@ -20,17 +20,31 @@ struct TensorBox {
   Dims extent;
 };
 
+// A box of a stored tensor, and the layout of the caller's memory that takes it.
+struct View {
+  TensorBox box;
+  // In elements. Empty if the view is row-major.
+  Dims strides;
+  DType dtype = DType::kU8;
+  // Its place among the views that one device has of the tensor.
+  uint32_t index = 0;
+};
+
 // A box of a stored tensor, and its place in a shard. Never empty.
 struct Fill {
   Dims from;
   Dims to;
   Dims extent;
+  // If set, `to` is a place in this view, which its ShardSpec owns.
+  const View* view = nullptr;
+
+  uint32_t view_index() const { return view == nullptr ? 0 : view->index; }
 };
 
 // One device's part of a tensor.
 struct Shard {
   Dims shape;
-  // The boxes that it is made of. They tile the shard.
+  // The boxes that it is made of. They tile the shard, unless each has a view of its own.
   absl::InlinedVector<Fill, 1> fills;
 };
 
@@ -73,13 +87,13 @@ struct Site {
 // A description of how tensors of one type and shape are divided among devices. Shards are worked
 // out when asked for, so a spec costs the same for any number of devices.
 struct ShardSpec {
-  // The type of the shards, after any cast.
+  // The type of the shards, after any cast. Of views that differ, the one with the least range.
   DType dtype = DType::kU8;
   Dims shape;
   // At most one for each dimension.
   std::vector<DimSplit> splits;
-  // If not empty, in place of `splits`: each global device's box, if it has one.
-  std::vector<std::optional<TensorBox>> boxes;
+  // If not empty, in place of `splits`: each global device's views.
+  std::vector<std::vector<View>> views;
   // A device must be in all of these to have the tensor.
   std::vector<Site> sites;
 
@@ -97,9 +111,7 @@ struct ShardSpec {
   Dims OriginOn(uint32_t global_device) const;
 
   // Rounded down, which matters only for a shard that planning refuses.
-  uint64_t BytesOf(const Shard& shard) const {
-    return ElementCount(shard.shape) * DTypeBits(dtype) / 8;
-  }
+  uint64_t BytesOf(const Shard& shard) const;
 };
 
 }  // namespace weightlift

@@ -6,6 +6,7 @@ package(default_visibility = ["//loader:users"])
 cc_library(
     name = "pipeline",
     srcs = [
+        "block_reader.cc",
         "block_router.cc",
         "digest.cc",
         "lane.cc",
@@ -16,9 +17,11 @@ cc_library(
         "slices.cc",
         "slices.h",
         "staging_ring.cc",
+        "stream_window.cc",
         "weights.cc",
     ],
     hdrs = [
+        "block_reader.h",
         "block_router.h",
         "digest.h",
         "pipeline.h",
@@ -26,6 +29,7 @@ cc_library(
         "progress.h",
         "scatter_list.h",
         "staging_ring.h",
+        "stream_window.h",
         "weights.h",
     ],
     deps = [

@@ -29,6 +29,8 @@ Lane::Lane(const PipelineArgs& args, Track& track, StagingRing& ring, Range own_
       track_(track),
       ring_(ring),
       next_block_(std::move(next_block)),
+      reader_(args.storage, static_cast<int>(own_slots.size()), !args.through_cache, args.fallbacks,
+              args.stop),
       copies_(args.weights.devices().size()) {
   for (uint32_t device = 0; device < copies_.size(); ++device) {
     regions_.push_back(args.weights.RegionAddress(device));
@@ -43,23 +45,24 @@ Lane::Lane(const PipelineArgs& args, Track& track, StagingRing& ring, Range own_
 
 absl::Status Lane::Run() {
   while (true) {
-    WL_RETURN_IF_ERROR(FreeSlots(/*wait=*/free_.empty() && reading_ == 0));
-    if (free_.empty() || reading_ >= depth_) {
-      WL_RETURN_IF_ERROR(FinishRead());
-      continue;
+    WL_RETURN_IF_ERROR(FreeSlots(/*wait=*/free_.empty() && reader_.in_flight() == 0));
+    // A lane waits for a stream's consumer only when it has nothing that the consumer waits for.
+    const bool idle = reader_.in_flight() == 0 && copying_.empty();
+    std::optional<Block> block;
+    if (!free_.empty() && reader_.in_flight() < depth_) block = next_block_(/*may_wait=*/idle);
+    if (block.has_value()) {
+      WL_RETURN_IF_ERROR(Start(*std::move(block)));
+    } else if (idle) {
+      return CollectOverflows().status();
+    } else {
+      WL_RETURN_IF_ERROR(reader_.in_flight() > 0 ? FinishRead() : FreeSlots(/*wait=*/true));
     }
-    std::optional<Block> block = next_block_();
-    if (!block.has_value()) break;
-    WL_RETURN_IF_ERROR(Start(*std::move(block)));
   }
-  while (reading_ > 0) WL_RETURN_IF_ERROR(FinishRead());
-  while (!copying_.empty()) WL_RETURN_IF_ERROR(FreeSlots(/*wait=*/true));
-  for (const std::unique_ptr<CopyQueue>& queue : copies_) {
-    if (queue == nullptr) continue;
-    WL_ASSIGN_OR_RETURN(const std::optional<uint32_t> target, queue->Overflowed());
-    if (target.has_value()) counts_.overflowed.insert(*target);
-  }
-  return absl::OkStatus();
+}
+
+PassCounts Lane::TakeCounts() {
+  counts_.reads = reader_.TakeCounts();
+  return std::move(counts_);
 }
 
 absl::Status Lane::Start(Block block) {
@@ -68,9 +71,7 @@ absl::Status Lane::Start(Block block) {
       return args_.weights.MakeResident(block, args_.fallbacks, args_.progress, args_.stop);
     }));
   }
-  const File& file = *args_.files[block.file];
-  Route route = file.RouteFor(block.range.begin, block.range.size(), args_.fallbacks);
-  if (route == Route::kDirect && args_.through_cache) route = Route::kBuffered;
+  const Route route = reader_.RouteFor(*args_.files[block.file], block.range);
   if (route != Route::kCached || args_.weights.plan().kind() != DeviceKind::kCpu ||
       std::ranges::all_of(block.puts, IsPlain, &Put::copy)) {
     return StartRead(std::move(block), route);
@@ -92,29 +93,22 @@ absl::Status Lane::StartRead(Block block, Route route) {
       ScatterList(std::move(block), route, ring_.slot(slots_[slot].in_ring),
                   args_.weights.plan().kind(), regions_);
 
-  const Range window = scatter_list.window();
-  counts_.Add(file, route, std::min(window.end, file.size()) - window.begin);
   counts_.in_place += scatter_list.in_place_bytes();
-  if (route == Route::kCached) {
-    WL_RETURN_IF_ERROR(track_.Do(kReadActivity, window.size(),
-                                 [&] { return file.Read(window.begin, scatter_list.scatter()); }));
-    return StartCopies(slot);
+  const auto start = [&] {
+    return reader_.Start(slot, file, route, scatter_list.window(), scatter_list.scatter());
+  };
+  if (route != Route::kCached) {
+    slots_[slot].submitted = std::chrono::steady_clock::now();
+    return track_.Do(kStartReadActivity, 0, start);
   }
-  const ScopedSpan scoped_span(track_, kStartReadActivity);
-  if (reads_ == nullptr) {
-    reads_ = args_.storage.NewQueue(static_cast<int>(slots_.size()), args_.fallbacks);
-    abort_.emplace(args_.stop, [queue = reads_.get()] { queue->Abort(); });
-  }
-  ++reading_;
-  slots_[slot].submitted = std::chrono::steady_clock::now();
-  return reads_->Submit(slot, file, route, window.begin, scatter_list.scatter());
+  WL_RETURN_IF_ERROR(track_.Do(kReadActivity, scatter_list.window().size(), start));
+  return StartCopies(slot);
 }
 
 absl::Status Lane::FinishRead() {
   WL_ASSIGN_OR_RETURN(const int slot,
-                      track_.Do(kAwaitReadActivity, 0, [&] { return reads_->Wait(); }));
+                      track_.Do(kAwaitReadActivity, 0, [&] { return reader_.Wait(); }));
   track_.Note("read", slots_[slot].submitted, slots_[slot].scatter_list.window().size());
-  --reading_;
   const auto took = std::chrono::steady_clock::now() - slots_[slot].submitted;
   const bool quick = took < (args_.weights.plan().plan().remote() ? kSlowRemoteRead : kSlowRead);
   depth_ = std::clamp(quick ? 2 * depth_ : depth_ - 1, 1, static_cast<int>(slots_.size()));
@@ -149,21 +143,72 @@ absl::Status Lane::StartCopies(int slot) {
 }
 
 absl::Status Lane::FreeSlots(bool wait) {
-  for (; !copying_.empty(); wait = false) {
-    for (size_t device = 0; device < copies_.size(); ++device) {
-      std::optional<CopyQueue::Ticket>& ticket = slots_[copying_.front()].tickets[device];
-      if (!ticket.has_value()) continue;
-      if (wait) {
-        const ScopedSpan scoped_span(track_, kAwaitCopyActivity);
-        WL_RETURN_IF_ERROR(copies_[device]->Wait(*ticket));
-      } else {
-        WL_ASSIGN_OR_RETURN(const bool done, copies_[device]->IsDone(*ticket));
-        if (!done) return absl::OkStatus();
-      }
-      ticket.reset();
+  StreamWindow* const window = args_.weights.window();
+  // A stream must know of overflows before it hands a tensor over, and a device tells of them only
+  // when all of its copies are done.
+  const bool casts =
+      window != nullptr && std::ranges::any_of(copying_, [&](int slot) {
+        return std::ranges::any_of(slots_[slot].scatter_list.block().puts,
+                                   [](const Put& put) { return !put.copy.cast.none(); });
+      });
+  size_t done = 0;
+  for (; done < copying_.size(); ++done) {
+    WL_ASSIGN_OR_RETURN(const bool copied,
+                        IsCopied(slots_[copying_[done]], wait && (done == 0 || casts)));
+    if (!copied) break;
+  }
+  if (casts && done < copying_.size()) return absl::OkStatus();
+  if (window != nullptr) WL_RETURN_IF_ERROR(Deliver(done, casts, *window));
+  for (; done > 0; --done, copying_.pop_front()) free_.push_back(copying_.front());
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> Lane::IsCopied(Slot& slot, bool wait) {
+  for (size_t device = 0; device < copies_.size(); ++device) {
+    std::optional<CopyQueue::Ticket>& ticket = slot.tickets[device];
+    if (!ticket.has_value()) continue;
+    if (wait) {
+      const ScopedSpan scoped_span(track_, kAwaitCopyActivity);
+      WL_RETURN_IF_ERROR(copies_[device]->Wait(*ticket));
+    } else {
+      WL_ASSIGN_OR_RETURN(const bool done, copies_[device]->IsDone(*ticket));
+      if (!done) return false;
     }
-    free_.push_back(copying_.front());
-    copying_.pop_front();
+    ticket.reset();
+  }
+  return true;
+}
+
+absl::StatusOr<bool> Lane::CollectOverflows() {
+  bool any = false;
+  for (const std::unique_ptr<CopyQueue>& queue : copies_) {
+    if (queue == nullptr) continue;
+    WL_ASSIGN_OR_RETURN(const std::optional<uint32_t> target, queue->Overflowed());
+    if (target.has_value()) counts_.overflowed.insert(*target);
+    any = any || target.has_value();
+  }
+  return any;
+}
+
+absl::Status Lane::Deliver(size_t count, bool casts, StreamWindow& window) {
+  WL_ASSIGN_OR_RETURN(const bool overflowed, casts ? CollectOverflows() : false);
+  // A device names just one tensor that overflowed, so each cast is then done again by itself.
+  const auto recast = [&](uint32_t device, const Plane& plane) -> absl::Status {
+    if (plane.cast.none()) return absl::OkStatus();
+    CopyQueue& queue = *copies_[device];
+    WL_RETURN_IF_ERROR(queue.Put(plane));
+    WL_ASSIGN_OR_RETURN(const CopyQueue::Ticket ticket, queue.Mark());
+    WL_RETURN_IF_ERROR(queue.Wait(ticket));
+    WL_ASSIGN_OR_RETURN(const bool again, CollectOverflows());
+    if (again)
+      window.NoteOverflow(plane.label, args_.weights.plan().plan().AcceptOverflow(plane.label));
+    return absl::OkStatus();
+  };
+  for (size_t i = 0; i < count; ++i) {
+    const ScatterList& scatter_list = slots_[copying_[i]].scatter_list;
+    if (overflowed) WL_RETURN_IF_ERROR(scatter_list.ForEachPlane(recast));
+    WL_RETURN_IF_ERROR(args_.files[scatter_list.block().file]->CheckUnchanged());
+    window.Complete(scatter_list.block());
   }
   return absl::OkStatus();
 }

@@ -9,7 +9,6 @@
 #include <memory>
 #include <optional>
 #include <span>
-#include <stop_token>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -24,8 +23,9 @@ namespace weightlift {
 // share nothing else, so none waits for another.
 class Lane {
  public:
-  // Empty at the end of the pass, and from the moment that the load is to stop.
-  using NextBlock = std::function<std::optional<Block>()>;
+  // Empty at the end of the pass, and from the moment that the load is to stop. Without `may_wait`,
+  // it is also empty while a stream has no memory for the next tensor.
+  using NextBlock = std::function<std::optional<Block>(bool may_wait)>;
 
   // `own_slots` are the slots of `ring` that it may use. All arguments outlive the lane.
   Lane(const PipelineArgs& args, Track& track, StagingRing& ring, Range own_slots,
@@ -35,7 +35,7 @@ class Lane {
   // Destruction then waits for whatever is still in flight.
   absl::Status Run();
 
-  const ReadCounts& counts() const { return counts_; }
+  PassCounts TakeCounts();
 
  private:
   // A staging slot, and the state of the block that is in it.
@@ -54,6 +54,12 @@ class Lane {
   absl::Status StartCopies(int slot);
   // Frees the slots whose copies are done. With `wait`, at least one.
   absl::Status FreeSlots(bool wait);
+  absl::StatusOr<bool> IsCopied(Slot& slot, bool wait);
+  // Collects the overflows that the devices have seen, once all copies are done. Returns whether
+  // there were any.
+  absl::StatusOr<bool> CollectOverflows();
+  // Tells a stream of the blocks in the first `count` of `copying_`, whose copies are done.
+  absl::Status Deliver(size_t count, bool casts, StreamWindow& window);
 
   const PipelineArgs& args_;
   Track& track_;
@@ -63,14 +69,12 @@ class Lane {
   std::vector<Slot> slots_;
   std::vector<int> free_;    // A stack, so that the slot reused is still in the CPU's cache.
   std::deque<int> copying_;  // Oldest first.
-  int reading_ = 0;
   // How many reads may be in flight. It opens up while they are quick. On slow storage it stays
   // small, so that blocks keep arriving one by one and a cancel has little to wait for.
   int depth_ = 2;
-  ReadCounts counts_;
-  // Made on first use. They come last, since what is in flight refers to the slots.
-  std::unique_ptr<ReadQueue> reads_;
-  std::optional<std::stop_callback<std::function<void()>>> abort_;
+  PassCounts counts_;
+  // These come last, since what is in flight refers to the slots.
+  BlockReader reader_;
   std::vector<std::unique_ptr<CopyQueue>> copies_;
 };
 

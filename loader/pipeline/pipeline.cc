@@ -11,13 +11,14 @@
 #include "absl/strings/str_cat.h"
 #include "base/parallel.h"
 #include "base/status.h"
-#include "base/totals.h"
 #include "loader/device/numa.h"
 #include "loader/pipeline/block_router.h"
 #include "loader/pipeline/lane.h"
 
 namespace weightlift {
 namespace {
+
+constexpr Activity kAwaitConsumerActivity{"wait for the consumer", Cost::kNothing};
 
 // The state that the lanes share: the stream of blocks, the first error and the counts.
 class Pass {
@@ -27,25 +28,38 @@ class Pass {
         blocks_(args.weights.plan(), args.weights.placement()),
         router_([this] { return blocks_.Next(); }, std::move(devices), lanes) {}
 
-  std::optional<Block> Next(NumaNode node) {
-    const std::scoped_lock lock(mutex_);
-    if (args_.stop.stop_requested()) status_.Update(absl::CancelledError("the load was cancelled"));
-    return status_.ok() ? router_.Next(node) : std::nullopt;
+  // As Lane::NextBlock.
+  std::optional<Block> Next(NumaNode node, Track& track, bool may_wait) {
+    StreamWindow* const window = args_.weights.window();
+    for (std::unique_lock lock(mutex_);; lock.lock()) {
+      if (args_.stop.stop_requested())
+        status_.Update(absl::CancelledError("the load was cancelled"));
+      if (!status_.ok()) return std::nullopt;
+      if (window == nullptr) return router_.Next(node);
+      const uint32_t provided = window->provided();
+      blocks_.LimitTo(provided);
+      std::optional<Block> block = router_.Next(node);
+      lock.unlock();
+      if (block.has_value()) window->Place(*block);
+      if (block.has_value() || !may_wait) return block;
+      const ScopedSpan scoped_span(track, kAwaitConsumerActivity);
+      if (!window->AwaitMore(provided, ended_.get_token()) && !ended_.stop_requested())
+        return block;
+    }
   }
 
-  void EndLane(const absl::Status& status, const ReadCounts& counts) {
+  void EndLane(const absl::Status& status, const PassCounts& counts) {
     const std::scoped_lock lock(mutex_);
     if (status_.ok() && !status.ok() && args_.on_error != nullptr) args_.on_error(status);
     status_.Update(status);
-    counts_.cached += counts.cached;
-    counts_.direct += counts.direct;
-    counts_.buffered += counts.buffered;
+    if (!status.ok()) ended_.request_stop();
+    counts_.reads += counts.reads;
     counts_.in_place += counts.in_place;
     counts_.overflowed.insert(counts.overflowed.begin(), counts.overflowed.end());
   }
 
   // Once all lanes have ended.
-  absl::StatusOr<ReadCounts> Result() const {
+  absl::StatusOr<PassCounts> Result() const {
     WL_RETURN_IF_ERROR(status_);
     return counts_;
   }
@@ -56,26 +70,18 @@ class Pass {
   BlockStream blocks_;
   BlockRouter router_;
   absl::Status status_;
-  ReadCounts counts_;
+  PassCounts counts_;
+  // Wakes the lanes that wait for a stream's consumer, on an error or a cancel.
+  std::stop_source ended_;
+  std::stop_callback<std::function<void()>> on_stop_{args_.stop, [this] { ended_.request_stop(); }};
 };
 
 }  // namespace
 
-void ReadCounts::Add(const File& file, Route route, uint64_t bytes) {
-  ProcessTotals& totals = Totals();
-  const auto add = [&](uint64_t& own, std::atomic<uint64_t>& total) {
-    own += bytes;
-    (file.remote() ? totals.remote_bytes : total).fetch_add(bytes, std::memory_order_relaxed);
-  };
-  if (route == Route::kCached) add(cached, totals.cached_bytes);
-  if (route == Route::kDirect) add(direct, totals.direct_bytes);
-  if (route == Route::kBuffered) add(buffered, totals.buffered_bytes);
-}
-
-absl::StatusOr<ReadCounts> RunPipeline(const PipelineArgs& args) {
+absl::StatusOr<PassCounts> RunPipeline(const PipelineArgs& args) {
   const HostPlan& plan = args.weights.plan();
   const Staging& staging = plan.staging();
-  if (staging.slots == 0) return ReadCounts{};
+  if (staging.slots == 0) return PassCounts{};
 
   std::vector<NumaNode> device_nodes;
   std::map<NumaNode, std::vector<int>> cores{{std::nullopt, {}}};
@@ -99,13 +105,14 @@ absl::StatusOr<ReadCounts> RunPipeline(const PipelineArgs& args) {
     const ScopedAffinity affinity(cores.at(nodes[i]));
     Track track(args.progress.recorder, ThreadRole::kReading, absl::StrCat("lane ", i));
     Lane lane(args, track, *ring, {slots_before(i), slots_before(i + 1)},
-              [&] { return pass.Next(nodes[i]); });
+              [&](bool may_wait) { return pass.Next(nodes[i], track, may_wait); });
     const absl::Status status = lane.Run();
-    pass.EndLane(status, lane.counts());
+    pass.EndLane(status, lane.TakeCounts());
     return absl::OkStatus();
   }));
 
-  WL_ASSIGN_OR_RETURN(ReadCounts counts, pass.Result());
+  WL_ASSIGN_OR_RETURN(PassCounts counts, pass.Result());
+  if (args.weights.window() != nullptr) return counts;  // Each block has been checked.
   for (const uint32_t file : plan.files()) WL_RETURN_IF_ERROR(args.files[file]->CheckUnchanged());
   for (const uint32_t target : counts.overflowed) {
     WL_RETURN_IF_ERROR(plan.plan().AcceptOverflow(target));

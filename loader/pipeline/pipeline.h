@@ -10,26 +10,20 @@
 
 #include "absl/status/statusor.h"
 #include "base/fallbacks.h"
+#include "loader/pipeline/block_reader.h"
 #include "loader/pipeline/progress.h"
 #include "loader/pipeline/weights.h"
 #include "loader/storage/storage.h"
 
 namespace weightlift {
 
-// The bytes read from storage, by route.
-struct ReadCounts {
-  uint64_t cached = 0;
-  uint64_t direct = 0;
-  uint64_t buffered = 0;
-  // Of all those, how many went straight to their final place.
+// What a pass over the files has done.
+struct PassCounts {
+  ReadCounts reads;
+  // How many of the bytes read went straight to their final place.
   uint64_t in_place = 0;
   // Some of the targets in which a cast made a finite value infinite, if it did in any.
   std::set<uint32_t> overflowed;
-
-  uint64_t total() const { return cached + direct + buffered; }
-
-  // Counts a read here and in the process's totals.
-  void Add(const File& file, Route route, uint64_t bytes);
 };
 
 // The activity of starting copies to this kind of device. For host memory that is all of the work.
@@ -55,6 +49,6 @@ struct PipelineArgs {
 // OK only if every byte is on its device, no file changed meanwhile, and the plan accepts any
 // overflow. Else the first error, or CANCELLED, and the weights are undefined. Either way nothing
 // is in flight on return.
-absl::StatusOr<ReadCounts> RunPipeline(const PipelineArgs& args);
+absl::StatusOr<PassCounts> RunPipeline(const PipelineArgs& args);
 
 }  // namespace weightlift

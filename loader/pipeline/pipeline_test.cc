@@ -124,7 +124,7 @@ class Load {
         Weights::Allocate(host_, devices_, Sharing::kPrivate, fallbacks_, progress_, {}).value());
   }
 
-  absl::StatusOr<ReadCounts> Run(const std::stop_token& stop = {}) {
+  absl::StatusOr<PassCounts> Run(const std::stop_token& stop = {}) {
     return RunPipeline({storage_, files_, weights_.value(), progress_, fallbacks_, stop});
   }
 
@@ -214,9 +214,9 @@ TEST(Pipeline, PutsEveryByteInPlaceReadingNoneTwice) {
                               random() % 2 == 0 ? DType::kU8 : DType::kF32});
     }
     Load load(spec, random() % 2);
-    WL_ASSERT_OK_AND_ASSIGN(const ReadCounts counts, load.Run());
+    WL_ASSERT_OK_AND_ASSIGN(const PassCounts counts, load.Run());
     load.ExpectExact();
-    EXPECT_EQ(counts.total(), load.file->bytes_read);
+    EXPECT_EQ(counts.reads.total(), load.file->bytes_read);
   }
 }
 
@@ -226,9 +226,9 @@ TEST(Pipeline, ReadsLargeRunsInPlace) {
                .splits = R"({"axes": ["a", "b"]})",
                .route = route},
               1);
-    WL_ASSERT_OK_AND_ASSIGN(const ReadCounts counts, load.Run());
+    WL_ASSERT_OK_AND_ASSIGN(const PassCounts counts, load.Run());
     load.ExpectExact();
-    EXPECT_GT(counts.in_place, counts.total() * 97 / 100);
+    EXPECT_GT(counts.in_place, counts.reads.total() * 97 / 100);
   }
 }
 

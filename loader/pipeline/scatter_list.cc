@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/status.h"
+#include "loader/pipeline/block_reader.h"
 #include "loader/pipeline/planes.h"
 
 namespace weightlift {
@@ -22,10 +23,7 @@ ScatterList::ScatterList(Block block, Route route, std::byte* slot, DeviceKind k
       slot_(slot),
       kind_(kind),
       regions_(regions),
-      window_(block_.range) {
-  if (route == Route::kDirect) {
-    window_ = {RoundDown(window_.begin, kPageBytes), RoundUp(window_.end, kPageBytes)};
-  }
+      window_(WindowOf(block_.range, route)) {
   uint64_t covered = window_.begin;
   for (const Spot& spot : FindFinalSpots()) {
     const Range range{.begin = std::max(spot.range.begin, covered), .end = spot.range.end};
@@ -41,21 +39,33 @@ ScatterList::ScatterList(Block block, Route route, std::byte* slot, DeviceKind k
 std::vector<ScatterList::Spot> ScatterList::FindFinalSpots() const {
   std::vector<Spot> spots;
   if (kind_ != DeviceKind::kCpu) return spots;
-  const uint64_t alignment = route_ == Route::kDirect ? kPageBytes : 1;
+  std::vector<Range> needed_in_slot;
   for (const Put& put : block_.puts) {
-    const StridedCopy& copy = put.copy;
-    const Address to = regions_[put.device] + copy.to;
-    if (!IsPlain(copy) || copy.run_bytes < kShortestSpot) continue;
-    if (to % alignment != copy.from % alignment) continue;
-    const Range range{.begin = RoundUp(copy.from, alignment),
-                      .end = RoundDown(copy.from + copy.run_bytes, alignment)};
-    const bool needed_in_slot = std::ranges::any_of(block_.puts, [&](const Put& other) {
-      const Range hull = other.copy.SourceHull();
-      return !IsPlain(other.copy) && hull.begin < range.end && range.begin < hull.end;
-    });
-    if (needed_in_slot) continue;
-    spots.push_back({range, std::bit_cast<std::byte*>(to + (range.begin - copy.from))});
+    const Range hull = put.copy.SourceHull();
+    auto* const to = std::bit_cast<std::byte*>(regions_[put.device] + put.copy.to);
+    if (!IsPlain(put.copy)) {
+      needed_in_slot.push_back(hull);
+    } else if (!spots.empty() && spots.back().range.end == hull.begin &&
+               spots.back().memory + spots.back().range.size() == to) {
+      spots.back().range.end = hull.end;
+    } else {
+      spots.push_back({hull, to});
+    }
   }
+  const uint64_t alignment = route_ == Route::kDirect ? kPageBytes : 1;
+  for (Spot& spot : spots) {
+    const Range inner{RoundUp(spot.range.begin, alignment), RoundDown(spot.range.end, alignment)};
+    spot = {inner, spot.memory + (inner.begin - spot.range.begin)};
+  }
+  std::erase_if(spots, [&](const Spot& spot) {
+    return spot.range.end < spot.range.begin + kShortestSpot ||
+           std::bit_cast<Address>(spot.memory) % alignment != 0 ||
+           std::ranges::any_of(
+               needed_in_slot,
+               [&](Range hull) {
+                 return hull.begin < spot.range.end && spot.range.begin < hull.end;
+               });
+  });
   std::ranges::stable_sort(spots, {}, [](const Spot& spot) { return spot.range.begin; });
   return spots;
 }

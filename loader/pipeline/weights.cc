@@ -32,6 +32,7 @@ absl::StatusOr<Weights> Weights::Allocate(const HostPlan& plan, std::span<Device
     const std::vector<uint64_t>& buffers = plan.devices()[i].buffers;
     if (buffers.empty()) return absl::OkStatus();
     WL_ASSIGN_OR_RETURN(weights.regions_[i], devices[i]->Allocate(buffers, sharing, fallbacks));
+    weights.addresses_[i] = weights.regions_[i]->address();
     return absl::OkStatus();
   }));
   if (sharing == Sharing::kShareable && plan.kind() == DeviceKind::kCpu) {

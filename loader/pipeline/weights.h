@@ -11,6 +11,7 @@
 #include "base/fallbacks.h"
 #include "loader/device/device.h"
 #include "loader/pipeline/progress.h"
+#include "loader/pipeline/stream_window.h"
 #include "loader/plan/block_stream.h"
 #include "loader/plan/host_plan.h"
 #include "loader/plan/placement.h"
@@ -38,6 +39,19 @@ class Weights {
     return {plan, devices, std::move(addresses)};
   }
 
+  // For a plan that reads tensor by tensor, into the memory that `window` is given. That outlives
+  // the result too.
+  static Weights Stream(const HostPlan& plan, std::span<Device* const> devices,
+                        StreamWindow& window) {
+    Weights weights(plan, devices,
+                    Placement(devices.size(), plan.plan().sharding().targets.size()));
+    weights.window_ = &window;
+    return weights;
+  }
+
+  // Null unless this is a stream.
+  StreamWindow* window() const { return window_; }
+
   // Whether pages are taken block by block. If so, a block's puts must come after MakeResident.
   bool lacks_pages() const { return lacks_pages_; }
   absl::Status MakeResident(const Block& block, Fallbacks& fallbacks, Progress& progress,
@@ -48,16 +62,14 @@ class Weights {
   std::span<Device* const> devices() const { return devices_; }
 
   // 0 for a device whose shards are all empty or in the caller's memory.
-  Address RegionAddress(uint32_t device) const {
-    return regions_[device] == nullptr ? 0 : regions_[device]->address();
+  Address RegionAddress(uint32_t device) const { return addresses_[device]; }
+
+  Address ShardAddress(uint32_t target, uint32_t device, uint32_t view = 0) const {
+    return RegionAddress(device) + placement_.Offset(target, device, view);
   }
 
-  Address ShardAddress(uint32_t target, uint32_t device) const {
-    return RegionAddress(device) + placement_.Offset(target, device);
-  }
-
-  // Gives up a device's memory, after which its addresses here mean nothing. Null for a device
-  // whose shards are all empty.
+  // Gives up a device's memory, whose addresses here hold for as long as the result is kept. Null
+  // for a device whose shards are all empty.
   std::unique_ptr<Region> TakeRegion(uint32_t device) { return std::move(regions_[device]); }
 
  private:
@@ -65,7 +77,8 @@ class Weights {
       : plan_(&plan),
         placement_(std::move(placement)),
         devices_(devices.begin(), devices.end()),
-        regions_(devices.size()) {}
+        regions_(devices.size()),
+        addresses_(devices.size()) {}
 
   // Makes `range` of a device's region resident, in steps between which it can be stopped.
   absl::Status TakePages(uint32_t device, Range range, Fallbacks& fallbacks, Progress& progress,
@@ -78,6 +91,8 @@ class Weights {
   std::vector<Device*> devices_;
   bool lacks_pages_ = false;
   std::vector<std::unique_ptr<Region>> regions_;
+  std::vector<Address> addresses_;  // Of the regions.
+  StreamWindow* window_ = nullptr;
 };
 
 }  // namespace weightlift

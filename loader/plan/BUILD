@@ -117,6 +117,7 @@ cc_library(
     deps = [
         ":plan",
         "//loader/layout:rules",
+        "//loader/layout:select",
         "//loader/storage:address",
         "//proto:load",
     ],

@@ -40,13 +40,14 @@ bool BlockStream::Refill() {
   while (pending_.empty()) {
     const Range next = ranges_.Next();
     if (next.empty()) {
-      if (next_source_ == sources.size()) return false;
+      if (next_source_ == sources.size() || sources[next_source_].target >= limit_) return false;
       source_ = &sources[next_source_++];
       ranges_ = WantedRanges(host_.PutsOf(*source_), host_.plan().max_gap());
       continue;
     }
     const uint64_t begin = source_->offset + next.begin;
-    const bool joins = file_ == source_->file && begin - pending_.end <= host_.plan().max_gap();
+    const bool joins =
+        file_ == source_->file && begin - pending_.end <= host_.plan().max_gap_between();
     pending_ = {.begin = joins ? pending_.end : begin, .end = source_->offset + next.end};
     file_ = source_->file;
   }
@@ -55,14 +56,14 @@ bool BlockStream::Refill() {
 
 void BlockStream::Take(uint64_t end, Block& block) {
   // No copy may span two of the caller's allocations, even if they lie side by side.
-  if (host_.plan().options().callers_memory) std::ranges::fill(latest_put_, std::nullopt);
+  const bool merges = !host_.plan().options().callers_memory;
   for (const Put& put : host_.PutsOf(*source_)) {
     StridedCopy copy = put.copy;
     copy.from += source_->offset;
-    copy.to += placement_.Offset(source_->target, put.device);
+    copy.to += placement_.Offset(source_->target, put.device, put.view);
     Clip(copy, {.begin = pending_.begin, .end = end}, [&](StridedCopy part) {
       std::optional<size_t>& latest = latest_put_[put.device];
-      if (latest.has_value() && Continues(block.puts[*latest].copy, part)) {
+      if (merges && latest.has_value() && Continues(block.puts[*latest].copy, part)) {
         block.puts[*latest].copy.run_bytes += part.run_bytes;
       } else {
         latest = block.puts.size();

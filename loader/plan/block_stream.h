@@ -28,7 +28,11 @@ class BlockStream {
   BlockStream(const HostPlan& host, const Placement& placement)
       : host_(host), placement_(placement) {}
 
+  // Nothing at the end of the pass, or at the limit.
   std::optional<Block> Next();
+
+  // For a plan that reads tensor by tensor: holds back all but the first `targets`, until raised.
+  void LimitTo(uint32_t targets) { limit_ = targets; }
 
  private:
   // Makes `pending_` non-empty, or returns false at the end of the pass.
@@ -39,6 +43,7 @@ class BlockStream {
   const HostPlan& host_;
   const Placement& placement_;
 
+  uint32_t limit_ = UINT32_MAX;
   size_t next_source_ = 0;
   const Plan::Source* source_ = nullptr;
   WantedRanges ranges_;  // What is left to read of `source_`.

@@ -1,4 +1,5 @@
 #include "loader/plan/fills.h"
+#include "loader/layout/casting.h"
 
 #include <algorithm>
 
@@ -19,8 +20,12 @@ std::optional<Fill> PartIn(const Dims& origin, const Dims& extent, Fill fill) {
 std::optional<StridedCopy> CopyOfFill(Fill fill, DType stored, const Piece& piece, Cast cast,
                                       const Dims& shard_shape) {
   for (size_t dim = 0; dim < fill.from.size(); ++dim) fill.from[dim] -= piece.origin[dim];
+  const View* view = fill.view;
+  if (view != nullptr) cast = CastBetween(stored, view->dtype);
   std::optional<StridedCopy> copy =
-      CopyOfBox(fill.extent, DTypeBits(stored), {piece.shape, fill.from}, {shard_shape, fill.to});
+      CopyOfBox(fill.extent, DTypeBits(stored), {piece.shape, fill.from},
+                view == nullptr ? BoxIn{shard_shape, fill.to}
+                                : BoxIn{view->box.extent, fill.to, view->strides});
   if (!copy.has_value()) return copy;
   copy->cast = cast;
   copy->to = cast.ResultBytes(copy->to);

@@ -93,7 +93,8 @@ absl::Status HostPlan::PlanForms(uint32_t spec, uint32_t device) {
             DTypeName(tensor.dtype), " packs elements into ", DTypeBits(tensor.dtype),
             " bits; give its rule a granule of whole bytes, or leave that dimension whole"));
       }
-      puts_[index].push_back({.device = device, .copy = *std::move(copy)});
+      puts_[index].push_back(
+          {.device = device, .copy = *std::move(copy), .view = fill.view_index()});
     }
   }
   return absl::OkStatus();
@@ -145,6 +146,8 @@ std::vector<uint32_t> HostPlan::files() const {
     if (PutsOf(source).empty() || (!files.empty() && files.back() == source.file)) continue;
     files.push_back(source.file);
   }
+  std::ranges::sort(files);
+  files.erase(std::ranges::unique(files).begin(), files.end());
   return files;
 }
 

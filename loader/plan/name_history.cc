@@ -38,6 +38,7 @@ uint64_t WeightsId(const internal::LoadRecord& record) {
   }
   spec.set_mesh(given.mesh());
   spec.set_dtype(given.dtype());
+  spec.set_select(given.select());
   const std::string bytes = facts.SerializeAsString();
   return std::max<uint64_t>(XXH3_64bits(bytes.data(), bytes.size()), kDisputedWeights + 1);
 }

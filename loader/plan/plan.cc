@@ -22,7 +22,7 @@ absl::StatusOr<Plan> Plan::Create(std::shared_ptr<const Manifest> manifest, Shar
                                   std::vector<HostShape> hosts, PlanOptions options) {
   CHECK_GE(options.staging_bytes, kPageBytes);
   Plan plan;
-  uint32_t devices = 0;
+  uint32_t devices = options.devices_before;
   for (const HostShape& host : hosts) {
     if (options.max_buffer_bytes < BufferGranularity(host.kind)) {
       return absl::InvalidArgumentError(absl::StrCat("--max-buffer-bytes must be at least ",
@@ -81,7 +81,9 @@ void Plan::FindSources() {
       straddles_ = straddles_ || piece.offset % CastOf(target).unit() != 0;
     }
   }
-  const auto place = [](const Source& source) { return std::pair(source.file, source.offset); };
+  const auto place = [&](const Source& source) {
+    return std::tuple(options_.tensor_by_tensor ? source.target : 0, source.file, source.offset);
+  };
   if (!std::ranges::is_sorted(sources_, {}, place)) std::ranges::sort(sources_, {}, place);
 }
 
@@ -91,7 +93,7 @@ void Plan::FindSuccessors() {
     const Source& next = sources_[i + 1];
     Form& form = forms_[sources_[i].form];
     const uint64_t distance = next.offset - sources_[i].offset;
-    if (next.file != sources_[i].file || distance - form.bytes > max_gap()) continue;
+    if (next.file != sources_[i].file || distance - form.bytes > max_gap_between()) continue;
     const auto [known, is_new] = known_successors.try_emplace(
         {sources_[i].form, next.form, distance}, form.successors.size());
     if (is_new) form.successors.push_back({.form = next.form, .distance = distance});

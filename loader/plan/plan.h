@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -36,6 +37,15 @@ struct PlanOptions {
   bool allow_overflow = false;
   // As in CastOptions.
   std::vector<std::string> keep_f32;
+  // Tensors are read one after another, even if their pieces are spread over the files.
+  bool tensor_by_tensor = false;
+  // If set, the only tensors to load, as indexes into the manifest in rising order.
+  std::optional<std::vector<uint32_t>> selection;
+  // No read runs across a tensor that is not loaded.
+  bool exact_reads = false;
+  // For a plan of only some hosts of a job: how many devices come before theirs, and after.
+  uint32_t devices_before = 0;
+  uint32_t devices_after = 0;
 };
 
 // The part of a plan that is the same for all hosts. HostPlan works out one host's part from it.
@@ -99,12 +109,14 @@ class Plan {
   const std::vector<uint64_t>& spec_uses() const { return spec_uses_; }
   const std::vector<Form>& forms() const { return forms_; }
   const std::vector<uint32_t>& FormsOf(uint32_t spec) const { return forms_of_spec_[spec]; }
-  // Sorted by file, then by offset.
+  // The pieces in the order in which they are read: by file and offset, unless tensor_by_tensor.
   const std::vector<Source>& sources() const { return sources_; }
 
   // Whether the files are in an object store, and the widest gap that a read runs across.
   bool remote() const { return remote_; }
   uint64_t max_gap() const { return remote_ ? kMaxRemoteGap : kMaxGap; }
+  // The widest gap between two pieces that a read runs across.
+  uint64_t max_gap_between() const { return options_.exact_reads ? 0 : max_gap(); }
 
   // Whether an element that is cast can lie across the end of a page, and so of a block.
   bool straddles() const { return straddles_; }

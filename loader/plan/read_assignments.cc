@@ -20,7 +20,7 @@ bool IsWantedBy(const BlockCopy& block_copy, uint32_t host) {
 
 uint64_t BytesToRead(const Plan& plan, std::span<const BlockCopy> block_copies) {
   uint64_t bytes = 0;
-  for (const Range& range : RangesToRead(block_copies, plan.max_gap())) bytes += range.size();
+  for (const Range& range : RangesToRead(block_copies, plan)) bytes += range.size();
   return bytes;
 }
 

@@ -10,7 +10,7 @@ uint64_t GapAfter(const Plan& plan, std::span<const Range> hulls, uint32_t index
   end += sources[index].offset;
   for (const Plan::Source& next : sources.subspan(index + 1)) {
     const uint64_t gap = next.offset + hulls[next.form].begin - end;
-    if (next.file != sources[index].file || gap > plan.max_gap()) break;
+    if (next.file != sources[index].file || gap > plan.max_gap_between()) break;
     if (!hulls[next.form].empty()) return gap;
   }
   return 0;
@@ -37,7 +37,7 @@ uint64_t ReadVolume(const Plan& plan, std::span<const std::vector<Put>> puts) {
     for (const auto& [next, distance, sources] : forms[form].successors) {
       if (!hulls[next].empty()) {
         bytes += sources.size() * GapAfter(plan, hulls, sources.front(), end);
-      } else if (distance + forms[next].bytes - end <= plan.max_gap()) {
+      } else if (distance + forms[next].bytes - end <= plan.max_gap_between()) {
         for (const uint32_t source : sources) bytes += GapAfter(plan, hulls, source, end);
       }
     }

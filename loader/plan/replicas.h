@@ -17,7 +17,7 @@ struct Replicas {
 };
 
 // The different boxes that these global devices have. They share no element, unless the shard spec
-// lists explicit boxes.
+// lists views.
 std::vector<Replicas> ReplicasOf(const ShardSpec& spec, Range devices);
 
 }  // namespace weightlift

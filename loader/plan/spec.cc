@@ -11,6 +11,7 @@
 #include "loader/checkpoint/messages.h"
 #include "loader/layout/apply.h"
 #include "loader/layout/rules.h"
+#include "loader/layout/select.h"
 #include "loader/plan/host_plan.h"
 #include "loader/storage/address.h"
 
@@ -55,6 +56,7 @@ absl::Status CheckSpec(const v1::LoadSpec& spec) {
         absl::StrCat("--alignment must be a power of two up to ", kPageBytes));
   }
   WL_RETURN_IF_ERROR(ParseCastType(spec.dtype()).status());
+  if (!spec.select().empty()) WL_RETURN_IF_ERROR(CheckSelectPattern(spec.select()));
   WL_ASSIGN_OR_RETURN(const v1::Layout layout, LayoutOf(spec, {}));
   return CheckLayout(layout);
 }
@@ -71,7 +73,7 @@ absl::StatusOr<Plan> MakePlan(std::shared_ptr<const Manifest> manifest, const v1
                               std::vector<HostShape> hosts, PlanOptions options,
                               const v1::Layout& family_rules) {
   WL_RETURN_IF_ERROR(CheckSpec(spec));
-  uint64_t devices = 0;
+  uint64_t devices = uint64_t{options.devices_before} + options.devices_after;
   for (const HostShape& host : hosts) devices += host.devices;
   if (devices == 0) return Refusal("the job has no devices");
   WL_RETURN_IF_ERROR(CheckLimit("the job", devices, kMaxDevices, "devices"));
@@ -83,6 +85,10 @@ absl::StatusOr<Plan> MakePlan(std::shared_ptr<const Manifest> manifest, const v1
   WL_ASSIGN_OR_RETURN(const std::optional<DType> dtype, ParseCastType(spec.dtype()));
   WL_ASSIGN_OR_RETURN(Sharding sharding, ApplyLayout(*manifest, layout, spec.mesh(), devices,
                                                      {dtype, options.keep_f32}));
+  if (!spec.select().empty())
+    WL_RETURN_IF_ERROR(SelectByPattern(*manifest, spec.select(), sharding));
+  if (options.selection.has_value()) SelectByIndex(*options.selection, sharding);
+  options.exact_reads = !spec.select().empty() || options.selection.has_value();
   return Plan::Create(std::move(manifest), std::move(sharding), std::move(hosts),
                       OptionsOf(spec, std::move(options)));
 }

@@ -39,6 +39,7 @@ std::optional<StridedCopy> CopyOfBox(const Dims& extent, uint64_t bits, BoxIn fr
   uint64_t from_step = bits;
   uint64_t to_step = bits;
   for (size_t dim = extent.size(); dim-- > 0;) {
+    if (!to.strides.empty()) to_step = to.strides[dim] * bits;
     copy.from += from.origin[dim] * from_step;
     copy.to += to.origin[dim] * to_step;
     Stride* inner = copy.strides.empty() ? nullptr : &copy.strides.back();

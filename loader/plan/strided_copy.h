@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/functional/function_ref.h"
@@ -50,6 +51,8 @@ struct StridedCopy {
 struct BoxIn {
   const Dims& shape;
   const Dims& origin;
+  // In elements. Empty for a row-major array, which a source must be.
+  std::span<const uint64_t> strides;
 };
 
 // The copy of a non-empty box of elements of `bits`, with as few strides as can be. Nothing if a

@@ -22,6 +22,8 @@ struct Put {
   StridedCopy copy;
   // The tensor that it belongs to. Set for a cast in a Block, to name the tensor if it overflows.
   uint32_t target = 0;
+  // In a HostPlan: which of the device's views of the tensor takes it.
+  uint32_t view = 0;
 };
 
 // An iterator over the union of the source ranges of some puts, with small gaps filled.

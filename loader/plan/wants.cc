@@ -1,6 +1,7 @@
 #include "loader/plan/wants.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "absl/log/check.h"
 #include "loader/plan/fills.h"
@@ -9,8 +10,9 @@ namespace weightlift {
 namespace {
 
 // Within a piece, a box is known by its first and its last byte.
-std::pair<uint64_t, uint64_t> OrderOf(const StridedCopy& copy) {
-  return {copy.from, copy.SourceHull().end};
+// Copies of one box differ in a message only by their cast.
+auto OrderOf(const StridedCopy& copy) {
+  return std::tuple(copy.from, copy.SourceHull().end, copy.cast.from, copy.cast.to);
 }
 
 std::vector<Want> MergedByHosts(std::vector<Want> wants) {
@@ -71,7 +73,10 @@ std::vector<Want> Wants::WorkOut(uint32_t form, const std::vector<TensorBox>* bo
           CopyOfFill(*part, plan_.plan().TensorOf(target).dtype, *piece,
                      plan_.plan().CastOf(target), replicas.shard_shape);
       CHECK(copy.has_value()) << "both layouts were found to cut between bytes";
-      wants.push_back({.copy = *std::move(copy), .devices = replicas.devices, .hosts = hosts});
+      wants.push_back({.copy = *std::move(copy),
+                       .devices = replicas.devices,
+                       .hosts = hosts,
+                       .view = part->view_index()});
     }
   }
   std::ranges::sort(wants, {}, [](const Want& want) { return OrderOf(want.copy); });
@@ -97,14 +102,14 @@ std::vector<BlockCopy> Wants::In(uint64_t block) const {
   return block_copies;
 }
 
-std::vector<Range> RangesToRead(std::span<const BlockCopy> block_copies, uint64_t max_gap) {
+std::vector<Range> RangesToRead(std::span<const BlockCopy> block_copies, const Plan& plan) {
   std::vector<Range> runs;
   for (const BlockCopy& block_copy : block_copies) {
     if (block_copy.copy.contiguous()) {
       runs.push_back(block_copy.copy.SourceHull());
       continue;
     }
-    const StridedCopy bridged = Bridged(block_copy.copy, max_gap);
+    const StridedCopy bridged = Bridged(block_copy.copy, plan.max_gap());
     for (Range run = NextRun(bridged, 0); !run.empty(); run = NextRun(bridged, run.end)) {
       runs.push_back(run);
     }
@@ -112,7 +117,8 @@ std::vector<Range> RangesToRead(std::span<const BlockCopy> block_copies, uint64_
   std::ranges::sort(runs, {}, &Range::begin);
   std::vector<Range> ranges;
   for (const Range& run : runs) {
-    if (ranges.empty() || run.begin > ranges.back().end + max_gap) ranges.push_back(run);
+    if (ranges.empty() || run.begin > ranges.back().end + plan.max_gap_between())
+      ranges.push_back(run);
     ranges.back().end = std::max(ranges.back().end, run.end);
   }
   return ranges;

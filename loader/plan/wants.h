@@ -21,6 +21,8 @@ struct Want {
   // Global device numbers, and the hosts of those devices. Both in rising order.
   std::span<const uint32_t> devices;
   std::span<const uint32_t> hosts;
+  // Which of each device's views of the tensor takes it.
+  uint32_t view = 0;
 };
 
 // The part of a Want that lies in one block.
@@ -71,7 +73,8 @@ class Wants {
   mutable absl::node_hash_map<std::pair<uint32_t, uint32_t>, std::vector<Want>> by_form_and_kind_;
 };
 
-// The ranges of a block to read for these copies: sorted, and more than `max_gap` apart.
-std::vector<Range> RangesToRead(std::span<const BlockCopy> block_copies, uint64_t max_gap);
+// The ranges of a block to read for these copies: sorted, with the gaps filled that `plan` reads
+// across.
+std::vector<Range> RangesToRead(std::span<const BlockCopy> block_copies, const Plan& plan);
 
 }  // namespace weightlift

@@ -26,7 +26,18 @@ cc_library(
     srcs = ["registry.cc"],
     hdrs = ["registry.h"],
     deps = [
+        ":storage",
+        "//loader/storage/local:local_storage",
+    ],
+)
+
+# The drivers of all schemes, for a program that reads addresses.
+cc_library(
+    name = "drivers",
+    deps = [
+        ":registry",
         "//loader/storage/gcs",
+        "//loader/storage/http:remote",
         "//loader/storage/hub",
         "//loader/storage/s3",
     ],
@@ -39,7 +50,7 @@ cc_binary(
     srcs = ["conformance.cc"],
     visibility = ["//tests:__subpackages__"],
     deps = [
-        ":registry",
+        ":drivers",
         "//base:testing",
     ],
 )

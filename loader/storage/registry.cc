@@ -3,26 +3,34 @@
 #include <map>
 #include <mutex>
 #include <utility>
+#include <vector>
 
+#include "absl/base/no_destructor.h"
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "loader/storage/address.h"
-#include "loader/storage/http/drivers.h"
 #include "loader/storage/local/local_storage.h"
 
 namespace weightlift {
 namespace {
+
+auto& RegisteredDrivers() {
+  static absl::NoDestructor<
+      std::vector<std::pair<std::vector<const char*>, DriverRegistration::Factory>>>
+      drivers;
+  return *drivers;
+}
 
 // A Storage that forwards each call to the driver of the path's scheme.
 class AnyStorage final : public Storage {
  public:
   explicit AnyStorage(const std::string& given) {
     drivers_[""] = NewLocalStorage();
-    drivers_["s3"] = NewS3Storage();
-    drivers_["gs"] = NewGcsStorage();
-    drivers_["hf"] = NewHubStorage();
-    drivers_["http"] = drivers_["https"] = NewHttpStorage(given);
+    for (const auto& [schemes, factory] : RegisteredDrivers()) {
+      const std::shared_ptr<Storage> driver = factory(given);
+      for (const char* scheme : schemes) drivers_[scheme] = driver;
+    }
     if (const std::string shown = WithoutSecrets(given);
         shown != given && !given.starts_with("http")) {
       refusal_ = absl::InvalidArgumentError(
@@ -115,6 +123,11 @@ class AnyStorage final : public Storage {
 };
 
 }  // namespace
+
+DriverRegistration::DriverRegistration(std::initializer_list<const char*> schemes,
+                                       Factory factory) noexcept {
+  RegisteredDrivers().emplace_back(schemes, factory);
+}
 
 std::unique_ptr<Storage> NewAnyStorage(const std::string& given) {
   return std::make_unique<AnyStorage>(given);

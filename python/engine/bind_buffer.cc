@@ -61,7 +61,7 @@ struct ExportedArray {
   Managed managed{};  // NOLINT(bugprone-invalid-enum-default-initialization): set on construction.
 };
 
-PyObject* View(PyObject* self, PyObject* arguments) {
+PyObject* ViewMethod(PyObject* self, PyObject* arguments) {
   ArrayView view = BufferObject::Of(self);
   std::vector<uint64_t> shape;
   int device_id = -1;
@@ -133,7 +133,7 @@ bool AddBuffer(PyObject* module) {
   const PyCFunctionWithKeywords dlpack = Guarded<Dlpack>;
   const auto untyped = reinterpret_cast<void (*)()>(dlpack);
   static PyMethodDef methods[] = {
-      MethodOf<View>("view"),
+      MethodOf<ViewMethod>("view"),
       MethodOf<DlpackDevice>("__dlpack_device__"),
       {"__dlpack__", reinterpret_cast<PyCFunction>(untyped), METH_VARARGS | METH_KEYWORDS},
       {}};

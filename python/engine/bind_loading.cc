@@ -1,15 +1,55 @@
-// What _engine offers for loads within this process.
+// _engine.Checkpoint, its loads within this process, and the engine's own memory.
+#include "python/engine/glue.h"
+
+#include <atomic>
+#include <ranges>
+
 #include "base/status.h"
-#include "base/text.h"
-#include "python/engine/closable.h"
-#include "python/engine/local_load.h"
-#include "python/engine/tensor_stream.h"
+#include "job/local_job.h"
+#include "python/engine/checkpoint.h"
 
 namespace weightlift {
 namespace {
 
-using CheckpointObject = Boxed<std::shared_ptr<const LocalCheckpoint>>;
-using StreamObject = Boxed<Closable<TensorStream>>;
+using CheckpointObject = Boxed<std::shared_ptr<const Checkpoint>>;
+
+// The destination of weightlift.load: the planned buffers of one device, which the tensors then
+// own.
+class OwnedBuffers final : public Destination {
+ public:
+  explicit OwnedBuffers(std::shared_ptr<Device> device) : device_(std::move(device)) {}
+
+  absl::StatusOr<Weights> Open(const Request& request) override {
+    WL_ASSIGN_OR_RETURN(Weights weights, Destination::Open(request));
+    whole_ = HoldRegion(device_, weights.TakeRegion(0), request.plan.devices().front().bytes);
+    for (uint32_t i = 0; i < request.plan.plan().sharding().targets.size(); ++i) {
+      tensors_.push_back(
+          PartOf(whole_, weights.placement().Offset(i, 0), request.plan.ShardBytes(i, 0)));
+    }
+    return weights;
+  }
+
+  std::vector<HeldBytes> TakeTensors() { return std::move(tensors_); }
+
+ private:
+  const std::shared_ptr<Device> device_;
+  HeldBytes whole_;
+  std::vector<HeldBytes> tensors_;
+};
+
+// The arguments that Checkpoint.load and Checkpoint.fill share.
+struct LoadArguments {
+  std::string device;
+  std::optional<uint64_t> staging_bytes;
+  uint64_t alignment = 1;
+  PyObject* progress = Py_None;
+  int wants_report = 0;
+};
+
+PyObject* NewCheckpointObject(absl::StatusOr<Checkpoint> checkpoint) {
+  if (!checkpoint.ok()) return RaiseStatus(checkpoint.status());
+  return CheckpointObject::New(std::make_shared<const Checkpoint>(*std::move(checkpoint)));
+}
 
 // The options come one by one, since a process's first use of Protobuf's JSON takes a millisecond.
 PyObject* NewCheckpoint(PyObject* arguments) {
@@ -20,117 +60,120 @@ PyObject* NewCheckpoint(PyObject* arguments) {
   int allow_overflow = 0;
   std::optional<uint64_t> files;
   int accept_doubt = 0;
-  if (PyArg_ParseTuple(arguments, "O&O&pO&|ppO&p", PathArgument, &path, TextArgument,
+  const char* shared = nullptr;
+  Py_ssize_t shared_bytes = 0;
+  if (PyArg_ParseTuple(arguments, "O&O&pO&|ppO&py#", PathArgument, &path, TextArgument,
                        spec.mutable_variant(), &allow_trailing_bytes, TextArgument,
                        spec.mutable_dtype(), &allow_unversioned, &allow_overflow,
-                       OptionalNumberArgument, &files, &accept_doubt) == 0) {
+                       OptionalNumberArgument, &files, &accept_doubt, &shared,
+                       &shared_bytes) == 0) {
     return nullptr;
   }
   spec.set_allow_trailing_bytes(allow_trailing_bytes != 0);
   spec.set_allow_unversioned(allow_unversioned != 0);
   spec.set_allow_overflow(allow_overflow != 0);
   if (files.has_value()) spec.set_files(std::min<uint64_t>(*files, UINT32_MAX));
-  std::optional<LocalCheckpoint> checkpoint = ResultOf(
-      [=](const std::stop_token&) { return LocalCheckpoint::Read(path, spec, accept_doubt != 0); },
+  if (shared_bytes > 0) {
+    return NewCheckpointObject(Checkpoint::Receive(path, spec, std::string(shared, shared_bytes)));
+  }
+  std::optional<Checkpoint> checkpoint = ResultOf(
+      [=](const std::stop_token&) { return Checkpoint::Read(path, spec, accept_doubt != 0); },
       absl::ZeroDuration());
-  if (!checkpoint) return nullptr;
-  return CheckpointObject::New(std::make_shared<const LocalCheckpoint>(*std::move(checkpoint)));
+  return checkpoint ? NewCheckpointObject(*std::move(checkpoint)) : nullptr;
 }
 
 PyObject* Contents(PyObject* self, PyObject* /*arguments*/) {
-  const LocalCheckpoint& checkpoint = *CheckpointObject::Of(self);
-  size_t next = 0;
-  PyObject* tensors = ListOf(checkpoint.scan->manifest.tensors(), [&](const StoredTensor& tensor) {
-    return TupleOf(tensor.name, DTypeName(checkpoint.TypeOf(next++)),
-                   std::span<const uint64_t>(tensor.shape));
-  });
+  const Checkpoint& checkpoint = *CheckpointObject::Of(self);
+  PyObject* tensors = ListOf(
+      std::views::iota(uint32_t{0}, static_cast<uint32_t>(checkpoint.size())), [&](uint32_t i) {
+        const StoredTensor& tensor = checkpoint.Stored(i);
+        return TupleOf(tensor.name, DTypeName(checkpoint.TypeOf(i)),
+                       std::span<const uint64_t>(tensor.shape));
+      });
   if (tensors == nullptr) return nullptr;
-  return TupleOf(tensors, ListOf(checkpoint.scan->warnings, [](const std::string& warning) {
-                   return ToPython(Printable(warning));
-                 }));
+  return TupleOf(tensors, std::vector(checkpoint.warnings().begin(), checkpoint.warnings().end()));
 }
 
 PyObject* DoubtMethod(PyObject* self, PyObject* /*arguments*/) {
-  return ToPython(std::string(CheckpointObject::Of(self)->scan->doubt.message()));
+  return ToPython(CheckpointObject::Of(self)->doubt());
+}
+
+PyObject* ShareMethod(PyObject* self, PyObject* /*arguments*/) {
+  const std::string shared = CheckpointObject::Of(self)->Share();
+  return PyBytes_FromStringAndSize(shared.data(), std::ssize(shared));
+}
+
+PyObject* SelectMethod(PyObject* self, PyObject* arguments) {
+  std::vector<uint64_t> tensors;
+  if (PyArg_ParseTuple(arguments, "O&", NumbersArgument, &tensors) == 0) return nullptr;
+  return NewCheckpointObject(CheckpointObject::Of(self)->Select({tensors.begin(), tensors.end()}));
+}
+
+// Into `views` or, if that is null, into buffers of the engine's.
+PyObject* LoadWhole(PyObject* self, const LoadArguments& given,
+                    const std::shared_ptr<CallerViews>& views) {
+  const std::shared_ptr<const Checkpoint> checkpoint = CheckpointObject::Of(self);
+  const auto share_done = std::make_shared<std::atomic<double>>(0);
+  using Loaded = std::pair<std::vector<HeldBytes>, v1::Report>;
+  const auto load = [=](const std::stop_token& stop) -> absl::StatusOr<Loaded> {
+    WL_ASSIGN_OR_RETURN(const Devices devices, OpenNamedDevices({&given.device, 1}));
+    const auto buffers = std::make_shared<OwnedBuffers>(devices.front());
+    Job job = checkpoint->NewJob(
+        views == nullptr ? internal::LoadRecord::BUFFERS : internal::LoadRecord::CALLERS,
+        given.staging_bytes);
+    job.record.mutable_request()->mutable_spec()->set_alignment(given.alignment);
+    job.io.destination = views == nullptr ? std::shared_ptr<Destination>(buffers) : views;
+    job.timeouts.stall =
+        absl::InfiniteDuration();  // There is no other host to hold up, and Ctrl-C works.
+    job.on_progress = [&](const v1::Model& model, const v1::Report& /*report*/) {
+      *share_done =
+          static_cast<double>(model.done_bytes()) / static_cast<double>(model.total_bytes() + 1);
+    };
+    JobResult result = RunLocalJob(std::move(job), devices, stop);
+    WL_RETURN_IF_ERROR(result.status);
+    return Loaded(buffers->TakeTensors(), std::move(result.report));
+  };
+  const auto tell = [&] {
+    if (given.progress == Py_None) return true;
+    PyObject* result = PyObject_CallFunction(given.progress, "d", share_done->load());
+    Py_XDECREF(result);
+    return result != nullptr;
+  };
+  // The caller frees its memory once this returns, so such a load is never left to end by itself.
+  const std::optional<Loaded> loaded =
+      ResultOf(load, views == nullptr ? kTimeToStop : absl::InfiniteDuration(), tell);
+  if (!loaded) return nullptr;
+  const auto& warnings = loaded->second.warnings();  // Those of the scan come first.
+  return TupleOf(loaded->first,
+                 std::vector(warnings.begin() + checkpoint->warnings().size(), warnings.end()),
+                 NotesOf(loaded->second, given.wants_report != 0));
 }
 
 PyObject* LoadMethod(PyObject* self, PyObject* arguments) {
-  LocalLoad::Options options;
-  if (PyArg_ParseTuple(arguments, "O&O&O&", TextArgument, &options.devices.emplace_back(),
-                       OptionalNumberArgument, &options.staging_bytes, NumberArgument,
-                       &options.alignment) == 0) {
+  LoadArguments given;
+  if (PyArg_ParseTuple(arguments, "O&O&O&|Op", TextArgument, &given.device, OptionalNumberArgument,
+                       &given.staging_bytes, NumberArgument, &given.alignment, &given.progress,
+                       &given.wants_report) == 0) {
     return nullptr;
   }
-  using Loaded = std::pair<LocalLoad::Loaded, std::vector<std::string>>;
-  const std::optional<Loaded> loaded = ResultOf(
-      [options, checkpoint = CheckpointObject::Of(self)](
-          const std::stop_token& stop) -> absl::StatusOr<Loaded> {
-        WL_ASSIGN_OR_RETURN(const auto load, LocalLoad::Prepare(*checkpoint, options));
-        WL_ASSIGN_OR_RETURN(LocalLoad::Loaded whole, load->RunWhole(stop));
-        return Loaded(std::move(whole), load->fallbacks.notes());
-      },
-      kTimeToStop);
-  return loaded ? TupleOf(loaded->first.tensors, loaded->first.warnings, loaded->second) : nullptr;
+  return LoadWhole(self, given, nullptr);
 }
 
 PyObject* FillMethod(PyObject* self, PyObject* arguments) {
-  LocalLoad::Options options{.callers_memory = true};
+  LoadArguments given;
   std::vector<Address> addresses;
-  if (PyArg_ParseTuple(arguments, "O&O&O&", TextArgument, &options.devices.emplace_back(),
-                       OptionalNumberArgument, &options.staging_bytes, NumbersArgument,
-                       &addresses) == 0) {
+  if (PyArg_ParseTuple(arguments, "O&O&O&|Op", TextArgument, &given.device, OptionalNumberArgument,
+                       &given.staging_bytes, NumbersArgument, &addresses, &given.progress,
+                       &given.wants_report) == 0) {
     return nullptr;
   }
-  using Notes = std::pair<std::vector<std::string>, std::vector<std::string>>;
-  // The caller frees the memory once this returns, so the load is never left to end by itself.
-  const std::optional<Notes> notes = ResultOf(
-      [options, addresses, checkpoint = CheckpointObject::Of(self)](
-          const std::stop_token& stop) -> absl::StatusOr<Notes> {
-        WL_ASSIGN_OR_RETURN(const auto load, LocalLoad::Prepare(*checkpoint, options));
-        WL_ASSIGN_OR_RETURN(std::vector<std::string> warnings, load->RunInto(addresses, stop));
-        return Notes(std::move(warnings), load->fallbacks.notes());
-      },
-      absl::InfiniteDuration());
-  return notes ? TupleOf(notes->first, notes->second) : nullptr;
-}
-
-PyObject* StreamMethod(PyObject* self, PyObject* arguments) {
-  LocalLoad::Options options;
-  uint64_t prefetch = 0;
-  if (PyArg_ParseTuple(arguments, "O&O&O&O&", TextsArgument, &options.devices,
-                       OptionalNumberArgument, &options.staging_bytes, NumberArgument,
-                       &options.alignment, NumberArgument, &prefetch) == 0) {
-    return nullptr;
+  const Checkpoint& checkpoint = *CheckpointObject::Of(self);
+  if (addresses.size() != checkpoint.size()) {
+    return RaiseStatus(absl::InvalidArgumentError("there must be one address for each tensor"));
   }
-  auto stream = ResultOf(
-      [options, prefetch, checkpoint = CheckpointObject::Of(self)](
-          const std::stop_token&) -> absl::StatusOr<std::unique_ptr<TensorStream>> {
-        WL_ASSIGN_OR_RETURN(auto load, LocalLoad::Prepare(*checkpoint, options));
-        return TensorStream::Start(std::move(load), prefetch);
-      },
-      absl::ZeroDuration());
-  return stream ? StreamObject::New({*std::move(stream), kTimeToStop}) : nullptr;
-}
-
-PyObject* NextTensor(PyObject* self, PyObject* /*arguments*/) {
-  const std::shared_ptr<TensorStream> stream = StreamObject::Of(self).Use();
-  if (stream == nullptr) return nullptr;
-  std::optional<absl::StatusOr<LocalLoad::Loaded>> next;
-  if (!WaitWithoutGil([&](absl::Duration time) {
-        next = stream->Next(time);
-        return next.has_value();
-      })) {
-    return nullptr;
-  }
-  return next->ok() ? TupleOf((*next)->tensors, (*next)->warnings) : RaiseStatus(next->status());
-}
-
-PyObject* CloseStream(PyObject* self, PyObject* /*arguments*/) {
-  Closable<TensorStream>& stream = StreamObject::Of(self);
-  std::vector<std::string> notes;
-  if (stream.IsOpen()) notes = stream.Use()->fallbacks().notes();
-  stream.Close();
-  return ToPython(notes);
+  const auto views = std::make_shared<CallerViews>();
+  for (size_t i = 0; i < addresses.size(); ++i) views->Add(checkpoint.IndexOf(i), 0, addresses[i]);
+  return LoadWhole(self, given, views);
 }
 
 PyObject* AllocateFunction(PyObject* /*module*/, PyObject* arguments) {
@@ -155,27 +198,36 @@ PyObject* AllocateFunction(PyObject* /*module*/, PyObject* arguments) {
 PyObject* CheckHostRoomFunction(PyObject* /*module*/, PyObject* arguments) {
   uint64_t bytes = 0;
   if (PyArg_ParseTuple(arguments, "O&", NumberArgument, &bytes) == 0) return nullptr;
-  const absl::Status room = CheckRoom({}, 0, bytes);
+  const absl::StatusOr<Devices> host = OpenNamedDevices(std::vector<std::string>{"cpu:0"});
+  const absl::Status room = host.ok() ? CheckRoom(*host, bytes) : host.status();
   return room.ok() ? Py_NewRef(Py_None) : RaiseStatus(room);
 }
 
 PyObject* FreeBytesFunction(PyObject* /*module*/, PyObject* arguments) {
   std::string device;
   if (PyArg_ParseTuple(arguments, "O&", TextArgument, &device) == 0) return nullptr;
-  const std::optional<uint64_t> bytes =
-      ResultOf([=](const std::stop_token&) { return FreeBytesOn(device); }, kTimeToStop);
+  const auto measure = [=](const std::stop_token&) -> absl::StatusOr<uint64_t> {
+    WL_ASSIGN_OR_RETURN(const Devices found, OpenNamedDevices({&device, 1}));
+    return FreeBytesOn(*found.front());
+  };
+  const std::optional<uint64_t> bytes = ResultOf(measure, kTimeToStop);
   return bytes ? ToPython(*bytes) : nullptr;
 }
 
 }  // namespace
 
-int OptionalCheckpointArgument(PyObject* object, void* shared_local_checkpoint) {
-  if (object == Py_None) return 1;
+PyObject* NotesOf(const v1::Report& report, bool wants_json) {
+  const auto& fallbacks = report.hosts(0).fallbacks();
+  return TupleOf(std::vector(fallbacks.begin(), fallbacks.end()),
+                 wants_json ? ReportJson(report) : "");
+}
+
+int CheckpointArgument(PyObject* object, void* shared_checkpoint) {
   if (Py_TYPE(object) != CheckpointObject::type) {
-    PyErr_SetString(PyExc_TypeError, "expected a Checkpoint or None");
+    PyErr_SetString(PyExc_TypeError, "expected a Checkpoint");
     return 0;
   }
-  *static_cast<std::shared_ptr<const LocalCheckpoint>*>(shared_local_checkpoint) =
+  *static_cast<std::shared_ptr<const Checkpoint>*>(shared_checkpoint) =
       CheckpointObject::Of(object);
   return 1;
 }
@@ -185,18 +237,13 @@ bool AddLoading(PyObject* module) {
                                     MethodOf<FreeBytesFunction>("free_bytes"),
                                     MethodOf<AllocateFunction>("allocate"),
                                     {}};
-  static PyMethodDef checkpoint_methods[] = {
-      MethodOf<Contents>("contents"),   MethodOf<DoubtMethod>("doubt"),
-      MethodOf<LoadMethod>("load"),     MethodOf<FillMethod>("fill"),
-      MethodOf<StreamMethod>("stream"), {}};
-  static PyMethodDef stream_methods[] = {
-      MethodOf<NextTensor>("next"), MethodOf<CloseStream>("close"), {}};
+  static PyMethodDef methods[] = {MethodOf<Contents>("contents"),  MethodOf<DoubtMethod>("doubt"),
+                                  MethodOf<ShareMethod>("share"),  MethodOf<SelectMethod>("select"),
+                                  MethodOf<LoadMethod>("load"),    MethodOf<FillMethod>("fill"),
+                                  MethodOf<StartStream>("stream"), {}};
   return PyModule_AddFunctions(module, functions) == 0 &&
-         CheckpointObject::Define(
-             module, "weightlift._engine.Checkpoint",
-             {ConstructorOf<NewCheckpoint>(), {Py_tp_methods, checkpoint_methods}}) &&
-         StreamObject::Define(module, "weightlift._engine.Stream",
-                              {{Py_tp_methods, stream_methods}}, Closable<TensorStream>::Delete);
+         CheckpointObject::Define(module, "weightlift._engine.Checkpoint",
+                                  {ConstructorOf<NewCheckpoint>(), {Py_tp_methods, methods}});
 }
 
 }  // namespace weightlift

@@ -8,6 +8,7 @@
 #include "coordinator/load/requests.h"
 #include "loader/layout/rules.h"
 #include "loader/plan/spec.h"
+#include "loader/request/inspect.h"
 #include "loader/request/request.h"
 #include "loader/storage/address.h"
 #include "loader/storage/registry.h"
@@ -104,6 +105,18 @@ PyObject* PlanFunction(PyObject* /*module*/, PyObject* arguments) {
     WL_ASSIGN_OR_RETURN(const HostShape shape, HostShapeOf(devices));
     return AsJson(DryRun(*NewAnyStorage(path), checkpoint, spec,
                          std::min<uint64_t>(hosts, UINT32_MAX), shape));
+  });
+}
+
+PyObject* InspectFunction(PyObject* /*module*/, PyObject* arguments) {
+  std::string path;
+  std::string json;
+  if (PyArg_ParseTuple(arguments, "O&O&", PathArgument, &path, TextArgument, &json) == 0)
+    return nullptr;
+  return TextOf([=]() -> absl::StatusOr<std::string> {
+    if (path.empty()) return absl::InvalidArgumentError("no checkpoint is named");
+    WL_ASSIGN_OR_RETURN(const auto spec, FromJson<v1::LoadSpec>(json));
+    return AsJson(Inspect(*NewAnyStorage(path), WithoutSecrets(path), spec));
   });
 }
 
@@ -210,6 +223,7 @@ bool AddRequests(PyObject* module) {
                                     MethodOf<LayoutFunction>("layout"),
                                     MethodOf<HostShapeFunction>("host_shape"),
                                     MethodOf<PlanFunction>("plan"),
+                                    MethodOf<InspectFunction>("inspect"),
                                     MethodOf<CallFunction>("call"),
                                     MethodOf<WatchLoadFunction>("watch_load"),
                                     {}};

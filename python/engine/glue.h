@@ -40,7 +40,7 @@ int TextsArgument(PyObject* object, void* vector_of_string);
 int NumberArgument(PyObject* object, void* uint64);
 int OptionalNumberArgument(PyObject* object, void* optional_uint64);
 int NumbersArgument(PyObject* object, void* vector_of_uint64);
-int OptionalCheckpointArgument(PyObject* object, void* shared_local_checkpoint);
+int CheckpointArgument(PyObject* object, void* shared_checkpoint);
 
 // New references. A span becomes a tuple, and a vector a list.
 inline PyObject* ToPython(PyObject* stolen) { return stolen; }
@@ -179,9 +179,16 @@ auto ResultOf(Work work, absl::Duration grace, const std::function<bool()>& tick
   return value;
 }
 
+// Checkpoint.stream.
+PyObject* StartStream(PyObject* checkpoint, PyObject* arguments);
+
+// The fast paths that the system refused, and the report as JSON if that is wanted, or else "".
+PyObject* NotesOf(const v1::Report& report, bool wants_json);
+
 // Each adds its part of the module.
 bool AddBuffer(PyObject* module);
 bool AddLoading(PyObject* module);
+bool AddStream(PyObject* module);
 bool AddFillJob(PyObject* module);
 bool AddAttach(PyObject* module);
 bool AddRequests(PyObject* module);

@@ -14,7 +14,6 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "loader/device/device_spec.h"
-#include "loader/device/host_memory.h"
 
 namespace weightlift {
 
@@ -41,7 +40,7 @@ std::shared_ptr<const void> KeptFromChildren(std::shared_ptr<const void> owner) 
                                       });
 }
 
-absl::StatusOr<std::vector<DeviceInfo>> FindDevices(std::span<const std::string> names) {
+absl::StatusOr<Devices> OpenNamedDevices(std::span<const std::string> names) {
   if (names.empty()) return absl::InvalidArgumentError("no device is given");
   std::vector<DeviceInfo> devices;
   for (const std::string& text : names) {
@@ -58,7 +57,7 @@ absl::StatusOr<std::vector<DeviceInfo>> FindDevices(std::span<const std::string>
     if (!found.ok()) return absl::FailedPreconditionError(found.status().message());
     devices.push_back(found->front());
   }
-  return devices;
+  return OpenDevices(devices);
 }
 
 HeldBytes HoldRegion(std::shared_ptr<Device> device, std::unique_ptr<Region> region,
@@ -93,24 +92,14 @@ HeldBytes PartOf(const HeldBytes& whole, uint64_t offset, uint64_t size) {
           .read_only = whole.read_only};
 }
 
-absl::Status CheckRoom(std::span<const std::shared_ptr<Device>> devices, uint64_t bytes,
-                       uint64_t staging_bytes) {
+absl::Status CheckRoom(const Devices& devices, uint64_t bytes) {
   std::map<std::string, std::pair<MemoryPool, uint64_t>> needs;
-  const auto draw = [&](const std::vector<MemoryPool>& pools, uint64_t more) {
+  for (const std::shared_ptr<Device>& device : devices) {
+    WL_ASSIGN_OR_RETURN(const std::vector<MemoryPool> pools, device->Pools());
     for (const MemoryPool& pool : pools) {
       uint64_t& need = needs.try_emplace(pool.key, pool, 0).first->second.second;
-      need += std::min(more, UINT64_MAX - need);
+      need += std::min(bytes, UINT64_MAX - need);
     }
-  };
-  const std::vector<MemoryPool> host = HostMemoryPools();
-  draw(host, staging_bytes);
-  for (const std::shared_ptr<Device>& device : devices) {
-    if (device->info().kind == DeviceKind::kCpu) {
-      draw(host, bytes);
-      continue;
-    }
-    WL_ASSIGN_OR_RETURN(const std::vector<MemoryPool> pools, device->Pools());
-    draw(pools, bytes);
   }
   for (const auto& [key, entry] : needs) {
     const auto& [pool, need] = entry;
@@ -123,10 +112,8 @@ absl::Status CheckRoom(std::span<const std::shared_ptr<Device>> devices, uint64_
   return absl::OkStatus();
 }
 
-absl::StatusOr<uint64_t> FreeBytesOn(const std::string& device_name) {
-  WL_ASSIGN_OR_RETURN(const std::vector<DeviceInfo> found, FindDevices({&device_name, 1}));
-  WL_ASSIGN_OR_RETURN(const std::shared_ptr<Device> device, OpenDevice(found.front()));
-  WL_ASSIGN_OR_RETURN(const std::vector<MemoryPool> pools, device->Pools());
+absl::StatusOr<uint64_t> FreeBytesOn(Device& device) {
+  WL_ASSIGN_OR_RETURN(const std::vector<MemoryPool> pools, device.Pools());
   uint64_t least = UINT64_MAX;
   for (const MemoryPool& pool : pools) least = std::min(least, pool.free_bytes);
   return least;
@@ -139,9 +126,9 @@ absl::StatusOr<std::vector<HeldBytes>> AllocateParts(const std::string& device_n
   if (!std::has_single_bit(alignment) || alignment > kPageBytes) {
     return absl::InvalidArgumentError("the alignment must be a power of two, up to 4096");
   }
-  WL_ASSIGN_OR_RETURN(const std::vector<DeviceInfo> found, FindDevices({&device_name, 1}));
-  WL_ASSIGN_OR_RETURN(const std::shared_ptr<Device> device, OpenDevice(found.front()));
-  if (found.front().kind == DeviceKind::kCuda) alignment = std::max(alignment, kCudaAlignment);
+  WL_ASSIGN_OR_RETURN(const Devices found, OpenNamedDevices({&device_name, 1}));
+  const std::shared_ptr<Device>& device = found.front();
+  if (device->info().kind == DeviceKind::kCuda) alignment = std::max(alignment, kCudaAlignment);
   uint64_t total = 0;
   for (const uint64_t size : sizes) {
     if (size > kMaxBytes - total) {

@@ -10,6 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "base/fallbacks.h"
+#include "job/worker_runtime.h"
 #include "loader/device/device.h"
 
 namespace weightlift {
@@ -37,7 +38,7 @@ struct HeldBytes {
 std::shared_ptr<const void> KeptFromChildren(std::shared_ptr<const void> owner);
 
 // At least one, all of a kind. FAILED_PRECONDITION for a GPU that is not there.
-absl::StatusOr<std::vector<DeviceInfo>> FindDevices(std::span<const std::string> names);
+absl::StatusOr<Devices> OpenNamedDevices(std::span<const std::string> names);
 
 // All of `region`, which is of `device` and has `size` bytes. It may be null if that is 0.
 HeldBytes HoldRegion(std::shared_ptr<Device> device, std::unique_ptr<Region> region, uint64_t size);
@@ -49,13 +50,11 @@ absl::StatusOr<HeldBytes> AllocateHeld(const std::shared_ptr<Device>& device, ui
 // `size` bytes of `whole`, from `offset` on. An empty part holds nothing.
 HeldBytes PartOf(const HeldBytes& whole, uint64_t offset, uint64_t size);
 
-// RESOURCE_EXHAUSTED, with the shortfall, unless each device can take `bytes` beside
-// `staging_bytes` of host memory.
-absl::Status CheckRoom(std::span<const std::shared_ptr<Device>> devices, uint64_t bytes,
-                       uint64_t staging_bytes);
+// RESOURCE_EXHAUSTED, with the shortfall, unless each device can take `bytes`.
+absl::Status CheckRoom(const Devices& devices, uint64_t bytes);
 
 // How much more the device could be given now.
-absl::StatusOr<uint64_t> FreeBytesOn(const std::string& device_name);
+absl::StatusOr<uint64_t> FreeBytesOn(Device& device);
 
 // Parts of one fresh region. Host memory is granted whether or not there is room: see CheckRoom.
 absl::StatusOr<std::vector<HeldBytes>> AllocateParts(const std::string& device_name,

@@ -15,8 +15,8 @@ PyMODINIT_FUNC PyInit__engine() {
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "weightlift._engine",
                                    "The C++ engine under the weightlift package.", -1};
   PyObject* module = PyModule_Create(&definition);
-  for (const auto add : {weightlift::AddBuffer, weightlift::AddLoading, weightlift::AddFillJob,
-                         weightlift::AddAttach, weightlift::AddRequests}) {
+  for (const auto add : {weightlift::AddBuffer, weightlift::AddLoading, weightlift::AddStream,
+                         weightlift::AddFillJob, weightlift::AddAttach, weightlift::AddRequests}) {
     if (module != nullptr && !add(module)) Py_CLEAR(module);
   }
   return module;

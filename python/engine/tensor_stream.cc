@@ -2,32 +2,41 @@
 
 #include <algorithm>
 #include <bit>
+#include <functional>
 #include <new>
-#include <system_error>
 #include <utility>
 
-#include "absl/log/check.h"
-#include "absl/strings/str_cat.h"
-#include "base/no_thread.h"
-#include "base/parallel.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "loader/device/numa.h"
-#include "loader/pipeline/scatter_list.h"
+#include "job/local_job.h"
 #include "loader/plan/spec.h"
 
 namespace weightlift {
 namespace {
 
-// Each has one read in flight, and a disk needs several however few the cores.
-constexpr int kFewestReaders = 8;
-constexpr int kMostReaders = 16;
-
-// A smaller tensor gets no mapping of its own: a process may have only so many, and on a GPU each
+// Less than this gets no mapping of its own: a process may have only so many, and on a GPU each
 // takes 2 MiB.
 constexpr uint64_t kOwnMapping = kMiB;
+// A smaller staging budget all goes to the pipeline.
+constexpr uint64_t kLeastBudgetToShare = 4 * kMiB;
+
+std::vector<uint64_t> StartsOf(const Checkpoint& checkpoint) {
+  std::vector<uint64_t> starts(1);
+  for (size_t i = 0; i < checkpoint.size(); ++i) {
+    starts.push_back(starts.back() + ElementCount(checkpoint.Stored(i).shape) *
+                                         DTypeBits(checkpoint.TypeOf(i)) / 8);
+  }
+  return starts;
+}
+
+std::vector<uint64_t> SizesOf(std::span<const uint64_t> starts) {
+  std::vector<uint64_t> sizes(starts.size() - 1);
+  std::ranges::transform(starts.subspan(1), starts, sizes.begin(), std::minus());
+  return sizes;
+}
 
 HeldBytes FromHeap(DeviceName device, uint64_t bytes, uint64_t alignment) {
+  if (bytes == 0) return {.device = device};
   const auto aligned = static_cast<std::align_val_t>(std::max<uint64_t>(alignment, 64));
   void* memory = ::operator new(bytes, aligned);
   return {.owner = std::shared_ptr<void>(
@@ -39,257 +48,193 @@ HeldBytes FromHeap(DeviceName device, uint64_t bytes, uint64_t alignment) {
 
 }  // namespace
 
-// Sees one block at a time all the way to the devices.
-class TensorStream::Reader {
- public:
-  Reader(LocalLoad& load, StagingRing& ring, size_t slot) : load_(load), ring_(ring), slot_(slot) {}
-
-  // Whether a cast made a finite value infinite.
-  absl::StatusOr<bool> Carry(Block block, std::span<const Address> addresses) {
-    const File& file = *load_.files[block.file];
-    const Route route = file.RouteFor(block.range.begin, block.range.size(), load_.fallbacks);
-    scatter_list_ =
-        ScatterList(std::move(block), route, ring_.slot(slot_), load_.host->kind(), addresses);
-    WL_RETURN_IF_ERROR(Read(file));
-    if (ring_.NeedsPin(slot_)) ring_.PinSlot(slot_, *load_.devices.front(), load_.fallbacks);
-    while (copies_.size() < load_.devices.size()) {
-      WL_ASSIGN_OR_RETURN(auto queue, load_.devices[copies_.size()]->NewQueue());
-      copies_.push_back(std::move(queue));
-    }
-    WL_RETURN_IF_ERROR(scatter_list_.ForEachPlane(
-        [&](uint32_t device, const Plane& plane) { return copies_[device]->Put(plane); }));
-    bool overflowed = false;
-    for (const std::unique_ptr<CopyQueue>& queue : copies_) {
-      WL_ASSIGN_OR_RETURN(const CopyQueue::Ticket ticket, queue->Mark());
-      WL_RETURN_IF_ERROR(queue->Wait(ticket));
-      WL_ASSIGN_OR_RETURN(const std::optional<uint32_t> label, queue->Overflowed());
-      overflowed = overflowed || label.has_value();
-    }
-    return overflowed;
-  }
-
- private:
-  absl::Status Read(const File& file) {
-    const uint64_t offset = scatter_list_.window().begin;
-    if (scatter_list_.route() != Route::kDirect) return file.Read(offset, scatter_list_.scatter());
-    if (reads_ == nullptr) reads_ = load_.storage->NewQueue(1, load_.fallbacks);
-    WL_RETURN_IF_ERROR(reads_->Submit(0, file, Route::kDirect, offset, scatter_list_.scatter()));
-    return reads_->Wait().status();
-  }
-
-  LocalLoad& load_;
-  StagingRing& ring_;
-  size_t slot_;
-  ScatterList scatter_list_;
-  std::unique_ptr<ReadQueue> reads_;
-  std::vector<std::unique_ptr<CopyQueue>> copies_;
-};
-
-TensorStream::TensorStream(std::unique_ptr<LocalLoad> load, uint64_t prefetch)
-    : load_(std::move(load)),
-      host_(*load_->host),
-      prefetch_(std::min<uint64_t>(prefetch, host_.plan().sharding().targets.size())),
-      sources_(host_.plan().sharding().targets.size()),
-      due_(prefetch_),
-      spare_(load_->devices.size()) {
-  for (const Plan::Source& source : host_.plan().sources()) {
-    sources_[source.target].push_back(&source);
-  }
-}
+TensorStream::TensorStream(std::shared_ptr<const Checkpoint> checkpoint, Options options,
+                           Devices devices)
+    : checkpoint_(std::move(checkpoint)),
+      options_(std::move(options)),
+      devices_(std::move(devices)),
+      tensors_(checkpoint_->size()),
+      starts_(StartsOf(*checkpoint_)),
+      spare_(devices_.size()),
+      window_(SizesOf(starts_), devices_.size()) {}
 
 TensorStream::~TensorStream() {
-  for (std::jthread& reader : readers_) reader.request_stop();
+  job_ = {};
+  coming_.clear();
+  if (slabs_ != nullptr) slabs_->Close();
 }
 
-absl::StatusOr<std::unique_ptr<TensorStream>> TensorStream::Start(std::unique_ptr<LocalLoad> load,
-                                                                  uint64_t prefetch) {
-  std::unique_ptr<TensorStream> stream(new TensorStream(std::move(load), prefetch));
-  WL_RETURN_IF_ERROR(stream->StartReaders());
+absl::StatusOr<std::shared_ptr<TensorStream>> TensorStream::Start(
+    std::shared_ptr<const Checkpoint> checkpoint, const Options& options,
+    const std::stop_token& stop) {
+  WL_ASSIGN_OR_RETURN(Devices devices, OpenNamedDevices(options.devices));
+  auto stream = std::make_shared<TensorStream>(std::move(checkpoint), options, std::move(devices));
+  WL_ASSIGN_OR_RETURN(const uint64_t staging_bytes, stream->Budget());
+  if (!options.callers_memory) WL_RETURN_IF_ERROR(stream->AllocateDue(/*asking=*/false));
+  Job job = stream->checkpoint_->NewJob(internal::LoadRecord::STREAM, staging_bytes);
+  job.io.destination = {std::shared_ptr<void>(), stream.get()};
+  job.timeouts.stall = absl::InfiniteDuration();  // The consumer takes its time.
+  stream->job_ =
+      std::jthread([self = stream.get(), job](const std::stop_token& own) { self->Run(job, own); });
+  std::unique_lock lock(stream->mutex_);
+  stream->changed_.wait(lock, stop, [&] { return stream->open_ || stream->result_.has_value(); });
+  if (!stream->open_ && stream->result_.has_value()) WL_RETURN_IF_ERROR(stream->result_->status);
   return stream;
 }
 
-uint64_t TensorStream::LargestWindow() const {
-  uint64_t largest = 0;
+absl::StatusOr<uint64_t> TensorStream::Budget() {
+  const uint32_t prefetch = std::min<uint64_t>(options_.prefetch, tensors_);
   uint64_t window = 0;
-  for (uint32_t target = 0; target < sources_.size(); ++target) {
-    window += host_.ShardBytes(target, 0);
-    if (target > prefetch_) window -= host_.ShardBytes(target - prefetch_ - 1, 0);
-    largest = std::max(largest, window);
+  for (uint32_t first = 0; first < tensors_ && !options_.callers_memory; ++first) {
+    window = std::max(window, BytesOf(first, std::min(first + 1 + prefetch, tensors_)));
   }
-  return largest;
+  WL_RETURN_IF_ERROR(CheckRoom(devices_, window));
+
+  // Half of the budget is for reading ahead. Where the CPU is the limit, half of that is better
+  // spent on keeping dropped memory for use again.
+  const uint64_t budget = options_.staging_bytes.value_or(PlanOptions().staging_bytes);
+  uint64_t share = prefetch == 0 || budget < kLeastBudgetToShare ? 0 : budget / 2;
+  const uint64_t for_pipeline = budget - share;
+  for (const std::shared_ptr<Device>& device : devices_) {
+    WL_ASSIGN_OR_RETURN(const uint64_t free, FreeBytesOn(*device));
+    share = std::min(share, (free - std::min(free, window)) / 4);
+  }
+  const bool on_host = devices_.front()->info().kind == DeviceKind::kCpu;
+  const uint64_t spare = on_host && !checkpoint_->remote() ? share / 2 : 0;
+  ahead_bytes_ = (share - spare) / (on_host ? devices_.size() : 1);
+  slabs_ = std::make_shared<SlabPool>(spare);
+
+  for (uint32_t first = 0, end = 1; first < tensors_; first = end++) {
+    while (ahead_bytes_ > 0 && end < tensors_ && BytesOf(first, end + 1) <= ahead_bytes_ / 4) ++end;
+    batch_ends_.resize(end, end);
+  }
+  return for_pipeline;
 }
 
-absl::Status TensorStream::StartReaders() {
-  // Even empty tensors need a reader to begin them.
-  const uint64_t slot_bytes = std::max(host_.staging().block_bytes, kPageBytes);
-  const uint64_t count = std::clamp<uint64_t>(
-      host_.staging().slots, 1, std::clamp(UsableCores(), kFewestReaders, kMostReaders));
-  const uint64_t scratch =
-      host_.devices().front().scratch_bytes > 0 ? count * kCastScratchBytes : 0;
-  WL_RETURN_IF_ERROR(CheckRoom(load_->devices, LargestWindow() + scratch, count * slot_bytes));
-  std::vector<Device*> devices;
-  for (const std::shared_ptr<Device>& device : load_->devices) devices.push_back(device.get());
-  const std::vector<int> cores = CoresNear(devices);
-  const std::optional<int> node = cores.empty() ? std::nullopt : devices.front()->info().numa_node;
-  WL_ASSIGN_OR_RETURN(
-      staging_,
-      StagingRing::Take({host_.kind(), slot_bytes, std::vector(count, node)}, load_->fallbacks));
-  const auto read = [this, cores](const std::stop_token& stop, size_t slot) {
-    const ScopedAffinity affinity(cores);
-    absl::Status status;
-    try {
-      status = Work(slot, stop);
-    } catch (const std::bad_alloc&) {
-      status = absl::ResourceExhaustedError("out of host memory");
-    }
-    const std::scoped_lock lock(mutex_);
-    status_.Update(status);
-    arrived_.notify_all();
-  };
+void TensorStream::Run(Job job, const std::stop_token& stop) {
+  JobResult result;
   try {
-    for (size_t slot = 0; slot < count; ++slot) readers_.emplace_back(read, slot);
-  } catch (const std::system_error& error) {
-    if (readers_.empty()) return NoThread(error);
+    result = RunLocalJob(std::move(job), devices_, stop,
+                         [&](const absl::Status& status) { window_.Fail(status); });
+  } catch (const std::bad_alloc&) {
+    result.status = absl::ResourceExhaustedError("out of host memory");
+    window_.Fail(result.status);
+  }
+  const std::scoped_lock lock(mutex_);
+  result_ = std::move(result);
+  changed_.notify_all();
+}
+
+absl::StatusOr<Weights> TensorStream::Open(const Request& request) {
+  const std::scoped_lock lock(mutex_);
+  open_ = true;
+  changed_.notify_all();
+  return Weights::Stream(request.plan, request.devices, window_);
+}
+
+TensorStream::Due TensorStream::DueNow(bool asking) const {
+  const uint64_t last =
+      handed_ + std::min<uint64_t>(options_.prefetch, tensors_) + (asking ? 1 : 0);
+  const uint32_t required = std::clamp<uint64_t>(last, provided_, tensors_);
+  if (ahead_bytes_ == 0 || required == 0) return {required - provided_, required - provided_};
+  uint32_t wanted = batch_ends_[required - 1];
+  while (wanted < tensors_ && BytesOf(handed_, batch_ends_[wanted]) <= ahead_bytes_)
+    wanted = batch_ends_[wanted];
+  return {required - provided_, wanted - provided_};
+}
+
+void TensorStream::Provide(std::span<const Address> addresses, bool last_of_room) {
+  provided_ += addresses.size() / devices_.size();
+  window_.Provide(addresses);
+  if (last_of_room) ahead_bytes_ = 0;
+}
+
+absl::Status TensorStream::AllocateDue(bool asking) {
+  const bool on_host = devices_.front()->info().kind == DeviceKind::kCpu;
+  std::vector<Address> addresses;
+  for (Due due = DueNow(asking); due.wanted > 0; due = DueNow(asking)) {
+    const uint32_t end = on_host && ahead_bytes_ > 0 ? batch_ends_[provided_] : provided_ + 1;
+    std::vector<std::vector<HeldBytes>> by_device;
+    absl::Status status;
+    for (size_t device = 0; device < devices_.size() && status.ok(); ++device) {
+      WL_ASSIGN_OR_RETURN(const DeviceName name, DeviceName::Parse(devices_[device]->info().name));
+      auto memory = on_host ? AllocateOnHost(end, name) : AllocateOnGpu(device);
+      status = memory.status();
+      if (status.ok()) by_device.push_back(*std::move(memory));
+    }
+    if (!status.ok() && std::exchange(ahead_bytes_, 0) > 0) continue;  // Less may still fit.
+    WL_RETURN_IF_ERROR(Annotate(status, Quote(checkpoint_->Stored(provided_).name)));
+    addresses.clear();
+    for (uint32_t tensor = 0; tensor < end - provided_; ++tensor) {
+      for (std::vector<HeldBytes>& memory : by_device) {
+        addresses.push_back(coming_.emplace_back(std::move(memory[tensor])).address);
+      }
+    }
+    Provide(addresses, /*last_of_room=*/false);
   }
   return absl::OkStatus();
 }
 
-std::optional<absl::StatusOr<LocalLoad::Loaded>> TensorStream::Next(absl::Duration timeout) {
-  std::unique_lock lock(mutex_);
-  if (handed_ == sources_.size()) return absl::OutOfRangeError("the stream is over");
-  due_ = handed_ + 1 + prefetch_;
-  more_due_.notify_one();
-  const auto whole = [&] { return !coming_.empty() && coming_.front().whole; };
-  if (!arrived_.wait_for(lock, absl::ToChronoNanoseconds(timeout),
-                         [&] { return whole() || !status_.ok(); })) {
-    return std::nullopt;
-  }
-  if (!whole()) return status_;
-  if (coming_.front().overflowed) {
-    WL_RETURN_IF_ERROR(host_.plan().AcceptOverflow(coming_.front().target));
-  }
-  LocalLoad::Loaded loaded{.tensors = std::move(coming_.front().replicas)};
-  if (coming_.front().overflowed) {
-    loaded.warnings.push_back(
-        OverflowWarning({host_.plan().TensorOf(coming_.front().target).name}));
-  }
-  coming_.pop_front();
-  ++handed_;
-  return loaded;
-}
-
-absl::Status TensorStream::Work(size_t slot, const std::stop_token& stop) {
-  Reader reader(*load_, *staging_, slot);
-  while (true) {
-    WL_ASSIGN_OR_RETURN(std::optional<Chore> work, TakeChore(stop));
-    if (!work.has_value()) return absl::OkStatus();
-    const uint64_t bytes = work->block.range.size();
-    WL_ASSIGN_OR_RETURN(const bool overflowed,
-                        reader.Carry(std::move(work->block), work->tensor->addresses));
-    WL_RETURN_IF_ERROR(Finish(*work->tensor, bytes, overflowed));
-  }
-}
-
-bool TensorStream::HasBlocksLeft() const {
-  return !coming_.empty() && coming_.back().source < sources_[coming_.back().target].size();
-}
-
-absl::StatusOr<std::optional<TensorStream::Chore>> TensorStream::TakeChore(
-    const std::stop_token& stop) {
-  const auto has_work = [&] { return HasBlocksLeft() || begun_ < std::min(due_, sources_.size()); };
-  std::unique_lock lock(mutex_);
-  while (more_due_.wait(lock, stop, has_work) && status_.ok() && !stop.stop_requested()) {
-    if (!HasBlocksLeft()) {
-      WL_RETURN_IF_ERROR(BeginTensor());
+absl::StatusOr<std::vector<HeldBytes>> TensorStream::AllocateOnHost(uint32_t end,
+                                                                    DeviceName device) {
+  std::vector<Range> parts;
+  std::vector<HeldBytes> small;
+  for (uint32_t tensor = provided_; tensor < end; ++tensor) {
+    const uint64_t bytes = BytesOf(tensor, tensor + 1);
+    const uint64_t alignment =
+        std::max(options_.alignment, CeilDiv(DTypeBits(checkpoint_->TypeOf(tensor)), 8));
+    if (BytesOf(provided_, end) < kOwnMapping) {
+      small.push_back(FromHeap(device, bytes, alignment));
       continue;
     }
-    Chore work{.tensor = &coming_.back(), .block = CutBlock(coming_.back())};
-    // One wakes the next, so that a small tensor does not wake them all.
-    if (has_work()) more_due_.notify_one();
-    return work;
-  }
-  return std::nullopt;
-}
-
-absl::Status TensorStream::BeginTensor() {
-  const auto target = static_cast<uint32_t>(begun_);
-  Coming tensor{.target = target, .bytes_left = host_.plan().TensorOf(target).bytes()};
-  for (size_t device = 0; device < load_->devices.size(); ++device) {
-    absl::StatusOr<HeldBytes> memory = Allocate(target, device);
-    WL_RETURN_IF_ERROR(Annotate(memory.status(), Quote(host_.plan().TensorOf(target).name)));
-    tensor.addresses.push_back(memory->address);
-    tensor.replicas.push_back(*std::move(memory));
-  }
-  tensor.whole = tensor.bytes_left == 0;
-  if (tensor.whole) arrived_.notify_all();
-  coming_.push_back(std::move(tensor));
-  ++begun_;
-  return absl::OkStatus();
-}
-
-absl::StatusOr<HeldBytes> TensorStream::Allocate(uint32_t target, size_t device) {
-  const std::shared_ptr<Device>& on = load_->devices[device];
-  const uint64_t bytes = host_.ShardBytes(target, 0);
-  const bool host_memory = host_.kind() == DeviceKind::kCpu;
-  const uint64_t alignment =
-      std::max(host_.plan().options().host_alignment,
-               CeilDiv(DTypeBits(host_.plan().ShardSpecOf(target).dtype), 8));
-  WL_ASSIGN_OR_RETURN(const DeviceName name, DeviceName::Parse(on->info().name));
-  if (bytes == 0) return HeldBytes{.device = name};
-  if (bytes >= kOwnMapping) {
     // At its file offset modulo the page size, direct reads can land in it.
-    uint64_t lead = sources_[target].front()->offset % kPageBytes;
-    if (!host_memory || lead % alignment != 0) lead = 0;
-    WL_ASSIGN_OR_RETURN(const HeldBytes whole, AllocateHeld(on, lead + bytes, load_->fallbacks));
-    return PartOf(whole, lead, bytes);
+    const auto& pieces = checkpoint_->Stored(tensor).pieces;
+    uint64_t begin = parts.empty() ? 0 : parts.back().end;
+    if (!pieces.empty() && pieces.front().offset % alignment == 0 &&
+        (begin == 0 || bytes >= kOwnMapping)) {
+      begin += (pieces.front().offset - begin) % kPageBytes;
+    }
+    begin = RoundUp(begin, alignment);
+    parts.push_back({begin, begin + bytes});
   }
-  if (host_memory) return FromHeap(name, bytes, alignment);
-  HeldBytes& spare = spare_[device];
+  return parts.empty() ? small : slabs_->Allocate(parts, device, fallbacks_);
+}
+
+absl::StatusOr<std::vector<HeldBytes>> TensorStream::AllocateOnGpu(size_t device) {
+  const uint64_t bytes = BytesOf(provided_, provided_ + 1);
   const uint64_t taken = RoundUp(bytes, kCudaAlignment);
-  if (spare.size < taken) {
-    WL_ASSIGN_OR_RETURN(spare, AllocateHeld(on, taken, load_->fallbacks));
+  HeldBytes own;
+  HeldBytes& memory = bytes == 0 || bytes >= kOwnMapping ? own : spare_[device];
+  if (bytes == 0 || memory.size < taken) {
+    WL_ASSIGN_OR_RETURN(memory, AllocateHeld(devices_[device], taken, fallbacks_));
   }
-  HeldBytes part = PartOf(spare, 0, bytes);
-  spare = PartOf(spare, taken, spare.size - taken);
+  std::vector<HeldBytes> part{PartOf(memory, 0, bytes)};
+  memory = PartOf(memory, taken, memory.size - taken);
   return part;
 }
 
-Block TensorStream::CutBlock(Coming& tensor) const {
-  const Plan::Source& source = *sources_[tensor.target][tensor.source];
-  const std::span<const Put> puts = host_.PutsOf(source);
-  const uint64_t begin = source.offset + tensor.offset;
-  const uint64_t piece_end = source.offset + puts.front().copy.SourceHull().end;
-  const uint64_t slot_end = RoundDown(begin, kPageBytes) + host_.staging().block_bytes;
-  const uint64_t end = std::min(
-      piece_end, begin + RoundDown(slot_end - begin, host_.plan().CastOf(tensor.target).unit()));
-  CHECK_GT(end, begin) << "a slot has no room for an element that lies across two pages";
-  Block block{.file = source.file, .range = {.begin = begin, .end = end}};
-  for (const Put& put : puts) {
-    StridedCopy copy = put.copy;
-    copy.from += source.offset;
-    Clip(copy, block.range, [&](StridedCopy part) {
-      block.puts.push_back(
-          {.device = put.device, .copy = std::move(part), .target = tensor.target});
-    });
+std::optional<absl::StatusOr<TensorStream::Item>> TensorStream::Next(absl::Duration timeout) {
+  const std::optional<absl::StatusOr<bool>> overflowed = window_.Take(timeout);
+  if (!overflowed.has_value()) return std::nullopt;
+  WL_RETURN_IF_ERROR(overflowed->status());
+  Item item;
+  if (**overflowed) item.warnings.push_back(OverflowWarning({checkpoint_->Stored(handed_).name}));
+  for (size_t i = 0; i < devices_.size() && !options_.callers_memory; ++i, coming_.pop_front()) {
+    item.replicas.push_back(std::move(coming_.front()));
   }
-  tensor.offset = end == piece_end ? 0 : end - source.offset;
-  if (end == piece_end) ++tensor.source;
-  return block;
+  ++handed_;
+  return item;
 }
 
-absl::Status TensorStream::Finish(Coming& tensor, uint64_t bytes, bool overflowed) {
+std::optional<absl::StatusOr<v1::Report>> TensorStream::Finish(absl::Duration timeout) {
   std::unique_lock lock(mutex_);
-  tensor.bytes_left -= bytes;
-  tensor.overflowed = tensor.overflowed || overflowed;
-  if (tensor.bytes_left > 0) return absl::OkStatus();
-  lock.unlock();
-  for (const Plan::Source* source : sources_[tensor.target]) {
-    WL_RETURN_IF_ERROR(load_->files[source->file]->CheckUnchanged());
-  }
-  lock.lock();
-  tensor.whole = true;
-  arrived_.notify_all();
-  return absl::OkStatus();
+  changed_.wait_for(lock, absl::ToChronoNanoseconds(timeout), [&] { return result_.has_value(); });
+  if (!result_.has_value()) return std::nullopt;
+  WL_RETURN_IF_ERROR(result_->status);
+  v1::Report report = result_->report;
+  for (std::string& note : fallbacks_.notes())
+    report.mutable_hosts(0)->add_fallbacks(std::move(note));
+  return report;
 }
 
 }  // namespace weightlift

@@ -1,8 +1,8 @@
 """Loads safetensors checkpoints into torch, JAX and NumPy, at the speed of the storage.
 
-`load` and `stream` bring whole tensors into this process. `weightlift.torch` and `weightlift.jax`
-fill sharded models. `attach`, `plan` and `Client` are for the service that keeps weights resident.
-No framework is imported until it is used.
+`load` and `stream` bring whole tensors into this process, and `inspect` lists them.
+`weightlift.torch` and `weightlift.jax` fill sharded models. `attach`, `plan` and `Client` are for
+the service that keeps weights resident. No framework is imported until it is used.
 """
 
 from types import ModuleType
@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 from weightlift import _imports
 from weightlift._attach import Attachment, Box, ShardInfo, attach
 from weightlift._load import load, stream
-from weightlift._service import Client, plan
+from weightlift._service import Client, inspect, plan
 
-__all__ = ["Attachment", "Box", "Client", "ShardInfo", "attach", "load", "plan", "stream"]
+__all__ = ["Attachment", "Box", "Client", "ShardInfo", "attach", "inspect", "load", "plan", "stream"]
+__version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from weightlift import jax as jax

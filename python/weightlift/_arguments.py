@@ -7,7 +7,7 @@ import os
 import re
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from weightlift import _engine
+from weightlift import _engine, _imports
 
 if TYPE_CHECKING:
     import jax
@@ -45,8 +45,10 @@ class Reading(NamedTuple):
             "files": files,
         }
 
-    def scan(self, path: str, dtype: str = "", accept_doubt: bool = False) -> _engine.Checkpoint:
-        """Reads the headers."""
+    def scan(
+        self, path: str, dtype: str = "", accept_doubt: bool = False, shared: bytes = b""
+    ) -> _engine.Checkpoint:
+        """Reads the headers, unless another rank has `shared` them."""
         return _engine.Checkpoint(
             path,
             self.variant or "",
@@ -56,6 +58,7 @@ class Reading(NamedTuple):
             self.allow_overflow,
             self.fields()["files"],
             accept_doubt,
+            shared,
         )
 
 
@@ -99,8 +102,7 @@ def device_name(device: Device, framework: str) -> str:
     if kind == "cuda" and framework == "numpy":
         raise ValueError(f"NumPy cannot use memory on {text}; use torch or JAX")
     if kind == "cuda" and framework == "torch":
-        import torch
-
+        torch = _imports.module("torch")
         if not torch.cuda.is_available():
             raise RuntimeError(f"cannot use device {text!r}: torch finds no GPU")
         if match[2] is None:

@@ -11,6 +11,12 @@ _Dims = tuple[int, ...]
 _Tensor = tuple[str, str, _Dims]
 # Name, dtype, shape, global shape, global offsets, boxes (global offsets, local offsets, shape).
 _Shard = tuple[str, str, _Dims, _Dims, _Dims, list[tuple[_Dims, _Dims, _Dims]], Buffer]
+# The fast paths that the system refused, and the report if it is wanted.
+_Notes = tuple[list[str], str]
+# Gets the share of the load that is done, below 1, on the calling thread.
+_Progress = Callable[[float], object] | None
+# The tensor's and the device's index, offsets, shape, strides (or none), dtype and address.
+_View = tuple[int, int, _Dims, _Dims, _Dims, str, int]
 # Address, certificate, key, authority, token file, tls, insecure. An empty path is none.
 _Endpoint = tuple[str, str, str, str, str, bool, bool]
 
@@ -47,7 +53,8 @@ class Checkpoint:
     """A checkpoint whose headers have been read. Host memory is aligned to `alignment`.
 
     The options are those of a v1.LoadSpec. Its tensors are listed and loaded as cast to `dtype`.
-    With `accept_doubt`, one that may be missing files is not refused.
+    With `accept_doubt`, one that may be missing files is not refused. With `shared`, from
+    another rank's `share`, nothing is read.
     """
 
     def __new__(
@@ -60,6 +67,7 @@ class Checkpoint:
         allow_overflow: bool = False,
         files: int | None = None,
         accept_doubt: bool = False,
+        shared: bytes = b"",
         /,
     ) -> Checkpoint: ...
     def doubt(self) -> str:
@@ -68,48 +76,51 @@ class Checkpoint:
     def contents(self) -> tuple[list[_Tensor], list[str]]:
         """The tensors in file order, and the warnings."""
 
+    def share(self) -> bytes: ...
+    def select(self, indexes: Sequence[int], /) -> Checkpoint:
+        """Only these of all its tensors, in rising order."""
+
     def load(
-        self, device: str, staging_bytes: int | None, alignment: int, /
-    ) -> tuple[list[Buffer], list[str], list[str]]:
-        """The tensors in file order, the warnings, and the fast paths that the system refused."""
+        self, device: str, staging_bytes: int | None, alignment: int, progress: _Progress = None, wants_report: bool = False, /
+    ) -> tuple[list[Buffer], list[str], _Notes]:
+        """The tensors in file order, the warnings, and the notes."""
 
     def fill(
-        self, device: str, staging_bytes: int | None, addresses: Sequence[int], /
-    ) -> tuple[list[str], list[str]]:
+        self, device: str, staging_bytes: int | None, addresses: Sequence[int], progress: _Progress = None, wants_report: bool = False, /
+    ) -> tuple[list[Buffer], list[str], _Notes]:
         """Like `load`, into the caller's memory: a row-major array for each tensor, in file order.
 
         Nothing writes there once it has returned or raised, so Ctrl-C waits for a read that hangs.
         """
 
     def stream(
-        self, devices: Sequence[str], staging_bytes: int | None, alignment: int, prefetch: int, /
+        self, devices: Sequence[str], staging_bytes: int | None, alignment: int, prefetch: int, callers_memory: bool = False, /
     ) -> Stream: ...
 
 @final
 class Stream:
+    """See python/engine/tensor_stream.h. `due` and `provide` are for the caller's memory."""
+
+    def due(self, asking: bool, /) -> tuple[int, int]: ...
+    def provide(self, addresses: Sequence[int], last_of_room: bool, /) -> None: ...
     def next(self) -> tuple[list[Buffer], list[str]]:
         """The next tensor by device, and the warnings about it. RuntimeError after the last."""
 
-    def close(self) -> list[str]:
-        """Returns the fast paths that the system refused."""
+    def finish(self, wants_report: bool, /) -> _Notes: ...
+    def close(self) -> None: ...
 
 @final
 class FillJob:
-    """See python/engine/fill_job.h."""
+    """See job/grpc/group_session.h."""
 
-    def __new__(
-        cls, rank: int, ranks: int, devices: Sequence[str], ip: str, tls: bool, label: str, /
-    ) -> FillJob: ...
+    def __new__(cls, rank: int, ranks: int, ip: str, tls: bool, label: str, /) -> FillJob: ...
     def introduction(self) -> str: ...
+    def connect(self, introductions: str, /) -> None: ...
     def run(
-        self,
-        introductions: str,
-        spec: str,
-        boxes: str,
-        addresses: Sequence[int],
-        scanned: Checkpoint | None,
-        /,
-    ) -> str: ...
+        self, checkpoint: Checkpoint, scanner: int, strategy: str, staging_bytes: int | None, devices: Sequence[str], shards: list[_View], /
+    ) -> str:
+        """The report. ConnectionError if another rank knows better why it has failed."""
+
     def close(self) -> None: ...
 
 def check_host_room(size: int, /) -> None:
@@ -148,6 +159,9 @@ def host_shape(devices: str, /) -> tuple[str, int]:
 
 def plan(path: str, spec: str, hosts: int, devices: str, /) -> str:
     """The v1.Report for a v1.LoadSpec."""
+
+def inspect(path: str, spec: str, /) -> str:
+    """The v1.Inspection."""
 
 def call(endpoint: _Endpoint, method: str, request: str, /) -> str:
     """Plan, List, Cancel or Unload of v1.Coordinator."""

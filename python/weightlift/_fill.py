@@ -1,16 +1,18 @@
 """Fills memory that a framework owns, on one process or on all of a group as one job."""
 
+from __future__ import annotations
+
 import functools
 import json
 import os
 import socket
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from weightlift import _arguments, _engine, _fill_kinds, _network
-from weightlift._group import Group, share
+from weightlift import _arguments, _engine, _network
+from weightlift._group import Attached, Group, share
 
 
 @dataclass(frozen=True)
@@ -21,14 +23,15 @@ class Stored:
     shape: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Shard:
-    """A box of a stored tensor, and the row-major memory that takes it."""
+class Shard(NamedTuple):
+    """A box of a stored tensor, and the view that takes it. Sizes are in elements."""
 
     offsets: tuple[int, ...]
     shape: tuple[int, ...]
     dtype: str  # The stored one, or one to cast to.
     address: int
+    strides: tuple[int, ...] = ()  # Empty for a row-major view.
+    device: int = 0  # An index into this rank's devices.
 
 
 @dataclass(frozen=True)
@@ -47,44 +50,47 @@ class Scan:
 
     source: Source
     tensors: dict[str, Stored]  # In file order.
-    headers: _engine.Checkpoint | None  # On the one rank that read them.
-    doubt: str  # Why it may be missing files, if it may.
+    checkpoint: _engine.Checkpoint
+    scanner: int  # The rank that read the headers.
+    networks: list[_network.View]  # Each rank's, if there are several.
 
     def check_whole(self, missing: Sequence[str]) -> None:
         """For a caller whose shapes are the stored ones, and which lacks only `missing`."""
-        if self.doubt and missing:
-            raise ValueError(f"{missing[0]!r} is not stored, and {self.doubt}")
+        if missing and (doubt := self.checkpoint.doubt()):
+            raise ValueError(f"{missing[0]!r} is not stored, and {doubt}")
 
 
 def scan(group: Group, source: Source) -> Scan:
-    """As the first rank that has the checkpoint finds it.
+    """As the first rank that has the checkpoint finds it. It takes a step for each rank that looks.
 
     It may be missing files. The caller must refuse a tensor that is absent or has another shape
     than its own, or see `check_whole`.
     """
     path = os.fspath(source.path)
-    headers = None
-    missing = ""
+    checkpoint = None
 
-    def look(rank: int) -> Any:
-        nonlocal headers, missing
-        _engine.check_spec(_spec(replace(source, path=_engine.shown(path))))
+    def look(rank: int) -> Attached:
+        nonlocal checkpoint
+        _engine.check_spec(_spec(source))
+        said = {"network": _network.survey() if group.size > 1 else None}
         if group.rank != rank:
-            return None
+            return Attached(said, b"")
         try:
-            headers = source.reading.scan(path, accept_doubt=True)
+            checkpoint = source.reading.scan(path, accept_doubt=True)
         except FileNotFoundError as error:
-            missing = str(error)
-            return None
-        return headers.contents()[0], headers.doubt()
+            return Attached({**said, "missing": str(error)}, b"")
+        return Attached(said, checkpoint.share() if group.size > 1 else b"")
 
+    missing = []
     for rank in range(1 if source.strategy == "local" else group.size):
-        found = share(group, functools.partial(look, rank))[rank]
-        if found is not None:
-            listed, doubt = found
-            tensors = {name: Stored(dtype, tuple(shape)) for name, dtype, shape in listed}
-            return Scan(source, tensors, headers, doubt)
-    raise FileNotFoundError(share(group, lambda: missing)[0])
+        answers = share(group, functools.partial(look, rank))
+        if "missing" in answers[rank].value:
+            missing.append(answers[rank].value["missing"])
+            continue
+        found = checkpoint or source.reading.scan(path, shared=answers[rank].data)
+        tensors = {name: Stored(dtype, shape) for name, dtype, shape in found.contents()[0]}
+        return Scan(source, tensors, found, rank, [answer.value["network"] for answer in answers])
+    raise FileNotFoundError(missing[0])
 
 
 def check_room(device: str, size: int) -> None:
@@ -93,22 +99,77 @@ def check_room(device: str, size: int) -> None:
         _engine.check_host_room(size)
 
 
-def fill(
-    group: Group,
-    scan: Scan,
-    devices: Sequence[str],
-    shards: Mapping[str, Sequence[Shard | None]],
-) -> list[dict[str, Any]]:
-    """Writes the shards, and returns the reports: one, unless a tensor is wanted in several types.
+class Session:
+    """The channel on which a group's ranks run their jobs, with no collective step in between.
 
-    `devices` are this rank's, at least one and all of a kind: "cpu:N" or "cuda:N". `shards` has one
-    entry for each of them under each name that this rank wants; ranks may want different names.
-    Nothing may use that memory meanwhile. After an error its contents are undefined.
+    A step shares the results of `open`, and each rank then calls `connect` with them. A rank that
+    cannot go on calls `close`, which fails the others' `fill` with a ConnectionError.
     """
-    offers = share(group, lambda: [len(devices), _fill_kinds.offer(shards), _survey(group)])
-    views = [offer[2] for offer in offers]
-    turns = _fill_kinds.turns([offer[:2] for offer in offers], scan.tensors)
-    return [_run(group, scan, views, devices, kinds, shards) for kinds in turns]
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._job: _engine.FillJob | None = None
+        self._error: Exception | None = None
+
+    def open(self, scan: Scan) -> str:
+        group, ip, label, tls = self._group, "", "", False
+        if group.size > 1:
+            ip = _network.choose(scan.networks, group.rank, group.landmark)
+            label = f"rank {group.rank} on {socket.gethostname()}"
+            tls = _network.needs_tls(scan.networks)
+        self._job = _engine.FillJob(group.rank, group.size, ip, tls, label)
+        return self._job.introduction()
+
+    def connect(self, introductions: Sequence[str]) -> None:
+        """An error is kept for `check`, since this comes between two steps."""
+        assert self._job is not None
+        try:
+            self._job.connect(" ".join(introductions))
+        except Exception as error:
+            self._error = error
+
+    def check(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+    def fill(
+        self, scan: Scan, devices: Sequence[str], shards: Mapping[str, Sequence[Shard]]
+    ) -> dict[str, Any]:
+        """Writes the shards in one pass, and returns the report. All ranks make this call.
+
+        `devices` are this rank's, at least one and all of a kind: "cpu:N" or "cuda:N". Ranks may
+        want different names, and a device any number of boxes of one. Nothing may use that memory
+        meanwhile. After an error its contents are undefined.
+        """
+        self.check()
+        assert self._job is not None
+        listed = [
+            (index, one.device, one.offsets, one.shape, one.strides, one.dtype, one.address)
+            for index, name in enumerate(scan.tensors)
+            for one in shards.get(name, ())
+        ]
+        strategy, staging = scan.source.strategy, _arguments.size(scan.source.staging_bytes)
+        text = self._job.run(scan.checkpoint, scan.scanner, strategy, staging, devices, listed)
+        report: dict[str, Any] = json.loads(text)
+        return report
+
+    def close(self) -> None:
+        if self._job is not None:
+            self._job.close()
+
+
+def fill(
+    group: Group, scan: Scan, devices: Sequence[str], shards: Mapping[str, Sequence[Shard]]
+) -> dict[str, Any]:
+    """`Session.fill` on a session of its own, in two steps."""
+    session = Session(group)
+    reports: list[dict[str, Any]] = []
+    try:
+        session.connect(share(group, lambda: session.open(scan)))
+        share(group, lambda: reports.append(session.fill(scan, devices, shards)), session.close)
+    finally:
+        session.close()
+    return reports[0]
 
 
 def warn(group: Group, reports: Sequence[Mapping[str, Any]]) -> None:
@@ -118,55 +179,10 @@ def warn(group: Group, reports: Sequence[Mapping[str, Any]]) -> None:
             warnings.warn(warning, stacklevel=3)
 
 
-def _run(
-    group: Group,
-    scan: Scan,
-    views: Sequence[_network.View],
-    devices: Sequence[str],
-    kinds: Sequence[Mapping[str, Any]],
-    shards: Mapping[str, Sequence[Shard | None]],
-) -> dict[str, Any]:
-    jobs: list[_engine.FillJob] = []
-
-    def open_job() -> str:
-        ip = label = ""
-        if group.size > 1:
-            ip = _network.choose(views, group.rank, group.landmark)
-            label = f"rank {group.rank} on {socket.gethostname()}"
-        tls = group.size > 1 and _network.needs_tls(views)
-        jobs.append(_engine.FillJob(group.rank, group.size, list(devices), ip, tls, label))
-        return jobs[0].introduction()
-
-    try:
-        introductions = " ".join(share(group, open_job))
-        [job] = jobs
-        nowhere = [None] * len(devices)
-        addresses = [
-            shard.address
-            if shard is not None and shard.dtype == (kind["cast_to"] or kind["dtype"])
-            else 0
-            for kind in kinds
-            for name in kind["names"]
-            for shard in shards.get(name, nowhere)
-        ]
-        boxes = json.dumps({"kinds": kinds})
-        order = introductions, _spec(scan.source), boxes, addresses, scan.headers
-        run = share(group, lambda: job.run(*order), job.close)
-    finally:
-        for job in jobs:
-            job.close()
-    report: dict[str, Any] = json.loads(run[0])
-    return report
-
-
-def _survey(group: Group) -> _network.View | None:
-    return _network.survey() if group.size > 1 else None
-
-
 def _spec(source: Source) -> str:
     return json.dumps(
         {
-            "checkpoint": os.fspath(source.path),
+            "checkpoint": _engine.shown(os.fspath(source.path)),
             **source.reading.fields(),
             "strategy": source.strategy,
             "staging_bytes": _arguments.size(source.staging_bytes),

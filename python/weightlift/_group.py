@@ -2,12 +2,15 @@
 
 import builtins
 import json
-from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from weightlift import _interrupts
 
 T = TypeVar("T")
+
+_REPORTED = "_weightlift_reported"
+_UNREACHED = "cannot reach rank 0"
 
 
 class Group(Protocol):
@@ -36,35 +39,61 @@ class Alone:
         return [data]
 
 
+class Attached(NamedTuple):
+    """The result of a step that has bytes to share, beside a value that is fit for JSON."""
+
+    value: Any
+    data: bytes
+
+
 def share(
     group: Group, step: Callable[[], Any], undo: Callable[[], None] = lambda: None
 ) -> list[Any]:
-    """Every rank's result of `step`, which is fit for JSON. An error on one is raised on all.
+    """Every rank's result of `step`: fit for JSON, or Attached. An error on one is raised on all.
 
-    A rank that fails calls `undo` before it waits for the others.
+    A rank that fails calls `undo` before it waits for the others. This is one collective step.
     """
     if group.size == 1:
         return [step()]
     error: BaseException | None = None
     try:
         with _interrupts.allowed():
-            word = {"result": step()}
+            result = step()
+        word = {"attached": result.value} if isinstance(result, Attached) else {"result": result}
     except BaseException as caught:  # Also Ctrl-C, or the others would wait for this rank.
         error = caught
         kind = next(cls for cls in type(caught).__mro__ if cls.__module__ == "builtins")
         word = {"error": kind.__name__, "message": str(caught) or type(caught).__name__}
         undo()
-    words = [json.loads(data) for data in group.all_gather(json.dumps(word).encode())]
-    # Rank 0 comes last: as the coordinator, it also fails whenever another does.
-    failed = [rank for rank in [*range(1, group.size), 0] if "error" in words[rank]]
-    if 0 in failed and words[0]["error"] != "TimeoutError":
-        # It did not wait for those that could not reach it, so they have only its failure to tell.
-        failed = [rank for rank in failed if rank == 0 or words[rank]["error"] != "ConnectionError"]
+    own = json.dumps(word).encode() + b"\n" + (result.data if "attached" in word else b"")
+    parts = [data.partition(b"\n") for data in group.all_gather(own)]
+    words = [json.loads(text) for text, _, _ in parts]
+    failed = _causes(words)
     if error is not None and group.rank in failed:
         raise error
     for rank in failed:
         raise _rebuilt(words[rank]["error"], f"rank {rank} failed: {words[rank]['message']}")
-    return [word["result"] for word in words]
+    return [
+        Attached(word["attached"], data) if "attached" in word else word["result"]
+        for word, (_, _, data) in zip(words, parts, strict=True)
+    ]
+
+
+def is_reported(error: BaseException) -> bool:
+    """Whether `share` has raised this for an error on another rank."""
+    return hasattr(error, _REPORTED)
+
+
+def _causes(words: Sequence[Mapping[str, Any]]) -> list[int]:
+    """The ranks that have failed by themselves, the likeliest cause first."""
+    # Rank 0 comes last: as the coordinator, it also fails whenever another does.
+    failed = [rank for rank in [*range(1, len(words)), 0] if "error" in words[rank]]
+    # A rank that was told of a failure, or has lost the others, has no cause of its own to tell.
+    causes = [rank for rank in failed if words[rank]["error"] != "ConnectionError"]
+    unreached = [rank for rank in failed if _UNREACHED in words[rank]["message"]]
+    if causes == [0] and words[0]["error"] == "TimeoutError":
+        return unreached + causes  # Rank 0 waited for them in vain.
+    return causes or sorted(failed)
 
 
 def agree(group: Group, step: Callable[[], T]) -> T:
@@ -84,4 +113,6 @@ def _rebuilt(kind: str, message: str) -> Exception:
         error = getattr(builtins, kind)(message)
     except TypeError:  # Its constructor takes more than a message.
         error = None
-    return error if isinstance(error, Exception) else RuntimeError(message)
+    rebuilt = error if isinstance(error, Exception) else RuntimeError(message)
+    setattr(rebuilt, _REPORTED, True)
+    return rebuilt

@@ -11,6 +11,7 @@ from types import ModuleType
 
 # A fork from within an import can hold a lock that the other thread's import needs.
 _LONGEST_WAIT_SECONDS = 60
+_EXTRAS = ("torch", "jax", "numpy")
 
 
 class _Fork(threading.local):
@@ -22,8 +23,15 @@ _fork = _Fork()
 
 
 def module(name: str) -> ModuleType:
-    with _importing:
-        return importlib.import_module(name)
+    """ModuleNotFoundError says which extra to install."""
+    try:
+        with _importing:
+            return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name != name or name not in _EXTRAS:
+            raise
+        cure = f"this needs {name}, which is not installed: pip install 'weightlift[{name}]'"
+        raise ModuleNotFoundError(cure, name=name) from None
 
 
 def _before_fork() -> None:

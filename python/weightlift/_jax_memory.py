@@ -52,19 +52,14 @@ class Memory:
                 self._buffers.update(zip(sizes, buffers, strict=True))
                 lacking[device] -= sum(sizes.values())
 
-        # The engine gives a device one box of a tensor, so one that takes more is listed again.
-        taken: Counter[tuple[str, str]] = Counter()
-        seats: defaultdict[tuple[str, int], dict[str, _fill.Shard]] = defaultdict(dict)
+        self.devices = list(dict.fromkeys(p.device for p, buffer in self._buffers.items() if buffer.nbytes))
+        self.shards: dict[str, list[_fill.Shard]] = {}
         for piece, buffer in self._buffers.items():
             if buffer.nbytes:
-                seat = seats[piece.device, taken[piece.device, piece.name]]
-                seat[piece.name] = _fill.Shard(*piece.box, piece.dtype, buffer.address)
-                taken[piece.device, piece.name] += 1
-        self.devices = [
-            f"cpu:{number}" if device.startswith("cpu") else device
-            for number, (device, _) in enumerate(seats)
-        ] or ["cpu:0"]
-        self.shards = {name: [seat.get(name) for seat in seats.values()] for _, name in taken}
+                number = self.devices.index(piece.device)
+                shard = _fill.Shard(*piece.box, piece.dtype, buffer.address, device=number)
+                self.shards.setdefault(piece.name, []).append(shard)
+        self.devices = self.devices or ["cpu:0"]
 
     def take_arrays(self) -> list[jax.Array]:
         buffers, self._buffers = self._buffers, {}

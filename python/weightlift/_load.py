@@ -5,18 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import json
 import logging
 import os
 import warnings
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
-from weightlift import _arguments, _engine, _frameworks, _jax_pool, _torch_load
+from weightlift import _arguments, _engine, _frameworks, _jax_pool, _select, _torch_load
 from weightlift._arguments import Device, DType, Path, Reading, Size
 from weightlift._frameworks import Framework
+from weightlift._progress import Meter, Progress
+from weightlift._select import Select
 
 _Tensors = list[tuple[str, str, tuple[int, ...]]]
-_Converter = Callable[[_engine.Buffer, str, Sequence[int]], Any]
+_OnReport = Callable[[dict[str, Any]], object]
+_Converter = Callable[[Any, str, Sequence[int]], Any]
 
 
 def load(
@@ -24,6 +28,9 @@ def load(
     device: Device = "cpu",
     framework: Framework = "torch",
     *,
+    select: Select | None = None,
+    progress: Progress | None = None,
+    report: _OnReport | None = None,
     dtype: DType | None = None,
     variant: str | None = None,
     allow_trailing_bytes: bool = False,
@@ -42,6 +49,11 @@ def load(
         path: A safetensors file, an index, or a folder that holds either.
         device: "cpu", "cuda", "cuda:N", a GPU's number, or a torch or JAX device.
         framework: "torch", "numpy" or "jax".
+        select: Loads only these tensors, and reads nothing of the rest: a regular expression that
+            their whole names match, or a list of names.
+        progress: A function that gets the number of bytes that are new since its last call, such
+            as a tqdm's `update`. Or the tqdm itself, which is also given its total.
+        report: A function that gets the load's report, as `weightlift load --json` prints it.
         dtype: Casts among F32, F16 and BF16 on the way, as torch would. Other types, the scales
             of quantised weights, and F32 tensors whose precision matters stay as stored.
         variant: Such as "fp16", for NAME.fp16.safetensors.
@@ -62,17 +74,21 @@ def load(
     (target,), (convert,) = _targets([device], framework)
     staging = _arguments.size(staging_bytes)
     reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files)
-    checkpoint, tensors = _open(path, reading, dtype, framework)
+    checkpoint, tensors = _open(path, reading, dtype, framework, select)
+    meter = None if progress is None else Meter(progress, _most_bytes(tensors, len(tensors)))
+    watch = None if meter is None else meter.reach, report is not None
     if framework == "torch" and _torch_load.suits(target):
-        loaded, remarks, fallbacks = _torch_load.load(checkpoint, tensors, target, staging)
+        loaded, remarks, notes = _torch_load.load(checkpoint, tensors, target, staging, *watch)
     else:
         with _explained(framework, [target], lambda: _most_bytes(tensors, len(tensors))):
-            buffers, remarks, fallbacks = checkpoint.load(target, staging, _alignment(framework))
+            buffers, remarks, notes = checkpoint.load(target, staging, _alignment(framework), *watch)
         loaded = {
             name: convert(buffer, kind, shape)
             for (name, kind, shape), buffer in zip(tensors, buffers, strict=True)
         }
-    _log(fallbacks)
+    if meter is not None:
+        meter.reach(1)
+    _conclude(notes, report)
     _warn(remarks, stacklevel=2)
     return loaded
 
@@ -83,6 +99,9 @@ def stream(
     framework: Framework = "torch",
     prefetch: int = 2,
     *,
+    select: Select | None = None,
+    progress: Progress | None = None,
+    report: _OnReport | None = None,
     dtype: DType | None = None,
     variant: str | None = None,
     allow_trailing_bytes: bool = False,
@@ -91,14 +110,16 @@ def stream(
     files: int | None = None,
     staging_bytes: Size | None = None,
 ) -> Generator[tuple[str, Any], None, None]:
-    """Yields (name, tensor) in file order, while the next `prefetch` tensors are on their way.
+    """Yields (name, tensor) in file order, while the next tensors are on their way.
 
-    With a list of devices, all of a kind, it yields (name, [one replica for each]) from one read.
-    Each tensor has memory of its own, which is never overwritten and is freed when the tensor is
-    dropped. Closing or dropping the generator frees all that it has not yielded.
+    Those are the next `prefetch`, and as many more as fit a share of `staging_bytes`. With a
+    `prefetch` of 0, nothing is read ahead. With a list of devices, all of a kind, it yields (name,
+    [one replica for each]) from one read. A tensor is never overwritten, but its memory may be used
+    again once it is dropped. Closing or dropping the generator frees all that it has not yielded.
 
-    The other arguments and the errors are those of `load`. This call checks the checkpoint and
-    starts to read. A file that changes later is an OSError in place of any tensor it could spoil.
+    The other arguments and the errors are those of `load`; `report` is called after the last
+    tensor. This call checks the checkpoint and starts to read. A file that changes later is an
+    OSError in place of any tensor it could spoil.
     """
     if prefetch < 0:
         raise ValueError(f"prefetch cannot be {prefetch}")
@@ -107,24 +128,35 @@ def stream(
     targets, converters = _targets(devices, framework)
     staging = _arguments.size(staging_bytes)
     reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files)
-    checkpoint, tensors = _open(path, reading, dtype, framework)
-    with _explained(framework, targets, lambda: _most_bytes(tensors, prefetch + 1)):
-        source = checkpoint.stream(targets, staging, _alignment(framework), prefetch)
+    checkpoint, tensors = _open(path, reading, dtype, framework, select)
+    meter = None if progress is None else Meter(progress, _most_bytes(tensors, len(tensors)))
+    source: _engine.Stream | _torch_load.Stream
+    if framework == "torch" and targets and all(map(_torch_load.suits, targets)):
+        source = _torch_load.Stream(checkpoint, tensors, targets, staging, prefetch)
+        converters = [lambda tensor, kind, shape: tensor] * len(targets)
+    else:
+        with _explained(framework, targets, lambda: _most_bytes(tensors, prefetch + 1)):
+            source = checkpoint.stream(targets, staging, _alignment(framework), prefetch)
 
     def take(kind: str, shape: tuple[int, ...]) -> Any:
-        with _explained(framework, targets, lambda: _frameworks.nbytes(kind, shape)):
+        try:
             buffers, remarks = source.next()
-        _warn(remarks, stacklevel=3)
-        pairs = zip(converters, buffers, strict=True)
-        replicas = [convert(buffer, kind, shape) for convert, buffer in pairs]
-        return replicas if replicated else replicas[0]
+        except MemoryError:
+            with _explained(framework, targets, lambda: _frameworks.nbytes(kind, shape)):
+                raise
+        if remarks:
+            _warn(remarks, stacklevel=3)
+        if meter is not None:
+            meter.add(_frameworks.nbytes(kind, shape))
+        if not replicated:
+            return converters[0](buffers[0], kind, shape)
+        return [convert(one, kind, shape) for convert, one in zip(converters, buffers, strict=True)]
 
     def generate() -> Generator[tuple[str, Any], None, None]:
-        try:
+        with contextlib.closing(source):
             for name, kind, shape in tensors:
                 yield name, take(kind, shape)  # A variable here would keep the tensor alive.
-        finally:
-            _log(source.close())
+            _conclude(source.finish(report is not None), report)
 
     return generate()
 
@@ -139,11 +171,14 @@ def _targets(devices: Sequence[Device], framework: str) -> tuple[list[str], list
 
 
 def _open(
-    path: Path, reading: Reading, dtype: DType | None, framework: str
+    path: Path, reading: Reading, dtype: DType | None, framework: str, select: Select | None
 ) -> tuple[_engine.Checkpoint, _Tensors]:
     checkpoint = reading.scan(os.fspath(path), _arguments.dtype_text(dtype))
     tensors, remarks = checkpoint.contents()
     _warn(remarks, stacklevel=3)
+    if select is not None:
+        chosen = _select.indexes(select, [name for name, _, _ in tensors])
+        checkpoint, tensors = checkpoint.select(chosen), [tensors[index] for index in chosen]
     _frameworks.check(framework, tensors)
     return checkpoint, tensors
 
@@ -173,6 +208,9 @@ def _warn(remarks: Sequence[str], stacklevel: int) -> None:
         warnings.warn(remark, stacklevel=stacklevel + 1)
 
 
-def _log(fallbacks: Sequence[str]) -> None:
+def _conclude(notes: tuple[list[str], str], report: _OnReport | None) -> None:
+    fallbacks, text = notes
     for note in fallbacks:
         logging.getLogger("weightlift").info(note)
+    if report is not None:
+        report(json.loads(text))

@@ -30,6 +30,7 @@ def plan(
     layout: Layout = "replicate",
     *,
     mesh: Mesh | None = None,
+    select: str | None = None,
     dtype: DType | None = None,
     strategy: str = "auto",
     variant: str | None = None,
@@ -50,16 +51,33 @@ def plan(
             else "cpu".
         layout: "replicate", "fsdp", "tp", the path of a rule file, or its contents as a dict.
         mesh: Axes that all devices fill in row-major order, such as {"dp": 2, "tp": 4}.
+        select: A regular expression that the whole names of the tensors to load match.
         strategy: "auto", "local" or "exchange".
         dtype, variant, the three allow_ options, files, staging_bytes: As for `load`.
         max_buffer_bytes: The largest single buffer on a device, 4 GiB by default.
         alignment: Of shards in host memory. JAX attaches without a copy only if it is 64 or more.
     """
     reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files)
-    spec = _spec(layout, mesh, dtype, strategy, reading)
+    spec = _spec(layout, mesh, dtype, strategy, reading) | {"select": select}
     spec |= _sizes(staging_bytes, max_buffer_bytes, alignment)
     report = _engine.plan(os.fspath(path), json.dumps(spec), hosts, devices or "")
     return _with_warnings(json.loads(report))
+
+
+def inspect(
+    path: Path,
+    *,
+    variant: str | None = None,
+    allow_trailing_bytes: bool = False,
+    allow_unversioned: bool = False,
+    files: int | None = None,
+) -> Message:
+    """What `weightlift inspect --json` prints: the files with their metadata, and the tensors.
+
+    It reads only the headers. The arguments and the errors are those of `load`.
+    """
+    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, files=files)
+    return _with_warnings(json.loads(_engine.inspect(os.fspath(path), json.dumps(reading.fields()))))
 
 
 class Client:
@@ -105,6 +123,7 @@ class Client:
         devices: str | None = None,
         layout: Layout = "replicate",
         mesh: Mesh | None = None,
+        select: str | None = None,
         dtype: DType | None = None,
         strategy: str = "auto",
         variant: str | None = None,
@@ -122,7 +141,7 @@ class Client:
         With `devices`, such as "8xcuda", it is for imagined hosts, not for the registered workers.
         """
         reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files)
-        spec = _spec(layout, mesh, dtype, strategy, reading)
+        spec = _spec(layout, mesh, dtype, strategy, reading) | {"select": select}
         spec |= _sizes(staging_bytes, max_buffer_bytes, alignment)
         request = _request(path, spec, hosts, workers, wait)
         if devices is not None:
@@ -139,6 +158,7 @@ class Client:
         workers: Sequence[str] = (),
         layout: Layout = "replicate",
         mesh: Mesh | None = None,
+        select: str | None = None,
         dtype: DType | None = None,
         strategy: str = "auto",
         variant: str | None = None,
@@ -178,7 +198,7 @@ class Client:
             RuntimeError: The load was cancelled, or lost a worker.
         """
         reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files)
-        spec = _spec(layout, mesh, dtype, strategy, reading)
+        spec = _spec(layout, mesh, dtype, strategy, reading) | {"select": select}
         spec |= _sizes(staging_bytes, max_buffer_bytes, alignment)
         request = _request(path, spec | {"digest": digest}, hosts, workers, wait)
         request["name"] = _engine.default_name(os.fspath(path)) if name is None else name

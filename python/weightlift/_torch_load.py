@@ -9,7 +9,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import time
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from weightlift import _engine, _frameworks
@@ -43,30 +44,116 @@ def suits(device: str) -> bool:
 
 
 def load(
-    checkpoint: _engine.Checkpoint, tensors: _Tensors, device: str, staging_bytes: int | None
-) -> tuple[dict[str, torch.Tensor], list[str], list[str]]:
-    """The tensors by name, the warnings, and the fast paths that the system refused."""
+    checkpoint: _engine.Checkpoint,
+    tensors: _Tensors,
+    device: str,
+    staging_bytes: int | None,
+    progress: Callable[[float], object] | None,
+    wants_report: bool,
+) -> tuple[dict[str, torch.Tensor], list[str], tuple[list[str], str]]:
+    """As `Checkpoint.load`, with the tensors by name."""
     import torch
 
     loaded: dict[str, torch.Tensor] = {}
     try:
         with _beside_captures():
             _allocate(tensors, device, loaded)
-            if _engine.free_bytes(device) < _ENGINE_BYTES:
-                torch.cuda.empty_cache()
+            _make_room_for_engine(device)
             # Torch hands out a freed block at once, though work that uses it may still be queued
             # on the current stream. The engine's copies are on other streams.
-            queued = torch.cuda.current_stream(device).record_event()
-            while not queued.query():  # Unlike synchronize(), this ends on Ctrl-C.
-                time.sleep(_POLL_SECONDS)
+            _await_queued(torch.cuda.current_stream(device))
         addresses = [tensor.data_ptr() for tensor in loaded.values()]
-        return loaded, *checkpoint.fill(device, staging_bytes, addresses)
+        _, remarks, notes = checkpoint.fill(device, staging_bytes, addresses, progress, wants_report)
+        return loaded, remarks, notes
     except BaseException as error:
         loaded.clear()  # The traceback would keep them.
         if isinstance(error, MemoryError):
             with _beside_captures():
                 torch.cuda.empty_cache()  # The attempt may have taken all of the GPU.
         raise
+
+
+class Stream:
+    """An `_engine.Stream` that gives torch's own tensors in place of buffers.
+
+    They are allocated on a side stream. Torch then reuses the memory of a dropped one only once the
+    work that the caller had queued is done, so nothing here waits for that work.
+    """
+
+    def __init__(
+        self,
+        checkpoint: _engine.Checkpoint,
+        tensors: _Tensors,
+        devices: Sequence[str],
+        staging_bytes: int | None,
+        prefetch: int,
+    ) -> None:
+        import torch
+
+        self._tensors, self._provided = tensors, 0
+        self._coming: deque[list[torch.Tensor]] = deque()
+        with _beside_captures():
+            self._sides = [(device, torch.cuda.Stream(device)) for device in devices]
+            for device in devices:
+                _make_room_for_engine(device)
+        self._source = checkpoint.stream(devices, staging_bytes, 1, prefetch, True)
+        self.finish = self._source.finish
+        self._provide(asking=False)
+
+    def next(self) -> tuple[list[torch.Tensor], list[str]]:
+        import torch
+
+        self._provide(asking=True)
+        _, remarks = self._source.next()
+        replicas = self._coming.popleft()
+        for replica, (device, _) in zip(replicas, self._sides, strict=True):
+            replica.record_stream(torch.cuda.current_stream(device))
+        return replicas, remarks
+
+    def close(self) -> None:
+        """The engine stops writing before the tensors go."""
+        if hasattr(self, "_source"):
+            self._source.close()
+        self._coming.clear()
+
+    __del__ = close
+
+    def _provide(self, asking: bool) -> None:
+        import torch
+
+        required, wanted = self._source.due(asking)
+        if not wanted:
+            return
+        due = self._tensors[self._provided : self._provided + wanted]
+        by_device: list[dict[str, torch.Tensor]] = []
+        with _beside_captures():
+            for device, side in self._sides:
+                by_device.append({})
+                try:
+                    with torch.cuda.stream(side):
+                        _allocate(due, device, by_device[-1])
+                except MemoryError:
+                    if len(by_device[-1]) < required:
+                        by_device.clear()  # The traceback would keep them.
+                        raise
+                _await_queued(side)  # Torch lends its streams to other code too.
+        new = [list(one) for one in zip(*(own.values() for own in by_device), strict=False)]
+        self._coming += new
+        self._provided += len(new)
+        self._source.provide([t.data_ptr() for one in new for t in one], len(new) < wanted)
+
+
+def _make_room_for_engine(device: str) -> None:
+    import torch
+
+    if _engine.free_bytes(device) < _ENGINE_BYTES:
+        torch.cuda.empty_cache()
+
+
+def _await_queued(stream: torch.cuda.Stream) -> None:
+    queued = stream.record_event()
+    while not queued.query():  # Unlike synchronize(), this ends on Ctrl-C.
+        time.sleep(_POLL_SECONDS)
 
 
 def _allocate(tensors: _Tensors, device: str, into: dict[str, torch.Tensor]) -> None:

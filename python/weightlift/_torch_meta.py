@@ -22,8 +22,7 @@ class Materialiser:
             raise ValueError(f"`device` must be the CPU or a CUDA device, not {self._device}")
         self._memory: dict[Hashable, torch.Tensor] = {}
 
-    def allocate(self, init: Init | None) -> None:
-        """Also fills what the checkpoint will not."""
+    def allocate(self) -> None:
         by_storage: dict[Hashable, dict[Hashable, torch.Tensor]] = {}
         tensors = [slot.tensor for slot in self._slots] + [t.tensor for t in self._match.targets]
         for tensor in tensors:
@@ -33,6 +32,9 @@ class Materialiser:
         _fill.check_room(f"{self._device.type}:0", total)
         for views in by_storage.values():
             self._allocate_storage(views)
+
+    def fill_the_rest(self, init: Init | None) -> None:
+        """Gives values to what the checkpoint will not fill. `init` may communicate."""
         for slot in self._match.counters:
             self.memory_of(slot.tensor).zero_()
         if left := [s.name for s in self._match.unfilled if not (init and self._fill(s, init))]:

@@ -1,7 +1,6 @@
 """Turns matched tensors into the addresses that the engine writes to."""
 
 import math
-from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,23 +12,27 @@ from weightlift._torch_overlaps import Staged
 from weightlift._torch_targets import Match
 from weightlift._torch_tensors import new_storage, view_key
 
+# Into a strided view with shorter rows, torch copies from a temporary faster than the engine writes.
+_SHORTEST_ROW_BYTES = 256
+
 
 class Pass(NamedTuple):
-    """Within a pass, a device takes one box of each stored tensor."""
+    """One job of a load."""
 
     # It reads only tensors that share memory, which are compared before any tensor is written.
     ahead: bool
     kind: str  # Of device.
-    turn: int
 
 
 class Writes:
+    """The memory that a load writes to, and what is left to copy afterwards."""
+
     def __init__(self) -> None:
         self._changed: list[torch.Tensor] = []
         self._gpus: set[torch.device] = set()
         self._temporaries: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._clusters: list[list[Staged]] = []
-        self._passes: dict[Pass, dict[str, dict[str, Shard]]] = {}  # Then by name and device.
+        self._passes: dict[Pass, tuple[list[str], dict[str, list[Shard]]]] = {}
 
     def add(self, match: Match, memory_of: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """Called once."""
@@ -50,31 +53,33 @@ class Writes:
         }
         if staged:
             _fill.check_room("cpu:0", sum(memories[i].nbytes for i in staged if memories[i].is_cpu))
-        landings = list(memories)
-        turns: Counter[tuple[bool, str, str]] = Counter()
+        views = list(memories)
         for index, (target, memory) in enumerate(zip(targets, memories, strict=True)):
             ahead = index in shared
-            if index in staged or not memory.is_contiguous() or memory.is_conj() or memory.is_neg():
+            if index in staged or not _takes_writes(memory, target.dtype):
                 storage = new_storage(memory.nbytes, memory.device)
-                landings[index] = memory.new_empty(0).set_(storage, 0, memory.shape)
+                views[index] = memory.new_empty(0).set_(storage, 0, memory.shape)
                 if not ahead:
-                    self._temporaries.append((memory, landings[index]))
+                    self._temporaries.append((memory, views[index]))
             kind = memory.device.type
             device = str(memory.device) if kind == "cuda" else "cpu:0"
-            turn = turns[ahead, target.source, device]
-            turns[ahead, target.source, device] += 1
-            shard = Shard(target.offsets, target.shape, target.dtype, landings[index].data_ptr())
-            shards = self._passes.setdefault(Pass(ahead, kind, turn), {})
-            shards.setdefault(target.source, {})[device] = shard
+            devices, shards = self._passes.setdefault(Pass(ahead, kind), ([], {}))
+            if device not in devices:
+                devices.append(device)
+            view = views[index]
+            strides = () if view.is_contiguous() else view.stride()
+            box = target.offsets, target.shape, target.dtype
+            shard = Shard(*box, view.data_ptr(), strides, devices.index(device))
+            shards.setdefault(target.source, []).append(shard)
         self._clusters = [
-            [Staged(targets[i], memories[i], landings[i]) for i in c] for c in clusters
+            [Staged(targets[i], memories[i], views[i]) for i in c] for c in clusters
         ]
         self._gpus = {memory.device for memory in memories if memory.is_cuda}
 
     @property
     def passes(self) -> list[Pass]:
         """At least one."""
-        return list(self._passes) or [Pass(False, "cpu", 0)]
+        return list(self._passes) or [Pass(False, "cpu")]
 
     def wait_for_streams(self) -> None:
         if torch.cuda.is_initialized():
@@ -95,13 +100,22 @@ class Writes:
         for tensor in self._changed:
             torch.autograd.graph.increment_version(tensor)
 
-    def of_pass(self, which: Pass) -> tuple[list[str], dict[str, list[Shard | None]]]:
-        """The devices and shards for `_fill.fill`. The pass may be only another rank's."""
-        shards = self._passes.get(which, {})
-        devices = sorted({device for own in shards.values() for device in own}) or ["cpu:0"]
-        return devices, {name: [own.get(d) for d in devices] for name, own in shards.items()}
+    def of_pass(self, which: Pass) -> tuple[list[str], dict[str, list[Shard]]]:
+        """The devices and shards for `Session.fill`. The pass may be only another rank's."""
+        return self._passes.get(which, (["cpu:0"], {}))
 
     def finish(self) -> None:
-        for memory, landing in self._temporaries:
-            memory.copy_(landing)
+        for memory, temporary in self._temporaries:
+            memory.copy_(temporary)
         self._temporaries.clear()
+
+
+def _takes_writes(memory: torch.Tensor, dtype: str) -> bool:
+    """Whether the engine is to write straight into it."""
+    if memory.is_conj() or memory.is_neg():
+        return False
+    return memory.is_contiguous() or (
+        dtype != "F4"  # Torch's strides count pairs of them.
+        and memory.stride(-1) == 1
+        and memory.size(-1) * memory.element_size() >= _SHORTEST_ROW_BYTES
+    )

@@ -4,6 +4,10 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from weightlift import _imports
+
+_imports.module("jax")  # Says what to install, if it is missing.
+
 import jax
 
 from weightlift import (
@@ -66,7 +70,7 @@ def load(
             # A cast takes scratch memory. In a group, the GPU that lacked it may be another's.
             own = memory.devices if group.size == 1 else []
             with _jax_pool.explained(lambda: dict.fromkeys(own, 0)):
-                reports = _fill.fill(group, scan, memory.devices, memory.shards)
+                reports.append(_fill.fill(group, scan, memory.devices, memory.shards))
         arrays = _group.agree(group, memory.take_arrays)
     _fill.warn(group, reports)
     return structure.unflatten(arrays)

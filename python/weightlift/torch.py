@@ -2,8 +2,12 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from weightlift import _imports
+
+_imports.module("torch")  # Says what to install, if it is missing.
 
 import torch
 
@@ -28,6 +32,8 @@ if TYPE_CHECKING:
     from weightlift import Attachment
 
 __all__ = ["Loaded", "load_into", "to_dtensors"]
+
+_UNDEFINED = "(the contents of the tensors being loaded are now undefined)"
 
 
 class _Keys(NamedTuple):
@@ -94,51 +100,63 @@ def load_into(
     reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files)
     source = _fill.Source(path, reading, strategy, staging_bytes)
     writes = _torch_writes.Writes()
+    session = _fill.Session(ranks)
+    meta: _torch_meta.Materialiser
+    result = Loaded([], [])
+    writing = False
 
-    def validate() -> tuple[_torch_targets.Match, _torch_meta.Materialiser]:
+    def prepare() -> tuple[str, list[Pass]]:
+        """Changes nothing that the caller can see."""
+        nonlocal meta
         match = _torch_targets.match(
             module_or_state_dict, scan.tensors, names, strict, init is not None
         )
         scan.check_whole(match.unproven)
-        return match, _torch_meta.Materialiser(match, device)
-
-    def prepare() -> list[Pass]:
-        meta.allocate(init)
+        result.missing_keys.extend(match.missing)
+        result.unexpected_keys.extend(match.unexpected)
+        meta = _torch_meta.Materialiser(match, device)
+        meta.allocate()
         writes.add(match, meta.memory_of)
-        writes.wait_for_streams()
-        return writes.passes
+        return session.open(scan), writes.passes
 
     def run(ahead: bool) -> list[dict[str, Any]]:
-        chosen = [one for one in passes if one.ahead == ahead]
-        chosen.sort(key=lambda one: (one.kind == "cpu", one.turn))
-        return [
-            report for one in chosen for report in _fill.fill(ranks, scan, *writes.of_pass(one))
-        ]
+        chosen = sorted((one for one in passes if one.ahead == ahead), reverse=True)  # GPUs first.
+        return [session.fill(scan, *writes.of_pass(one)) for one in chosen]
 
-    def compare() -> None:
+    def load() -> None:
+        """No job starts unless every rank comes to it, so a rank that fails holds all back."""
+        nonlocal writing
+        session.check()
+        meta.fill_the_rest(init)
+        writes.wait_for_streams()
+        compared = run(ahead=True)
         if conflicts := writes.conflicts():
             raise _torch_targets.refusal(module_or_state_dict, conflicts)
-
-    def finish() -> None:
-        writes.finish()
-        meta.install()
-        if isinstance(module_or_state_dict, torch.nn.Module):
-            _run_post_hooks(module_or_state_dict, result, set())
-            if strict and (problems := _torch_targets.key_problems(*result)):  # A hook's own.
-                raise _torch_targets.refusal(module_or_state_dict, problems)
-
-    with torch.no_grad(), _interrupts.deferred(ranks.size):
-        scan = _fill.scan(ranks, source)
-        match, meta = _group.agree(ranks, validate)
-        # A step of its own, since `init` may communicate.
-        passes = {Pass(*one) for own in _group.share(ranks, prepare) for one in own}
-        if compared := run(ahead=True):
-            _group.agree(ranks, compare)
-        writes.mark_changed()  # Now, so that a failed load counts as a change too.
-        result = Loaded(match.missing, match.unexpected)
-        with _undefined_on_failure():
+        writing = True
+        with _undefined_on_failure(lambda error: True):
             result.reports = run(ahead=False) + compared
-            _group.agree(ranks, finish)
+            writes.mark_changed()
+            writes.finish()
+            meta.install()
+            if isinstance(module_or_state_dict, torch.nn.Module):
+                _run_post_hooks(module_or_state_dict, result, set())
+                if strict and (problems := _torch_targets.key_problems(*result)):  # A hook's own.
+                    raise _torch_targets.refusal(module_or_state_dict, problems)
+
+    # These are the three collective steps.
+    with torch.no_grad(), _interrupts.deferred(ranks.size), contextlib.closing(session):
+        scan = _fill.scan(ranks, source)
+        prepared = _group.share(ranks, prepare)
+        passes = {Pass(*one) for _, own in prepared for one in own}
+        session.connect([introduction for introduction, _ in prepared])
+        try:
+            # Another rank's error says by itself whether the writing had begun.
+            with _undefined_on_failure(lambda error: writing and not _group.is_reported(error)):
+                _group.share(ranks, load, session.close)
+        except BaseException as error:
+            if _UNDEFINED in str(error):
+                writes.mark_changed()  # A failed load counts as a change too.
+            raise
     _fill.warn(ranks, result.reports)
     return result
 
@@ -168,13 +186,14 @@ def _run_post_hooks(module: torch.nn.Module, result: Loaded, done: set[int]) -> 
 
 
 @contextlib.contextmanager
-def _undefined_on_failure() -> Iterator[None]:
-    note = "(the contents of the tensors being loaded are now undefined)"
+def _undefined_on_failure(applies: Callable[[BaseException], bool]) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
+        if _UNDEFINED in str(error) or not applies(error):
+            raise
         if isinstance(error, OSError) and error.strerror:
-            error.strerror = f"{error.strerror} {note}"
+            error.strerror = f"{error.strerror} {_UNDEFINED}"
         else:
-            error.args = (f"{str(error) or type(error).__name__} {note}",)
+            error.args = (f"{str(error) or type(error).__name__} {_UNDEFINED}",)
         raise

@@ -6,6 +6,7 @@ import resource
 import jax
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import weightlift.jax
 from tests.support.checkpoints import GIB, Tensor, write_file, write_folder, write_sparse
@@ -38,10 +39,11 @@ def test_more_files_than_the_soft_limit(tmp_path):
 
 
 def test_a_file_that_is_replaced_between_two_passes_is_an_error(tmp_path, monkeypatch):
-    old, new = (
-        write_file(tmp_path / f"{i}.safetensors", [Tensor("w", "U8", (8,))], i) for i in (0, 1)
-    )
-    fill = _fill.fill
+    values = {name: torch.ones(8, dtype=torch.uint8) for name in "abc"}
+    old, new = tmp_path / "old.safetensors", tmp_path / "new.safetensors"
+    save_file(values, old)
+    save_file(values, new)
+    fill = _fill.Session.fill
 
     def fill_and_replace(*arguments):
         report = fill(*arguments)
@@ -49,7 +51,8 @@ def test_a_file_that_is_replaced_between_two_passes_is_an_error(tmp_path, monkey
             new.replace(old)
         return report
 
-    monkeypatch.setattr(_fill, "fill", fill_and_replace)
-    state = {key: torch.zeros(8, dtype=torch.uint8) for key in "ab"}
+    monkeypatch.setattr(_fill.Session, "fill", fill_and_replace)
+    # Tied tensors are read in a pass of their own.
+    state = dict.fromkeys("ab", torch.zeros(8, dtype=torch.uint8)) | {"c": values["c"]}
     with pytest.raises(OSError, match=r"changed after its header was read.*undefined"):
-        load_into(state, old, names=lambda key: "w")
+        load_into(state, old)

@@ -50,23 +50,23 @@ def test_nothing_shows_between_machines_unless_all_ranks_opt_out(path):
 def load_after_impostors(path):
     real, errors = _engine.FillJob, []
 
-    def attempt(job, *order):
+    def attempt(job, introductions):
         with pytest.raises(ConnectionError) as raised:
-            job.run(*order)
+            job.connect(introductions)
         job.close()
         errors.append(str(raised.value))
 
     def open_job(*arguments):
         job = real(*arguments)
 
-        def run(introductions, *rest):
+        def connect(introductions):
             # One has heard all that the group carries. The other expects another rank 0.
-            attempt(real(*arguments), introductions, *rest)
+            attempt(real(*arguments), introductions)
             address, *pins = introductions.split()
-            attempt(real(*arguments), " ".join([address, *reversed(pins)]), *rest)
-            return job.run(introductions, *rest)
+            attempt(real(*arguments), " ".join([address, *reversed(pins)]))
+            job.connect(introductions)
 
-        return mock.Mock(wraps=job, run=run) if dist.get_rank() == 1 else job
+        return mock.Mock(wraps=job, connect=connect) if dist.get_rank() == 1 else job
 
     state = {"w": torch.zeros(len(WEIGHTS), dtype=torch.uint8)}
     with (

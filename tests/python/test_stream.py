@@ -2,11 +2,14 @@
 
 import json
 import os
+import random
 import struct
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import weightlift
 from tests.support import checkpoints
@@ -122,10 +125,79 @@ def test_closing_ends_its_threads(model):
     def threads():
         return set(os.listdir("/proc/self/task"))
 
+    before = threads()
     tensors = stream(model, prefetch=0)
     next(tensors)
-    during = threads()
+    assert threads() - before
     tensors.close()
-    eventually(threads, lambda now: len(during - now) >= 8)
+    eventually(threads, lambda now: not now - before)
     assert not any(path.startswith(str(model)) for path in open_files())
     assert list(tensors) == []
+
+
+def small_tensors(path, count=1024):
+    """64 KiB each."""
+    return write_file(path, [Tensor(f"t{i}", "U8", (64 << 10,)) for i in range(count)])
+
+
+def test_it_reads_ahead_by_bytes_and_no_further(tmp_path):
+    def bytes_read():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    checkpoints.make_cached(path := small_tensors(tmp_path / "f"))
+    before = bytes_read()
+    tensors = stream(path, staging_bytes="32M")
+    eventually(bytes_read, lambda now: now - before > 6 * MIB)
+    tensors.close()
+    del tensors
+    assert bytes_read() - before < 16 * MIB
+
+
+@pytest.mark.parametrize("prepare", [checkpoints.make_cached, checkpoints.make_cold])
+@pytest.mark.parametrize("seed", range(3))
+def test_dropped_memory_is_used_again_and_kept_tensors_stay(tmp_path, prepare, seed):
+    rng = random.Random(seed)
+    sizes = [rng.choice([0, 6, 1000, 40_000, 300_000, 1_100_000]) for _ in range(300)]
+    tensors = [Tensor(f"t{i}", rng.choice(["U8", "F16"]), (size,)) for i, size in enumerate(sizes)]
+    path = write_file(tmp_path / "f", tensors, misalignment=seed)
+    stored, kept = stored_bytes(path), {}
+    prepare(path)
+    for name, tensor in stream(path, staging_bytes="64M"):
+        assert tensor.tobytes() == stored[name], name
+        if rng.random() < 0.04:
+            kept[name] = tensor
+        else:
+            tensor.fill(1)  # It is the caller's to write to.
+    assert contents(kept) == {name: stored[name] for name in kept}
+
+
+def test_a_kept_tensor_pins_only_its_own_pages(tmp_path):
+    write_sparse(tmp_path / "f", [Tensor(f"t{i}", "U8", (256 << 10,)) for i in range(1024)])
+    code = """
+        import itertools, json, re, numpy
+        def status(field):
+            return int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+        idle = status("VmRSS")
+        tensors = weightlift.stream(sys.argv[1], framework="numpy", staging_bytes="64M")
+        kept = list(itertools.islice(tensors, 0, None, 16))
+        print(json.dumps([len(kept), status("VmHWM") - idle, status("VmRSS") - idle]))
+    """
+    count, peak, after = run(program(code, tmp_path / "f")).report()
+    assert count == 64
+    assert peak / 1024 < 16 + 64
+    assert 16 <= after / 1024 < 16 + 8
+
+
+def test_each_tensor_that_overflows_is_named_just_before_it_comes(tmp_path):
+    values = {f"t{i}": np.full(10, 1e9 if i in (3, 4, 7) else i, np.float32) for i in range(10)}
+    save_file(values, tmp_path / "f")
+    seen = []
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for name, _ in stream(tmp_path / "f", dtype="f16", allow_overflow=True):
+            if caught and f"'{name}'" in str(caught.pop().message):
+                seen.append(name)
+    assert (seen, caught) == (["t3", "t4", "t7"], [])
+    tensors = stream(tmp_path / "f", dtype="f16")
+    assert [next(tensors)[0] for _ in range(3)] == ["t0", "t1", "t2"]
+    with pytest.raises(ValueError, match="'t3' infinite"):
+        next(tensors)

@@ -240,3 +240,62 @@ def test_ctrl_c_waits_for_a_read_that_would_still_be_written(large_file, gate, s
         read.release()
         assert job.finish().succeeded().stdout == "True 0\n"
     stand_in.assert_used_correctly()
+
+
+SIDE_STREAMS = """
+        class Side:
+            def __init__(self, device):
+                self.record_event = lambda: types.SimpleNamespace(query=lambda: True)
+        current = []
+        @contextlib.contextmanager
+        def on_stream(stream):
+            current.append(stream)
+            yield
+            current.pop()
+        def empty(shape, dtype, device):
+            assert isinstance(current[-1], Side)
+            block = Block(shape, dtype, device)
+            block.record_stream = functools.partial(setattr, weakref.proxy(block), "used_on")
+            return block
+        import functools
+        torch.empty = empty
+        vars(torch.cuda).update(Stream=Side, stream=on_stream, current_stream=lambda device: device)
+"""
+
+
+@pytest.mark.parametrize("dtype", ["", "f16"])
+def test_a_stream_onto_gpus_takes_torchs_memory_and_waits_for_no_work(model, stand_in, dtype):
+    code = """
+        warnings.simplefilter("ignore")
+        found, gpus = {}, ["cuda:2", "cuda:0"]
+        for name, replicas in weightlift.stream(sys.argv[1], gpus, dtype=sys.argv[2] or None, allow_overflow=True):
+            assert [replica.used_on for replica in replicas] == gpus
+            [found[name]] = {digest(replica.buffer) for replica in replicas}
+        del replicas
+        assert not live and not queued and modes == {2}
+        print(json.dumps(found))
+        cached.clear()
+    """
+    result = run(with_torch(SIDE_STREAMS + code, remove_nans(model), dtype), stand_in.env())
+    expected = expected_shards(model, dtype=dtype)
+    assert result.report() == {name: shard[2] for (name, _), shard in expected.items()}
+    stand_in.assert_used_correctly()
+
+
+def test_a_stream_reuses_torchs_blocks_and_a_dropped_one_stops_writing_first(tmp_path, stand_in):
+    path = write_file(tmp_path / "f", [Tensor(f"t{i}", "U8", (2 * MIB,)) for i in range(20)])
+    code = """
+        weightlift.stream(sys.argv[1], "cuda:0")
+        assert not live
+        cached.clear()  # Under a pending copy, this is a violation.
+        print(json.dumps({n: digest(t.buffer) for n, t in weightlift.stream(sys.argv[1], "cuda:0")}))
+        try:
+            dict(weightlift.stream(sys.argv[1], "cuda:0"))
+        except MemoryError as error:
+            print(error, file=sys.stderr)
+        cached.clear()
+    """
+    result = run(with_torch(SIDE_STREAMS + code, path), stand_in.env(memory=16 * MIB))
+    assert result.report() == {n: hashlib.sha256(data).hexdigest() for n, data in stored_bytes(path).items()}
+    assert "does not fit in memory of cuda:0" in result.stderr
+    stand_in.assert_used_correctly()

@@ -331,7 +331,7 @@ def interrupted_between_steps(path):
         return "loaded"
 
     outcomes = []
-    for turn in 0, 3, 10:  # The last is just before rank 0 would start to coordinate.
+    for turn in 0, 3, 2:  # The last is just before rank 0 would start to coordinate.
         calls = itertools.count()
         outcomes.append(outcome(turn))
     return outcomes

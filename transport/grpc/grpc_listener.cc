@@ -135,9 +135,8 @@ class InboundStream final : public grpc::ServerGenericBidiReactor,
     const std::scoped_lock lock(mutex_);
     if (!outcome_.ok()) return;
     if (permit != nullptr) permits_.push_back(permit);
-    Reply({.kind =
-               permit != nullptr ? PushHeader::kCreditAndPermit : PushHeader::kCredit,
-           .id = id});
+    Reply(
+        {.kind = permit != nullptr ? PushHeader::kCreditAndPermit : PushHeader::kCredit, .id = id});
   }
 
   void Reply(const PushHeader& header) {

@@ -23,7 +23,7 @@ class BlockFetcher {
   // Chooses what Read gets: at least the bytes of these block copies, which are of the read task's
   // block and outlive the read. Returns about how many bytes that is.
   virtual absl::StatusOr<uint64_t> Prepare(const ExchangePlan& plan, const ReadTask& read_task,
-                                       std::span<const BlockCopy> block_copies) = 0;
+                                           std::span<const BlockCopy> block_copies) = 0;
 
   // Puts each byte at its offset in the block. If the source may hang, this uses nothing that the
   // source does not own, since it may outlast the exchange. It gives up on `stop` where it can.

@@ -129,7 +129,8 @@ class TestExchange {
     for (uint32_t i = 0; i < job.hosts.size(); ++i) {
       TestHost& host = job.hosts[i];
       const auto open = [&host](uint32_t /*file*/) { return host.files[0].get(); };
-      Exchange& exchange = Open(network, i, NewStorageSource(host.storage, open), host);
+      Exchange& exchange =
+          Open(network, i, NewStorageSource({std::shared_ptr<void>(), &host.storage}, open), host);
       peers.add_addresses(transports_.back()->address());
       fills_.push_back(std::async(std::launch::async, [&exchange, &host, this] {
         return exchange.Fill(*host.weights, stop_.get_token());

@@ -212,7 +212,8 @@ absl::Status Inbox::Accept(uint32_t source_id, uint64_t block,
         if (queue == nullptr) {
           WL_ASSIGN_OR_RETURN(queue, weights.devices()[device]->NewQueue());
         }
-        WL_RETURN_IF_ERROR(source.Put(copy, target, weights.ShardAddress(target, device), *queue));
+        WL_RETURN_IF_ERROR(
+            source.Put(copy, target, weights.ShardAddress(target, device, want->view), *queue));
       }
     }
   }

@@ -19,7 +19,7 @@ class ResidentReader final : public BlockFetcher {
       : source_peer_(source_peer), weights_(*source_peer.weights), rebuilder_(weights_.devices()) {}
 
   absl::StatusOr<uint64_t> Prepare(const ExchangePlan& plan, const ReadTask& read_task,
-                               std::span<const BlockCopy> /*block_copies*/) override {
+                                   std::span<const BlockCopy> /*block_copies*/) override {
     if (!std::ranges::binary_search(plan.source_map().HoldersOf(read_task.source_id),
                                     source_peer_.host)) {
       return absl::InvalidArgumentError("it was asked for weights that it does not hold");
@@ -63,7 +63,7 @@ class ResidentReader final : public BlockFetcher {
   }
 
   absl::Status StartCopies(std::span<std::byte> slot, std::span<const Address> regions) {
-    for (const auto& [device, copy, target] : puts_) {
+    for (const auto& [device, copy, target, view] : puts_) {
       WL_RETURN_IF_ERROR(ForEachPlaneOf(
           copy, &slot[copy.from], regions[device] + copy.to, [&](const Plane& plane) {
             return rebuilder_.Start(device, plane, &slot[plane.from - slot.data()]);

@@ -1,12 +1,12 @@
 #include "worker/exchange/storage_source.h"
 
-#include <algorithm>
 #include <mutex>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "base/status.h"
-#include "loader/pipeline/pipeline.h"
+#include "loader/pipeline/block_reader.h"
 
 namespace weightlift {
 namespace {
@@ -14,72 +14,67 @@ namespace {
 // How many ranges of one block are read at once.
 constexpr int kDepth = 8;
 
-// The BlockSource of a host, which reads the checkpoint's files and counts the bytes by route.
+// A BlockSource that reads the checkpoint's files.
 class StorageSource final : public BlockSource {
  public:
-  StorageSource(Storage& storage, FileOpener open) : storage_(storage), open_(std::move(open)) {}
+  StorageSource(std::shared_ptr<Storage> storage, FileOpener open)
+      : storage_(std::move(storage)), open_(std::move(open)) {}
 
   bool may_hang() const override { return true; }
   const Activity& activity() const override { return kReadActivity; }
-  std::unique_ptr<BlockFetcher> NewFetcher() override { return std::make_unique<Reader>(*this); }
+  std::unique_ptr<BlockFetcher> NewFetcher() override { return std::make_unique<Fetcher>(*this); }
 
   void Count(v1::HostReport& counts) const override {
     const std::scoped_lock lock(mutex_);
-    counts.set_storage_bytes(counts_.total());
-    counts.set_cached_bytes(counts_.cached);
-    counts.set_direct_bytes(counts_.direct);
-    counts.set_buffered_bytes(counts_.buffered);
+    counts_.Report(counts);
     for (std::string& note : fallbacks_.notes()) counts.add_fallbacks(std::move(note));
   }
 
  private:
-  // A reader of the wanted ranges of a block, up to kDepth at once.
-  class Reader final : public BlockFetcher {
+  // Gives a BlockReader the ranges of each block that some host wants.
+  class Fetcher final : public BlockFetcher {
    public:
-    explicit Reader(StorageSource& source) : source_(source) {}
+    explicit Fetcher(StorageSource& source) : source_(source) {}
 
     absl::StatusOr<uint64_t> Prepare(const ExchangePlan& plan, const ReadTask& read_task,
-                                 std::span<const BlockCopy> block_copies) override {
+                                     std::span<const BlockCopy> block_copies) override {
       WL_ASSIGN_OR_RETURN(file_, source_.open_(plan.FileOf(read_task.block)));
-      if (queue_ == nullptr) queue_ = source_.storage_.NewQueue(kDepth, source_.fallbacks_);
       start_ = plan.RangeOf(read_task.block).begin;
-      ranges_ = RangesToRead(block_copies, plan.plan().max_gap());
+      ranges_ = RangesToRead(block_copies, plan.plan());
       uint64_t bytes = 0;
       for (const Range& range : ranges_) bytes += range.size();
       return bytes;
     }
 
     absl::Status Read(std::span<std::byte> slot, const std::stop_token& stop) override {
-      absl::Status status = ReadRanges(slot, stop);
-      if (!status.ok()) queue_.reset();  // Waits for the reads that are left.
+      if (!reader_.has_value()) {
+        reader_.emplace(*source_.storage_, kDepth, slot.size() >= kPageBytes, source_.fallbacks_,
+                        stop);
+      }
+      const absl::Status status = ReadRanges(*reader_, slot);
+      {
+        const std::scoped_lock lock(source_.mutex_);
+        source_.counts_ += reader_->TakeCounts();
+      }
+      if (!status.ok()) reader_.reset();  // Waits for the reads that are left.
       return status.ok() ? file_->CheckUnchanged() : status;
     }
 
    private:
-    absl::Status ReadRanges(std::span<std::byte> slot, const std::stop_token& stop) {
-      const std::stop_callback abort(stop, [this] { queue_->Abort(); });
-      int queued = 0;
-      for (Range range : ranges_) {
-        Route route = file_->RouteFor(start_ + range.begin, range.size(), source_.fallbacks_);
-        if (route == Route::kDirect && slot.size() < kPageBytes) route = Route::kBuffered;
-        if (route == Route::kDirect) {
-          range = {RoundDown(range.begin, kPageBytes), RoundUp(range.end, kPageBytes)};
+    absl::Status ReadRanges(BlockReader& reader, std::span<std::byte> slot) {
+      int tag = 0;  // Free, while there is room for a read.
+      for (const Range& in_block : ranges_) {
+        if (reader.in_flight() == kDepth) {
+          WL_ASSIGN_OR_RETURN(tag, reader.Wait());
         }
-        source_.Add(*file_, route, std::min(range.end, file_->size() - start_) - range.begin);
-        const std::span<std::byte> into = slot.subspan(range.begin, range.size());
-        if (route == Route::kCached) {
-          WL_RETURN_IF_ERROR(file_->ReadInto(start_ + range.begin, into));
-          continue;
-        }
-        int tag = queued;
-        if (queued < kDepth) {
-          ++queued;
-        } else {
-          WL_ASSIGN_OR_RETURN(tag, queue_->Wait());
-        }
-        WL_RETURN_IF_ERROR(queue_->Submit(tag, *file_, route, start_ + range.begin, {&into, 1}));
+        const Range range{start_ + in_block.begin, start_ + in_block.end};
+        const Route route = reader.RouteFor(*file_, range);
+        const Range window = WindowOf(range, route);
+        const std::span<std::byte> into = slot.subspan(window.begin - start_, window.size());
+        WL_RETURN_IF_ERROR(reader.Start(tag, *file_, route, window, {&into, 1}));
+        if (route != Route::kCached) tag = reader.in_flight();
       }
-      for (; queued > 0; --queued) WL_RETURN_IF_ERROR(queue_->Wait().status());
+      while (reader.in_flight() > 0) WL_RETURN_IF_ERROR(reader.Wait().status());
       return absl::OkStatus();
     }
 
@@ -87,15 +82,10 @@ class StorageSource final : public BlockSource {
     const File* file_ = nullptr;
     uint64_t start_ = 0;
     std::vector<Range> ranges_;
-    std::unique_ptr<ReadQueue> queue_;
+    std::optional<BlockReader> reader_;
   };
 
-  void Add(const File& file, Route route, uint64_t bytes) {
-    const std::scoped_lock lock(mutex_);
-    counts_.Add(file, route, bytes);
-  }
-
-  Storage& storage_;
+  const std::shared_ptr<Storage> storage_;
   const FileOpener open_;
   Fallbacks fallbacks_;
   mutable std::mutex mutex_;
@@ -104,8 +94,8 @@ class StorageSource final : public BlockSource {
 
 }  // namespace
 
-std::shared_ptr<BlockSource> NewStorageSource(Storage& storage, FileOpener open) {
-  return std::make_shared<StorageSource>(storage, std::move(open));
+std::shared_ptr<BlockSource> NewStorageSource(std::shared_ptr<Storage> storage, FileOpener open) {
+  return std::make_shared<StorageSource>(std::move(storage), std::move(open));
 }
 
 }  // namespace weightlift

@@ -14,7 +14,7 @@ namespace weightlift {
 using FileOpener = std::function<absl::StatusOr<const File*>(uint32_t file)>;
 
 // Blocks from the checkpoint's files. A block is given only if its file was unchanged after the
-// read. `storage` outlives the exchange.
-std::shared_ptr<BlockSource> NewStorageSource(Storage& storage, FileOpener open);
+// read.
+std::shared_ptr<BlockSource> NewStorageSource(std::shared_ptr<Storage> storage, FileOpener open);
 
 }  // namespace weightlift

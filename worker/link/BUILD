@@ -1,13 +1,19 @@
 load("//bazel:cc.bzl", "cc_library")
 
+package(default_visibility = [
+    "//cli:__subpackages__",
+    "//job:__subpackages__",
+])
+
 cc_library(
     name = "link",
-    srcs = ["link.cc"],
-    hdrs = ["link.h"],
-    visibility = [
-        "//cli:__pkg__",
-        "//job:__subpackages__",
-        "//python:__subpackages__",
+    srcs = [
+        "coordinator_stream.cc",
+        "link.cc",
+    ],
+    hdrs = [
+        "coordinator_stream.h",
+        "link.h",
     ],
     deps = [
         "//monitor",

@@ -1,18 +1,13 @@
 #include "worker/link/link.h"
 
 #include <memory>
-#include <mutex>
-#include <thread>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "base/clock.h"
-#include "base/status.h"
 #include "monitor/log_subject.h"
-#include "transport/grpc/connection.h"
-#include "transport/grpc/frames.h"
-#include "weightlift/internal/fleet.grpc.pb.h"
+#include "worker/link/coordinator_stream.h"
 
 namespace weightlift {
 namespace {
@@ -22,68 +17,6 @@ constexpr absl::Duration kRedial = absl::Milliseconds(200);
 constexpr absl::Duration kRedialAfterRefusal = absl::Seconds(1);
 // A load that a draining worker has finished must be seen ready before the worker is seen gone.
 constexpr absl::Duration kLinger = absl::Seconds(3);
-
-using Commands = std::vector<std::shared_ptr<const internal::Command>>;
-
-// One gRPC stream to the coordinator. A thread of its own receives, since gRPC's reads block.
-class Connection {
- public:
-  Connection(const Endpoint& coordinator, const std::shared_ptr<grpc::Channel>& channel,
-             const Waker& waker)
-      : call_(NewCall(coordinator)),
-        stub_(channel),
-        stream_(stub_.Join(call_.get())),
-        reader_([this, &waker] { Read(waker); }) {}
-
-  void Send(const internal::WorkerMessage& message) {
-    WriteFramed(*stream_, message);  // If it fails, so does the reader.
-  }
-
-  // False once the connection has ended. What came before is then void, as it must be: a
-  // coordinator that has restarted assumes that no command of its predecessor is still to come.
-  bool Receive(Commands& commands) {
-    const std::scoped_lock lock(mutex_);
-    commands = std::exchange(received_, {});
-    return open_;
-  }
-
-  absl::Status Close() {
-    call_->TryCancel();
-    reader_.join();
-    return FromGrpc(stream_->Finish());
-  }
-
-  // Why it ended, once Receive has said that it has.
-  absl::Status Result() {
-    reader_.join();
-    stream_->WritesDone();
-    return FromGrpc(stream_->Finish());
-  }
-
-  // Whether the coordinator sent anything. Only after Result.
-  bool was_answered() const { return answered_; }
-
- private:
-  void Read(const Waker& waker) {
-    for (bool open = true; open; waker.Wake()) {
-      auto command = std::make_shared<internal::Command>();
-      open = ReadFramed(*stream_, *command);
-      const std::scoped_lock lock(mutex_);
-      open_ = open;
-      answered_ = answered_ || open;
-      if (open) received_.push_back(std::move(command));
-    }
-  }
-
-  std::unique_ptr<grpc::ClientContext> call_;
-  internal::Fleet::Stub stub_;
-  std::unique_ptr<grpc::ClientReaderWriter<internal::Frame, internal::Frame>> stream_;
-  std::mutex mutex_;
-  Commands received_;
-  bool open_ = true;
-  bool answered_ = false;
-  std::jthread reader_;  // Last: it uses all of the above.
-};
 
 // The main loop of a worker service: it dials, serves the coordinator, redials and drains.
 class Link {
@@ -101,13 +34,13 @@ class Link {
     Collect();  // So that there are metrics while the first dial lasts.
     while (!options_.should_stop()) {
       NoteTurn(absl::InfiniteFuture());
-      const absl::StatusOr<std::shared_ptr<grpc::Channel>> channel = Dial(options_.coordinator);
-      const absl::Status ended = channel.ok() ? Serve(*channel) : channel.status();
+      const auto stream = CoordinatorStream::Open(options_.coordinator, waker_);
+      const absl::Status ended = stream.ok() ? Serve(**stream) : stream.status();
       if (draining_) return;
       const bool refused = !absl::IsUnavailable(ended) && !absl::IsCancelled(ended);
-      const std::string trouble = absl::StrCat(!refused       ? "cannot reach"
-                                               : channel.ok() ? "refused by"
-                                                              : "does not trust",
+      const std::string trouble = absl::StrCat(!refused      ? "cannot reach"
+                                               : stream.ok() ? "refused by"
+                                                             : "does not trust",
                                                " the coordinator");
       NoteStanding(trouble);
       if (std::exchange(logged_, ended.code()) != ended.code()) {
@@ -123,8 +56,7 @@ class Link {
   }
 
  private:
-  absl::Status Serve(const std::shared_ptr<grpc::Channel>& channel) {
-    Connection connection(options_.coordinator, channel, waker_);
+  absl::Status Serve(CoordinatorStream& connection) {
     worker_.Reconnected();
     for (Commands commands; connection.Receive(commands); waker_.Wait(Worker::kPollInterval)) {
       for (std::shared_ptr<const internal::Command>& command : commands) Handle(std::move(command));
@@ -135,7 +67,7 @@ class Link {
       if (drained) return connection.Close();
       NoteTurn(SteadyNow());
     }
-    return connection.Result();
+    return connection.Close();
   }
 
   std::vector<internal::WorkerMessage> Collect() {
@@ -163,7 +95,7 @@ class Link {
 
   void Handle(std::shared_ptr<const internal::Command> command) {
     if (command->action_case() != internal::Command::ACTION_NOT_SET) {
-      return worker_.Handle(std::move(command));
+      return worker_.Handle(std::move(command), options_.io);
     }
     logged_ = absl::StatusCode::kOk;
     NoteStanding("");
@@ -196,28 +128,6 @@ class Link {
 
 void ServeCoordinator(Worker& worker, const Waker& waker, const LinkOptions& options) {
   Link(worker, waker, options).Run();
-}
-
-absl::Status ServeOnce(Worker& worker, const Waker& waker, const Endpoint& coordinator,
-                       const std::stop_token& stop, Monitor* monitor) {
-  const std::stop_callback on_stop(stop, [&] { waker.Wake(); });
-  WL_ASSIGN_OR_RETURN(const std::shared_ptr<grpc::Channel> channel, Dial(coordinator, stop));
-  Connection connection(coordinator, channel, waker);
-  for (Commands commands; connection.Receive(commands); waker.Wait(Worker::kPollInterval)) {
-    if (stop.stop_requested()) {
-      connection.Close().IgnoreError();
-      return absl::CancelledError("the load was cancelled");
-    }
-    for (std::shared_ptr<const internal::Command>& command : commands) {
-      worker.Handle(std::move(command));
-    }
-    for (const internal::WorkerMessage& message : worker.Collect(SteadyNow())) {
-      connection.Send(message);
-      if (monitor != nullptr) monitor->ObserveWorker(message);
-    }
-  }
-  const absl::Status ended = connection.Result();
-  return connection.was_answered() ? absl::OkStatus() : ended;
 }
 
 }  // namespace weightlift

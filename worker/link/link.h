@@ -1,7 +1,6 @@
 #pragma once
 
 #include <functional>
-#include <stop_token>
 #include <string>
 #include <string_view>
 
@@ -15,6 +14,8 @@ namespace weightlift {
 // The settings and hooks of ServeCoordinator.
 struct LinkOptions {
   Endpoint coordinator;
+  // For every load that the coordinator starts.
+  LoadIo io;
   // For the log.
   std::string worker_id;
   std::function<void(std::string_view)> log;
@@ -27,10 +28,5 @@ struct LinkOptions {
 // Keeps `worker`, which wakes `waker`, connected to its coordinator over gRPC, through any number
 // of restarts and refusals. Returns when it has drained.
 void ServeCoordinator(Worker& worker, const Waker& waker, const LinkOptions& options);
-
-// Serves a coordinator over one connection, until that hangs up. An error if it never got to
-// register, or CANCELLED once `stop` is requested. `monitor` may be null.
-absl::Status ServeOnce(Worker& worker, const Waker& waker, const Endpoint& coordinator,
-                       const std::stop_token& stop, Monitor* monitor = nullptr);
 
 }  // namespace weightlift

@@ -12,18 +12,21 @@ cc_library(
     srcs = [
         "description.cc",
         "description.h",
-        "destinations.cc",
+        "destination.cc",
         "host_files.cc",
         "host_shards.cc",
+        "source.cc",
     ],
     hdrs = [
-        "destinations.h",
+        "destination.h",
         "host_files.h",
         "host_shards.h",
+        "source.h",
     ],
     deps = [
-        "//loader/checkpoint:scan",
+        "//loader/checkpoint:manifest_wire",
         "//loader/plan:record",
+        "//loader/request",
         "//proto:attach",
         "//worker/exchange",
     ],
@@ -41,9 +44,5 @@ cc_library(
         "peer_transfer.h",
     ],
     visibility = ["//worker:__subpackages__"],
-    deps = [
-        "//loader/checkpoint:manifest_wire",
-        "//loader/request",
-        "//worker/resident",
-    ],
+    deps = ["//worker/resident"],
 )

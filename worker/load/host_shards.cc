@@ -28,9 +28,10 @@ uint64_t PeakMemoryBytes() {
 
 }  // namespace
 
-HostShards::HostShards(const Host& host, uint64_t load, uint32_t index,
+HostShards::HostShards(const Host& host, LoadIo io, uint64_t load, uint32_t index,
                        std::unique_ptr<const Plan> plan, HostPlan host_plan, Progress& progress)
     : host_(host),
+      io_(std::move(io)),
       load_(load),
       index_(index),
       plan_(std::move(plan)),
@@ -39,24 +40,29 @@ HostShards::HostShards(const Host& host, uint64_t load, uint32_t index,
       descriptions_(host.devices.size()) {}
 
 absl::StatusOr<std::unique_ptr<HostShards>> HostShards::Prepare(
-    const Host& host, const internal::LoadRecord& record,
+    const Host& host, LoadIo io, const internal::LoadRecord& record,
     const std::shared_ptr<const Manifest>& manifest, Progress& progress) {
   const auto index = static_cast<int>(std::ranges::find(record.workers(), host.worker_id) -
                                       record.workers().begin());
-  if (record.hosts_size() != record.workers_size() || index >= record.hosts_size() ||
-      record.hosts(index).devices() != host.devices.size() ||
-      record.hosts(index).cuda() != (host.devices.front()->info().kind == DeviceKind::kCuda)) {
+  const int64_t place = record.has_only_host() ? record.only_host() : index;
+  const auto suits = [&](const internal::LoadRecord::Host& shape) {
+    return shape.devices() == host.devices.size() &&
+           shape.cuda() == (host.devices.front()->info().kind == DeviceKind::kCuda);
+  };
+  if (record.workers_size() != (record.has_only_host() ? 1 : record.hosts_size()) ||
+      index >= record.workers_size() || place >= record.hosts_size() ||
+      !suits(record.hosts(static_cast<int>(place)))) {
     return absl::AbortedError("the load was planned for other devices than this worker has");
   }
 
   WL_ASSIGN_OR_RETURN(Plan made, PlanOfRecord(manifest, record));
   auto plan = std::make_unique<const Plan>(std::move(made));
   WL_ASSIGN_OR_RETURN(HostPlan host_plan, HostPlan::Create(*plan, index));
-  std::unique_ptr<HostShards> host_shards(
-      new HostShards(host, record.id(), index, std::move(plan), std::move(host_plan), progress));
-  host_shards->files_ =
-      std::make_shared<HostFiles>(*host.storage, host.CheckpointOf(record), manifest, progress);
-  const bool may_lack = record.hosts_size() > 1 && record.request().spec().strategy() != "local";
+  std::unique_ptr<HostShards> host_shards(new HostShards(
+      host, std::move(io), record.id(), index, std::move(plan), std::move(host_plan), progress));
+  host_shards->files_ = std::make_shared<HostFiles>(
+      host_shards->storage(), host_shards->io_.source.PathFor(record), manifest, progress);
+  const bool may_lack = record.workers_size() > 1 && record.request().spec().strategy() != "local";
   WL_RETURN_IF_ERROR(host_shards->files_->Open(host_shards->host_plan_.files(), may_lack));
   return host_shards;
 }
@@ -75,7 +81,7 @@ absl::StatusOr<std::unique_ptr<Exchange>> HostShards::JoinExchange(
        .host = index_,
        .addresses = {stage.addresses().begin(), stage.addresses().end()},
        .transport = *host_.transport,
-       .source = NewStorageSource(*host_.storage, std::bind_front(&HostFiles::Get, files_)),
+       .source = NewStorageSource(io_.source.storage, std::bind_front(&HostFiles::Get, files_)),
        .progress = progress_,
        .changed = std::move(changed),
        .devices = host_.devices});
@@ -94,10 +100,8 @@ absl::StatusOr<Footprint> HostShards::Allocate(const std::stop_token& stop) {
   const auto pages =
       exchange_staging_bytes_.has_value() ? Weights::Pages::kAtOnce : Weights::Pages::kByBlock;
   const auto allocate = [&] {
-    return plan_->options().callers_memory
-               ? BorrowDestinations(host_plan_, host_.devices, host_.destinations)
-               : Weights::Allocate(host_plan_, host_.devices, host_.sharing, fallbacks_, progress_,
-                                   stop, pages);
+    return io_.destination->Open(
+        {host_plan_, host_.devices, host_.sharing, pages, fallbacks_, progress_, stop});
   };
   WL_ASSIGN_OR_RETURN(Weights weights,
                       progress_.recorder->SetUp("allocate", footprint.total_bytes, allocate));
@@ -111,14 +115,11 @@ absl::StatusOr<Footprint> HostShards::Allocate(const std::stop_token& stop) {
 absl::StatusOr<v1::HostReport> HostShards::Read(bool through_cache, const std::stop_token& stop,
                                                 std::function<void(const absl::Status&)> on_error) {
   for (const uint32_t file : host_plan_.files()) WL_RETURN_IF_ERROR(files_->Get(file).status());
-  WL_ASSIGN_OR_RETURN(const ReadCounts counts,
-                      RunPipeline({*host_.storage, files_->all(), *weights_, progress_, fallbacks_,
-                                   stop, std::move(on_error), through_cache}));
+  WL_ASSIGN_OR_RETURN(const PassCounts counts,
+                      RunPipeline({storage(), files_->all(), *weights_, progress_, fallbacks_, stop,
+                                   std::move(on_error), through_cache}));
   v1::HostReport report = Conclude();
-  report.set_storage_bytes(counts.total());
-  report.set_cached_bytes(counts.cached);
-  report.set_direct_bytes(counts.direct);
-  report.set_buffered_bytes(counts.buffered);
+  counts.reads.Report(report);
   report.set_in_place_bytes(counts.in_place);
   for (const uint32_t target : counts.overflowed) {
     report.add_overflowed_tensors(plan_->TensorOf(target).name);

@@ -16,38 +16,31 @@
 #include "loader/pipeline/weights.h"
 #include "loader/storage/storage.h"
 #include "weightlift/internal/control.pb.h"
-#include "worker/load/destinations.h"
+#include "worker/load/destination.h"
 #include "worker/load/host_files.h"
+#include "worker/load/source.h"
 
 namespace weightlift {
 
 class Exchange;
 class Transport;
-struct Scan;
 
-// The resources that a worker loads with. The storage, the devices and the transport outlive all
+// The resources that a worker has for all of its loads. The devices and the transport outlive all
 // who use this.
 struct Host {
   std::string worker_id;
-  Storage* storage = nullptr;
   // At least one, all of a kind.
   std::vector<Device*> devices;
-  // If set, the path by which this host reaches the checkpoint, whatever the request calls it.
-  std::string own_checkpoint;
   // Programs can attach only to shareable weights.
   Sharing sharing = Sharing::kPrivate;
   // Without a transport, the host takes part in no exchange.
   Transport* transport = nullptr;
-  // For a load with boxes.
-  Destinations destinations;
-  // If set, the answer to a command to scan, from a caller that has looked already.
-  std::optional<absl::StatusOr<std::shared_ptr<const Scan>>> earlier_scan;
+};
 
-  const std::string& CheckpointOf(const internal::LoadRecord& record) const {
-    const std::string& named = record.request().spec().checkpoint();
-    if (!own_checkpoint.empty() && own_checkpoint != named) return own_checkpoint;
-    return record.resolved_checkpoint().empty() ? named : record.resolved_checkpoint();
-  }
+// The two ends of one load on one host.
+struct LoadIo {
+  Source source;
+  std::shared_ptr<Destination> destination = std::make_shared<Destination>();
 };
 
 // The memory that a load task takes.
@@ -67,7 +60,7 @@ class HostShards {
  public:
   // Plans the host's shards, and opens and checks its files. Takes no device memory.
   static absl::StatusOr<std::unique_ptr<HostShards>> Prepare(
-      const Host& host, const internal::LoadRecord& record,
+      const Host& host, LoadIo io, const internal::LoadRecord& record,
       const std::shared_ptr<const Manifest>& manifest, Progress& progress);
 
   // Valid until the weights are filled.
@@ -101,6 +94,7 @@ class HostShards {
 
   // What is needed to reload one of this host's devices.
   const FileOrigins& origins() const { return origins_; }
+  Storage& storage() const { return *io_.source.storage; }
 
  private:
   // The cached result of Describe for one device.
@@ -109,12 +103,13 @@ class HostShards {
     std::string bytes;
   };
 
-  HostShards(const Host& host, uint64_t load, uint32_t index, std::unique_ptr<const Plan> plan,
-             HostPlan host_plan, Progress& progress);
+  HostShards(const Host& host, LoadIo io, uint64_t load, uint32_t index,
+             std::unique_ptr<const Plan> plan, HostPlan host_plan, Progress& progress);
 
   v1::HostReport Conclude();
 
   const Host& host_;
+  const LoadIo io_;
   const uint64_t load_;
   const uint32_t index_;
   std::unique_ptr<const Plan> plan_;

@@ -19,6 +19,7 @@ using internal::WorkerMessage;
 LoadTask::LoadTask(Context context, uint64_t load, internal::LoadRecord record,
                    absl::Status refusal)
     : host_(context.host),
+      io_(std::move(context.io)),
       catalog_(context.catalog),
       load_(load),
       changed_(std::move(context.changed)),

@@ -11,7 +11,6 @@
 #include <thread>
 #include <vector>
 
-#include "loader/checkpoint/shared_manifest.h"
 #include "loader/pipeline/progress.h"
 #include "weightlift/internal/control.pb.h"
 #include "worker/load/host_shards.h"
@@ -28,6 +27,7 @@ class LoadTask {
   // What a load task needs from its worker.
   struct Context {
     const Host& host;
+    LoadIo io;
     // The task's resident model is listed here for as long as the task exists.
     Catalog& catalog;
     AttachTimeouts timeouts;
@@ -76,6 +76,7 @@ class LoadTask {
   void Enter(Phase phase, std::optional<internal::WorkerMessage> answer = std::nullopt);
 
   const Host& host_;
+  const LoadIo io_;
   Catalog& catalog_;
   const uint64_t load_;
   const std::function<void()> changed_;
@@ -83,9 +84,9 @@ class LoadTask {
   Progress progress_;
 
   // Only for the task's thread.
-  std::optional<OfferedManifest> scanned_;   // From its own scan until it prepares.
-  std::unique_ptr<HostShards> host_shards_;  // Until the resident model adopts them.
-  std::vector<Hold> exclusive_locks_;        // On the versions that this one replaces.
+  std::shared_ptr<const ScannedCheckpoint> scanned_;  // From its own scan until it prepares.
+  std::unique_ptr<HostShards> host_shards_;           // Until the resident model adopts them.
+  std::vector<Hold> exclusive_locks_;                 // On the versions that this one replaces.
 
   mutable std::mutex mutex_;
   std::condition_variable_any commanded_;

@@ -7,12 +7,9 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
-#include "base/machine.h"
 #include "base/status.h"
-#include "base/text.h"
 #include "loader/checkpoint/scan.h"
 #include "loader/checkpoint/verify.h"
-#include "loader/family/precision.h"
 #include "loader/pipeline/digest.h"
 #include "loader/plan/spec.h"
 #include "loader/request/request.h"
@@ -26,6 +23,9 @@ using internal::Command;
 
 namespace {
 
+// With fewer, a walk over the heap costs more than the memory that it frees is worth.
+constexpr size_t kManyTensors = 4096;
+
 // Shows a step in the trace. It is no part of the verdict, which is about moving the bytes.
 [[nodiscard]] auto TraceStep(Progress& progress, std::string_view step) {
   return absl::Cleanup([&progress, step, begin = std::chrono::steady_clock::now()] {
@@ -33,23 +33,13 @@ namespace {
   });
 }
 
-absl::StatusOr<std::shared_ptr<const Scan>> ScanOn(const Host& host,
-                                                   const internal::LoadRecord& record,
-                                                   Progress& progress) {
-  if (host.earlier_scan.has_value()) return *host.earlier_scan;
-  ScanOptions options = ScanOptionsOf(record.request().spec());
-  options.on_progress = [&] { ++progress.steps; };
-  WL_ASSIGN_OR_RETURN(Scan scan, ScanCheckpoint(*host.storage, host.CheckpointOf(record), options));
-  return std::make_shared<const Scan>(std::move(scan));
-}
-
 // DATA_LOSS if a file that this host has scanned has changed since.
-absl::Status CheckStillScanned(const Host& host, const internal::LoadRecord& record,
+absl::Status CheckStillScanned(const Source& source, const internal::LoadRecord& record,
                                const Manifest& manifest) {
   std::vector<uint32_t> all(manifest.files().size());
   std::iota(all.begin(), all.end(), 0);
   const absl::Status status =
-      OpenVerified(*host.storage, host.CheckpointOf(record), manifest, all, {.scanned_here = true})
+      OpenVerified(*source.storage, source.PathFor(record), manifest, all, {.scanned_here = true})
           .status();
   return absl::IsDataLoss(status) ? status : absl::OkStatus();
 }
@@ -80,7 +70,7 @@ void LoadTask::Run(const std::stop_token& stop) {
   exclusive_locks_.clear();
   resident_model_->Release();
   // Each task has a new thread, and so its plan would linger in yet another of malloc's arenas.
-  malloc_trim(0);
+  if (host_.sharing == Sharing::kShareable) malloc_trim(0);
   {
     const std::scoped_lock lock(mutex_);
     gone_ = true;
@@ -110,32 +100,20 @@ absl::Status LoadTask::Load(const std::stop_token& stop) {
 absl::Status LoadTask::Scan(const internal::LoadRecord& record) {
   const auto step = TraceStep(progress_, "scan");
   const v1::LoadSpec& spec = record.request().spec();
-  const auto outcome = ScanOn(host_, record, progress_);
+  const std::string& path = io_.source.PathFor(record);
+  ScanOptions options = ScanOptionsOf(spec);
+  options.on_progress = [&] { ++progress_.steps; };
+  auto found = ScanCheckpoint(*io_.source.storage, path, options);
   internal::WorkerMessage answer;
-  internal::WorkerMessage::Scanned& scanned = *answer.mutable_scanned();
-  scanned.set_load(load_);
-  if (absl::IsNotFound(outcome.status())) {
-    *scanned.mutable_not_found() = ToError(outcome.status());
+  if (absl::IsNotFound(found.status())) {
+    *answer.mutable_scanned()->mutable_not_found() = ToError(found.status());
   } else {
-    WL_RETURN_IF_ERROR(outcome.status());
-    const weightlift::Scan* found = outcome->get();
-    WL_ASSIGN_OR_RETURN(*scanned.mutable_family_rules(),
-                        FamilyRulesFor(*host_.storage, *found, spec));
-    WL_ASSIGN_OR_RETURN(
-        const std::vector<std::string> keep_f32,
-        NamesKeptInF32(*host_.storage, found->checkpoint, found->manifest, spec.dtype()));
-    scanned.mutable_keep_f32()->Assign(keep_f32.begin(), keep_f32.end());
-    if (host_.CheckpointOf(record) == spec.checkpoint() && found->checkpoint != spec.checkpoint()) {
-      scanned.set_resolved_checkpoint(found->checkpoint);
-    }
-    scanned_.emplace(std::shared_ptr<const Manifest>(*outcome, &found->manifest));
-    scanned.set_manifest(scanned_->encoded());
-    for (const std::string& warning : found->warnings) scanned.add_warnings(Printable(warning));
-    scanned.set_fingerprint(found->fingerprint);
-    scanned.mutable_view()->set_shared(found->shared);
-    scanned.mutable_view()->set_cached(found->cached);
-    scanned.mutable_view()->set_machine(MachineId());
+    WL_RETURN_IF_ERROR(found.status());
+    WL_ASSIGN_OR_RETURN(scanned_,
+                        ScannedCheckpoint::Of(*io_.source.storage, *std::move(found), spec, path));
+    *answer.mutable_scanned() = scanned_->message;
   }
+  answer.mutable_scanned()->set_load(load_);
   Enter(internal::LoadTaskState::SCANNED, std::move(answer));
   return absl::OkStatus();
 }
@@ -143,11 +121,11 @@ absl::Status LoadTask::Scan(const internal::LoadRecord& record) {
 absl::Status LoadTask::Prepare(const Command::Prepare& prepare, const std::stop_token& stop) {
   const auto step = TraceStep(progress_, "prepare");
   WL_ASSIGN_OR_RETURN(const auto manifest, SharedManifest(prepare.manifest()));
-  const bool scanned_here = scanned_.has_value();
+  const bool scanned_here = scanned_ != nullptr || io_.source.scanned_here;
   scanned_.reset();
-  auto host_shards = HostShards::Prepare(host_, prepare.record(), manifest, progress_);
+  auto host_shards = HostShards::Prepare(host_, io_, prepare.record(), manifest, progress_);
   if (scanned_here && absl::IsFailedPrecondition(host_shards.status())) {
-    WL_RETURN_IF_ERROR(CheckStillScanned(host_, prepare.record(), *manifest));
+    WL_RETURN_IF_ERROR(CheckStillScanned(io_.source, prepare.record(), *manifest));
   }
   WL_ASSIGN_OR_RETURN(host_shards_, std::move(host_shards));
   // This host's address for the checkpoint may be another than the one that was scanned.
@@ -186,7 +164,8 @@ absl::Status LoadTask::HashFiles(const Command::Hash& hash, const std::stop_toke
 }
 
 absl::Status LoadTask::Stage(const Command::Stage& stage, const std::stop_token& stop) {
-  malloc_trim(0);  // Scanning and planning have freed far more than they keep.
+  // Scanning and planning have freed far more than they keep.
+  if (host_shards_->plan().plan().manifest().tensors().size() > kManyTensors) malloc_trim(0);
   if (stage.exchange()) {
     const auto step = TraceStep(progress_, "join exchange");
     // First, so that storage is being read while the memory is allocated.

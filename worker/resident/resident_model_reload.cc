@@ -54,7 +54,7 @@ absl::Status ResidentModel::Refill(uint32_t device, const std::stop_token& stop)
 
   const HostPlan plan = host_shards_->plan().OfDevice(device, StagingShare());
   WL_ASSIGN_OR_RETURN(const auto files,
-                      host_shards_->origins().Reopen(*host_.storage, plan.files()));
+                      host_shards_->origins().Reopen(host_shards_->storage(), plan.files()));
   if (stop.stop_requested()) return absl::CancelledError("it was cancelled");
 
   // Never the old memory, since its last user may still have it mapped.
@@ -74,7 +74,8 @@ absl::Status ResidentModel::Refill(uint32_t device, const std::stop_token& stop)
                       Weights::Allocate(plan, std::span(host_.devices).subspan(device, 1),
                                         Sharing::kShareable, fallbacks, progress, stop));
   update([](Slot& slot) { slot.promised_bytes = 0; });
-  const auto read = RunPipeline({*host_.storage, files, weights, progress, fallbacks, stop});
+  const auto read =
+      RunPipeline({host_shards_->storage(), files, weights, progress, fallbacks, stop});
   update([&](Slot& slot) {
     if (!read.ok()) return promise_all(slot);
     slot.region = weights.TakeRegion(0);

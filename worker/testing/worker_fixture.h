@@ -143,7 +143,8 @@ class WorkerTest : public testing::Test {
   }
 
   void Send(Command command) {
-    worker_->Handle(std::make_shared<const Command>(std::move(command)));
+    worker_->Handle(std::make_shared<const Command>(std::move(command)),
+                    {.source = {.storage = {std::shared_ptr<void>(), &storage_}}});
   }
   template <typename Action>
   void Send(uint64_t load, Action* (Command::*action)()) {
@@ -251,10 +252,9 @@ class WorkerTest : public testing::Test {
   FaultyStorage storage_;
   Waker waker_;
   SocketOptions socket_{.path = folder_.path() + "/run/socket"};
-  Worker::Options options_{
-      .host = {.worker_id = "w0", .storage = &storage_, .sharing = Sharing::kShareable},
-      .wake = [this] { waker_.Wake(); },
-      .timeouts = {.commit = kForever, .lease = absl::ZeroDuration()}};
+  Worker::Options options_{.host = {.worker_id = "w0", .sharing = Sharing::kShareable},
+                           .wake = [this] { waker_.Wake(); },
+                           .timeouts = {.commit = kForever, .lease = absl::ZeroDuration()}};
   std::vector<std::unique_ptr<Device>> devices_;
   std::unique_ptr<Worker> worker_;
   std::unique_ptr<ShareServer> server_;

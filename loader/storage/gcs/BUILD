@@ -11,6 +11,8 @@ cc_library(
     hdrs = ["google_credentials.h"],
     deps = [
         "//base:json_tree",
+        "//loader/storage:registry",
         "//loader/storage/cloud",
     ],
+    alwayslink = True,
 )

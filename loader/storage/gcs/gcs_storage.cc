@@ -8,8 +8,8 @@
 #include "loader/storage/cloud/bucket_store.h"
 #include "loader/storage/cloud/issuers.h"
 #include "loader/storage/gcs/google_credentials.h"
-#include "loader/storage/http/drivers.h"
 #include "loader/storage/http/range_check.h"
+#include "loader/storage/registry.h"
 
 namespace weightlift {
 namespace {
@@ -136,10 +136,12 @@ class GcsApi final : public BucketApi, public std::enable_shared_from_this<GcsAp
   Renewing<GcsAccess> access_{[this] { return Obtain(); }};
 };
 
-}  // namespace
-
-std::unique_ptr<Storage> NewGcsStorage() {
+// gs://bucket/name.
+std::unique_ptr<Storage> NewGcsStorage(const std::string& /*given*/) {
   return NewRemoteStorage(NewBucketStore(std::make_shared<GcsApi>()));
 }
 
+const DriverRegistration kGcsDriver({"gs"}, NewGcsStorage);
+
+}  // namespace
 }  // namespace weightlift

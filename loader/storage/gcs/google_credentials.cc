@@ -174,8 +174,8 @@ absl::StatusOr<GoogleToken> FromFile(const std::string& path) {
 absl::StatusOr<GoogleToken> FromMetadataServer(const std::string& url) {
   const absl::StatusOr<HttpResponse> response =
       FetchMetadata({.url = url + "/computeMetadata/v1/instance/service-accounts/default/token",
-                   .headers = {{"Metadata-Flavor", "Google"}}},
-                  absl::Seconds(3), 3);
+                     .headers = {{"Metadata-Flavor", "Google"}}},
+                    absl::Seconds(3), 3);
   if (!response.ok() || response->status == 404) {
     GoogleToken none;
     none.remark = response.ok() ? "this machine has no service account"

@@ -47,7 +47,6 @@ cc_library(
         "web_store.cc",
     ],
     hdrs = [
-        "drivers.h",
         "index_page.h",
         "object_store.h",
         "range_check.h",
@@ -58,8 +57,10 @@ cc_library(
     deps = [
         ":http",
         "//loader/storage",
+        "//loader/storage:registry",
         "@env//:re2",
     ],
+    alwayslink = True,
 )
 
 cc_test(

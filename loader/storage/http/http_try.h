@@ -69,7 +69,7 @@ enum class HttpFault : uint8_t {
   kNone,
   kBroken,       // A reset, a stall or a short body.
   kUnreachable,  // Its server has never answered this process.
-  kPermanent,      // Another try would end the same way.
+  kPermanent,    // Another try would end the same way.
 };
 
 // A limit on where a try may connect: the most trusted Zone, and whether through a proxy.

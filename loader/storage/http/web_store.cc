@@ -15,10 +15,10 @@
 #include "base/text.h"
 #include "base/units.h"
 #include "loader/storage/address.h"
-#include "loader/storage/http/drivers.h"
 #include "loader/storage/http/index_page.h"
 #include "loader/storage/http/url.h"
 #include "loader/storage/http/web_object.h"
+#include "loader/storage/registry.h"
 #include "re2/re2.h"
 
 namespace weightlift {
@@ -207,10 +207,13 @@ class WebStore final : public ObjectStore {
   std::string authorization_;
 };
 
-}  // namespace
-
+// The secrets of `given`, its query and its user and password, go with the requests for what lies
+// beside or under it.
 std::unique_ptr<Storage> NewHttpStorage(const std::string& given) {
   return NewRemoteStorage(std::make_unique<WebStore>(given));
 }
 
+const DriverRegistration kHttpDriver({"http", "https"}, NewHttpStorage);
+
+}  // namespace
 }  // namespace weightlift

@@ -26,10 +26,12 @@ cc_library(
         "//loader/checkpoint:scan_steps",
         "//loader/storage",
         "//loader/storage:address",
+        "//loader/storage:registry",
         "//loader/storage/http:remote",
         "//loader/storage/local:local_storage",
         "@env//:simdjson",
     ],
+    alwayslink = True,
 )
 
 cc_test(

@@ -4,9 +4,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
-#include "loader/storage/http/drivers.h"
 #include "loader/storage/hub/catalogue.h"
 #include "loader/storage/local/local_storage.h"
+#include "loader/storage/registry.h"
 
 namespace weightlift {
 namespace {
@@ -116,10 +116,13 @@ class HubStorage final : public Storage {
   const std::unique_ptr<Storage> remote_;
 };
 
-}  // namespace
-
-std::unique_ptr<Storage> NewHubStorage() {
+// hf://org/model[@revision][/path]. The files of a complete local cache are not remote(), and
+// need the queue of a local Storage.
+std::unique_ptr<Storage> NewHubStorage(const std::string& /*given*/) {
   return std::make_unique<HubStorage>(std::make_unique<HubCatalogue>());
 }
 
+const DriverRegistration kHubDriver({"hf"}, NewHubStorage);
+
+}  // namespace
 }  // namespace weightlift

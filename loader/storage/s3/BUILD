@@ -18,7 +18,9 @@ cc_library(
     deps = [
         "//base:encoding",
         "//base:json_tree",
+        "//loader/storage:registry",
         "//loader/storage/cloud",
         "@env//:pugixml",
     ],
+    alwayslink = True,
 )

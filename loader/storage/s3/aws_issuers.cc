@@ -110,9 +110,9 @@ absl::StatusOr<AwsKeys> KeysFromContainer(const Variables& variables, const std:
 absl::StatusOr<AwsKeys> KeysFromInstance(const std::string& url) {
   const absl::StatusOr<HttpResponse> session =
       FetchMetadata({.method = "PUT",
-                   .url = url + "/latest/api/token",
-                   .headers = {{"X-aws-ec2-metadata-token-ttl-seconds", "300"}}},
-                  absl::Seconds(1), 2);
+                     .url = url + "/latest/api/token",
+                     .headers = {{"X-aws-ec2-metadata-token-ttl-seconds", "300"}}},
+                    absl::Seconds(1), 2);
   if (!session.ok() || session->status != 200 || !FitsInHeader(session->body)) {
     return absl::NotFoundError(
         "the instance metadata service gave no IMDSv2 token; a container needs a hop limit of 2");

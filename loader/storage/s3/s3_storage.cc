@@ -12,9 +12,9 @@
 #include "loader/checkpoint/messages.h"
 #include "loader/storage/cloud/bucket_store.h"
 #include "loader/storage/cloud/issuers.h"
-#include "loader/storage/http/drivers.h"
 #include "loader/storage/http/range_check.h"
 #include "loader/storage/http/url.h"
+#include "loader/storage/registry.h"
 #include "loader/storage/s3/aws_chain.h"
 
 namespace weightlift {
@@ -230,10 +230,12 @@ class S3Api final : public BucketApi, public std::enable_shared_from_this<S3Api>
   std::map<std::string, std::string> regions_;
 };
 
-}  // namespace
-
-std::unique_ptr<Storage> NewS3Storage() {
+// s3://bucket/key.
+std::unique_ptr<Storage> NewS3Storage(const std::string& /*given*/) {
   return NewRemoteStorage(NewBucketStore(std::make_shared<S3Api>()));
 }
 
+const DriverRegistration kS3Driver({"s3"}, NewS3Storage);
+
+}  // namespace
 }  // namespace weightlift

@@ -7,8 +7,8 @@
 #include "base/testing.h"
 #include "base/totals.h"
 #include "base/units.h"
-#include "loader/storage/http/drivers.h"
 #include "loader/storage/http/testing/range_server.h"
+#include "loader/storage/registry.h"
 
 namespace weightlift {
 namespace {
@@ -25,7 +25,7 @@ class EngineTest : public testing::Test {
 
   const std::string contents_ = RandomBytes(kParts * kPart, 1);
   std::string memory_ = std::string(contents_.size(), 0);
-  const std::unique_ptr<Storage> storage_ = NewHttpStorage();
+  const std::unique_ptr<Storage> storage_ = NewAnyStorage();
   const uint64_t retries_before_ = Totals().request_retries;
   Fallbacks fallbacks_;
 };
