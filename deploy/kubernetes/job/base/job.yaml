@@ -1,4 +1,4 @@
-# Every pod loads its part and then runs the command on it. Index 0 also coordinates.
+# Every pod loads its shards and then runs the command on them. Index 0 also coordinates.
 apiVersion: batch/v1
 kind: Job
 metadata:
