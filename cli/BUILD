@@ -1,6 +1,6 @@
 load("//bazel:cc.bzl", "cc_binary", "cc_library")
 
-# CLI11 takes most of a minute to optimise, to save microseconds.
+# CLI11 takes most of a minute at -O2, and milliseconds of every start at -O0.
 cc_library(
     name = "flags",
     srcs = [
@@ -12,7 +12,7 @@ cc_library(
         "flags.h",
         "flags_shared.h",
     ],
-    copts = ["-O0"],
+    copts = ["-O1"],
     deps = [
         "//loader/storage:address",
         "//transport/grpc:endpoint",
@@ -76,6 +76,7 @@ cc_binary(
     srcs = [
         "client.cc",
         "client.h",
+        "grpc_memory.cc",
         "host_setup.cc",
         "host_setup.h",
         "load_events.cc",

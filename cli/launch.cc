@@ -50,7 +50,9 @@ absl::StatusOr<std::unique_ptr<WorkerRuntime>> OpenRuntime(const Flags& flags, i
                                                            const Assignment& own, MpiPump* pump) {
   if (!flags.command.empty()) WL_RETURN_IF_ERROR(CheckProgram(flags.command.front()));
   return OpenJobRuntime(flags, pump == nullptr ? nullptr : pump->NewTransport(), own.devices,
-                        {.host = {.worker_id = absl::StrCat(rank)}, .label = own.label},
+                        {.host = {.worker_id = absl::StrCat(rank)},
+                         .label = own.label,
+                         .pools_lifetime = kPoolsLifetimeOfOneLoad},
                         CatchSignals());
 }
 

@@ -17,6 +17,9 @@ using Devices = std::vector<std::shared_ptr<Device>>;
 // Opens them side by side, since a GPU takes a good part of a second.
 absl::StatusOr<Devices> OpenDevices(std::span<const DeviceInfo> devices);
 
+// Worker::Options::pools_lifetime, for a job that never starts over.
+inline constexpr absl::Duration kPoolsLifetimeOfOneLoad = absl::Milliseconds(100);
+
 // A worker with its devices and its transport, which it tears down in the right order. Destruction
 // waits for the reads in flight.
 class WorkerRuntime {

@@ -11,7 +11,6 @@ package_group(
         "//python/...",
         "//tests/...",
         "//tools/...",
-        "//transport/...",
         "//worker/...",
     ],
 )

@@ -115,7 +115,7 @@ std::function<void()> Worker::OnChange() {
 std::vector<internal::WorkerMessage> Worker::Collect(absl::Time now) {
   if (!changed_.exchange(false) && now < next_state_) return {};
   std::vector<internal::WorkerMessage> messages;
-  const internal::WorkerState& state = *messages.emplace_back().mutable_state() = State();
+  const internal::WorkerState& state = *messages.emplace_back().mutable_state() = State(now);
   const bool busy =
       !state.peer_transfers().empty() ||
       std::ranges::any_of(state.load_tasks(), [](const internal::LoadTaskState& task) {
@@ -141,7 +141,7 @@ bool Worker::IsBusy() const {
 
 void Worker::Reconnected() { changed_ = history_due_ = true; }
 
-internal::WorkerState Worker::State() {
+internal::WorkerState Worker::State(absl::Time now) {
   internal::WorkerState state;
   state.set_id(options_.host.worker_id);
   state.set_incarnation(incarnation_);
@@ -167,7 +167,12 @@ internal::WorkerState Worker::State() {
   // After the load tasks, so that the pools reflect whatever those say they have taken or freed. A
   // promise may be made or kept while they are read, and counts in either case.
   Footprint promised = Promised();
-  AddPools(options_.host, state);
+  if (options_.pools_lifetime == absl::ZeroDuration() || now >= pools_expiry_) {
+    pools_expiry_ = now + options_.pools_lifetime;
+    pools_.Clear();
+    AddPools(options_.host, pools_);
+  }
+  state.MergeFrom(pools_);
   AddPromises(Larger(std::move(promised), Promised()), state);
   if (options_.memory_limit.has_value()) AddLimitPools(*options_.memory_limit, state);
   state.set_clock_ns(

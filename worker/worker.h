@@ -39,6 +39,9 @@ class Worker {
     // wait for a thread that does.
     std::function<void()> wake;
     AttachTimeouts timeouts;
+    // How long a measurement of free memory stands. It takes many system calls, and a worker that
+    // only ever has one load need not repeat them at each step of it.
+    absl::Duration pools_lifetime;
   };
 
   explicit Worker(Options options);
@@ -72,7 +75,7 @@ class Worker {
   std::unique_ptr<LoadTask> NewLoadTask(const internal::Command& command, const LoadIo& io);
   void HandlePeerTransfer(const std::shared_ptr<const internal::Command>& command);
   std::function<void()> OnChange();
-  internal::WorkerState State();
+  internal::WorkerState State(absl::Time now);
   Footprint Promised() const;
 
   const Options options_;
@@ -82,6 +85,8 @@ class Worker {
   bool history_due_ = true;
   bool draining_ = false;
   uint64_t sequence_ = 0;
+  internal::WorkerState pools_;  // With only the devices and the pools, as last measured.
+  absl::Time pools_expiry_ = absl::InfinitePast();
   absl::Time next_state_ = absl::InfinitePast();
   std::atomic<bool> changed_ = false;
   std::vector<internal::WorkerMessage> outbox_;

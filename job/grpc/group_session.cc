@@ -89,9 +89,11 @@ class GrpcGroupSession final : public GroupSession, private Channel {
     }
     job.timeouts = {.reconnect = {}, .release = absl::Milliseconds(500), .news = {}};
     job.should_stop = [&] { return stop.stop_requested(); };
-    WorkerRuntime runtime(
-        std::move(devices), transport_,
-        {.host = {.worker_id = absl::StrCat(options_.rank)}, .label = options_.label}, waker_);
+    WorkerRuntime runtime(std::move(devices), transport_,
+                          {.host = {.worker_id = absl::StrCat(options_.rank)},
+                           .label = options_.label,
+                           .pools_lifetime = kPoolsLifetimeOfOneLoad},
+                          waker_);
     JobResult result = RunJob(job, runtime, *this);
     // At once, so that no other rank waits for this one's reads to end.
     if (stop.stop_requested()) HangUp();

@@ -36,7 +36,10 @@ cc_library(
     name = "host_memory",
     srcs = ["host_memory.cc"],
     hdrs = ["host_memory.h"],
-    visibility = ["//loader:users"],
+    visibility = [
+        "//loader:users",
+        "//transport:__subpackages__",
+    ],
     deps = [
         ":device",
         ":host_limits",

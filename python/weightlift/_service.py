@@ -174,7 +174,7 @@ class Client:
         wait: float | None = None,
         progress: Callable[[Message], object] | None = None,
     ) -> Message:
-        """Makes a checkpoint resident, and returns the report once every host has its part.
+        """Makes a checkpoint resident, and returns the report once every host has its shards.
 
         It rides out a restart of the coordinator. Ctrl-C, or an exception from `progress`, ends
         only the waiting: the load goes on until `cancel` ends it.

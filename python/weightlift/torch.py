@@ -175,7 +175,7 @@ def to_dtensors(attachment: "Attachment", device_mesh: "DeviceMesh") -> "dict[st
 def _run_post_hooks(module: torch.nn.Module, result: Loaded, done: set[int]) -> None:
     """In the order of `load_state_dict`. It is how FSDP2 learns of a parameter's new storage.
 
-    Those of a shared module run once, since it is not loaded afresh in between.
+    Those of a shared module run once, since it is not loaded again in between.
     """
     done.add(id(module))
     for child in module.children():
