@@ -21,7 +21,11 @@ from tools.package import EXTENSION, ROOT
 TAG = "cp310-abi3-manylinux_2_28_x86_64"
 TARGETS = ["//cli:weightlift", "//python:extension"]
 # From bazel-bin to the package.
-BINARIES = {"cli/weightlift": "_bin/weightlift", "cli/weightlift-net": "_bin/weightlift-net", f"python/{EXTENSION}": EXTENSION}
+BINARIES = {
+    "cli/weightlift": "_bin/weightlift",
+    "cli/weightlift-net": "_bin/weightlift-net",
+    f"python/{EXTENSION}": EXTENSION,
+}
 
 
 @contextlib.contextmanager

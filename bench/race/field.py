@@ -55,7 +55,13 @@ def limits(checkpoint: Checkpoint, device: str, cold: bool) -> list[Entry]:
 
 
 def library(
-    contender: str, setting: str, way: str, checkpoint: Checkpoint, device: str, env: dict[str, str] | None = None, **options: object
+    contender: str,
+    setting: str,
+    way: str,
+    checkpoint: Checkpoint,
+    device: str,
+    env: dict[str, str] | None = None,
+    **options: object,
 ) -> Entry:
     """`way` is a function of ways.py, which gets the options."""
     runner = [sys.executable, "-m", "bench.race.runner", way, str(checkpoint.path), device]

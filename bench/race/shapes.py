@@ -60,17 +60,23 @@ def run(settings: Settings) -> None:
             race.run(heats=0, rounds=settings.rounds, quick_runs=1)
             rate = {entry.contender: median(entry) for entry in race.entries}
             rates.append([name, state, *(f"{rate[one]:.2f}" for one in header)])
-            ratios.append([
-                name,
-                state,
-                report.at_least(rate[STREAM] / rate[PYTHON], 0.9),
-                report.at_least(rate[KEPT] / rate[PYTHON], 0.9),
-                report.at_least(rate[STREAM] / rate[ITERATOR], to_iterator),
-            ])
+            ratios.append(
+                [
+                    name,
+                    state,
+                    report.at_least(rate[STREAM] / rate[PYTHON], 0.9),
+                    report.at_least(rate[KEPT] / rate[PYTHON], 0.9),
+                    report.at_least(rate[STREAM] / rate[ITERATOR], to_iterator),
+                ]
+            )
             if (name, state) == ("Llama", "cached"):
                 whole = whole_processes(race, WHOLE_RUNS_A_ROUND * settings.rounds)
     print(f"GB/s, medians of {settings.rounds} interleaved runs.\n")
     print(report.table(["tensors", "file", *header], rates), end="\n\n")
-    titles = ["stream to load (0.9)", "all kept, to load (0.9)", "stream to the iterator (1 cold, 1.5 cached)"]
+    titles = [
+        "stream to load (0.9)",
+        "all kept, to load (0.9)",
+        "stream to the iterator (1 cold, 1.5 cached)",
+    ]
     print(report.table(["tensors", "file", *titles], ratios))
     print(f"\nThe command to the raw probe as whole processes, cached (target 0.95): {whole}")

@@ -71,7 +71,8 @@ class GrpcGroupSession final : public GroupSession, private Channel {
                 const std::stop_token& stop) override {
     job.record.set_id(++jobs_);
     job.record.set_memory(internal::LoadRecord::CALLERS);
-    std::vector<internal::Boxes> all(1, std::move(wanted));
+    std::vector<internal::Boxes> all;
+    all.push_back(std::move(wanted));
     const std::stop_callback on_stop(stop, [&] { waker_.Wake(); });
     if (!leads()) {
       internal::WorkerMessage message;
@@ -100,7 +101,7 @@ class GrpcGroupSession final : public GroupSession, private Channel {
     return result;
   }
 
-  bool failed_elsewhere() const override { return !leads() || has_lost_a_rank_; }
+  bool failed_elsewhere() const override { return !leads() || !lost_.ok(); }
 
  private:
   absl::Status ConnectToLeader(const std::string& address, const std::string& credential,
@@ -145,7 +146,7 @@ class GrpcGroupSession final : public GroupSession, private Channel {
     while (all.size() < options_.ranks) {
       TakeReceived();
       if (stop.stop_requested()) return absl::CancelledError("interrupted");
-      if (has_lost_a_rank_) return absl::UnavailableError("a rank has left the load");
+      WL_RETURN_IF_ERROR(lost_);
       std::vector<Delivery::FromWorker>& backlog = backlogs_[absl::StrCat(all.size())];
       const auto wanted = std::ranges::find_if(backlog, [](const auto& one) {
         return one.message.has_value() && one.message->has_wanted();
@@ -162,7 +163,10 @@ class GrpcGroupSession final : public GroupSession, private Channel {
 
   void TakeReceived() {
     for (Delivery::FromWorker& one : leader_->Take()) {
-      has_lost_a_rank_ = has_lost_a_rank_ || !one.message.has_value();
+      if (!one.message.has_value()) {
+        lost_.Update(
+            absl::UnavailableError(absl::StrCat("rank ", one.worker, " has left the load")));
+      }
       backlogs_[one.worker].push_back(std::move(one));
     }
   }
@@ -195,6 +199,8 @@ class GrpcGroupSession final : public GroupSession, private Channel {
       for (auto& [worker, backlog] : std::exchange(backlogs_, {})) {
         std::ranges::move(backlog, std::back_inserter(delivery.messages));
       }
+      // A load that has not begun would wait for that rank to come back.
+      delivery.cancel = lost_;
     } else if (follower_->Receive(delivery.commands).has_value()) {
       *delivery.outcome.emplace().mutable_error() =
           ToError(absl::UnavailableError("rank 0 has left the load"));
@@ -216,7 +222,7 @@ class GrpcGroupSession final : public GroupSession, private Channel {
   std::unique_ptr<LeaderEnd> leader_;
   std::map<std::string, std::vector<Delivery::FromWorker>> backlogs_;  // By worker.
   std::optional<internal::Outcome> announced_;
-  bool has_lost_a_rank_ = false;
+  absl::Status lost_;  // Names the first rank that has left.
 };
 
 }  // namespace

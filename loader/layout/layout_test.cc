@@ -145,12 +145,10 @@ TEST(Boxes, GiveShardsAsListedAndMustFitTheCheckpoint) {
   const Manifest manifest = ManifestOf({{"skipped", {2}}, {"w", {6}}});
   internal::Boxes good;
   internal::Boxes::Kind& kind = *good.add_kinds();
-  kind.add_names("w");
-  kind.set_dtype("F32");
-  kind.add_shape(6);
-  kind.add_boxes();
-  internal::Boxes::Box& box = *kind.add_boxes();
-  box.set_wanted(true);
+  kind.add_tensors(1);
+  kind.add_shards();
+  internal::Boxes::Box& box = *kind.add_shards()->add_boxes();
+  box.set_dtype("F32");
   box.add_offsets(2);
   box.add_shape(4);
   WL_ASSERT_OK_AND_ASSIGN(const Sharding sharding, ApplyBoxes(manifest, good, 2));
@@ -158,14 +156,16 @@ TEST(Boxes, GiveShardsAsListedAndMustFitTheCheckpoint) {
   EXPECT_TRUE(sharding.shard_specs[0].ShardOn(0).fills.empty());
   EXPECT_EQ(sharding.shard_specs[0].ShardOn(1).fills.at(0).from, Dims{2});
 
+  const auto box_of = [](auto& k) { return k.mutable_shards(1)->mutable_boxes(0); };
   const std::vector<std::pair<std::function<void(internal::Boxes::Kind&)>, std::string>> cases = {
-      {[](auto& k) { k.set_names(0, "absent"); }, "no tensor 'absent'"},
-      {[](auto& k) { k.add_names("w"); }, "twice"},
-      {[](auto& k) { k.set_dtype("F16"); }, "not F16"},
-      {[](auto& k) { k.set_shape(0, 7); }, "not F32 [7]"},
-      {[](auto& k) { k.add_boxes(); }, "each device"},
-      {[](auto& k) { k.mutable_boxes(1)->set_offsets(0, 3); }, "does not lie within"},
-      {[](auto& k) { k.mutable_boxes(1)->set_shape(0, UINT64_MAX); }, "does not lie within"},
+      {[](auto& k) { k.set_tensors(0, 2); }, "not of this checkpoint"},
+      {[](auto& k) { k.add_tensors(0); }, "not of this checkpoint"},
+      {[](auto& k) { k.add_tensors(1); }, "twice"},
+      {[](auto& k) { k.add_shards(); }, "these devices"},
+      {[&](auto& k) { box_of(k)->set_dtype("I8"); }, "cannot cast F32 to I8"},
+      {[&](auto& k) { box_of(k)->add_strides(0); }, "cannot have the strides"},
+      {[&](auto& k) { box_of(k)->set_offsets(0, 3); }, "does not lie within"},
+      {[&](auto& k) { box_of(k)->set_shape(0, UINT64_MAX); }, "does not lie within"},
   };
   for (const auto& [spoil, message] : cases) {
     internal::Boxes boxes = good;

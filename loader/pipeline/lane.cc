@@ -78,16 +78,19 @@ absl::Status Lane::Start(Block block) {
   }
   // This thread copies the bytes twice, and the second copy is cheap while they are in its cache.
   const ScopedSpan scoped_span(track_, kReadAndCopyActivity, block.range.size());
-  for (Block& slice : SlicesOf(block, kSliceBytes)) {
+  std::vector<Block> slices = SlicesOf(block, kSliceBytes);
+  for (Block& slice : slices) {
     WL_RETURN_IF_ERROR(FreeSlots(/*wait=*/free_.empty()));
-    WL_RETURN_IF_ERROR(StartRead(std::move(slice), route));
+    Block completes = &slice == &slices.back() ? std::exchange(block, {}) : Block();
+    WL_RETURN_IF_ERROR(StartRead(std::move(slice), route, std::move(completes)));
   }
   return absl::OkStatus();
 }
 
-absl::Status Lane::StartRead(Block block, Route route) {
+absl::Status Lane::StartRead(Block block, Route route, std::optional<Block> completes) {
   const int slot = free_.back();
   free_.pop_back();
+  slots_[slot].completes = std::move(completes);
   const File& file = *args_.files[block.file];
   const ScatterList& scatter_list = slots_[slot].scatter_list =
       ScatterList(std::move(block), route, ring_.slot(slots_[slot].in_ring),
@@ -200,15 +203,18 @@ absl::Status Lane::Deliver(size_t count, bool casts, StreamWindow& window) {
     WL_ASSIGN_OR_RETURN(const CopyQueue::Ticket ticket, queue.Mark());
     WL_RETURN_IF_ERROR(queue.Wait(ticket));
     WL_ASSIGN_OR_RETURN(const bool again, CollectOverflows());
-    if (again)
+    if (again) {
       window.NoteOverflow(plane.label, args_.weights.plan().plan().AcceptOverflow(plane.label));
+    }
     return absl::OkStatus();
   };
   for (size_t i = 0; i < count; ++i) {
-    const ScatterList& scatter_list = slots_[copying_[i]].scatter_list;
-    if (overflowed) WL_RETURN_IF_ERROR(scatter_list.ForEachPlane(recast));
-    WL_RETURN_IF_ERROR(args_.files[scatter_list.block().file]->CheckUnchanged());
-    window.Complete(scatter_list.block());
+    const Slot& slot = slots_[copying_[i]];
+    if (overflowed) WL_RETURN_IF_ERROR(slot.scatter_list.ForEachPlane(recast));
+    const Block& block = slot.completes.has_value() ? *slot.completes : slot.scatter_list.block();
+    if (block.puts.empty()) continue;
+    WL_RETURN_IF_ERROR(args_.files[block.file]->CheckUnchanged());
+    window.Complete(block);
   }
   return absl::OkStatus();
 }

@@ -42,6 +42,9 @@ class Lane {
   struct Slot {
     size_t in_ring = 0;
     ScatterList scatter_list;
+    // For a slice, what a stream hears of in its place: no puts, or after the last slice all of
+    // them. So a file is checked for changes once a block.
+    std::optional<Block> completes;
     std::chrono::steady_clock::time_point submitted;
     // By device: the copies from it are done when these are.
     std::vector<std::optional<CopyQueue::Ticket>> tickets;
@@ -49,7 +52,7 @@ class Lane {
 
   // Requires a free slot.
   absl::Status Start(Block block);
-  absl::Status StartRead(Block block, Route route);
+  absl::Status StartRead(Block block, Route route, std::optional<Block> completes = {});
   absl::Status FinishRead();
   absl::Status StartCopies(int slot);
   // Frees the slots whose copies are done. With `wait`, at least one.

@@ -121,6 +121,11 @@ PyObject* RunFillJob(PyObject* self, PyObject* arguments) {
   return report ? ToPython(*report) : nullptr;
 }
 
+PyObject* FailedElsewhere(PyObject* self, PyObject* /*arguments*/) {
+  const std::shared_ptr<GroupSession> session = JobObject::Of(self).Use();
+  return session == nullptr ? nullptr : Py_NewRef(session->failed_elsewhere() ? Py_True : Py_False);
+}
+
 PyObject* CloseJob(PyObject* self, PyObject* /*arguments*/) {
   JobObject::Of(self).Close();
   return Py_NewRef(Py_None);
@@ -132,6 +137,7 @@ bool AddFillJob(PyObject* module) {
   static PyMethodDef methods[] = {MethodOf<Introduction>("introduction"),
                                   MethodOf<ConnectJob>("connect"),
                                   MethodOf<RunFillJob>("run"),
+                                  MethodOf<FailedElsewhere>("failed_elsewhere"),
                                   MethodOf<CloseJob>("close"),
                                   {}};
   return JobObject::Define(module, "weightlift._engine.FillJob",

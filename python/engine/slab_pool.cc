@@ -85,7 +85,7 @@ void SlabPool::Trim(Slab& slab) {
   std::ranges::sort(slab.holes, {}, &Range::begin);
   for (auto next = slab.holes.begin(); next != slab.holes.end();) {
     Range hole = *next;
-    while (++next != slab.holes.end() && next->begin == hole.end) hole.end = next->end;
+    for (++next; next != slab.holes.end() && next->begin == hole.end; ++next) hole.end = next->end;
     const Range pages{RoundUp(hole.begin, kPageBytes), RoundDown(hole.end, kPageBytes)};
     if (!pages.empty()) madvise(memory.data() + pages.begin, pages.size(), MADV_DONTNEED);
   }

@@ -75,9 +75,10 @@ class TensorStream final : public Destination {
 
   bool callers_memory() const { return options_.callers_memory; }
 
- private:
+  // For the job's worker.
   absl::StatusOr<Weights> Open(const Request& request) override;
 
+ private:
   // Divides the staging budget, and returns the pipeline's share.
   absl::StatusOr<uint64_t> Budget();
   void Run(Job job, const std::stop_token& stop);

@@ -13,7 +13,17 @@ from weightlift._attach import Attachment, Box, ShardInfo, attach
 from weightlift._load import load, stream
 from weightlift._service import Client, inspect, plan
 
-__all__ = ["Attachment", "Box", "Client", "ShardInfo", "attach", "inspect", "load", "plan", "stream"]
+__all__ = [
+    "Attachment",
+    "Box",
+    "Client",
+    "ShardInfo",
+    "attach",
+    "inspect",
+    "load",
+    "plan",
+    "stream",
+]
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:

@@ -81,12 +81,24 @@ class Checkpoint:
         """Only these of all its tensors, in rising order."""
 
     def load(
-        self, device: str, staging_bytes: int | None, alignment: int, progress: _Progress = None, wants_report: bool = False, /
+        self,
+        device: str,
+        staging_bytes: int | None,
+        alignment: int,
+        progress: _Progress = None,
+        wants_report: bool = False,
+        /,
     ) -> tuple[list[Buffer], list[str], _Notes]:
         """The tensors in file order, the warnings, and the notes."""
 
     def fill(
-        self, device: str, staging_bytes: int | None, addresses: Sequence[int], progress: _Progress = None, wants_report: bool = False, /
+        self,
+        device: str,
+        staging_bytes: int | None,
+        addresses: Sequence[int],
+        progress: _Progress = None,
+        wants_report: bool = False,
+        /,
     ) -> tuple[list[Buffer], list[str], _Notes]:
         """Like `load`, into the caller's memory: a row-major array for each tensor, in file order.
 
@@ -94,7 +106,13 @@ class Checkpoint:
         """
 
     def stream(
-        self, devices: Sequence[str], staging_bytes: int | None, alignment: int, prefetch: int, callers_memory: bool = False, /
+        self,
+        devices: Sequence[str],
+        staging_bytes: int | None,
+        alignment: int,
+        prefetch: int,
+        callers_memory: bool = False,
+        /,
     ) -> Stream: ...
 
 @final
@@ -117,9 +135,19 @@ class FillJob:
     def introduction(self) -> str: ...
     def connect(self, introductions: str, /) -> None: ...
     def run(
-        self, checkpoint: Checkpoint, scanner: int, strategy: str, staging_bytes: int | None, devices: Sequence[str], shards: list[_View], /
+        self,
+        checkpoint: Checkpoint,
+        scanner: int,
+        strategy: str,
+        staging_bytes: int | None,
+        devices: Sequence[str],
+        shards: list[_View],
+        /,
     ) -> str:
-        """The report. ConnectionError if another rank knows better why it has failed."""
+        """The report."""
+
+    def failed_elsewhere(self) -> bool:
+        """After a ConnectionError from `run`: whether another rank knows better why."""
 
     def close(self) -> None: ...
 

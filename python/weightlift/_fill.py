@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from weightlift import _arguments, _engine, _network
-from weightlift._group import Attached, Group, share
+from weightlift._group import Attached, Group, mark_secondary, share
 
 
 @dataclass(frozen=True)
@@ -126,6 +126,8 @@ class Session:
         try:
             self._job.connect(" ".join(introductions))
         except Exception as error:
+            if isinstance(error, ConnectionError):
+                mark_secondary(error)
             self._error = error
 
     def check(self) -> None:
@@ -149,7 +151,12 @@ class Session:
             for one in shards.get(name, ())
         ]
         strategy, staging = scan.source.strategy, _arguments.size(scan.source.staging_bytes)
-        text = self._job.run(scan.checkpoint, scan.scanner, strategy, staging, devices, listed)
+        try:
+            text = self._job.run(scan.checkpoint, scan.scanner, strategy, staging, devices, listed)
+        except ConnectionError as error:
+            if self._job.failed_elsewhere():
+                mark_secondary(error)
+            raise
         report: dict[str, Any] = json.loads(text)
         return report
 

@@ -10,6 +10,7 @@ from weightlift import _interrupts
 T = TypeVar("T")
 
 _REPORTED = "_weightlift_reported"
+_SECONDARY = "_weightlift_secondary"
 _UNREACHED = "cannot reach rank 0"
 
 
@@ -64,6 +65,7 @@ def share(
         error = caught
         kind = next(cls for cls in type(caught).__mro__ if cls.__module__ == "builtins")
         word = {"error": kind.__name__, "message": str(caught) or type(caught).__name__}
+        word["secondary"] = hasattr(caught, _SECONDARY)
         undo()
     own = json.dumps(word).encode() + b"\n" + (result.data if "attached" in word else b"")
     parts = [data.partition(b"\n") for data in group.all_gather(own)]
@@ -79,6 +81,14 @@ def share(
     ]
 
 
+def mark_secondary(error: BaseException) -> None:
+    """`share` raises this one only if no rank has a cause of its own.
+
+    It is for a rank that was told of a failure, or has lost the others.
+    """
+    setattr(error, _SECONDARY, True)
+
+
 def is_reported(error: BaseException) -> bool:
     """Whether `share` has raised this for an error on another rank."""
     return hasattr(error, _REPORTED)
@@ -88,8 +98,7 @@ def _causes(words: Sequence[Mapping[str, Any]]) -> list[int]:
     """The ranks that have failed by themselves, the likeliest cause first."""
     # Rank 0 comes last: as the coordinator, it also fails whenever another does.
     failed = [rank for rank in [*range(1, len(words)), 0] if "error" in words[rank]]
-    # A rank that was told of a failure, or has lost the others, has no cause of its own to tell.
-    causes = [rank for rank in failed if words[rank]["error"] != "ConnectionError"]
+    causes = [rank for rank in failed if not words[rank]["secondary"]]
     unreached = [rank for rank in failed if _UNREACHED in words[rank]["message"]]
     if causes == [0] and words[0]["error"] == "TimeoutError":
         return unreached + causes  # Rank 0 waited for them in vain.

@@ -52,7 +52,9 @@ class Memory:
                 self._buffers.update(zip(sizes, buffers, strict=True))
                 lacking[device] -= sum(sizes.values())
 
-        self.devices = list(dict.fromkeys(p.device for p, buffer in self._buffers.items() if buffer.nbytes))
+        self.devices = list(
+            dict.fromkeys(p.device for p, buffer in self._buffers.items() if buffer.nbytes)
+        )
         self.shards: dict[str, list[_fill.Shard]] = {}
         for piece, buffer in self._buffers.items():
             if buffer.nbytes:

@@ -81,7 +81,9 @@ def load(
         loaded, remarks, notes = _torch_load.load(checkpoint, tensors, target, staging, *watch)
     else:
         with _explained(framework, [target], lambda: _most_bytes(tensors, len(tensors))):
-            buffers, remarks, notes = checkpoint.load(target, staging, _alignment(framework), *watch)
+            buffers, remarks, notes = checkpoint.load(
+                target, staging, _alignment(framework), *watch
+            )
         loaded = {
             name: convert(buffer, kind, shape)
             for (name, kind, shape), buffer in zip(tensors, buffers, strict=True)

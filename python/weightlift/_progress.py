@@ -26,7 +26,9 @@ class Meter:
             progress.total = total
             self._update = progress.update
         else:
-            raise TypeError(f"`progress` must be a function or a tqdm, not {type(progress).__name__}")
+            raise TypeError(
+                f"`progress` must be a function or a tqdm, not {type(progress).__name__}"
+            )
 
     def add(self, size: int) -> None:
         if size > 0:

@@ -24,6 +24,6 @@ def indexes(select: Select, names: Sequence[str]) -> list[int]:
         return found
     example = f", such as {names[0]!r}" if names else ""
     raise ValueError(
-        f"select={pattern.pattern!r} matches no tensor; it must match a whole name{example}, so put "
-        ".* around a part of one"
+        f"select={pattern.pattern!r} matches no tensor; it must match a whole name{example}, so "
+        "put .* around a part of one"
     )

@@ -77,7 +77,9 @@ def inspect(
     It reads only the headers. The arguments and the errors are those of `load`.
     """
     reading = Reading(variant, allow_trailing_bytes, allow_unversioned, files=files)
-    return _with_warnings(json.loads(_engine.inspect(os.fspath(path), json.dumps(reading.fields()))))
+    return _with_warnings(
+        json.loads(_engine.inspect(os.fspath(path), json.dumps(reading.fields())))
+    )
 
 
 class Client:

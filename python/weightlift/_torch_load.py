@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +23,7 @@ _Tensors = Sequence[tuple[str, str, tuple[int, ...]]]
 
 # Ample for what the engine itself takes from the driver: streams, and a cast's kernel and scratch.
 _ENGINE_BYTES = 256 << 20
+_MOST_BATCHES_BEHIND = 4
 _POLL_SECONDS = 0.0005
 _CU_STREAM_CAPTURE_MODE_RELAXED = 2
 
@@ -61,9 +63,11 @@ def load(
             _make_room_for_engine(device)
             # Torch hands out a freed block at once, though work that uses it may still be queued
             # on the current stream. The engine's copies are on other streams.
-            _await_queued(torch.cuda.current_stream(device))
+            _await(torch.cuda.current_stream(device).record_event())
         addresses = [tensor.data_ptr() for tensor in loaded.values()]
-        _, remarks, notes = checkpoint.fill(device, staging_bytes, addresses, progress, wants_report)
+        _, remarks, notes = checkpoint.fill(
+            device, staging_bytes, addresses, progress, wants_report
+        )
         return loaded, remarks, notes
     except BaseException as error:
         loaded.clear()  # The traceback would keep them.
@@ -77,7 +81,8 @@ class Stream:
     """An `_engine.Stream` that gives torch's own tensors in place of buffers.
 
     They are allocated on a side stream. Torch then reuses the memory of a dropped one only once the
-    work that the caller had queued is done, so nothing here waits for that work.
+    work that the caller had queued is done. So reading need not wait for that work, unless it is
+    so far behind that dropped tensors would pile up.
     """
 
     def __init__(
@@ -88,12 +93,12 @@ class Stream:
         staging_bytes: int | None,
         prefetch: int,
     ) -> None:
-        import torch
-
         self._tensors, self._provided = tensors, 0
         self._coming: deque[list[torch.Tensor]] = deque()
+        # The caller's work that was queued before each of the last few allocations, by device.
+        self._queued: deque[list[torch.cuda.Event]] = deque()
         with _beside_captures():
-            self._sides = [(device, torch.cuda.Stream(device)) for device in devices]
+            self._sides = [(device, _side_stream(device)) for device in devices]
             for device in devices:
                 _make_room_for_engine(device)
         self._source = checkpoint.stream(devices, staging_bytes, 1, prefetch, True)
@@ -127,20 +132,40 @@ class Stream:
         due = self._tensors[self._provided : self._provided + wanted]
         by_device: list[dict[str, torch.Tensor]] = []
         with _beside_captures():
+            self._await_old_work()
             for device, side in self._sides:
                 by_device.append({})
                 try:
-                    with torch.cuda.stream(side):
+                    with torch.cuda.device(device), torch.cuda.stream(side):
                         _allocate(due, device, by_device[-1])
                 except MemoryError:
                     if len(by_device[-1]) < required:
                         by_device.clear()  # The traceback would keep them.
                         raise
-                _await_queued(side)  # Torch lends its streams to other code too.
+                _await(side.record_event())  # Torch lends its streams to other code too.
         new = [list(one) for one in zip(*(own.values() for own in by_device), strict=False)]
         self._coming += new
         self._provided += len(new)
         self._source.provide([t.data_ptr() for one in new for t in one], len(new) < wanted)
+
+    def _await_old_work(self) -> None:
+        import torch
+
+        # An event that is recorded within a graph's capture cannot be polled.
+        if any(not suits(device) for device, _ in self._sides):
+            return
+        self._queued.append([torch.cuda.current_stream(d).record_event() for d, _ in self._sides])
+        if len(self._queued) > _MOST_BATCHES_BEHIND:
+            for event in self._queued.popleft():
+                _await(event)
+
+
+@functools.cache
+def _side_stream(device: str) -> torch.cuda.Stream:
+    """One for all streams of weights, since torch caches its free blocks by stream."""
+    import torch
+
+    return torch.cuda.Stream(device)
 
 
 def _make_room_for_engine(device: str) -> None:
@@ -150,9 +175,8 @@ def _make_room_for_engine(device: str) -> None:
         torch.cuda.empty_cache()
 
 
-def _await_queued(stream: torch.cuda.Stream) -> None:
-    queued = stream.record_event()
-    while not queued.query():  # Unlike synchronize(), this ends on Ctrl-C.
+def _await(event: torch.cuda.Event) -> None:
+    while not event.query():  # Unlike synchronize(), this ends on Ctrl-C.
         time.sleep(_POLL_SECONDS)
 
 

@@ -12,7 +12,7 @@ from weightlift._torch_overlaps import Staged
 from weightlift._torch_targets import Match
 from weightlift._torch_tensors import new_storage, view_key
 
-# Into a strided view with shorter rows, torch copies from a temporary faster than the engine writes.
+# Into a strided view with shorter rows, torch copies from a temporary faster than we write.
 _SHORTEST_ROW_BYTES = 256
 
 
@@ -71,9 +71,7 @@ class Writes:
             box = target.offsets, target.shape, target.dtype
             shard = Shard(*box, view.data_ptr(), strides, devices.index(device))
             shards.setdefault(target.source, []).append(shard)
-        self._clusters = [
-            [Staged(targets[i], memories[i], views[i]) for i in c] for c in clusters
-        ]
+        self._clusters = [[Staged(targets[i], memories[i], views[i]) for i in c] for c in clusters]
         self._gpus = {memory.device for memory in memories if memory.is_cuda}
 
     @property

@@ -126,8 +126,8 @@ def load_into(
     def load() -> None:
         """No job starts unless every rank comes to it, so a rank that fails holds all back."""
         nonlocal writing
-        session.check()
         meta.fill_the_rest(init)
+        session.check()
         writes.wait_for_streams()
         compared = run(ahead=True)
         if conflicts := writes.conflicts():
@@ -148,6 +148,8 @@ def load_into(
         scan = _fill.scan(ranks, source)
         prepared = _group.share(ranks, prepare)
         passes = {Pass(*one) for _, own in prepared for one in own}
+        if ranks.size > 1 and all(one.ahead for one in passes):
+            passes.add(Pass(False, "cpu"))  # An empty job, which holds all back as any other does.
         session.connect([introduction for introduction, _ in prepared])
         try:
             # Another rank's error says by itself whether the writing had begun.

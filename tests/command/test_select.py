@@ -21,7 +21,9 @@ def path(tmp_path):
 def test_only_the_selected_tensors_are_read(path, launcher):
     flags = ["--select", r".*\.w", "--strategy", "exchange", "--digest", "--json"]
     report = run([*launcher, "weightlift", "load", path, *flags]).report()
-    expected = {name: shard[2] for (name, _), shard in expected_shards(path).items() if name[-1] == "w"}
+    expected = {
+        name: shard[2] for (name, _), shard in expected_shards(path).items() if name[-1] == "w"
+    }
     assert {shard["name"]: shard["sha256"] for shard in report["shards"]} == expected
     assert int(report["skipped_tensors"]) == 12
     assert sum(int(host["storage_bytes"]) for host in report["hosts"]) == 12 * 16 * KIB
@@ -33,7 +35,9 @@ def test_plan_counts_only_the_selected_tensors(path):
 
 
 def test_a_pattern_that_cannot_be_meant_is_refused(path):
-    run(["weightlift", "load", path, "--select", "layer.1"]).refused("matches no tensor", "whole name")
+    run(["weightlift", "load", path, "--select", "layer.1"]).refused(
+        "matches no tensor", "whole name"
+    )
     run(["weightlift", "load", path, "--select", "("]).refused("not a regular expression")
 
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 import weightlift.jax
-from tests.support.checkpoints import GIB, Tensor, write_file, write_folder, write_sparse
+from tests.support.checkpoints import GIB, Tensor, write_folder, write_sparse
 from weightlift import _fill
 from weightlift.torch import load_into
 

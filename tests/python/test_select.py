@@ -3,11 +3,11 @@
 import json
 import os
 import re
+import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
-import tomllib
 from safetensors.numpy import save_file
 from tqdm import tqdm
 
@@ -84,7 +84,9 @@ def test_a_selection_is_cast_as_the_whole_would_be(load, tmp_path):
     whole = load(tmp_path / "f", dtype="bf16")
     assert whole["bias"].dtype == np.float32 != whole["w"].dtype
     for name in tensors:
-        assert contents(load(tmp_path / "f", dtype="bf16", select=[name])) == contents({name: whole[name]})
+        assert contents(load(tmp_path / "f", dtype="bf16", select=[name])) == contents(
+            {name: whole[name]}
+        )
 
 
 def test_progress_adds_up_to_the_bytes_of_the_result(load, large_file):
@@ -92,7 +94,11 @@ def test_progress_adds_up_to_the_bytes_of_the_result(load, large_file):
     loaded = load(large_file, select="layer[01]", dtype="f32", progress=steps.append)
     total = sum(tensor.nbytes for tensor in loaded.values())
     assert (sum(steps), min(steps) > 0) == (total, True)
-    with Path(os.devnull).open("w") as nowhere, tqdm(file=nowhere) as bar, tqdm(file=nowhere) as plain:
+    with (
+        Path(os.devnull).open("w") as nowhere,
+        tqdm(file=nowhere) as bar,
+        tqdm(file=nowhere) as plain,
+    ):
         load(large_file, progress=bar)
         load(large_file, progress=plain.update)
         assert bar.total == bar.n == plain.n == 48 << 20

@@ -1,4 +1,4 @@
-"""A destination takes any number of boxes of a stored tensor, each into a strided view, with a cast."""
+"""A destination takes any boxes of a stored tensor, each into a strided view, with a cast."""
 
 import random
 from unittest import mock
@@ -17,8 +17,8 @@ TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 SHAPES = [(), (700,), (96, 130), (96, 130), (5, 40, 33), (600, 520)]
 
 
-@pytest.fixture(scope="module")
-def path(tmp_path_factory):
+@pytest.fixture(scope="module", params=[0, 1], ids=["aligned", "unaligned"])
+def path(tmp_path_factory, request):
     path = tmp_path_factory.mktemp("views") / "model.safetensors"
     generator = torch.Generator().manual_seed(0)
     save_file(
@@ -29,6 +29,10 @@ def path(tmp_path_factory):
         },
         path,
     )
+    data = path.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = data[8:end] + b" " * request.param
+    path.write_bytes(len(header).to_bytes(8, "little") + header + data[end:])
     return path
 
 
@@ -60,14 +64,17 @@ def fill_random_views(path, seed, strategy="auto"):
             whole = rng.random() < 0.3
             offsets = tuple(0 if whole else rng.randrange(n) for n in stored.shape)
             shape = tuple(
-                n if whole else rng.randint(1, n - at) for n, at in zip(stored.shape, offsets, strict=True)
+                n if whole else rng.randint(1, n - at)
+                for n, at in zip(stored.shape, offsets, strict=True)
             )
             dtype = rng.choice([*TYPES])
             base, view_of = random_view(rng, shape, TYPES[dtype])
             expected, view = base.clone(), view_of(base)
             box = tuple(slice(at, at + n) for at, n in zip(offsets, shape, strict=True))
             view_of(expected).copy_(stored[box])
-            shard = _fill.Shard(offsets, shape, dtype, view.data_ptr(), view.stride(), rng.randrange(2))
+            shard = _fill.Shard(
+                offsets, shape, dtype, view.data_ptr(), view.stride(), rng.randrange(2)
+            )
             shards.setdefault(name, []).append(shard)
             pairs.append((name, base, expected))
     source = _fill.Source(path, strategy=strategy, staging_bytes=rng.choice(["64K", "1M", None]))
@@ -87,6 +94,14 @@ def test_random_views_of_several_ranks_through_the_exchange(ranks, path, seed):
     assert all(0 < times < 1.1 for times in ranks.run(fill_random_views, path, seed, "exchange"))
 
 
+def test_a_tensor_is_whole_both_as_stored_and_cast(path):
+    stored = load_file(path)["5 F32"]
+    state = {"wide": torch.zeros_like(stored), "half": torch.zeros_like(stored).half()}
+    load_into(state, path, strict=False, names=lambda key: "5 F32")
+    assert torch.equal(state["wide"], stored)
+    assert torch.equal(state["half"], stored.half())
+
+
 def test_a_view_whose_elements_share_memory_is_refused(path):
     memory, scan = torch.zeros(4), _fill.scan(_group.Alone(), _fill.Source(path))
     shard = _fill.Shard((0,), (4,), "F32", memory.data_ptr(), (0,))
@@ -100,8 +115,12 @@ def count_steps(path):
     state = {"left": wide[:, :520], "half": torch.zeros(600, 520, dtype=torch.half)}
     state |= {"a": tied, "b": tied[:], "table": torch.empty(3, device="meta")}
     names = {"left": "5 F32", "half": "5 F32", "a": "2 F32", "b": "2 F32", "table": None}
-    with mock.patch.object(OfProcesses, "all_gather", autospec=True, side_effect=OfProcesses.all_gather) as gather:
-        loaded = load_into(state, path, dist.group.WORLD, strict=False, names=names, init=lambda _, t: t.zero_())
+    with mock.patch.object(
+        OfProcesses, "all_gather", autospec=True, side_effect=OfProcesses.all_gather
+    ) as gather:
+        loaded = load_into(
+            state, path, dist.group.WORLD, strict=False, names=names, init=lambda _, t: t.zero_()
+        )
     assert torch.equal(wide, torch.cat([stored, torch.zeros_like(stored)], 1))
     assert torch.equal(state["half"], stored.half())
     return gather.call_count, len(loaded.reports)

@@ -259,20 +259,29 @@ SIDE_STREAMS = """
             return block
         import functools
         torch.empty = empty
-        vars(torch.cuda).update(Stream=Side, stream=on_stream, current_stream=lambda device: device)
+        work, awaited = [], []
+        class Current(str):
+            def record_event(self):
+                work.append(len(live))
+                number = len(work)
+                return types.SimpleNamespace(query=lambda: not awaited.append(len(work) - number))
+        vars(torch.cuda).update(Stream=Side, stream=on_stream, current_stream=Current)
 """
 
 
 @pytest.mark.parametrize("dtype", ["", "f16"])
-def test_a_stream_onto_gpus_takes_torchs_memory_and_waits_for_no_work(model, stand_in, dtype):
+def test_a_stream_onto_gpus_takes_torchs_memory_and_waits_for_no_recent_work(
+    model, stand_in, dtype
+):
     code = """
         warnings.simplefilter("ignore")
         found, gpus = {}, ["cuda:2", "cuda:0"]
-        for name, replicas in weightlift.stream(sys.argv[1], gpus, dtype=sys.argv[2] or None, allow_overflow=True):
+        options = {"dtype": sys.argv[2] or None, "allow_overflow": True}
+        for name, replicas in weightlift.stream(sys.argv[1], gpus, **options):
             assert [replica.used_on for replica in replicas] == gpus
             [found[name]] = {digest(replica.buffer) for replica in replicas}
         del replicas
-        assert not live and not queued and modes == {2}
+        assert not live and not queued and modes == {2} and all(age >= 4 for age in awaited)
         print(json.dumps(found))
         cached.clear()
     """
@@ -288,7 +297,9 @@ def test_a_stream_reuses_torchs_blocks_and_a_dropped_one_stops_writing_first(tmp
         weightlift.stream(sys.argv[1], "cuda:0")
         assert not live
         cached.clear()  # Under a pending copy, this is a violation.
-        print(json.dumps({n: digest(t.buffer) for n, t in weightlift.stream(sys.argv[1], "cuda:0")}))
+        found = {n: digest(t.buffer) for n, t in weightlift.stream(sys.argv[1], "cuda:0")}
+        print(json.dumps(found))
+        assert set(awaited) == {4}  # A slow consumer holds the stream back.
         try:
             dict(weightlift.stream(sys.argv[1], "cuda:0"))
         except MemoryError as error:
@@ -296,6 +307,8 @@ def test_a_stream_reuses_torchs_blocks_and_a_dropped_one_stops_writing_first(tmp
         cached.clear()
     """
     result = run(with_torch(SIDE_STREAMS + code, path), stand_in.env(memory=16 * MIB))
-    assert result.report() == {n: hashlib.sha256(data).hexdigest() for n, data in stored_bytes(path).items()}
+    assert result.report() == {
+        n: hashlib.sha256(data).hexdigest() for n, data in stored_bytes(path).items()
+    }
     assert "does not fit in memory of cuda:0" in result.stderr
     stand_in.assert_used_correctly()

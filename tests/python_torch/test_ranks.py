@@ -222,13 +222,17 @@ def test_what_fsdp2_saved_on_four_ranks_loads_on_two(ranks, path, tmp_path):
     assert len(checkpoints.files_of(tmp_path / "save")) == 4
 
 
+def refuse_connection(*_):
+    raise ConnectionError("the table's server is down")
+
+
 def fail_on_rank_two(path, fault):
     net, options, faulty = sharded("fsdp"), {}, dist.get_rank() == 2
     if faulty and fault == "key":
         net.register_buffer("surplus", torch.ones(1))
-    if faulty and fault == "init":
+    if faulty and fault in ("init", "connection"):
         net.register_buffer("table", torch.ones(1, device="meta"), persistent=False)
-        options["init"] = lambda *_: 1 / 0
+        options["init"] = refuse_connection if fault == "connection" else lambda *_: 1 / 0
     if faulty and fault == "interface":
         os.environ["WEIGHTLIFT_IFNAME"] = "nonesuch"
     if fault == "reading":
@@ -248,6 +252,7 @@ def fail_on_rank_two(path, fault):
     [
         ("key", RuntimeError, '"surplus"'),
         ("init", ZeroDivisionError, "division by zero"),
+        ("connection", ConnectionError, "server is down"),
         ("interface", ValueError, "nonesuch"),
         ("reading", FileNotFoundError, "undefined"),
     ],

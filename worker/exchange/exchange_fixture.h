@@ -106,8 +106,12 @@ struct TestJob {
         ParseLayout(absl::StrCat(R"({"rules": [{"match": ".*", "split": [)", shape.splits, "]}]}"));
     const std::string mesh = absl::StrCat("a=2,b=", devices / 2);
     Sharding sharding = ApplyLayout(*checkpoint.manifest, layout.value(), mesh, devices).value();
-    for (ShardSpec& cut : sharding.shard_specs) {
-      while (shape.box && cut.boxes.size() < devices) cut.boxes.push_back(shape.box(cut.shape));
+    for (ShardSpec& spec : sharding.shard_specs) {
+      while (shape.box && spec.views.size() < devices) {
+        std::vector<View>& views = spec.views.emplace_back();
+        const std::optional<TensorBox> box = shape.box(spec.shape);
+        if (box.has_value()) views.push_back({.box = *box, .dtype = spec.dtype});
+      }
     }
     return Plan::Create(checkpoint.manifest, std::move(sharding),
                         std::vector(shape.hosts, HostShape{shape.kind, shape.devices}),

@@ -141,7 +141,7 @@ std::unique_ptr<Storage> NewGcsStorage(const std::string& /*given*/) {
   return NewRemoteStorage(NewBucketStore(std::make_shared<GcsApi>()));
 }
 
-const DriverRegistration kGcsDriver({"gs"}, NewGcsStorage);
+const DriverRegistration gcs_driver({"gs"}, NewGcsStorage);
 
 }  // namespace
 }  // namespace weightlift

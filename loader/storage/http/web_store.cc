@@ -213,7 +213,7 @@ std::unique_ptr<Storage> NewHttpStorage(const std::string& given) {
   return NewRemoteStorage(std::make_unique<WebStore>(given));
 }
 
-const DriverRegistration kHttpDriver({"http", "https"}, NewHttpStorage);
+const DriverRegistration http_driver({"http", "https"}, NewHttpStorage);
 
 }  // namespace
 }  // namespace weightlift

@@ -122,7 +122,7 @@ std::unique_ptr<Storage> NewHubStorage(const std::string& /*given*/) {
   return std::make_unique<HubStorage>(std::make_unique<HubCatalogue>());
 }
 
-const DriverRegistration kHubDriver({"hf"}, NewHubStorage);
+const DriverRegistration hub_driver({"hf"}, NewHubStorage);
 
 }  // namespace
 }  // namespace weightlift

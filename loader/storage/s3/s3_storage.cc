@@ -235,7 +235,7 @@ std::unique_ptr<Storage> NewS3Storage(const std::string& /*given*/) {
   return NewRemoteStorage(NewBucketStore(std::make_shared<S3Api>()));
 }
 
-const DriverRegistration kS3Driver({"s3"}, NewS3Storage);
+const DriverRegistration s3_driver({"s3"}, NewS3Storage);
 
 }  // namespace
 }  // namespace weightlift
