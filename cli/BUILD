@@ -76,7 +76,6 @@ cc_binary(
     srcs = [
         "client.cc",
         "client.h",
-        "grpc_memory.cc",
         "host_setup.cc",
         "host_setup.h",
         "load_events.cc",
@@ -86,6 +85,7 @@ cc_binary(
         "one_shot.h",
         "one_shot_setup.cc",
         "one_shot_setup.h",
+        "out_of_memory.cc",
         "serve.cc",
         "serve.h",
         "status_output.cc",

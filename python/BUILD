@@ -19,6 +19,7 @@ cc_library(
         "//job",
         "//loader/storage:drivers",
         "//proto:group",
+        "@env//:xxhash",
     ],
 )
 

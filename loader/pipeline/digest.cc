@@ -17,7 +17,9 @@ constexpr uint64_t kChunkBytes = kMiB;
 constexpr int kMaxThreads = 32;
 
 absl::Status Hashed(int result) {
-  return result == 1 ? absl::OkStatus() : absl::InternalError("OpenSSL cannot compute SHA-256");
+  return result == 1
+             ? absl::OkStatus()
+             : absl::InternalError("OpenSSL cannot compute SHA-256; it may be out of memory");
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "python/engine/checkpoint.h"
 
+#include <xxhash.h>
+
 #include <algorithm>
 #include <functional>
 #include <utility>
@@ -14,6 +16,13 @@
 #include "weightlift/internal/group.pb.h"
 
 namespace weightlift {
+namespace {
+
+uint64_t HashOfPath(const v1::LoadSpec& spec) {
+  return XXH3_64bits(spec.checkpoint().data(), spec.checkpoint().size());
+}
+
+}  // namespace
 
 Checkpoint::Checkpoint(const std::string& path, v1::LoadSpec spec)
     : source_{.storage = NewAnyStorage(path), .own_path = WithoutSecrets(path)},
@@ -49,7 +58,7 @@ std::string Checkpoint::Share() const {
   internal::SharedScan shared;
   *shared.mutable_scanned() = scanned_->message;
   shared.mutable_scanned()->set_manifest(CompressManifest(scanned_->message.manifest()));
-  shared.set_checkpoint(spec_.checkpoint());
+  shared.set_checkpoint_hash(HashOfPath(spec_));
   shared.set_doubt(doubt_);
   return shared.SerializeAsString();
 }
@@ -59,8 +68,9 @@ absl::StatusOr<Checkpoint> Checkpoint::Receive(const std::string& path, v1::Load
   Checkpoint result(path, std::move(spec));
   internal::SharedScan scan;
   if (!scan.ParseFromString(shared)) return absl::InternalError("another rank's scan is malformed");
-  if (scan.checkpoint() != result.spec_.checkpoint())
+  if (scan.checkpoint_hash() != HashOfPath(result.spec_)) {
     scan.mutable_scanned()->clear_resolved_checkpoint();
+  }
   WL_ASSIGN_OR_RETURN(auto manifest, SharedManifest(scan.scanned().manifest()));
   result.scanned_ = std::make_shared<const ScannedCheckpoint>(std::move(manifest),
                                                               std::move(*scan.mutable_scanned()));
