@@ -17,8 +17,9 @@ namespace weightlift {
 namespace {
 
 // Unless `needed`, a config that is too large or may not be opened counts as absent.
-absl::StatusOr<ConfigFile> ReadConfigIn(Storage& storage, const std::string& folder, bool needed) {
-  ConfigFile config{.path = JoinPath(folder, "config.json")};
+absl::StatusOr<ConfigFile> ReadConfigIn(Storage& storage, const std::string& folder,
+                                        std::string_view name, bool needed) {
+  ConfigFile config{.path = JoinPath(folder, name)};
   const absl::StatusOr<std::unique_ptr<File>> file = storage.Open(config.path);
   const absl::Status status =
       file.ok() ? CheckLimit(Printable(config.path), (*file)->size(), kMaxConfigBytes, "bytes")
@@ -32,14 +33,16 @@ absl::StatusOr<ConfigFile> ReadConfigIn(Storage& storage, const std::string& fol
 
 }  // namespace
 
-absl::StatusOr<ConfigFile> ReadConfigFile(Storage& storage, const std::string& checkpoint) {
+absl::StatusOr<ConfigFile> ReadConfigFile(Storage& storage, const std::string& checkpoint,
+                                          std::string_view name) {
   WL_ASSIGN_OR_RETURN(const Place place, FindPlace(storage, checkpoint));
-  return ReadConfigIn(storage, place.folder, /*needed=*/true);
+  return ReadConfigIn(storage, place.folder, name, /*needed=*/true);
 }
 
 absl::StatusOr<std::optional<std::string>> ConfiguredWeights(Storage& storage,
                                                              const std::string& folder) {
-  WL_ASSIGN_OR_RETURN(const ConfigFile file, ReadConfigIn(storage, folder, /*needed=*/false));
+  WL_ASSIGN_OR_RETURN(const ConfigFile file,
+                      ReadConfigIn(storage, folder, "config.json", /*needed=*/false));
   // A config without the key need not even be JSON.
   const absl::StatusOr<std::string> text = DecodeText(file.bytes.value_or(""));
   if (text.ok() && !absl::StrContains(*text, kWeightsKey)) return std::nullopt;

@@ -18,7 +18,8 @@ struct ConfigFile {
 };
 
 // `checkpoint` is as for ScanCheckpoint.
-absl::StatusOr<ConfigFile> ReadConfigFile(Storage& storage, const std::string& checkpoint);
+absl::StatusOr<ConfigFile> ReadConfigFile(Storage& storage, const std::string& checkpoint,
+                                          std::string_view name = "config.json");
 
 inline constexpr std::string_view kWeightsKey = "transformers_weights";
 

@@ -2,9 +2,13 @@
 
 #include <algorithm>
 #include <string_view>
+#include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "base/status.h"
 #include "loader/checkpoint/header.h"
 #include "loader/checkpoint/messages.h"
@@ -19,8 +23,38 @@ absl::Status WithCure(const absl::Status& status, std::string_view if_not_found)
   return absl::NotFoundError(absl::StrCat(status.message(), if_not_found));
 }
 
+// The address of the model that a page of the Hub's web site shows. Empty for any other path.
+std::string AddressOfHubPage(std::string_view path) {
+  if (!absl::ConsumePrefix(&path, "https://")) absl::ConsumePrefix(&path, "http://");
+  absl::ConsumePrefix(&path, "www.");
+  if (!absl::ConsumePrefix(&path, "huggingface.co/") && !absl::ConsumePrefix(&path, "hf.co/")) {
+    return "";
+  }
+  const std::vector<std::string_view> parts = absl::StrSplit(path, '/', absl::SkipEmpty());
+  const auto view = std::ranges::find_if(parts, [](std::string_view part) {
+    return part == "tree" || part == "blob" || part == "resolve";
+  });
+  const auto names = view - parts.begin();
+  if (names < 1 || names > 2 || (view != parts.end() && *view == "resolve")) return "";
+  const std::string model = absl::StrCat("hf://", absl::StrJoin(parts.begin(), view, "/"));
+  if (parts.end() - view < 2) return model;
+  return absl::StrCat(model, "@", absl::StrJoin(view + 1, parts.end(), "/"));
+}
+
 std::string CureForMissingPath(Storage& storage, const std::string& path) {
   if (IsAddress(path)) return "";
+  if (const std::string address = AddressOfHubPage(path); !address.empty()) {
+    return absl::StrCat("; for that model on Hugging Face, write ", Printable(address));
+  }
+  // Python's pathlib drops one slash, and may put the working folder in front.
+  for (const std::string_view scheme : {"hf:/", "s3:/", "gs:/", "https:/", "http:/"}) {
+    const size_t at = absl::StrCat("/", path).find(absl::StrCat("/", scheme));
+    if (at == std::string::npos) continue;
+    const std::string address = absl::StrCat(scheme, "/", path.substr(at + scheme.size()));
+    return absl::StrCat("; an address needs two slashes, as in ",
+                        Printable(WithoutSecrets(address)),
+                        ", so pass it as a string and not as a pathlib.Path");
+  }
   const size_t slash = path.find('/');
   if (std::ranges::count(path, '/') <= 1 && absl::ascii_isalnum(path[0]) &&
       !absl::StrContains(path, ".safetensors") && !path.ends_with('/') &&
@@ -75,6 +109,10 @@ absl::StatusOr<Place> FolderPlace(Storage& storage, const std::string& folder) {
 
 absl::StatusOr<Place> FindPlace(Storage& storage, const std::string& checkpoint) {
   if (checkpoint.empty()) return Refusal("the checkpoint's path is empty; give a file or a folder");
+  if (const std::string address = AddressOfHubPage(checkpoint);
+      IsAddress(checkpoint) && !address.empty()) {
+    return Refusal(Printable(checkpoint), " is a web page; write ", Printable(address));
+  }
   std::string path = checkpoint;
   while (path.size() > 1 && path.ends_with('/') && !path.ends_with("://")) path.pop_back();
   const absl::StatusOr<EntryKind> kind = storage.Stat(path);

@@ -172,6 +172,19 @@ TEST_F(Folder, AModelIdIsPointedToItsAddress) {
               IsError(absl::StatusCode::kNotFound, "hf://some-org/some-model"));
 }
 
+// The storage is local, so no request is made.
+TEST_F(Folder, APageOfTheHubIsPointedToItsAddress) {
+  for (const auto& [page, address] : {
+           std::pair("https://huggingface.co/org/model/", "write hf://org/model"),
+           {"https://huggingface.co/model/blob/v2/a.safetensors", "hf://model@v2/a.safetensors"},
+       }) {
+    EXPECT_THAT(ScanCheckpoint(*storage_, page, {}),
+                IsError(absl::StatusCode::kInvalidArgument, address));
+  }
+  EXPECT_THAT(ScanCheckpoint(*storage_, "https://huggingface.co/org/model/resolve/v2/a", {}),
+              IsError(absl::StatusCode::kNotFound, "resolve"));
+}
+
 TEST_F(Indexed, DecidesWhatLoads) {
   PutIndex(R"("a": "./x.safetensors", "b": "sub/y.safetensors", "a": "x.safetensors")");
   Put("x.safetensors", {"a", "extra1", "extra2"});

@@ -4,11 +4,13 @@
 #include <re2/set.h>
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 #include <string_view>
 #include <vector>
 
 #include "absl/log/check.h"
+#include "absl/strings/str_join.h"
 #include "base/json_tree.h"
 #include "base/limits.h"
 #include "base/status.h"
@@ -110,6 +112,36 @@ absl::Status CheckLayers(const std::vector<DraftUse>& uses, const JsonTree& conf
   return absl::OkStatus();
 }
 
+// Whether the tensors have the sizes that the config gives the module, and that `rule` splits.
+absl::Status CheckShapes(const DraftUse& use, const v1::Rule& rule, bool quantised) {
+  for (const v1::Split& split : rule.split()) {
+    const uint64_t size = std::reduce(split.segments().begin(), split.segments().end());
+    const uint64_t block = std::max<uint64_t>(split.block(), 1);
+    uint64_t stored = 0;
+    for (const uint64_t segment : split.segments()) stored += CeilDiv(segment, block);
+    const bool of_experts = split.axes(0) == "ep";
+    for (const StoredTensor* tensor : use.tensors) {
+      const int64_t dims = std::ssize(tensor->shape);
+      const int64_t dim = split.dim() < 0 ? dims + split.dim() : split.dim();
+      const bool has_dim = dim >= 0 && dim < dims;
+      if (has_dim && (tensor->shape[dim] == stored || tensor->shape[dim] == CeilDiv(size, block)))
+        continue;
+      std::vector<std::string_view> formulas;
+      if (of_experts) formulas.push_back((*use.draft->group)["experts"].text);
+      for (const JsonTree& one : (*use.draft->module)["sizes"].items) {
+        if (!of_experts) formulas.push_back(one.text);
+      }
+      std::string_view cure = "; correct the config";
+      if (quantised) cure = "; correct that or the quantization_config";
+      if (dims == 1 && IsWeights(*use.draft))
+        cure = ", as in a flattened FSDP save; save the full state dict";
+      return Refusal("gives ", absl::StrJoin(formulas, " + "), " as ", size, ", but ",
+                     Quote(tensor->name), " has the shape ", FormatDims(tensor->shape), cure);
+    }
+  }
+  return absl::OkStatus();
+}
+
 // Error messages are worded to follow "config.json ".
 absl::StatusOr<v1::Layout> LayoutFor(const JsonTree& config, const Manifest& manifest) {
   WL_ASSIGN_OR_RETURN(const JsonTree family, FindFamily(config));
@@ -156,6 +188,7 @@ absl::StatusOr<v1::Layout> LayoutFor(const JsonTree& config, const Manifest& man
     const bool both_ends = one_for_both && module != nullptr && (*module)["role"].present();
     WL_ASSIGN_OR_RETURN(*layout.add_rules(),
                         drafter.Finish(*use.draft, quantised.contains(module), both_ends));
+    WL_RETURN_IF_ERROR(CheckShapes(use, *layout.rules().rbegin(), quantised.contains(module)));
   }
   return layout;
 }

@@ -68,11 +68,13 @@ struct Draft {
 // then each kind of tensor gets a shard spec.
 class Lowering {
  public:
-  Lowering(const Manifest& manifest, const v1::Layout& layout, Mesh mesh, const CastOptions& cast)
+  Lowering(const Manifest& manifest, const v1::Layout& layout, Mesh mesh, const CastOptions& cast,
+           std::string_view preset)
       : manifest_(manifest),
         layout_(layout),
         mesh_(std::move(mesh)),
         cast_(cast),
+        preset_(preset),
         mostly_narrower_(cast.dtype.has_value() && IsMostlyNarrower(manifest)),
         matcher_(layout) {
     if (cast.dtype.has_value()) quantised_parts_.emplace(manifest);
@@ -106,6 +108,8 @@ class Lowering {
   }
 
   std::string Context(int rule, std::string_view verb, std::string_view name) const {
+    if (!preset_.empty())
+      return absl::StrCat("the layout ", preset_, " cannot ", verb, " ", Quote(name));
     return absl::StrCat(rule == kNoRule ? "the layout" : NameRule(layout_, rule), " cannot ", verb,
                         " ", Quote(name));
   }
@@ -264,6 +268,7 @@ class Lowering {
   const v1::Layout& layout_;
   const Mesh mesh_;
   const CastOptions& cast_;
+  const std::string_view preset_;
   const bool mostly_narrower_;
   std::optional<QuantisedParts> quantised_parts_;
   RuleMatcher matcher_;
@@ -285,10 +290,10 @@ class Lowering {
 
 absl::StatusOr<Sharding> ApplyLayout(const Manifest& manifest, const v1::Layout& layout,
                                      std::string_view mesh_text, uint32_t devices,
-                                     const CastOptions& cast) {
+                                     const CastOptions& cast, std::string_view preset) {
   WL_RETURN_IF_ERROR(CheckLayout(layout));
   WL_ASSIGN_OR_RETURN(Mesh mesh, MeshFor(layout, mesh_text, devices));
-  return Lowering(manifest, layout, std::move(mesh), cast).Run();
+  return Lowering(manifest, layout, std::move(mesh), cast, preset).Run();
 }
 
 }  // namespace weightlift

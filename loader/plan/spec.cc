@@ -84,7 +84,7 @@ absl::StatusOr<Plan> MakePlan(std::shared_ptr<const Manifest> manifest, const v1
   }
   WL_ASSIGN_OR_RETURN(const std::optional<DType> dtype, ParseCastType(spec.dtype()));
   WL_ASSIGN_OR_RETURN(Sharding sharding, ApplyLayout(*manifest, layout, spec.mesh(), devices,
-                                                     {dtype, options.keep_f32}));
+                                                     {dtype, options.keep_f32}, spec.preset()));
   if (!spec.select().empty())
     WL_RETURN_IF_ERROR(SelectByPattern(*manifest, spec.select(), sharding));
   if (options.selection.has_value()) SelectByIndex(*options.selection, sharding);

@@ -3,9 +3,11 @@
 
 #include <mutex>
 
+#include "base/encoding.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "coordinator/load/requests.h"
+#include "loader/checkpoint/config.h"
 #include "loader/layout/rules.h"
 #include "loader/plan/spec.h"
 #include "loader/request/inspect.h"
@@ -120,6 +122,22 @@ PyObject* InspectFunction(PyObject* /*module*/, PyObject* arguments) {
   });
 }
 
+PyObject* ReadConfigFunction(PyObject* /*module*/, PyObject* arguments) {
+  std::string path;
+  std::string name;
+  if (PyArg_ParseTuple(arguments, "O&O&", PathArgument, &path, TextArgument, &name) == 0) {
+    return nullptr;
+  }
+  return TextOf([=]() -> absl::StatusOr<std::string> {
+    const std::unique_ptr<Storage> storage = NewAnyStorage(path);
+    WL_ASSIGN_OR_RETURN(const std::string version, storage->ResolveVersion(WithoutSecrets(path)));
+    WL_ASSIGN_OR_RETURN(ConfigFile file, ReadConfigFile(*storage, version, name));
+    if (!file.bytes.has_value()) return absl::NotFoundError(Printable(file.path) + " is missing");
+    absl::StatusOr<std::string> text = DecodeText(*std::move(file.bytes));
+    return text.ok() ? text : Annotate(text.status(), Printable(file.path));
+  });
+}
+
 // Into an Endpoint. The files are read for each call, so that credentials can be renewed.
 int EndpointArgument(PyObject* object, void* endpoint) {
   std::string address;
@@ -224,6 +242,7 @@ bool AddRequests(PyObject* module) {
                                     MethodOf<HostShapeFunction>("host_shape"),
                                     MethodOf<PlanFunction>("plan"),
                                     MethodOf<InspectFunction>("inspect"),
+                                    MethodOf<ReadConfigFunction>("read_config"),
                                     MethodOf<CallFunction>("call"),
                                     MethodOf<WatchLoadFunction>("watch_load"),
                                     {}};

@@ -191,6 +191,9 @@ def plan(path: str, spec: str, hosts: int, devices: str, /) -> str:
 def inspect(path: str, spec: str, /) -> str:
     """The v1.Inspection."""
 
+def read_config(path: str, name: str, /) -> str:
+    """The text of a file such as config.json, beside the checkpoint."""
+
 def call(endpoint: _Endpoint, method: str, request: str, /) -> str:
     """Plan, List, Cancel or Unload of v1.Coordinator."""
 

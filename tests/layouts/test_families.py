@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import math
+import re
 
 import numpy as np
 import pytest
@@ -283,6 +285,25 @@ def test_bad_config_files(tmp_path, text, mention):
 @pytest.mark.parametrize("tp", [1, 2])
 def test_a_config_that_does_not_fit_the_tensors(tmp_path, settings, mention, tp):
     plan_tp(write_model(tmp_path, LLAMA | settings), tp).refused(mention)
+
+
+@pytest.mark.parametrize(
+    ("settings", "tp", "mention"),
+    [
+        ({"vocab_size": 100}, 2, "gives vocab_size as 100"),
+        ({"intermediate_size": 128}, 2, "gives intermediate_size as 128"),
+        ({}, 3, "the layout tp cannot split"),
+    ],
+)
+def test_a_refusal_speaks_of_the_config_and_of_no_rule(tmp_path, settings, tp, mention):
+    assert not re.search(
+        r"rule \d", plan_tp(write_model(tmp_path, LLAMA | settings), tp).refused(mention)
+    )
+
+
+def test_a_flattened_save_is_called_that(tmp_path):
+    flat = [dataclasses.replace(one, shape=(math.prod(one.shape),)) for one in llama_tensors()]
+    plan_tp(write_model(tmp_path, LLAMA, flat)).refused("flattened FSDP save")
 
 
 @pytest.mark.parametrize(

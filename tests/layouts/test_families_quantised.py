@@ -253,4 +253,4 @@ def test_settings_that_do_not_fit_the_tensors(tmp_path, settings):
     form = FORMATS["gptq 4 bits"]
     write_quantised(tmp_path, form, linear_shapes(CONFIG))
     write_config(tmp_path, CONFIG | {"quantization_config": form.config | settings})
-    plan(tmp_path, "--layout", "tp", devices="2xcpu").refused(LAYER, "segments")
+    plan(tmp_path, "--layout", "tp", devices="2xcpu").refused(LAYER, "quantization_config")
