@@ -35,12 +35,7 @@ def main() -> None:
     for module in [*model.model.layers, model]:
         fully_shard(module, mesh=mesh)
 
-    # The rotary frequencies are computed, not stored.
-    rotary = type(model.model.rotary_emb)(config)
-    computed = dict(rotary.named_buffers("model.rotary_emb"))
-    loaded = weightlift.torch.load_into(
-        model, args.folder, dist.group.WORLD, init=lambda name, _: computed.get(name)
-    )
+    loaded = weightlift.torch.load_into(model, args.folder, dist.group.WORLD)
     if dist.get_rank() == 0:
         print(f"loaded {loaded.report['tensors']} tensors in {loaded.report['seconds']:.2f} s")
 

@@ -71,6 +71,14 @@ def s3(tmp_path_factory):
     shutil.rmtree(folder)
 
 
+@pytest.fixture
+def own_s3(s3, monkeypatch):
+    """The same server, for loads within the test's own process."""
+    for name, value in s3.env.items():
+        monkeypatch.setenv(name, value)
+    return s3
+
+
 @pytest.fixture(scope="session")
 def nginx(tmp_path_factory):
     with servers.web_server(tmp_path_factory.mktemp("nginx")) as server:

@@ -1,6 +1,7 @@
 """Builds the wheel: the Python package and the command, with the libraries that they need."""
 
 import argparse
+import configparser
 import contextlib
 import os
 import shutil
@@ -58,8 +59,10 @@ def write_metadata(tree: Path) -> Path:
     (info / "WHEEL").write_text(
         f"Wheel-Version: 1.0\nGenerator: weightlift\nRoot-Is-Purelib: false\nTag: {TAG}\n"
     )
-    scripts = "".join(f"{name} = {target}\n" for name, target in project.scripts.items())
-    (info / "entry_points.txt").write_text(f"[console_scripts]\n{scripts}")
+    with (info / "entry_points.txt").open("w") as file:
+        groups = configparser.ConfigParser()
+        groups.read_dict({"console_scripts": project.scripts, **project.entrypoints})
+        groups.write(file)
     return info
 
 

@@ -1,6 +1,6 @@
 """Loads safetensors checkpoints into torch, JAX and NumPy, at the speed of the storage.
 
-`load` and `stream` bring whole tensors into this process, and `inspect` lists them.
+`load`, `stream` and `safe_open` bring tensors into this process, and `inspect` lists them.
 `weightlift.torch` and `weightlift.jax` fill sharded models. `attach`, `plan` and `Client` are for
 the service that keeps weights resident. No framework is imported until it is used.
 """
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from weightlift import _imports
 from weightlift._attach import Attachment, Box, ShardInfo, attach
 from weightlift._load import load, stream
+from weightlift._safe_open import safe_open
 from weightlift._service import Client, inspect, plan
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "inspect",
     "load",
     "plan",
+    "safe_open",
     "stream",
 ]
 __version__ = "0.1.0"

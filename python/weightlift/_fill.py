@@ -44,7 +44,7 @@ class Source:
     staging_bytes: int | str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Scan:
     """One version of a checkpoint. Every fill from it gets that version, or fails."""
 
@@ -52,6 +52,7 @@ class Scan:
     tensors: dict[str, Stored]  # In file order.
     checkpoint: _engine.Checkpoint
     scanner: int  # The rank that read the headers.
+    scanned_here: bool
     networks: list[_network.View]  # Each rank's, if there are several.
 
     def check_whole(self, missing: Sequence[str]) -> None:
@@ -89,7 +90,8 @@ def scan(group: Group, source: Source) -> Scan:
             continue
         found = checkpoint or source.reading.scan(path, shared=answers[rank].data)
         tensors = {name: Stored(dtype, shape) for name, dtype, shape in found.contents()[0]}
-        return Scan(source, tensors, found, rank, [answer.value["network"] for answer in answers])
+        networks = [answer.value["network"] for answer in answers]
+        return Scan(source, tensors, found, rank, rank == group.rank, networks)
     raise FileNotFoundError(missing[0])
 
 
@@ -179,11 +181,11 @@ def fill(
     return reports[0]
 
 
-def warn(group: Group, reports: Sequence[Mapping[str, Any]]) -> None:
+def warn(group: Group, reports: Sequence[Mapping[str, Any]], stacklevel: int = 3) -> None:
     """On rank 0, for the whole job. It comes after the last step, since a warning may raise."""
     if group.rank == 0:
         for warning in dict.fromkeys(text for report in reports for text in report["warnings"]):
-            warnings.warn(warning, stacklevel=3)
+            warnings.warn(warning, stacklevel=stacklevel)
 
 
 def _spec(source: Source) -> str:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from weightlift._engine import Buffer
 
-Framework = Literal["torch", "numpy", "jax"]
+Framework = Literal["torch", "numpy", "jax", "pt", "pytorch", "np", "flax"]
 
 # JAX copies host memory that is aligned to less.
 JAX_ALIGNMENT = 64
@@ -78,6 +78,12 @@ def torch_dtype(dtype: str) -> torch.dtype:
     if found is None:
         raise ValueError(f"torch {torch.__version__} has no type for {dtype}")
     return found
+
+
+def name_of(dtype: torch.dtype) -> str | None:
+    """As safetensors spells it, if it has that type."""
+    own = str(dtype).removeprefix("torch.").removesuffix("_x2")
+    return next((name for name, kind in _TYPES.items() if kind.name == own), None)
 
 
 def torch_shape(dtype: str, shape: Sequence[int]) -> tuple[int, ...]:
@@ -184,6 +190,12 @@ def jax_device(name: str) -> jax.Device:
         if device.local_hardware_id == int(number):
             return device
     raise ValueError(f"JAX has no device {name} in this process")
+
+
+def named(framework: Framework) -> Framework:
+    """Our name for a framework that may be named as in safetensors."""
+    ours: dict[str, Framework] = {"pt": "torch", "pytorch": "torch", "np": "numpy", "flax": "jax"}
+    return ours.get(framework, framework)
 
 
 def converter(framework: str) -> Callable[[Buffer, str, Sequence[int]], Any]:

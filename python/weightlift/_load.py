@@ -24,10 +24,12 @@ _Converter = Callable[[Any, str, Sequence[int]], Any]
 
 
 def load(
-    path: Path,
+    path: Path | None = None,
     device: Device = "cpu",
     framework: Framework = "torch",
     *,
+    filename: Path | None = None,
+    backend: str | None = None,
     select: Select | None = None,
     progress: Progress | None = None,
     report: _OnReport | None = None,
@@ -48,7 +50,8 @@ def load(
     Args:
         path: A safetensors file, an index, or a folder that holds either.
         device: "cpu", "cuda", "cuda:N", a GPU's number, or a torch or JAX device.
-        framework: "torch", "numpy" or "jax".
+        framework: "torch", "numpy" or "jax", or safetensors' "pt", "np" or "flax".
+        filename, backend: As in `load_file`: another name for `path`, and one without effect.
         select: Loads only these tensors, and reads nothing of the rest: a regular expression that
             their whole names match, or a list of names.
         progress: A function that gets the number of bytes that are new since its last call, such
@@ -71,7 +74,11 @@ def load(
         OSError: A file could not be read, or changed meanwhile.
         RuntimeError: The GPU is not there, or it failed.
     """
-    (target,), (convert,) = _targets([device], framework)
+    if (path is None) == (filename is None):
+        raise TypeError("load() takes either `path` or `filename`")
+    path, framework = filename if path is None else path, _frameworks.named(framework)
+    assert path is not None
+    (target,), (convert,) = targets_of([device], framework)
     staging = _arguments.size(staging_bytes)
     reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files)
     checkpoint, tensors = _open(path, reading, dtype, framework, select)
@@ -127,10 +134,29 @@ def stream(
         raise ValueError(f"prefetch cannot be {prefetch}")
     replicated = isinstance(device, Sequence) and not isinstance(device, str)
     devices: Any = device if replicated else [device]
-    targets, converters = _targets(devices, framework)
+    framework = _frameworks.named(framework)
+    targets = targets_of(devices, framework)
     staging = _arguments.size(staging_bytes)
     reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files)
     checkpoint, tensors = _open(path, reading, dtype, framework, select)
+    return stream_of(
+        checkpoint, tensors, framework, targets, staging, prefetch, replicated, progress, report
+    )
+
+
+def stream_of(
+    checkpoint: _engine.Checkpoint,
+    tensors: _Tensors,
+    framework: Framework,
+    where: tuple[list[str], list[_Converter]],
+    staging: int | None,
+    prefetch: int,
+    replicated: bool = False,
+    progress: Progress | None = None,
+    report: _OnReport | None = None,
+) -> Generator[tuple[str, Any], None, None]:
+    """`stream`, of a checkpoint that has been scanned. `where` is from `targets_of`."""
+    targets, converters = where
     meter = None if progress is None else Meter(progress, _most_bytes(tensors, len(tensors)))
     source: _engine.Stream | _torch_load.Stream
     if framework == "torch" and targets and all(map(_torch_load.suits, targets)):
@@ -163,7 +189,8 @@ def stream(
     return generate()
 
 
-def _targets(devices: Sequence[Device], framework: str) -> tuple[list[str], list[_Converter]]:
+def targets_of(devices: Sequence[Device], framework: str) -> tuple[list[str], list[_Converter]]:
+    """The engine's name of each device, and what makes the framework's tensors there."""
     convert = _frameworks.converter(framework)
     names = [_arguments.device_name(device, framework) for device in devices]
     if framework != "jax":

@@ -2,7 +2,7 @@
 
 torch's own `load_state_dict` runs on placeholders, which have a shape and a type but no values,
 and its copies are noted instead of made. That covers hooks that rename, drop or add entries. One
-that needs values, of the checkpoint or of the module, is refused.
+that needs values, of the checkpoint or of the module, ends the rehearsal.
 """
 
 import contextlib
@@ -22,8 +22,8 @@ from weightlift._fill import Stored
 from weightlift._torch_tensors import is_dtensor, obstacle, storage_key, view_key
 
 CURE = (
-    "Use load_state_dict(weightlift.load(path)), or pass the module's state_dict() to load "
-    "without its hooks"
+    "Such a hook cannot run on meta tensors, DTensors or a model of transformers, or with names=. "
+    "Pass the module's state_dict() to load without its hooks"
 )
 
 # Without a rehearsal, load_into already does all that these do.
@@ -61,6 +61,10 @@ class Outcome:
 
 class HookError(Exception):
     """Says which module cannot be loaded, and why."""
+
+    def __init__(self, message: str, needs_values: bool = True) -> None:
+        super().__init__(message)
+        self.needs_values = needs_values  # Else the hook has failed by itself.
 
 
 def has_hooks(root: Module) -> bool:
@@ -152,7 +156,9 @@ class _Rehearsal(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 returned = self._root.load_state_dict(state, strict=False)
         except Exception as error:
             failure = f"Cannot load {self._current}: {type(error).__name__}: {error}"
-            raise self._refusal or HookError(" ".join(failure.split())) from error
+            raise self._refusal or HookError(
+                " ".join(failure.split()), needs_values=False
+            ) from error
         if self._refusal is not None:
             raise self._refusal
         is_pair = (

@@ -1,6 +1,6 @@
 """Gives meta tensors memory, which takes their place only once it is filled."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 
 import torch
 
@@ -33,11 +33,22 @@ class Materialiser:
         for views in by_storage.values():
             self._allocate_storage(views)
 
-    def fill_the_rest(self, init: Init | None) -> None:
-        """Gives values to what the checkpoint will not fill. `init` may communicate."""
+    def fill_the_rest(self, init: Init | None, defaults: Mapping[str, torch.Tensor]) -> None:
+        """Gives values to what the checkpoint will not fill. `init` may communicate.
+
+        `defaults` are whole tensors by name, for what `init` leaves.
+        """
         for slot in self._match.counters:
             self.memory_of(slot.tensor).zero_()
-        if left := [s.name for s in self._match.unfilled if not (init and self._fill(s, init))]:
+        left = []
+        for slot in self._match.unfilled:
+            if init and self._fill(slot, init):
+                continue
+            if slot.name in defaults:
+                self.memory_of(slot.tensor).copy_(_own_part(slot, defaults[slot.name]))
+            else:
+                left.append(slot.name)
+        if left:
             raise RuntimeError(
                 f"Meta tensor(s) that neither the checkpoint nor `init` fills: {quoted(left)}."
             )

@@ -1,5 +1,6 @@
 """Matches a module or state dict against a checkpoint. It writes to no tensor."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,8 @@ Names = Mapping[str, str | None] | Callable[[str], str | None]
 
 # Activation checkpointing takes this out of the keys of a state dict.
 WRAPPED = "_checkpoint_wrapped_module."
+# Of names in a list, and of problems in an error, which is to fit on a screen.
+_MOST_SHOWN = 8
 _NOT_OWNED = "it is not a parameter or buffer, nor a view of one"
 
 
@@ -37,7 +40,7 @@ class Target:
     source: str
     offsets: tuple[int, ...]
     shape: tuple[int, ...]
-    dtype: str  # The tensor's, as safetensors spells it.
+    dtype: str | None  # The tensor's, as safetensors spells it. None if the engine cannot make it.
 
     @property
     def described(self) -> str:
@@ -64,9 +67,12 @@ def match(
     stored: Mapping[str, Stored],
     names: Names | None,
     strict: bool,
-    has_init: bool,
+    has_init: Callable[[str], bool],
 ) -> Match:
-    """Raises RuntimeError with everything that stands in the way."""
+    """Raises RuntimeError with everything that stands in the way.
+
+    HookError means that only the module's own `load_state_dict` can load it, and that it would.
+    """
     if not isinstance(whole, Mapping | torch.nn.Module):
         raise TypeError(f"expected a module or a state dict, not {type(whole).__name__}")
     if isinstance(whole, Mapping) or not _torch_hooks.has_hooks(whole):
@@ -77,13 +83,44 @@ def match(
 
 def refusal(whole: object, problems: Sequence[str]) -> RuntimeError:
     title = f"Error(s) in loading {type(whole).__name__}:"
-    return RuntimeError("\n\t".join([title, *map(_printable, problems)]))
+    more = [f"And {len(problems) - _MOST_SHOWN} more."] if len(problems) > _MOST_SHOWN else []
+    return RuntimeError("\n\t".join([title, *map(_printable, problems[:_MOST_SHOWN]), *more]))
 
 
 def key_problems(missing: Sequence[str], unexpected: Sequence[str]) -> list[str]:
     """What a strict load objects to."""
     kinds = {"Missing": missing, "Unexpected": unexpected}
-    return [f"{kind} key(s) in the checkpoint: {quoted(k)}." for kind, k in kinds.items() if k]
+    listed = [f"{kind} key(s) in the checkpoint: {quoted(k)}." for kind, k in kinds.items() if k]
+    return [*_prefix_advice(missing, unexpected), *listed]
+
+
+def _prefix_advice(missing: Sequence[str], unexpected: Sequence[str]) -> list[str]:
+    """If most of the missing keys are stored under another prefix, says how to load them."""
+    by_tail: dict[str, list[str]] = {}
+    for name in unexpected:
+        for head, tail in _cuts(name):
+            by_tail.setdefault(tail, []).append(head)
+    votes = Counter(
+        (ours, theirs)
+        for key in missing
+        for ours, tail in _cuts(key)
+        for theirs in by_tail.get(tail, ())[:_MOST_SHOWN]
+    )
+    for (ours, theirs), count in votes.most_common(1):
+        if 2 * count > len(missing) and (count > 1 or not (ours and theirs)):
+            key = f'key.removeprefix("{ours}")' if ours else "key"
+            name = f'"{theirs}" + {key}' if theirs else key
+            return [
+                f'The prefix differs: the keys start with "{ours}" where the checkpoint\'s start '
+                f'with "{theirs}". Pass names=lambda key: {name}.'
+            ]
+    return []
+
+
+def _cuts(key: str) -> Iterator[tuple[str, str]]:
+    """Each way to cut a prefix of whole parts off it, the shortest first."""
+    for at in [0, *(index + 1 for index, letter in enumerate(key) if letter == ".")]:
+        yield key[:at], key[at:]
 
 
 def _match(
@@ -91,7 +128,7 @@ def _match(
     stored: Mapping[str, Stored],
     names: Names | None,
     strict: bool,
-    has_init: bool,
+    has_init: Callable[[str], bool],
     hooked: bool,
 ) -> Match:
     # First, since it makes FSDP2 put its shards back in place of gathered parameters.
@@ -106,6 +143,8 @@ def _match(
         for key, name in sources.items()
         if key not in views or storage_key(entries[key]) not in owned
     ]
+    if hooked and problems and names is None and _is_ordinary(slots):
+        raise _torch_hooks.HookError(problems[0])
     taken = set(sources.values())
     outcome = Outcome(
         [Copy(key, entries[key], name) for key, name in sources.items() if key in views],
@@ -118,12 +157,20 @@ def _match(
         try:
             rehearsed = _torch_hooks.rehearse(whole, state, stored, owned)
         except _torch_hooks.HookError as error:
+            if error.needs_values and names is None and _is_ordinary(slots):
+                raise
             raise refusal(whole, [*problems, str(error)]) from error.__cause__
         slots, counters = _survey(whole)  # A hook may have replaced a tensor.
         left_out = set(views.values()) - {views.get(key) for key in wanted}
         views = {slot.name: view_key(slot.tensor) for slot in slots} | views
         outcome = _in_callers_terms(rehearsed, outcome, state, views, left_out)
-        problems += _misplaced(outcome, slots)
+        if (
+            (misplaced := list(_misplaced(outcome, slots)))
+            and names is None
+            and _is_ordinary(slots)
+        ):
+            raise _torch_hooks.HookError(misplaced[0])
+        problems += misplaced
 
     targets: dict[tuple[Hashable, str], Target] = {}
     filled = {view_key(tensor) for tensor, _ in outcome.constants}
@@ -148,9 +195,12 @@ def _match(
             problems.append(f'Cannot materialise "{slot.name}": the state dict is read-only.')
         elif (view := view_key(slot.tensor)) not in covered:
             unfilled.setdefault(view, slot)
-    if unfilled and not has_init:
-        left = quoted([slot.name for slot in unfilled.values()])
-        problems.append(f"Meta tensor(s) that the checkpoint does not fill: {left}. Pass init=.")
+    reported = set(missing) if strict else set()
+    left = [slot.name for slot in unfilled.values() if slot.name not in reported]
+    if left := [name for name in left if not has_init(name)]:
+        problems.append(
+            f"Meta tensor(s) that the checkpoint does not fill: {quoted(left)}. Pass init=."
+        )
     if problems:
         raise refusal(whole, problems)
     proven = {view for view, _ in targets} | {view_key(slot.tensor) for slot in counters}
@@ -164,6 +214,11 @@ def _match(
         unexpected=outcome.unexpected,
         unproven=[key for key in wanted if views.get(key) not in proven],
     )
+
+
+def _is_ordinary(slots: Sequence[Slot]) -> bool:
+    """Whether `load_state_dict` can fill them from whole tensors."""
+    return not any(slot.tensor.is_meta or is_dtensor(slot.tensor) for slot in slots)
 
 
 def _in_callers_terms(
@@ -208,7 +263,8 @@ def _printable(text: str) -> str:
 
 
 def quoted(names: Sequence[str]) -> str:
-    return ", ".join(f'"{name}"' for name in names)
+    more = f" and {len(names) - _MOST_SHOWN} more" if len(names) > _MOST_SHOWN else ""
+    return ", ".join(f'"{name}"' for name in names[:_MOST_SHOWN]) + more
 
 
 def local_box(tensor: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -263,13 +319,10 @@ def _target(key: str, tensor: torch.Tensor, source: str, stored: Stored) -> Targ
         raise ValueError(reason)
     dtype = _frameworks.cast_to(stored.dtype, tensor.dtype, _frameworks.torch_dtype)
     shape = tuple(_frameworks.torch_shape(stored.dtype, stored.shape))
-    if tuple(tensor.shape) != shape:
+    if tuple(tensor.shape) != shape and (tensor.ndim, shape) != (0, (1,)):
         raise ValueError(f"size mismatch: it is {list(tensor.shape)}, but stored as {list(shape)}")
-    if dtype is None:
-        raise ValueError(
-            f"dtype mismatch: it is {tensor.dtype}, but stored as "
-            f"{_frameworks.torch_dtype(stored.dtype)}, and {_frameworks.CAST_LIMITS}"
-        )
+    if dtype is None and "F4" in (stored.dtype, _frameworks.name_of(tensor.dtype)):
+        raise ValueError(f"dtype mismatch: it is {tensor.dtype}, but stored as {stored.dtype}")
     own = local(tensor)
     needed = own.storage_offset() * own.element_size() + extent(own)
     if own.numel() and needed > own.untyped_storage().nbytes():
@@ -278,6 +331,8 @@ def _target(key: str, tensor: torch.Tensor, source: str, stored: Stored) -> Targ
     if not own.is_meta and own.numel() and any(size > 1 and not step for size, step in steps):
         raise ValueError("it is expanded, so several of its elements share their memory")
     offsets, sizes = local_box(tensor)
+    if tensor.ndim != len(shape) and not sizes:  # A scalar, as old versions of torch stored it.
+        offsets, sizes = (0,), (1,)
     if shape != stored.shape:  # One of torch's elements packs several of the last dimension.
         packed = stored.shape[-1] // shape[-1]
         offsets, sizes = (*offsets[:-1], offsets[-1] * packed), (*sizes[:-1], sizes[-1] * packed)

@@ -8,6 +8,8 @@ import torch
 from weightlift import _engine, _frameworks
 
 HUGE_PAGE_BYTES = 2 << 20
+# Into a strided view with shorter rows, torch copies from a temporary faster than we write.
+SHORTEST_ROW_BYTES = 256
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:

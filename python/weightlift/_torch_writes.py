@@ -1,19 +1,18 @@
 """Turns matched tensors into the addresses that the engine writes to."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
-from weightlift import _fill, _torch_overlaps
+from weightlift import _fill, _frameworks, _torch_overlaps
 from weightlift._fill import Shard
+from weightlift._lazy import jobs
+from weightlift._torch_contents import Contents
 from weightlift._torch_overlaps import Staged
-from weightlift._torch_targets import Match
-from weightlift._torch_tensors import new_storage, view_key
-
-# Into a strided view with shorter rows, torch copies from a temporary faster than we write.
-_SHORTEST_ROW_BYTES = 256
+from weightlift._torch_targets import Match, Target
+from weightlift._torch_tensors import SHORTEST_ROW_BYTES, new_storage, view_key
 
 
 class Pass(NamedTuple):
@@ -31,10 +30,13 @@ class Writes:
         self._changed: list[torch.Tensor] = []
         self._gpus: set[torch.device] = set()
         self._temporaries: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._witnesses: list[jobs.Put] = []
         self._clusters: list[list[Staged]] = []
         self._passes: dict[Pass, tuple[list[str], dict[str, list[Shard]]]] = {}
 
-    def add(self, match: Match, memory_of: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    def add(
+        self, match: Match, memory_of: Callable[[torch.Tensor], torch.Tensor], contents: Contents
+    ) -> None:
         """Called once."""
         # Empty shards count as changed too, so that all ranks' versions move alike.
         self._changed = [target.tensor for target in match.targets]
@@ -56,9 +58,8 @@ class Writes:
         views = list(memories)
         for index, (target, memory) in enumerate(zip(targets, memories, strict=True)):
             ahead = index in shared
-            if index in staged or not _takes_writes(memory, target.dtype):
-                storage = new_storage(memory.nbytes, memory.device)
-                views[index] = memory.new_empty(0).set_(storage, 0, memory.shape)
+            if index in staged or not _takes_writes(memory):
+                views[index] = _like(memory, memory.shape)
                 if not ahead:
                     self._temporaries.append((memory, views[index]))
             kind = memory.device.type
@@ -66,13 +67,46 @@ class Writes:
             devices, shards = self._passes.setdefault(Pass(ahead, kind), ([], {}))
             if device not in devices:
                 devices.append(device)
-            view = views[index]
-            strides = () if view.is_contiguous() else view.stride()
-            box = target.offsets, target.shape, target.dtype
-            shard = Shard(*box, view.data_ptr(), strides, devices.index(device))
-            shards.setdefault(target.source, []).append(shard)
+            for name, shard in self._shards(
+                target, views[index], contents, private=ahead or views[index] is not memory
+            ):
+                shards.setdefault(name, []).append(shard._replace(device=devices.index(device)))
         self._clusters = [[Staged(targets[i], memories[i], views[i]) for i in c] for c in clusters]
+        self._witnesses = contents.recorder.reader.witnesses()
+        for put in self._witnesses:
+            devices, shards = self._passes.setdefault(Pass(False, "cpu"), (["cpu:0"], {}))
+            shard = jobs.shard_of(put.piece.box, put.write.delivered, put.storage.data_ptr(), 0)
+            shards.setdefault(put.piece.name, []).append(shard)
         self._gpus = {memory.device for memory in memories if memory.is_cuda}
+
+    def _shards(
+        self, target: Target, view: torch.Tensor, contents: Contents, private: bool
+    ) -> Iterator[tuple[str, Shard]]:
+        """By stored name. A `private` view is one that the caller cannot see yet."""
+        if contents.is_stored(target.source) and target.dtype and view.ndim == len(target.shape):
+            strides = () if view.is_contiguous() else view.stride()
+            yield (
+                target.source,
+                Shard(target.offsets, target.shape, target.dtype, view.data_ptr(), strides),
+            )
+            return
+        values = contents.part(target).view(view.shape)
+        if (found := contents.recorder.pieces(values, view)) is None:
+            real = contents.read(target, values, view.dtype)
+            if private:
+                view.copy_(real)
+            else:
+                self._temporaries.append((view, real))
+            return
+        dtype, pieces = found
+        base = view.untyped_storage().data_ptr()
+        for _, name, box in pieces:
+            if private or jobs.has_long_rows(box, dtype):
+                yield name, jobs.shard_of(box, dtype, base, 0)
+                continue
+            temporary = _like(view, box.extent)
+            self._temporaries.append((view.as_strided(box.extent, box.strides, box.to), temporary))
+            yield name, jobs.shard_of(box, dtype, temporary.data_ptr(), 0, packed=True)
 
     @property
     def passes(self) -> list[Pass]:
@@ -108,12 +142,17 @@ class Writes:
         self._temporaries.clear()
 
 
-def _takes_writes(memory: torch.Tensor, dtype: str) -> bool:
+def _like(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    storage = new_storage(math.prod(shape) * tensor.element_size(), tensor.device)
+    return tensor.new_empty(0).set_(storage, 0, shape)
+
+
+def _takes_writes(memory: torch.Tensor) -> bool:
     """Whether the engine is to write straight into it."""
     if memory.is_conj() or memory.is_neg():
         return False
     return memory.is_contiguous() or (
-        dtype != "F4"  # Torch's strides count pairs of them.
+        _frameworks.name_of(memory.dtype) != "F4"  # Torch's strides count pairs of them.
         and memory.stride(-1) == 1
-        and memory.size(-1) * memory.element_size() >= _SHORTEST_ROW_BYTES
+        and memory.size(-1) * memory.element_size() >= SHORTEST_ROW_BYTES
     )

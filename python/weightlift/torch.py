@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from weightlift import _imports
 
@@ -15,12 +15,18 @@ from weightlift import (
     _fill,
     _group,
     _interrupts,
+    _pretrained,
+    _torch_contents,
     _torch_group,
+    _torch_hooks,
     _torch_meta,
+    _torch_own_load,
     _torch_targets,
     _torch_writes,
+    _transformers,
 )
 from weightlift._arguments import Reading
+from weightlift._lazy import load as _lazy_load
 from weightlift._torch_meta import Init
 from weightlift._torch_targets import Names
 from weightlift._torch_writes import Pass
@@ -31,7 +37,9 @@ if TYPE_CHECKING:
 
     from weightlift import Attachment
 
-__all__ = ["Loaded", "load_into", "to_dtensors"]
+__all__ = ["Loaded", "from_pretrained", "load_into", "load_with", "to_dtensors"]
+
+T = TypeVar("T")
 
 _UNDEFINED = "(the contents of the tensors being loaded are now undefined)"
 
@@ -73,14 +81,14 @@ def load_into(
 ) -> Loaded:
     """Writes a checkpoint into the tensors' own storage, each DTensor getting its local shard.
 
-    Among float32, float16 and bfloat16 it casts to each tensor's dtype on the way. The writes
+    It casts to each tensor's dtype, among float32, float16 and bfloat16 on the way. The writes
     follow the work queued on the current CUDA stream. Keys, shapes, dtypes and placements are
     checked first, and a RuntimeError lists all that does not fit, with nothing changed. An error
     after that point says that the contents are undefined.
 
     Tied tensors that are stored under several names must have the same values there. A module's
-    load hooks may rename, drop and add entries as in `load_state_dict`; one that needs the values
-    of a tensor is refused.
+    load hooks have the effect that they have in `load_state_dict`. A model of transformers gets
+    what `from_pretrained` would give it, unless there are `names`.
 
     Args:
         group: All its ranks make this call and load as one job, which reads shared storage once.
@@ -101,22 +109,29 @@ def load_into(
     source = _fill.Source(path, reading, strategy, staging_bytes)
     writes = _torch_writes.Writes()
     session = _fill.Session(ranks)
-    meta: _torch_meta.Materialiser
+    meta: _torch_meta.Materialiser | None  # None if the module must load by its own code.
+    contents: _torch_contents.Contents
     result = Loaded([], [])
     writing = False
 
     def prepare() -> tuple[str, list[Pass]]:
         """Changes nothing that the caller can see."""
-        nonlocal meta
-        match = _torch_targets.match(
-            module_or_state_dict, scan.tensors, names, strict, init is not None
-        )
+        nonlocal meta, contents
+        contents = _torch_contents.Contents(scan)
+        try:
+            match = _transformers.match(
+                module_or_state_dict, contents, names, strict, init is not None
+            )
+        except _torch_hooks.HookError:
+            _torch_own_load.check(module_or_state_dict, contents)
+            meta = None
+            return session.open(scan), []
         scan.check_whole(match.unproven)
         result.missing_keys.extend(match.missing)
         result.unexpected_keys.extend(match.unexpected)
         meta = _torch_meta.Materialiser(match, device)
         meta.allocate()
-        writes.add(match, meta.memory_of)
+        writes.add(match, meta.memory_of, contents)
         return session.open(scan), writes.passes
 
     def run(ahead: bool) -> list[dict[str, Any]]:
@@ -126,7 +141,8 @@ def load_into(
     def load() -> None:
         """No job starts unless every rank comes to it, so a rank that fails holds all back."""
         nonlocal writing
-        meta.fill_the_rest(init)
+        if meta is not None:
+            meta.fill_the_rest(init, contents.defaults)
         session.check()
         writes.wait_for_streams()
         compared = run(ahead=True)
@@ -135,6 +151,8 @@ def load_into(
         writing = True
         with _undefined_on_failure(lambda error: True):
             result.reports = run(ahead=False) + compared
+            if meta is None:
+                return
             writes.mark_changed()
             writes.finish()
             meta.install()
@@ -148,7 +166,7 @@ def load_into(
         scan = _fill.scan(ranks, source)
         prepared = _group.share(ranks, prepare)
         passes = {Pass(*one) for _, own in prepared for one in own}
-        if ranks.size > 1 and all(one.ahead for one in passes):
+        if not passes or (ranks.size > 1 and all(one.ahead for one in passes)):
             passes.add(Pass(False, "cpu"))  # An empty job, which holds all back as any other does.
         session.connect([introduction for introduction, _ in prepared])
         try:
@@ -159,8 +177,83 @@ def load_into(
             if _UNDEFINED in str(error):
                 writes.mark_changed()  # A failed load counts as a change too.
             raise
-    _fill.warn(ranks, result.reports)
+    own_reports = result.reports
+    if not all(own for _, own in prepared):
+        with _undefined_on_failure(lambda error: True):
+            module = module_or_state_dict if meta is None else None
+            missing, unexpected, reports = _torch_own_load.load(ranks, scan, module, strict)
+        result.missing_keys.extend(missing)
+        result.unexpected_keys.extend(unexpected)
+        result.reports = reports + result.reports if meta is None else result.reports + reports
+    _fill.warn(ranks, own_reports)
     return result
+
+
+def load_with(
+    load_weights: Callable[[Iterator[tuple[str, torch.Tensor]]], T],
+    path: str | os.PathLike[str],
+    group: "torch.distributed.ProcessGroup | None" = None,
+    *,
+    report: Callable[[dict[str, Any]], object] | None = None,
+    variant: str | None = None,
+    allow_trailing_bytes: bool = False,
+    allow_unversioned: bool = False,
+    allow_overflow: bool = False,
+    files: int | None = None,
+    strategy: str = "auto",
+    staging_bytes: int | str | None = None,
+) -> T:
+    """Calls `load_weights` with the checkpoint's (name, tensor) pairs, and returns its result.
+
+    The tensors are lazy. Their views, casts and copies are recorded, and just those slices are then
+    read, straight into the copies' destinations. Any other use reads what it needs at once, so the
+    outcome is what real tensors in host memory would give. After an error, the contents of the
+    destinations are undefined.
+
+    Args:
+        report: A function that gets how many bytes went each way and why, and the jobs' reports.
+        The others: As those of `load_into`.
+    """
+    ranks = _group.Alone() if group is None else _torch_group.OfProcesses(group)
+    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files)
+
+    source = _fill.Source(path, reading, strategy, staging_bytes)
+    result, summary = _lazy_load.load(ranks, [source], lambda one: load_weights(one.of(one.only())))
+    if report is not None:
+        report(summary)
+    return result
+
+
+def from_pretrained(
+    cls: Any,
+    path: str | os.PathLike[str],
+    group: "torch.distributed.ProcessGroup | None" = None,
+    *,
+    report: Callable[[dict[str, Any]], object] | None = None,
+    variant: str | None = None,
+    allow_trailing_bytes: bool = False,
+    allow_unversioned: bool = False,
+    allow_overflow: bool = False,
+    files: int | None = None,
+    strategy: str = "auto",
+    staging_bytes: int | str | None = None,
+    **kwargs: Any,
+) -> Any:
+    """What `cls.from_pretrained(path, **kwargs)` gives, with the weights read as in `load_with`.
+
+    `cls` is a model class or an Auto class of transformers, or a model class of diffusers. `path`
+    is a folder, a Hub id or an address. The named arguments are those of `load_with`.
+    """
+    ranks = _group.Alone() if group is None else _torch_group.OfProcesses(group)
+    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files)
+    place = _group.agree(ranks, lambda: _pretrained.locate(os.fspath(path), variant, kwargs))
+    source = _fill.Source(place.weights, reading, strategy, staging_bytes)
+    model, summary = _lazy_load.load(
+        ranks, [source], lambda weights: _pretrained.build(cls, place, weights, kwargs), keeps=True
+    )
+    if report is not None:
+        report(summary)
+    return model
 
 
 def to_dtensors(attachment: "Attachment", device_mesh: "DeviceMesh") -> "dict[str, DTensor]":

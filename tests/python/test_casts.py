@@ -140,10 +140,11 @@ def test_load_into_casts_each_tensor_in_its_own_storage(tmp_path):
     ("stored", "wanted"),
     [("F8_E4M3", torch.bfloat16), ("I32", torch.float32), ("F16", torch.int16)],
 )
-def test_load_into_casts_nothing_else(tmp_path, stored, wanted):
+def test_load_into_leaves_other_casts_to_torch(tmp_path, stored, wanted):
     path = write_file(tmp_path / "f", [Tensor("w", stored, (4,))])
-    with pytest.raises(RuntimeError, match=r'"w": dtype mismatch.*casts only among'):
-        load_into({"w": torch.zeros(4, dtype=wanted)}, path)
+    load_into(state := {"w": torch.zeros(4, dtype=wanted)}, path)
+    expected = weightlift.load(path)["w"].to(wanted)
+    torch.testing.assert_close(state["w"], expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_plan_and_a_client_cast_and_know_the_family(cluster, tmp_path):

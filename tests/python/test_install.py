@@ -139,6 +139,8 @@ def test_the_wheel_is_typed_and_licensed_and_requires_nothing(wheel, installed, 
             f"{info}/licenses/LICENSE",
             f"{info}/licenses/libgrpc/LICENSE",
         } <= set(archive.namelist())
+        points = archive.read(f"{info}/entry_points.txt").decode()
+        assert "[vllm.general_plugins]\nweightlift = weightlift._vllm:register" in points
         metadata = archive.read(f"{info}/METADATA").decode().splitlines()
     required = [line for line in metadata if line.startswith("Requires-Dist:")]
     assert required

@@ -122,7 +122,7 @@ def test_hooks_that_only_move_entries_have_their_effect(tmp_path, case, device):
 def test_what_a_hook_makes_up_does_not_prove_a_checkpoint_whole(case, unproven):
     make, state = SUPPORTED[case]
     tensors = {name: Stored("F32", tuple(value.shape)) for name, value in state.items()}
-    assert match(make(), tensors, None, True, False).unproven == unproven
+    assert match(make(), tensors, None, True, lambda _: False).unproven == unproven
 
 
 def test_hooks_decide_what_is_missing_and_unexpected(tmp_path):
@@ -161,7 +161,7 @@ def fail(own, state, at, metadata, strict, missing, unexpected, errors):
     errors.append("part is too old")
 
 
-REFUSED = {
+NEEDING_VALUES = {
     "transpose": changing(lambda own, value: value.t()),
     "attribute": changing(lambda own, value: value.T),
     "in place": changing(lambda own, value: value.mul_(2)),
@@ -169,7 +169,6 @@ REFUSED = {
     "numpy": changing(lambda own, value: torch.from_numpy(value.numpy() + 1)),
     "swallowed": changing(swallow),
     "from the module": changing(lambda own, value: own.b),
-    "raise": changing(lambda own, value: 1 / 0),
     "keep": pre_hooked(lambda own, state, at: setattr(own, "kept", state[f"{at}a"])),
     "assign": pre_hooked(lambda own, state, at: setattr(own, "b", state[f"{at}b"])),
     "assign data": pre_hooked(lambda own, state, at: setattr(own.a, "data", state[f"{at}a"])),
@@ -181,20 +180,39 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("strict", [True, False])
-@pytest.mark.parametrize("case", REFUSED)
-def test_hooks_that_need_values_are_refused_by_module_and_change_nothing(tmp_path, case, strict):
-    model = REFUSED[case]()
+def state_for(case):
+    return stored("a", "b", *["_extra_state"] * (case == "extra state"))
+
+
+@pytest.mark.parametrize("case", NEEDING_VALUES)
+def test_hooks_that_need_values_get_them(tmp_path, case):
+    model = assert_as_load_state_dict(NEEDING_VALUES[case], state_for(case), tmp_path)
+    assert {type(one) for one in vars(model.part).values() if torch.is_tensor(one)} <= {
+        torch.Tensor
+    }
+
+
+@pytest.mark.parametrize("case", NEEDING_VALUES)
+def test_with_names_they_are_refused_by_module_and_change_nothing(tmp_path, case):
+    model = NEEDING_VALUES[case]()
     attributes = set(vars(model.part))
-    path = save_in(tmp_path, stored("a", "b", *["_extra_state"] * (case == "extra state")))
     with pytest.raises(RuntimeError, match=r'Cannot load the module "part" \((Pair|Custom)\)'):
-        load_into(model, path, strict=strict)
+        load_into(model, save_in(tmp_path, state_for(case)), names={})
     assert_equal({"a": model.part.a, "b": model.part.b}, Pair().state_dict())
     assert set(vars(model.part)) == attributes
 
 
+def test_beside_such_a_hook_keys_and_ties_are_still_checked(tmp_path):
+    with pytest.raises(RuntimeError, match=r'Unexpected key.*"part.c"'):
+        load_into(NEEDING_VALUES["transpose"](), save_in(tmp_path, stored("a", "b", "c")))
+    tied = NEEDING_VALUES["transpose"]()
+    tied.part.b = tied.part.a.data
+    with pytest.raises(RuntimeError, match=r'"part.a" and "part.b": they are tied'):
+        load_into(tied, save_in(tmp_path, stored("a", "b")))
+
+
 def test_the_state_dict_loads_without_the_hooks(tmp_path):
-    model, state = REFUSED["transpose"](), stored("a", "b")
+    model, state = NEEDING_VALUES["transpose"](), stored("a", "b")
     load_into(model.state_dict(), save_in(tmp_path, state))
     assert_equal(model.state_dict(), state)
 
@@ -203,18 +221,25 @@ def test_a_hooks_own_objection_is_raised(tmp_path):
     path = save_in(tmp_path, stored("a", "b"))
     with pytest.raises(RuntimeError, match="part is too old"):
         load_into(after_loading(fail)(), path, strict=False)
+    with pytest.raises(RuntimeError, match=r'the module "part" \(Pair\): ZeroDivisionError'):
+        load_into(changing(lambda own, value: 1 / 0)(), path)
     model = model_of(Pair())
     model.register_load_state_dict_post_hook(lambda _, keys: keys.missing_keys.append("more"))
     with pytest.raises(RuntimeError, match=r'Missing key.*"more"'):
         load_into(model, path)
 
 
-def test_copies_that_depend_on_their_order_are_refused(tmp_path):
-    path = save_in(tmp_path, stored("a", "b"))
-    with pytest.raises(RuntimeError, match=r'also gives "part.b" values of its own'):
-        load_into(after_loading(lambda own, *_: own.b.copy_(torch.eye(3)))(), path)
-    with pytest.raises(RuntimeError, match=r'"part.b": a load hook copies it into a tensor that'):
-        load_into(after_loading(lambda own, *_: setattr(own, "b", torch.eye(3)))(), path)
+@pytest.mark.parametrize(
+    ("step", "refusal"),
+    [
+        (lambda own, *_: own.b.copy_(torch.eye(3)), 'also gives "part.b" values of its own'),
+        (lambda own, *_: setattr(own, "b", torch.eye(3)), "a load hook copies it into a tensor"),
+    ],
+)
+def test_copies_that_depend_on_their_order(tmp_path, step, refusal):
+    assert_as_load_state_dict(after_loading(step), stored("a", "b"), tmp_path)
+    with pytest.raises(RuntimeError, match=refusal):
+        load_into(after_loading(step)(), tmp_path, names={})
 
 
 def test_the_post_hook_of_a_shared_module_has_its_effect_once(tmp_path):
@@ -277,11 +302,12 @@ def test_torchs_own_modules_load(tmp_path, make):
     assert_as_load_state_dict(make, state, tmp_path)
 
 
-def test_a_spectral_norm_that_must_be_solved_for_is_refused(tmp_path):
+def test_a_spectral_norm_that_must_be_solved_for(tmp_path):
     state = without(nn.utils.spectral_norm(nn.Linear(3, 4)).state_dict(), "weight_v")
-    path = save_in(tmp_path, state | {"weight": torch.rand(4, 3)})
-    with pytest.raises(RuntimeError, match="the module Linear: a load hook uses"):
-        load_into(nn.utils.spectral_norm(nn.Linear(3, 4)), path, strict=False)
+    state["weight"] = torch.rand(4, 3)
+    assert_as_load_state_dict(
+        lambda: nn.utils.spectral_norm(nn.Linear(3, 4)), state, tmp_path, False
+    )
 
 
 def test_ties_names_counters_and_wrappers_work_beside_a_hook(tmp_path):

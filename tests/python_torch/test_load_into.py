@@ -108,14 +108,14 @@ def test_a_checkpoint_with_no_key_in_common(state, save):
 
 
 def test_all_misfits_are_named_and_nothing_changes(state, save):
-    state |= {"head.weight": torch.ones(6, 11), "body.0.bias": torch.ones(6, dtype=torch.float64)}
+    state |= {"head.weight": torch.ones(6, 11), "body.0.bias": torch.ones(7)}
     net = Net()
     net.embed = on_meta(nn.Embedding, 11, 6)
     before = net.body[0].weight.clone()
     with pytest.raises(RuntimeError) as raised:
         load_into(net, save(state), strict=False)
     assert raised.match(r'"head.weight": size mismatch: it is \[11, 6\], but stored as \[6, 11\]')
-    assert raised.match('"body.0.bias": dtype mismatch: it is torch.float32, but stored as torch.f')
+    assert raised.match(r'"body.0.bias": size mismatch: it is \[6\], but stored as \[7\]')
     assert "undefined" not in str(raised.value)
     assert net.embed.weight.is_meta
     assert torch.equal(net.body[0].weight, before)
@@ -149,14 +149,51 @@ def test_what_cannot_be_written_is_refused_by_name(save, make, reason):
         load_into({"w": make()}, save({"w": torch.ones(2, 2)}))
 
 
-def test_an_entry_that_a_hook_computes_is_refused(state, save):
+def test_an_entry_that_a_hook_computes_loads_unless_the_model_is_on_meta(state, save):
     def double(module, entries, *_):
         entries["head.weight"] = 2 * entries["head.weight"]
 
-    net = Net()
-    net.register_state_dict_post_hook(double)
+    net, empty = Net(), on_meta(Net)
+    for one in net, empty:
+        one.register_state_dict_post_hook(double)
+    load_into(net, save(state))
+    assert torch.equal(net.head.weight, state["head.weight"])
     with pytest.raises(RuntimeError, match=r'"head\.weight": it is not a parameter or buffer'):
-        load_into(net, save(state))
+        load_into(empty, save(state))
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("stored", [torch.float64, torch.half, torch.int32])
+def test_other_types_and_old_scalars_load_as_in_load_state_dict(state, save, device, stored):
+    state = {key: (9 * value).to(stored) for key, value in state.items()}
+    state["body.1.num_batches_tracked"] = torch.tensor([5], dtype=stored)
+    oracle = Net()
+    oracle.load_state_dict(state)
+    with torch.device(device):
+        net = Net()
+    load_into(net, save(state))
+    torch.testing.assert_close(net.state_dict(), oracle.state_dict(), rtol=0, atol=0)
+
+
+def test_any_cast_that_overflows_is_refused(save):
+    path, state = save({"w": torch.tensor([1e300], dtype=torch.float64)}), {"w": torch.zeros(1)}
+    with pytest.raises(ValueError, match=r'"w" to F32 makes finite values infinite'):
+        load_into(state, path)
+    assert state["w"].item() == 0
+    load_into(state, path, allow_overflow=True)
+    assert state["w"].isinf().all()
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [("net.", ""), ("", "module."), ("net.", "a.b.")])
+def test_an_error_fits_a_screen_and_leads_with_the_prefix(save, ours, theirs):
+    keys = [f"layers.{n}.{part}.weight" for n in range(200) for part in ("up", "down")]
+    path = save({theirs + key: torch.ones(1) for key in keys})
+    state = {ours + key: torch.empty(1, device="meta") for key in keys}
+    with pytest.raises(RuntimeError) as raised:
+        load_into(state, path)
+    assert len(str(raised.value)) < 1000
+    advice = str(raised.value).splitlines()[1].partition("Pass names=")[2].removesuffix(".")
+    assert load_into(state, path, names=eval(advice)) == ([], [])
 
 
 def test_post_hooks_see_the_loaded_values(state, save):

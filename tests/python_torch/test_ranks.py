@@ -120,6 +120,22 @@ def test_the_hooks_of_a_sharded_model(ranks, path, tmp_path):
     ranks.run(load_through_hooks, path, tmp_path / "renamed")
 
 
+def load_with_a_transposing_hook_on_rank_one(path):
+    def transpose(own, state, *_):
+        state["weight"] = state["weight"].t()
+
+    layer, stored = torch.nn.Linear(80, 80, bias=False), load_file(path)["weight"]
+    if hooked := dist.get_rank() == 1:
+        layer.register_load_state_dict_pre_hook(transpose)
+    assert load_into(layer, path, dist.group.WORLD) == ([], [])
+    assert torch.equal(layer.weight, stored.t() if hooked else stored)
+
+
+def test_a_hook_that_needs_values_on_just_one_rank(ranks, tmp_path):
+    save_file({"weight": torch.rand(80, 80)}, tmp_path / "f")
+    ranks.run(load_with_a_transposing_hook_on_rank_one, tmp_path / "f")
+
+
 def load_every_placement(path):
     mesh, state, expected, names = mesh_of(2, 2), {}, {}, {}
     plain = itertools.product([Replicate(), Shard(0), Shard(1)], repeat=2)

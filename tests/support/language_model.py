@@ -39,10 +39,6 @@ def split(projection, mesh, dim):
     )
 
 
-def stored_name(key):
-    return key.removeprefix("transformer.")
-
-
 def loaded(folder, fsdp=1, tp=1):
     """Built on the meta device, sharded over all ranks and then filled."""
     with torch.device("meta"):
@@ -56,9 +52,7 @@ def loaded(folder, fsdp=1, tp=1):
             split(layer.get_submodule(name), mesh["tp"], dim)
     for module in [*layers, model] if fsdp > 1 else []:
         fully_shard(module, mesh=mesh["fsdp"])
-    missing, unexpected = load_into(model, folder, group, strict=False, names=stored_name)
-    assert not missing
-    assert set(unexpected) == {f"h.{i}.attn.bias" for i in range(len(layers))}  # Stored masks.
+    load_into(model, folder, group)
     assert model.lm_head.weight is model.transformer.wte.weight
     return model
 

@@ -6,9 +6,11 @@ python_package.py calls the functions that take a Task.
 import contextlib
 import ctypes
 import hashlib
+import importlib.util
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.multiprocessing
@@ -70,6 +72,46 @@ def check_load_into(checkpoint: Path, device: torch.device) -> None:
         check("load_into", tensors, device)
 
 
+def check_load_with(checkpoint: Path, device: torch.device) -> None:
+    """Halves of each tensor by `copy_`, behind queued writes; then tensors that are kept."""
+
+    def by_halves(weights: Iterator[tuple[str, torch.Tensor]]) -> None:
+        for name, weight in weights:
+            pairs = [(tensors[name], weight)]
+            if weight.ndim:
+                pairs = list(zip(*(one.chunk(2, -1) for one in pairs[0]), strict=True))
+            for into, part in pairs:
+                into.copy_(part)
+
+    tensors = blanks(device)
+    tensors["matrix.tall"] = tensors["matrix.tall"].t().contiguous().t()
+    if device.type == "cuda":
+        torch.cuda._sleep(2_000_000_000)
+    for tensor in tensors.values():
+        tensor.fill_(1)
+    weightlift.torch.load_with(by_halves, checkpoint)
+    check("load_with", tensors, device)
+    kept = weightlift.torch.load_with(lambda all_: {k: v.to(device) for k, v in all_}, checkpoint)
+    check("load_with, kept", kept, device)
+
+
+def check_from_pretrained(folder: Path, device: torch.device) -> None:
+    """A mixture of experts, which are stored one by one and stacked on the way."""
+    if importlib.util.find_spec("transformers") is None:
+        print("from_pretrained is not checked: transformers is not installed")
+        return
+    import transformers
+
+    kind = transformers.Qwen3MoeForCausalLM
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 128, "num_hidden_layers": 2}
+    kind(kind.config_class(vocab_size=512, num_experts=8, **sizes)).save_pretrained(folder)
+    expected = kind.from_pretrained(folder, dtype=torch.bfloat16).to(device).state_dict()
+    place: dict[str, Any] = {"device_map": str(device)} if device.type == "cuda" else {}
+    model = weightlift.torch.from_pretrained(kind, folder, dtype=torch.bfloat16, **place)
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+    print(f"from_pretrained on {device}: all {len(expected)} tensors are right")
+
+
 def check_fsdp(checkpoint: Path, device: torch.device) -> None:
     """A meta model under FSDP2, in a group of one that uses NCCL on a GPU."""
     from torch.distributed.fsdp import fully_shard
@@ -112,12 +154,14 @@ def check_calls(task: Task) -> None:
         stream = weightlift.stream(checkpoint, device=str(device), staging_bytes=SMALL_STAGING)
         check("stream", dict(stream), device)
         check_load_into(checkpoint, device)
+        check_load_with(checkpoint, device)
     names = [str(device) for device in devices]
     replicas = dict(weightlift.stream(checkpoint, device=names, staging_bytes=SMALL_STAGING))
     for index, device in enumerate(devices):
         check("stream to all", {name: each[index] for name, each in replicas.items()}, device)
     check("attach", weightlift.attach(), devices[0])
     check_fsdp(checkpoint, devices[0])
+    check_from_pretrained(Path(f"{checkpoint}.model"), devices[0])
     if devices[0].type == "cuda":
         check_capture_after_load(checkpoint, devices[0])
 

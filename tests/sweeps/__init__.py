@@ -1,0 +1,1 @@
+"""Compares our loads of many tiny models, bit for bit, with their frameworks' own."""
