@@ -19,6 +19,7 @@ from bench import (
     report,
     scale,
     service,
+    vllm_loads,
 )
 from bench.race import shapes
 from bench.settings import Settings
@@ -37,6 +38,7 @@ ROUNDS = {
     "remote": 3,
     "cluster": 1,
     "fleet": 3,
+    "vllm": 3,
 }
 
 
@@ -78,6 +80,7 @@ def main() -> None:
         "remote": remote.run,
         "cluster": lambda settings: cluster.run(settings, args),
         "fleet": fleet.run,
+        "vllm": vllm_loads.run,
     }
     print(report.machine(folder))
     for name in args.names or ["race", "race-shapes"]:
