@@ -36,7 +36,7 @@ std::string AddressOfHubPage(std::string_view path) {
   });
   const auto names = view - parts.begin();
   if (names < 1 || names > 2 || (view != parts.end() && *view == "resolve")) return "";
-  const std::string model = absl::StrCat("hf://", absl::StrJoin(parts.begin(), view, "/"));
+  std::string model = absl::StrCat("hf://", absl::StrJoin(parts.begin(), view, "/"));
   if (parts.end() - view < 2) return model;
   return absl::StrCat(model, "@", absl::StrJoin(view + 1, parts.end(), "/"));
 }
