@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from weightlift import _arguments, _engine, _network
+from weightlift import _arguments, _engine, _frameworks, _network
 from weightlift._group import Attached, Group, mark_secondary, share
 
 
@@ -21,6 +21,10 @@ class Stored:
 
     dtype: str  # As safetensors spells it.
     shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return _frameworks.nbytes(self.dtype, self.shape)
 
 
 class Shard(NamedTuple):
@@ -43,6 +47,11 @@ class Source:
     strategy: str = "auto"
     staging_bytes: int | str | None = None
 
+    @property
+    def staging_budget(self) -> int:
+        """In bytes, and by default the engine's."""
+        return _arguments.size(self.staging_bytes) or 256 << 20
+
 
 @dataclass(frozen=True, eq=False)
 class Scan:
@@ -54,6 +63,11 @@ class Scan:
     scanner: int  # The rank that read the headers.
     scanned_here: bool
     networks: list[_network.View]  # Each rank's, if there are several.
+
+    def refuse_doubt(self) -> None:
+        """ValueError if files may be missing, for a caller that cannot prove otherwise."""
+        if doubt := self.checkpoint.doubt():
+            raise ValueError(doubt)
 
     def check_whole(self, missing: Sequence[str]) -> None:
         """For a caller whose shapes are the stored ones, and which lacks only `missing`."""

@@ -8,12 +8,11 @@ import threading
 from collections.abc import Generator, Sequence
 from typing import Any
 
-from weightlift import _arguments, _engine, _fill, _frameworks, _load, _service
+from weightlift import _engine, _fill, _frameworks, _load, _service
 from weightlift._arguments import Device, Path, Reading, Size
 from weightlift._frameworks import Framework
 from weightlift._group import Alone
 
-_DEFAULT_STAGING_BYTES = 256 << 20
 # How many tensors in a row show that they are being taken in order.
 _RUN_BEFORE_READING_AHEAD = 2
 
@@ -62,11 +61,9 @@ class safe_open:  # noqa: N801
             Alone(), _fill.Source(filename, reading, staging_bytes=staging_bytes)
         )
         # Whoever names one file of many means just that one.
-        if (doubt := self._scan.checkpoint.doubt()) and not os.fspath(filename).endswith(
-            ".safetensors"
-        ):
-            raise ValueError(doubt)
-        self._budget = _arguments.size(staging_bytes) or _DEFAULT_STAGING_BYTES
+        if not os.fspath(filename).endswith(".safetensors"):
+            self._scan.refuse_doubt()
+        self._budget = self._scan.source.staging_budget
         orders = list(self._scan.tensors), sorted(self._scan.tensors)
         self._orders = [(names, {name: i for i, name in enumerate(names)}) for names in orders]
         self._runs = [0, 0]  # For each order, how many of the last tensors have followed it.
@@ -159,7 +156,7 @@ class safe_open:  # noqa: N801
             stop, size = start, 0
             while stop < len(names) and size < self._budget // 2:
                 stored = self._scan.tensors[names[stop]]
-                stop, size = stop + 1, size + _frameworks.nbytes(stored.dtype, stored.shape)
+                stop, size = stop + 1, size + stored.nbytes
             if stop == start:
                 return
             try:

@@ -77,8 +77,8 @@ class Loading:
         def offered(weights: _lazy_load.Weights) -> Tensors:
             for scan, (prefix, path) in zip(weights.scans, own, strict=True):
                 # Files that the engine has chosen are the engine's to check.
-                if path == self._path and (doubt := scan.checkpoint.doubt()):
-                    raise ValueError(doubt)
+                if path == self._path:
+                    scan.refuse_doubt()
                 for name, tensor in weights.of(scan, wanted):
                     yield prefix + name, tensor
 

@@ -15,8 +15,7 @@ from weightlift._torch_tensors import view_key
 
 def check(module: Any, contents: Contents) -> None:
     """Refuses what `load_state_dict` would load wrongly without a word."""
-    if doubt := contents.scan.checkpoint.doubt():
-        raise ValueError(doubt)
+    contents.scan.refuse_doubt()
     first: dict[Hashable, str] = {}
     every = {"remove_duplicate": False}
     for key, tensor in [*module.named_parameters(**every), *module.named_buffers(**every)]:

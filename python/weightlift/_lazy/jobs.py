@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from weightlift import _arguments, _frameworks
+from weightlift import _frameworks
 from weightlift._fill import Scan, Shard
 from weightlift._lazy import recipe
 from weightlift._lazy.boxes import Box
@@ -19,8 +19,6 @@ from weightlift._torch_tensors import SHORTEST_ROW_BYTES, new_storage
 
 # As Session.fill.
 Fill = Callable[[Scan, Sequence[str], Mapping[str, Sequence[Shard]]], dict[str, Any]]
-
-_DEFAULT_STAGING_BYTES = 256 << 20
 
 
 class Put(NamedTuple):
@@ -113,7 +111,7 @@ def plan(puts: Iterable[Put]) -> dict[tuple[Scan, str], list[Job]]:
         if has_long_rows(put.piece.box, put.write.delivered):
             own[0].direct.append(put)
             continue
-        budget = _arguments.size(key[0].source.staging_bytes) or _DEFAULT_STAGING_BYTES
+        budget = put.piece.scan.source.staging_budget
         if own[-1].indirect and own[-1].temporary_bytes + put.nbytes > budget // 2:
             own.append(Job())
         own[-1].indirect.append(put)

@@ -39,14 +39,13 @@ class Weights:
             if self._should_stream():
                 yield from self._stream(scan, chosen[done:])
                 return
-            self._offered_bytes += _bytes_of(scan, name)
+            self._offered_bytes += scan.tensors[name].nbytes
             yield name, self.recorder.stored(scan, name)
 
     def only(self) -> Scan:
         """For a load of one checkpoint, which must be known to be whole."""
         [scan] = self.scans
-        if doubt := scan.checkpoint.doubt():
-            raise ValueError(doubt)
+        scan.refuse_doubt()
         return scan
 
     def _check_open(self) -> None:
@@ -78,10 +77,10 @@ class Weights:
         with contextlib.closing(stream):
             for _, name in chosen:
                 self._check_open()
-                if _bytes_of(scan, name):
-                    reader.touched[scan].add(name)
                 stored = scan.tensors[name]
-                self.streamed_bytes += _bytes_of(scan, name)
+                if stored.nbytes:
+                    reader.touched[scan].add(name)
+                self.streamed_bytes += stored.nbytes
                 yield name, _frameworks.to_torch(stream.next()[0][0], stored.dtype, stored.shape)
 
 
@@ -138,7 +137,3 @@ def load(
         "reasons": reasons,
         "jobs": reports,
     }
-
-
-def _bytes_of(scan: Scan, name: str) -> int:
-    return _frameworks.nbytes(scan.tensors[name].dtype, scan.tensors[name].shape)

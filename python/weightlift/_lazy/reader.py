@@ -89,4 +89,4 @@ class Reader:
 
 def _is_small(stored: _fill.Stored) -> bool:
     whole_bytes = _frameworks.bits(stored.dtype) >= 8
-    return whole_bytes and 0 < _frameworks.nbytes(stored.dtype, stored.shape) <= _SMALL_BYTES
+    return whole_bytes and 0 < stored.nbytes <= _SMALL_BYTES

@@ -283,7 +283,7 @@ class Recorder:
         hidden = storage in self._own or (
             storage.resizable() and not (into.is_cpu and storage.is_shared())
         )
-        if self.why_eager or local(into) is not into or not hidden or storage in self._exposed:
+        if self.why_eager or not hidden or storage in self._exposed:
             why = self.why_eager or "copy_ into memory that is shared outside torch"
             return self._compute(func, args, kwargs, why)
         write = None if into.is_conj() or into.is_neg() else self._write(into, source)

@@ -93,11 +93,11 @@ class LazySlice(Lazy):
         return super().__getitem__(index).clone(memory_format=torch.contiguous_format)
 
 
-class EagerSlice(Lazy):
-    """The same, with real tensors."""
+class EagerSlice(LazySlice):
+    """A LazySlice of which an index gives a real tensor, read at once."""
 
     def __getitem__(self, index: Any) -> torch.Tensor:
-        part = super().__getitem__(index).clone(memory_format=torch.contiguous_format)
+        part = super().__getitem__(index)
         return self._cell.recorder.values(part, "a quantiser") if isinstance(part, Lazy) else part
 
 
