@@ -22,7 +22,7 @@ class Stored:
     dtype: str  # As safetensors spells it.
     shape: tuple[int, ...]
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         return _frameworks.nbytes(self.dtype, self.shape)
 
@@ -103,7 +103,8 @@ def scan(group: Group, source: Source) -> Scan:
             missing.append(answers[rank].value["missing"])
             continue
         found = checkpoint or source.reading.scan(path, shared=answers[rank].data)
-        tensors = {name: Stored(dtype, shape) for name, dtype, shape in found.contents()[0]}
+        kind = functools.cache(Stored)  # A model has many tensors, but few kinds of them.
+        tensors = {name: kind(dtype, shape) for name, dtype, shape in found.contents()[0]}
         networks = [answer.value["network"] for answer in answers]
         return Scan(source, tensors, found, rank, rank == group.rank, networks)
     raise FileNotFoundError(missing[0])

@@ -252,6 +252,39 @@ def test_an_extension_that_would_find_no_memory_gets_an_error(path):
         load_with(of_two(lambda a, b: torch.utils.dlpack.to_dlpack(a)), path)
 
 
+@pytest.fixture(params=["extension", "older thread"])
+def unseen(request):
+    """Reads a tensor where no guard sees it."""
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        yield {
+            "extension": lambda t: torch.from_dlpack(torch.utils.dlpack.to_dlpack(t)).clone(),
+            "older thread": lambda t: pool.submit(t.clone).result(),
+        }[request.param]
+
+
+def test_an_unseen_reader_gets_an_error_and_never_the_old_values(path, unseen):
+    into = zeros(2, ROWS, COLUMNS)
+
+    def loader(a, b):
+        into[0].copy_(a)
+        into[1].fill_(1)  # This has the storage unlocked for a moment.
+        return unseen(into[0])
+
+    with pytest.raises(RuntimeError, match="has not yet made the copies into this tensor"):
+        load_with(of_two(loader), path)
+    assert into[1].all()  # Unlocked again.
+
+
+def test_an_unseen_reader_gets_the_values_after_data_ptr(path, unseen):
+    def loader(a, b):
+        into = zeros(ROWS, COLUMNS).copy_(a)
+        into.data_ptr()
+        return unseen(into), unseen(into.copy_(b))
+
+    compare(of_two(loader), path)
+
+
 def test_a_parameter_of_another_class_is_refused_unless_its_tensor_is_real(path):
     class Own(nn.Parameter):
         pass

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 # One dimension of a copy: its length, its stride in the source, and that in the destination.
@@ -26,7 +25,8 @@ class Box(NamedTuple):
     to: int
 
 
-def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+@functools.lru_cache(maxsize=4096)
+def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
     """The strides of an array with no gaps."""
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 # These use no values. What is not listed here is taken to use all of its arguments'.
 _VALUE_FREE = """
     size dim ndimension numel nelement stride storage_offset element_size __len__ is_contiguous
-    is_floating_point is_complex is_signed is_pinned is_shared is_inference is_conj is_neg
-    get_device requires_grad_ __hash__ __dir__ __dlpack_device__ _is_view register_hook
+    is_floating_point is_complex is_signed is_inference is_conj is_neg
+    get_device requires_grad_ __hash__ __dir__ _is_view register_hook
     detach view view_as narrow select t transpose permute movedim swapaxes squeeze unsqueeze
     unflatten expand expand_as unbind split split_with_sizes chunk as_strided
     empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full
@@ -29,9 +29,13 @@ _PROPERTIES = """
     shape ndim dtype device layout itemsize nbytes data T mT requires_grad grad grad_fn is_leaf
     is_cpu is_cuda is_meta is_sparse is_quantized is_nested _base _version
 """
+_GETTERS = frozenset(getattr(torch.Tensor, name).__get__ for name in _PROPERTIES.split())
+# These look at the storage, but not at its values.
+_OF_STORAGE = frozenset(
+    [torch.Tensor.is_pinned, torch.Tensor.is_shared, torch.Tensor.__dlpack_device__]
+)
 _HARMLESS = frozenset(
-    [getattr(torch.Tensor, name).__get__ for name in _PROPERTIES.split()]
-    + [
+    [
         getattr(owner, name)
         for name in _VALUE_FREE.split()
         for owner in (torch.Tensor, torch)
@@ -48,6 +52,7 @@ _SLICING = frozenset(
 _REBINDING = {"set_", "resize_", "resize_as_", "as_strided_", "squeeze_", "unsqueeze_", "detach_"}
 _REBINDING |= {"t_", "transpose_", "swapaxes_", "swapdims_"}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_COPY, _GET_ITEM = torch.Tensor.copy_, torch.Tensor.__getitem__
 _SET_DATA = torch.Tensor.data.__set__
 _BASIC_INDEXES = frozenset([int, type(None), type(...)])
 
@@ -60,17 +65,27 @@ class Guard(TorchFunctionMode):  # type: ignore[misc]
         self._recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, recorder = kwargs or {}, self._recorder
-        if func in _HARMLESS:
-            if kwargs or not _BASIC_INDEXES.issuperset(map(type, args[1:])):
-                self._settle_sizes([args[1:], kwargs], func.__name__)
-            elif args and type(args[0]) is Lazy:
-                # Loaders take several views of each tensor, and the dispatcher is slow.
-                if func in _SLICING and not args[0].requires_grad:
-                    return args[0]._cell.recorder.slices(func, args)
-                if func is torch.Tensor.detach:
-                    _refuse_parameter_subclass()
-        elif self._is_plain_copy(func, args):
+        # A loader makes dozens of calls for each tensor, so the commonest come first.
+        if func in _GETTERS:
+            return func(args[0])
+        if kwargs or func not in _HARMLESS or not _BASIC_INDEXES.issuperset(map(type, args[1:])):
+            return self._call(func, args, kwargs or {})
+        if args and type(first := args[0]) is Lazy:
+            if func in _SLICING and not first.requires_grad:
+                with torch._C._DisableTorchDispatch():  # The dispatcher is slow.
+                    return first._cell.recorder.views(first._cell, func(*args))
+            if func is torch.Tensor.detach:
+                _refuse_parameter_subclass()
+        return func(*args)
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        recorder = self._recorder
+        if func is _GET_ITEM and _is_basic(args[1]):
+            return func(*args)
+        if self._is_plain_copy(func, args):
+            if func is _COPY and _needs_no_checks(*args[:2]) and recorder.copy(*args[:2]):
+                torch.autograd.graph.increment_version(args[0])
+                return args[0]
             # Only here is the copy the call's last step. Within any other call, torch may go on to
             # use the destination where no guard sees it.
             recorder.guarded.may_defer = True
@@ -78,12 +93,17 @@ class Guard(TorchFunctionMode):  # type: ignore[misc]
                 return func(*args, **kwargs)
             finally:
                 recorder.guarded.may_defer = False
-        elif not recorder.closed:
+        if recorder.closed:
+            return func(*args, **kwargs)
+        if func in _HARMLESS:
+            self._settle_sizes([args[1:], kwargs], func.__name__)
+        elif func not in _OF_STORAGE:
             self._prepare(func, args, kwargs)
-        return func(*args, **kwargs)
+        with recorder.using(_tensors([args, kwargs])):
+            return func(*args, **kwargs)
 
     def _is_plain_copy(self, func: Any, args: Any) -> bool:
-        if func is torch.Tensor.copy_:
+        if func is _COPY:
             plain = len(args) > 1 and self._is_own(args[1])
         else:
             plain = (
@@ -158,6 +178,19 @@ class _Keeper:
     def __del__(self) -> None:
         if self._thread == threading.get_ident():
             self._guard.__exit__(None, None, None)
+
+
+def _needs_no_checks(into: torch.Tensor, source: Lazy) -> bool:
+    """Whether torch would only copy: with no broadcast, no gradient and nothing to refuse."""
+    return (
+        (into.is_cpu or into.is_cuda)
+        and into.layout is torch.strided
+        and not (into.is_nested or into.is_quantized)
+        and into.shape == source.shape
+        and into.numel() > 0
+        and not (torch.is_grad_enabled() and (into.requires_grad or source.requires_grad))
+        and (torch.is_inference_mode_enabled() or not into.is_inference())
+    )
 
 
 def _refuse_parameter_subclass() -> None:

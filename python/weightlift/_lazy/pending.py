@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import bisect
-import weakref
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
+from weightlift._lazy.locks import Locks, StorageRef
 from weightlift._lazy.recipe import Piece
 
 
@@ -21,9 +22,10 @@ class Region(NamedTuple):
     axes: tuple[tuple[int, int], ...]  # Length and stride.
 
     @staticmethod
-    def of(tensor: torch.Tensor) -> Region:
-        """Of a tensor that is not empty."""
-        start, width = tensor.data_ptr(), tensor.element_size()
+    def of(tensor: torch.Tensor, base: int) -> Region:
+        """Of a tensor that is not empty, whose storage is at `base`."""
+        width = tensor.element_size()
+        start = base + tensor.storage_offset() * width
         if tensor.is_contiguous():
             return Region.of_bytes(start, tensor.nbytes)
         steps = zip(tensor.shape, tensor.stride(), strict=True)
@@ -61,7 +63,7 @@ class Write(NamedTuple):
     """A copy of stored bytes into a view. It lapses if the view's storage is freed."""
 
     region: Region
-    storage: weakref.ref[torch.UntypedStorage]
+    storage: StorageRef
     dtype: torch.dtype
     delivered: str  # The type that the engine is to deliver, which is as wide as `dtype`.
     pieces: list[Piece]
@@ -70,7 +72,8 @@ class Write(NamedTuple):
 class Pending:
     """Writes of which no two overlap, so that their order does not matter."""
 
-    def __init__(self) -> None:
+    def __init__(self, locks: Locks) -> None:
+        self._locks = locks
         # Stretches of memory that do not touch, in rising order, and the writes within each.
         self._starts: list[int] = []
         self._stops: list[int] = []
@@ -81,8 +84,14 @@ class Pending:
 
     def add(self, write: Write) -> None:
         """After `take` of its region."""
+        self._locks.change(write.storage, writes=1)
         start, stop = write.region[:2]
         near = self._near(write.region)
+        if near.start == near.stop:
+            self._starts.insert(near.start, start)
+            self._stops.insert(near.start, stop)
+            self._writes.insert(near.start, [write])
+            return
         writes = [one for stretch in self._writes[near] for one in stretch]
         self._starts[near] = [min([start, *self._starts[near]])]
         self._stops[near] = [max([stop, *self._stops[near]])]
@@ -100,11 +109,15 @@ class Pending:
                 self._writes[index] = left
             else:
                 del self._starts[index], self._stops[index], self._writes[index]
+        for write in taken:
+            self._locks.change(write.storage, writes=-1)
         return taken
 
     def take_all(self) -> list[Write]:
         taken = [write for stretch in self._writes for write in stretch]
         self._starts, self._stops, self._writes = [], [], []
+        for storage, count in Counter(write.storage for write in taken).items():
+            self._locks.change(storage, writes=-count)
         return taken
 
     def _near(self, region: Region) -> slice:

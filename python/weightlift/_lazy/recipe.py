@@ -52,7 +52,8 @@ class Recipe(NamedTuple):
         """For a copy from the view at `offset` to the one at `to`. Raises NotBoxesError."""
         found = boxes(self.shape, offset, axes)
         if self.stored is not None:
-            return [Piece(*self.stored, Box(*box[:3], box.to + to)) for box in found]
+            scan, name = self.stored
+            return [Piece(scan, name, Box(*box[:3], box.to + to)) for box in found]
         return [piece for box in found for part in self.parts for piece in _within(part, box, to)]
 
     def whole(self) -> list[Piece]:

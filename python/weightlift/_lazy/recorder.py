@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
-import itertools
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +18,7 @@ from weightlift import _fill, _frameworks
 from weightlift._fill import Scan
 from weightlift._lazy import jobs, recipe
 from weightlift._lazy.boxes import NotBoxesError, row_major
+from weightlift._lazy.locks import CAN_LOCK, Locks
 from weightlift._lazy.pending import Pending, Region, Write
 from weightlift._lazy.reader import Reader
 from weightlift._lazy.recipe import Piece
@@ -28,6 +29,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 aten = torch.ops.aten
 _CPU = torch.device("cpu")
+_make_subclass = torch.Tensor._make_subclass
 _FACTORIES = """
     empty_like zeros_like ones_like full_like rand_like randn_like new_empty new_empty_strided
     new_zeros new_ones new_full is_same_size
@@ -35,6 +37,7 @@ _FACTORIES = """
 # A view that is read more often than this is probably one of many.
 _MOST_PARTIAL_READS = 2
 _LARGE_READ_BYTES = 256 << 10
+_FEWEST_TO_PRUNE = 256
 
 
 def _exclusive(method: F) -> F:
@@ -58,14 +61,16 @@ class Recorder:
         # Has a `keeper` on each thread with a guard, which sets `may_defer` around a plain copy.
         self.guarded = threading.local()
         self.closed = False
-        self.why_eager = ""  # Why no copy can be put off any more, if that is so.
+        # Why no copy can be put off any more, if that is so.
+        self.why_eager = "" if CAN_LOCK else f"torch {torch.__version__}, which cannot lock memory"
         self.read: Counter[str] = Counter()  # The bytes that were read at once, by cause.
         self.large_reads = 0
         self._lock = threading.RLock()
-        self._pending = Pending()
+        self._locks = Locks()
+        self._pending = Pending(self._locks)
         self.reader = Reader()
-        self._living: weakref.WeakValueDictionary[int, Lazy] = weakref.WeakValueDictionary()
-        self._numbers = itertools.count()
+        self._made: list[weakref.ref[Lazy]] = []
+        self._most_made = _FEWEST_TO_PRUNE
         self._exposed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._own: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
@@ -83,21 +88,40 @@ class Recorder:
 
     def adopt(self, lazy: Lazy, cell: Cell) -> Lazy:
         lazy._cell = cell
-        self._living[next(self._numbers)] = lazy
+        with self._lock:
+            self._made.append(weakref.ref(lazy))
+            if len(self._made) > self._most_made:
+                self._made = [ref for ref in self._made if ref() is not None]
+                self._most_made = 2 * len(self._made) + _FEWEST_TO_PRUNE
         return lazy
 
-    def slices(self, method: Any, args: Any) -> Any:
-        """Calls a method that gives one view of the lazy `args[0]`, or a tuple of them."""
-        with torch._C._DisableTorchDispatch():
-            result = method(*args)
-            many = type(result) is tuple
-            made = [
-                torch.Tensor._make_subclass(Lazy, one) for one in (result if many else [result])
-            ]
-        with self._lock:
-            for one in made:
-                self.adopt(one, args[0]._cell)
-        return tuple(made) if many else made[0]
+    def views(self, cell: Cell, result: Any) -> Any:
+        """Makes lazy tensors of a view's result, which has their geometry. Dispatch must be off."""
+        if isinstance(result, torch.Tensor):
+            return self.adopt(_make_subclass(Lazy, result), cell)
+        return type(result)(self.adopt(_make_subclass(Lazy, one), cell) for one in result)
+
+    @_exclusive
+    def copy(self, into: torch.Tensor, source: Lazy) -> bool:
+        """Puts off a copy that is a guarded call's last step, if it can be put off."""
+        if self.why_eager or into.is_conj() or into.is_neg() or not self._is_hidden(into):
+            return False
+        write = self._write(into, source)
+        if write is None or (write.region.axes and write.region.repeats_itself()):
+            return False
+        if earlier := self._pending.take(write.region):
+            partial = [one for one in earlier if one.region != write.region]
+            self._run(partial, "copy_ into part of an earlier copy_")
+        self._pending.add(write)
+        return True
+
+    @contextlib.contextmanager
+    def using(self, tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+        """Lets torch at these settled tensors, though the rest of their storage may be pending."""
+        with torch._C.DisableTorchFunction():
+            storages = [local(one).untyped_storage() for one in tensors if not obstacle(one)]
+        with self._unlocked(storages):
+            yield
 
     @_exclusive
     def dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -115,7 +139,7 @@ class Recorder:
             real = empty.set_(storage, 0, lazy.shape, lazy.stride())
             write = (
                 None
-                if not lazy.numel() or Region.of(real).repeats_itself()
+                if not lazy.numel() or self._region(real).repeats_itself()
                 else self._write(real, lazy)
             )
             self._run([write] if write else [], why)
@@ -133,7 +157,7 @@ class Recorder:
         if obstacle(tensor):
             self._run(self._pending.take_all(), why)
         elif (own := local(tensor)).numel():
-            self._run(self._pending.take(Region.of(own)), why)
+            self._run(self._pending.take(self._region(own)), why)
 
     @_exclusive
     def expose(self, tensor: torch.Tensor, why: str) -> torch.Tensor:
@@ -145,7 +169,8 @@ class Recorder:
             return tensor
         storage = local(tensor).untyped_storage()
         self._exposed.add(storage)
-        self._run(self._pending.take(Region.of_bytes(storage.data_ptr(), storage.nbytes())), why)
+        region = Region.of_bytes(self._locks.address(storage), storage.nbytes())
+        self._run(self._pending.take(region), why)
         return tensor
 
     @_exclusive
@@ -175,10 +200,10 @@ class Recorder:
 
     def close(self, collect: bool) -> list[jobs.Put]:
         """The copies that are left, with those that fill the lazy tensors that are kept."""
-        if collect and self._living:
+        if collect and self._living():
             gc.collect()
         with self._lock, torch._C.DisableTorchFunction():
-            kept = [lazy for lazy in self._living.values() if isinstance(lazy, Lazy)]
+            kept = self._living()
             cells = {lazy._cell for lazy in kept if lazy._cell.memory is None}
             _fill.check_room("cpu:0", sum(_bytes_of(one) for one in cells if one.device == _CPU))
             for lazy in kept:
@@ -192,18 +217,35 @@ class Recorder:
             self.closed = True
             self._pending.take_all()
 
+    def _living(self) -> list[Lazy]:
+        return [lazy for ref in self._made if isinstance(lazy := ref(), Lazy)]
+
+    @contextlib.contextmanager
+    def _unlocked(self, storages: Iterable[torch.UntypedStorage]) -> Iterator[None]:
+        refs = set(map(weakref.ref, storages))
+        with self._lock:
+            for ref in refs:
+                self._locks.change(ref, users=1)
+        try:
+            yield
+        finally:
+            with self._lock:
+                for ref in refs:
+                    self._locks.change(ref, users=-1)
+
+    def _region(self, tensor: torch.Tensor) -> Region:
+        return Region.of(tensor, self._locks.address(tensor.untyped_storage()))
+
     def _view(self, func: Any, args: Any, kwargs: Any) -> Any:
         base = args[0]
         if not isinstance(base, Lazy):
             return NotImplemented
         with torch._C._DisableTorchDispatch():
             result = func(*args, **kwargs)  # The same geometry, over no memory.
-            many = isinstance(result, list | tuple)
-            views = result if many else [result]
+            views = result if isinstance(result, list | tuple) else [result]
             width = base.element_size()
             if all(v.element_size() == width and not (v.is_conj() or v.is_neg()) for v in views):
-                made = [self.adopt(torch.Tensor._make_subclass(Lazy, v), base._cell) for v in views]
-                return made if many else made[0]
+                return self.views(base._cell, result)
         real = self._real(base)
         self.settle(real, "a view of another type")
         return func(real, *args[1:], **kwargs)
@@ -278,21 +320,21 @@ class Recorder:
         self._demand_guard()
         if not (self.why_eager or getattr(self.guarded, "may_defer", False)):
             return self._compute(func, args, kwargs, "copy_ within another operation")
-        storage = into.untyped_storage()
-        # A storage that torch cannot resize is also another's, such as NumPy's.
-        hidden = storage in self._own or (
-            storage.resizable() and not (into.is_cpu and storage.is_shared())
-        )
-        if self.why_eager or not hidden or storage in self._exposed:
+        if self.why_eager or not self._is_hidden(into):
             why = self.why_eager or "copy_ into memory that is shared outside torch"
             return self._compute(func, args, kwargs, why)
-        write = None if into.is_conj() or into.is_neg() else self._write(into, source)
-        if write is None or write.region.repeats_itself():
-            return NotImplemented
-        earlier = [one for one in self._pending.take(write.region) if one.region != write.region]
-        self._run(earlier, "copy_ into part of an earlier copy_")
-        self._pending.add(write)
-        return into
+        return into if self.copy(into, source) else NotImplemented
+
+    def _is_hidden(self, tensor: torch.Tensor) -> bool:
+        """Whether its memory is reached through torch alone."""
+        storage = tensor.untyped_storage()
+        if self._locks.has_writes(storage):
+            return True
+        # A storage that torch cannot resize is also another's, such as NumPy's.
+        return storage not in self._exposed and (
+            storage in self._own
+            or (storage.resizable() and not (tensor.is_cpu and storage.is_shared()))
+        )
 
     def _without_values(self, func: Any, args: Any, kwargs: Any) -> Any:
         with torch._C._DisableTorchDispatch():
@@ -327,7 +369,9 @@ class Recorder:
             return tensor
 
         args, kwargs = tree_map_only(torch.Tensor, real, (args, kwargs))
-        return tree_map_only(torch.Tensor, lambda t: lazies.get(id(t), t), func(*args, **kwargs))
+        with self.using(one for one in tree_leaves((args, kwargs)) if torch.is_tensor(one)):
+            result = func(*args, **kwargs)
+        return tree_map_only(torch.Tensor, lambda t: lazies.get(id(t), t), result)
 
     def _demand_guard(self) -> None:
         if not hasattr(self.guarded, "keeper"):
@@ -351,18 +395,19 @@ class Recorder:
                 self._pending.add(write)
             self._own.add(storage)
             cell.memory = storage
-        return cell.view_like(lazy)
+        with self._unlocked([cell.memory]):
+            return cell.view_like(lazy)
 
     def _write(self, into: torch.Tensor, source: Lazy) -> Write | None:
         if (found := self.pieces(source, into)) is None:
             return None
-        storage = weakref.ref(into.untyped_storage())
-        return Write(Region.of(into), storage, into.dtype, *found)
+        return Write(self._region(into), weakref.ref(into.untyped_storage()), into.dtype, *found)
 
     def _run(self, writes: Sequence[Write], why: str) -> None:
         if not writes:
             return
-        with torch._C._DisableTorchDispatch(), torch.no_grad():
+        storages = [storage for write in writes if (storage := write.storage()) is not None]
+        with torch._C._DisableTorchDispatch(), torch.no_grad(), self._unlocked(storages):
             puts = jobs.puts_of(writes)
             try:
                 self.reader.run(puts)

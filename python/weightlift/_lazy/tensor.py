@@ -106,7 +106,8 @@ def _on_real_tensor(name: str) -> Callable[..., Any]:
     def method(self: Lazy, *args: Any, **kwargs: Any) -> Any:
         recorder = self._cell.recorder
         real = recorder.expose(self, name) if name in EXPOSING else recorder.values(self, name)
-        return getattr(real, name)(*args, **kwargs)
+        with recorder.using([real]):
+            return getattr(real, name)(*args, **kwargs)
 
     return method
 
