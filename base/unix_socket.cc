@@ -141,15 +141,17 @@ int BindLongPath(int fd, const std::filesystem::path& path) {
 
 }  // namespace
 
-absl::Status SendMessage(int fd, std::string_view bytes) {
-  if (bytes.size() > std::numeric_limits<uint32_t>::max()) {
-    return absl::InvalidArgumentError("cannot send a message of " + FormatBytes(bytes.size()));
+absl::Status SendMessage(int fd, std::string_view bytes, std::string_view more) {
+  const size_t size = bytes.size() + more.size();
+  if (size > std::numeric_limits<uint32_t>::max()) {
+    return absl::InvalidArgumentError("cannot send a message of " + FormatBytes(size));
   }
   std::array<char, kLengthBytes> length{};
-  for (size_t i = 0; i < kLengthBytes; ++i) length[i] = static_cast<char>(bytes.size() >> (8 * i));
+  for (size_t i = 0; i < kLengthBytes; ++i) length[i] = static_cast<char>(size >> (8 * i));
   Transfer transfer(fd, POLLOUT);
   WL_RETURN_IF_ERROR(transfer.Send(length));
-  return transfer.Send(bytes);
+  WL_RETURN_IF_ERROR(transfer.Send(bytes));
+  return transfer.Send(more);
 }
 
 absl::StatusOr<std::string> ReceiveMessage(int fd, size_t max_bytes) {

@@ -15,7 +15,8 @@
 
 namespace weightlift {
 
-absl::Status SendMessage(int fd, std::string_view bytes);
+// The message is `bytes`, and then `more`.
+absl::Status SendMessage(int fd, std::string_view bytes, std::string_view more = {});
 
 // INVALID_ARGUMENT if the peer announces more than `max_bytes`.
 absl::StatusOr<std::string> ReceiveMessage(int fd, size_t max_bytes);

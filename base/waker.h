@@ -14,6 +14,8 @@ namespace weightlift {
 class Waker {
  public:
   Waker() : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) { CHECK(fd_.valid()); }
+  // From an eventfd that does not block.
+  explicit Waker(Descriptor event) : fd_(std::move(event)) {}
 
   void Wake() const { eventfd_write(fd_.get(), 1); }
 

@@ -48,6 +48,10 @@ def cc_library(name, copts = [], **kwargs):
     copts = copts + (_UNOPTIMISED if kwargs.get("alwayslink") and kwargs.get("testonly") else [])
     _in_units(native.cc_library, name, copts = copts, **kwargs)
 
+def cc_library_for_avx2(name, **kwargs):
+    """Without the precompiled headers, whose inline functions the linker might take for everyone."""
+    native.cc_library(name = name, copts = ["-mavx2"], **kwargs)
+
 def cc_binary(name, **kwargs):
     _in_units(native.cc_binary, name, **kwargs)
 

@@ -147,6 +147,11 @@ toolchain(
     ("pugixml", "-lpugixml", []),
     ("simdjson", "-lsimdjson", []),
     ("simdutf", "-lsimdutf", []),
+    (
+        "ssl",
+        "-lssl",
+        [":crypto"],
+    ),
     ("uring", "-luring", []),
     ("utf8", "-lutf8_validity", []),
     ("xxhash", "-lxxhash", []),

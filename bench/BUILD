@@ -6,6 +6,7 @@ filegroup(
     testonly = True,
     srcs = [
         ":read_probe",
+        ":tls_probe",
         "//tests:attach_probe",
         "//transport:throughput",
     ],
@@ -19,4 +20,10 @@ cc_binary(
         "@env//:absl",
         "@env//:crypto",
     ],
+)
+
+cc_binary(
+    name = "tls_probe",
+    srcs = ["tls_probe.cc"],
+    deps = ["//transport/tcp"],
 )

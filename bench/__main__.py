@@ -8,6 +8,7 @@ from pathlib import Path
 
 from bench import (
     cluster,
+    exchange,
     fleet,
     layouts,
     memory,
@@ -21,6 +22,7 @@ from bench import (
     service,
     vllm_loads,
 )
+from bench.fleet import model
 from bench.race import shapes
 from bench.settings import Settings
 
@@ -36,8 +38,10 @@ ROUNDS = {
     "python-torch": 3,
     "python-jax": 3,
     "remote": 3,
+    "exchange": 3,
     "cluster": 1,
     "fleet": 3,
+    "model": 1,
     "vllm": 3,
 }
 
@@ -78,8 +82,10 @@ def main() -> None:
         "python-torch": python_torch.run,
         "python-jax": python_jax.run,
         "remote": remote.run,
+        "exchange": exchange.run,
         "cluster": lambda settings: cluster.run(settings, args),
         "fleet": fleet.run,
+        "model": model.run,
         "vllm": vllm_loads.run,
     }
     print(report.machine(folder))

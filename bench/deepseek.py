@@ -72,29 +72,29 @@ def attention(module: str) -> Iterator[Tensor]:
     yield from quantised(f"{module}.o_proj", WIDTH, HEADS * VALUE_DIMS)
 
 
-def layer(number: int) -> Iterator[Tensor]:
+def layer(number: int, experts: int) -> Iterator[Tensor]:
     module = f"model.layers.{number}"
     yield from attention(f"{module}.self_attn")
     if number < DENSE_LAYERS:
         yield from mlp(f"{module}.mlp", DENSE_WIDTH)
     else:
-        yield plain(f"{module}.mlp.gate", EXPERTS, WIDTH)
-        yield f"{module}.mlp.gate.e_score_correction_bias", "F32", [EXPERTS]
+        yield plain(f"{module}.mlp.gate", experts, WIDTH)
+        yield f"{module}.mlp.gate.e_score_correction_bias", "F32", [experts]
         yield from mlp(f"{module}.mlp.shared_experts", EXPERT_WIDTH)
-        for expert in range(EXPERTS):
+        for expert in range(experts):
             yield from mlp(f"{module}.mlp.experts.{expert}", EXPERT_WIDTH)
     yield plain(f"{module}.input_layernorm", WIDTH)
     yield plain(f"{module}.post_attention_layernorm", WIDTH)
 
 
-def tensors() -> Iterator[Tensor]:
+def tensors(experts: int = EXPERTS) -> Iterator[Tensor]:
     yield plain("model.embed_tokens", VOCABULARY, WIDTH)
     for number in range(LAYERS):
-        yield from layer(number)
+        yield from layer(number, experts)
     yield plain("model.norm", WIDTH)
     yield plain("lm_head", VOCABULARY, WIDTH)
     # The module for multi-token prediction is stored as one more layer.
-    yield from layer(LAYERS)
+    yield from layer(LAYERS, experts)
     extra = f"model.layers.{LAYERS}"
     yield plain(f"{extra}.embed_tokens", VOCABULARY, WIDTH)
     yield plain(f"{extra}.enorm", WIDTH)
@@ -122,15 +122,15 @@ def write_sparse(path: Path, held: list[Tensor]) -> None:
         file.truncate(file.write(struct.pack("<Q", len(text)) + text) + at)
 
 
-def generate(folder: Path) -> Path:
+def generate(folder: Path, experts: int = EXPERTS) -> Path:
     """The checkpoint's own folder inside `folder`. It is written once and kept."""
-    model = folder / "deepseek-v3"
+    model = folder / f"deepseek-v3-{experts}"
     if (model / "config.json").exists():
         return model
     model.mkdir(parents=True, exist_ok=True)
-    total, passed = sum(map(size_of, tensors())), 0
+    total, passed = sum(map(size_of, tensors(experts))), 0
     files: dict[str, list[Tensor]] = {}
-    for tensor in tensors():
+    for tensor in tensors(experts):
         number = passed * FILES // total + 1
         files.setdefault(f"model-{number:05}-of-{FILES:06}.safetensors", []).append(tensor)
         passed += size_of(tensor)
@@ -139,5 +139,5 @@ def generate(folder: Path) -> Path:
     weight_map = {tensor[0]: name for name, held in files.items() for tensor in held}
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
     (model / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-    (model / "config.json").write_text(json.dumps(CONFIG, indent=2))
+    (model / "config.json").write_text(json.dumps(CONFIG | {"n_routed_experts": experts}, indent=2))
     return model

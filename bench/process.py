@@ -19,6 +19,7 @@ class Finished:
     wall_seconds: float
     # Linux counts this process's own peak as the child's too, so small values are too high.
     peak_bytes: int
+    cpu_seconds: float  # With those of the processes that it has waited for.
 
 
 def kill_after(child: int, seconds: float) -> bool:
@@ -52,4 +53,5 @@ def measure(
         stderr.seek(0)
         if child.returncode != 0:
             raise RuntimeError(f"{shlex.join(command)} failed:\n{stderr.read()}")
-        return Finished(json.load(stdout), wall_seconds, usage.ru_maxrss * 1024)
+        cpu_seconds = usage.ru_utime + usage.ru_stime
+        return Finished(json.load(stdout), wall_seconds, usage.ru_maxrss * 1024, cpu_seconds)

@@ -44,6 +44,12 @@ def cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
+def busy_seconds() -> float:
+    """The CPU time that this whole machine has used so far."""
+    user, nice, system, _, _, irq, soft_irq = map(int, Path("/proc/stat").read_text().split()[1:8])
+    return (user + nice + system + irq + soft_irq) / os.sysconf("SC_CLK_TCK")
+
+
 def find(pattern: str, path: str) -> str:
     match = re.search(pattern, Path(path).read_text()) if Path(path).exists() else None
     return match[1] if match else "unknown"

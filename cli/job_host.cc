@@ -37,10 +37,13 @@ void PrintJobResult(const JobResult& result, const Flags& flags) {
   }
   const ShardList shards = [&](auto visit) {
     if (result.digests == nullptr) return;
-    result.digests->ForEach([&](const v1::ShardReport& shard) {
-      visit(shard);
-      return true;
-    });
+    Digests::Cursor first;
+    result.digests->ForEach(
+        [&](const v1::ShardReport& shard) {
+          visit(shard);
+          return true;
+        },
+        first);
   };
   PrintReport(result.report, shards, flags.json);
 }

@@ -34,6 +34,12 @@ std::string Span(const std::string& low, const std::string& high) {
   return low == high ? low : absl::StrCat(low, "-", high);
 }
 
+// Hosts that have come to read for themselves had an exchange before that.
+bool HasTraffic(const v1::Report& report) {
+  return report.strategy() == "exchange" ||
+         std::ranges::any_of(report.hosts(), &v1::HostReport::sent_bytes);
+}
+
 // All but the host's number.
 Row HostCells(const v1::HostReport& host, bool loaded, bool exchange) {
   const auto [least, most] =
@@ -57,7 +63,7 @@ Row HostCells(const v1::HostReport& host, bool loaded, bool exchange) {
 // Neighbours that look alike share a row.
 void PrintHosts(const v1::Report& report, bool loaded) {
   std::vector<Row> rows = {{"HOST", "DEVICES", "PER DEVICE", "BUFFERS", "STAGING", "READ"}};
-  const bool exchange = report.strategy() == "exchange";
+  const bool exchange = HasTraffic(report);
   if (exchange) rows[0].insert(rows[0].end(), {"SENT", "RECEIVED"});
   if (loaded) rows[0].insert(rows[0].end(), {"CACHED", "TIME"});
   for (int first = 0, end = 0; first < report.hosts_size(); first = end) {
@@ -66,6 +72,10 @@ void PrintHosts(const v1::Report& report, bool loaded) {
       ++end;
     cells.insert(cells.begin(), Span(absl::StrCat(first), absl::StrCat(end - 1)));
     rows.push_back(std::move(cells));
+  }
+  for (const v1::HostReport& source_peer : report.lenders()) {
+    rows.push_back({Printable(source_peer.worker_id()), "resident", "-", "-", "-", "-",
+                    FormatBytes(source_peer.sent_bytes()), "-", "-", "-"});
   }
   PrintTable(rows, "llrrrrrrrr");
 }
@@ -110,6 +120,9 @@ void PrintSummary(const v1::Report& report, bool loaded) {
     Print(absl::StrCat("Casts would take up to ", FormatBytes(scratch),
                        " more of a GPU while they run.\n"));
   }
+  if (read == 0 && !report.lenders().empty()) {
+    return Print(absl::StrCat("Strategy ", report.strategy(), " read no weights from storage.\n"));
+  }
   const auto bytes = static_cast<double>(read);
   Print(
       absl::StrFormat("Strategy %s %s %s, %.2f times the checkpoint%s.\n", report.strategy(),
@@ -143,11 +156,15 @@ void PrintTraffic(const v1::Report& report, bool loaded) {
     lent += source_peer.sent_bytes();
     source_peers.push_back(Printable(source_peer.worker_id()));
   }
+  const auto with_rate = [&](uint64_t bytes) {
+    return loaded && bytes > 0 ? ", at " + FormatRate(static_cast<double>(bytes) / report.seconds())
+                               : "";
+  };
   Print(absl::StrCat("Hosts ", loaded ? "received " : "would receive ", FormatBytes(received),
-                     " from peers.\n"));
+                     " from peers", with_rate(received), ".\n"));
   if (!source_peers.empty()) {
     Print(absl::StrCat("Resident weights on ", ListSome(source_peers), " gave ", FormatBytes(lent),
-                       ".\n"));
+                       with_rate(lent), ".\n"));
   }
   if (report.reassigned_blocks() > 0) {
     Print(absl::StrCat(Count(report.reassigned_blocks(), "block"),
@@ -176,7 +193,7 @@ void PrintReport(const v1::Report& report, const ShardList& shards, bool json) {
   PrintHosts(report, loaded);
   PrintSummary(report, loaded);
   if (!report.strategy_reason().empty()) Print(Printable(report.strategy_reason()) + "\n");
-  if (report.strategy() == "exchange") PrintTraffic(report, loaded);
+  if (HasTraffic(report)) PrintTraffic(report, loaded);
   if (!report.limited_by().empty()) PrintLimit(report);
   PrintFallbacks(report);
 }

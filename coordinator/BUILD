@@ -1,6 +1,7 @@
 load("//bazel:cc.bzl", "cc_library")
 
 package(default_visibility = [
+    "//bench/fleet:__pkg__",
     "//cli:__subpackages__",
     "//coordinator:__subpackages__",
     "//job:__subpackages__",

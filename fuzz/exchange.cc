@@ -27,11 +27,11 @@ constexpr uint32_t kFuzzedHost = 1;
 
 // One message, as the input describes it.
 struct Delivery {
-  // Encoded as it is, with a valid CRC. The payload is that block's chunk, if there is one.
+  // Encoded as it is, with a valid checksum. The payload is that block's chunk, if there is one.
   ChunkHeader chunk_header{.load = kFuzzedLoad, .host = kFuzzedHost};
   // The sizes of the first fragments.
   std::array<uint16_t, 4> fragments{};
-  // Bytes added to the payload before its CRC is computed.
+  // Bytes added to the payload before its checksum is computed.
   int8_t growth = 0;
   // Bits flipped afterwards, in one byte of the label and payload.
   uint8_t flips = 0;
@@ -46,7 +46,7 @@ class Message final : public Arrival {
   Message(const Delivery& delivery, Bytes bytes, std::latch& taken) : taken_(taken) {
     bytes.resize(std::max<int64_t>(0, std::ssize(bytes) + delivery.growth));
     const std::span<const std::byte> whole(bytes);
-    label_ = EncodeChunkHeader(delivery.chunk_header, CrcOf({&whole, 1}));
+    label_ = EncodeChunkHeader(delivery.chunk_header, ChecksumOf({&whole, 1}));
     const size_t at = delivery.flip_at % (label_.size() + bytes.size());
     (at < label_.size() ? label_[at] : bytes[at - label_.size()]) ^= std::byte{delivery.flips};
     std::span<const std::byte> rest = whole;
@@ -61,6 +61,8 @@ class Message final : public Arrival {
 
   const Label& label() const override { return label_; }
   Fragments payload() const override { return fragments_; }
+  bool is_shared() const override { return false; }
+  std::span<std::byte> spare_room() const override { return {}; }
 
  private:
   std::latch& taken_;
@@ -96,7 +98,7 @@ class Receiver {
   // not an intact chunk for this host and load has been counted as corrupt.
   absl::Status Take(const std::vector<Delivery>& deliveries) const {
     const uint64_t bad = std::ranges::count_if(deliveries, [&](const Delivery& delivery) {
-      const auto [load, block, source_id, host] = delivery.chunk_header;
+      const auto [load, block, source_id, host, branch] = delivery.chunk_header;
       return load != kFuzzedLoad || host != kFuzzedHost || !chunks_.contains({source_id, block}) ||
              delivery.growth != 0 || delivery.flips != 0;
     });
@@ -157,18 +159,20 @@ class Receiver {
     }
     const Weights weights = Weights::Borrow(host_, devices, std::move(placement));
     Progress progress;
+    Fallbacks fallbacks;
     Overflows overflows;
     std::latch taken(std::ssize(deliveries));
     internal::ExchangeState state;
     {
-      Inbox inbox({exchange_, kFuzzedLoad, kFuzzedHost, progress, overflows, [] {}});
+      Inbox inbox({exchange_, kFuzzedLoad, kFuzzedHost, progress, fallbacks, overflows, [] {},
+                   [](const ChunkHeader&, const Weights&) {}});
       for (const Delivery& delivery : deliveries) {
         const auto chunk =
             chunks_.find({delivery.chunk_header.source_id, delivery.chunk_header.block});
         inbox.Add(std::make_unique<Message>(
             delivery, chunk == chunks_.end() ? Bytes() : chunk->second, taken));
       }
-      CHECK_OK(inbox.Fill(weights, /*gather_slots=*/nullptr, {}));
+      CHECK_OK(inbox.Fill(weights, /*pinned=*/false, {}));
       taken.wait();
       inbox.Report(state);
     }

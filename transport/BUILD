@@ -34,20 +34,27 @@ cc_library(
         "//job:__subpackages__",
         "//transport:__subpackages__",
     ],
+    deps = ["//base"],
+)
+
+cc_library(
+    name = "tls_identity",
+    srcs = ["tls_identity.cc"],
+    hdrs = ["tls_identity.h"],
     deps = [
         "//base",
         "@env//:crypto",
     ],
 )
 
-# Shared memory within a machine, and gRPC between machines.
+# Shared memory within a machine, and TCP between machines.
 cc_library(
     name = "socket_transport",
     srcs = ["socket_transport.cc"],
     hdrs = ["socket_transport.h"],
     deps = [
-        "//transport/grpc:grpc_transport",
         "//transport/shm",
+        "//transport/tcp",
     ],
 )
 

@@ -1,7 +1,5 @@
 #include "transport/peer_address.h"
 
-#include <openssl/crypto.h>
-#include <openssl/rand.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -20,7 +18,7 @@
 namespace weightlift {
 namespace {
 
-constexpr std::string_view kVersion = "peer1";
+constexpr std::string_view kVersion = "peer2";
 
 }  // namespace
 
@@ -47,12 +45,17 @@ std::string PeerAddress::Serialize() const {
 
 std::string NewSecret() {
   std::array<unsigned char, kSecretLength / 2> bytes{};
-  CHECK_EQ(RAND_bytes(bytes.data(), bytes.size()), 1);
+  PCHECK(getentropy(bytes.data(), bytes.size()) == 0);
   return absl::BytesToHexString({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
 }
 
 bool IsSameSecret(std::string_view a, std::string_view b) {
-  return a.size() == b.size() && CRYPTO_memcmp(a.data(), b.data(), a.size()) == 0;
+  // Not by OpenSSL, which ranks of mpirun would have to load just for this.
+  volatile int differences = a.size() == b.size() ? 0 : 1;
+  for (size_t i = 0; i < std::min(a.size(), b.size()); ++i) {
+    differences = differences | (a[i] ^ b[i]);
+  }
+  return differences == 0;
 }
 
 }  // namespace weightlift

@@ -1,4 +1,4 @@
-// What a worker of the service tells its peers, and the secrets in it.
+// What a worker tells its peers, and the secrets in it.
 #pragma once
 
 #include <optional>
@@ -16,7 +16,7 @@ struct PeerAddress {
   std::string token;
   // The name of an abstract Unix socket. Empty without shared memory.
   std::string socket;
-  // HOST:PORT. Empty without gRPC.
+  // HOST:PORT or, under mpirun, "rank:N".
   std::string network;
   // The SHA-256 of its certificate. Empty without TLS.
   std::string pin;

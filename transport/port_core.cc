@@ -13,23 +13,32 @@ namespace {
 // An Arrival that holds one of its port's slots until it is destroyed.
 class SlotArrival final : public Arrival {
  public:
-  SlotArrival(PortCore::Slot slot, const Label& label, PortCore::Fragments payload,
-              absl::AnyInvocable<void(bool)> on_gone)
+  SlotArrival(PortCore::Slot slot, std::span<std::byte> room, const Label& label,
+              std::vector<std::span<const std::byte>> payload,
+              absl::AnyInvocable<void(bool)> on_gone, bool shared)
       : slot_(std::move(slot)),
+        room_(room),
         label_(label),
         payload_(std::move(payload)),
-        on_gone_(std::move(on_gone)) {}
+        on_gone_(std::move(on_gone)),
+        shared_(shared) {}
   ~SlotArrival() override { on_gone_(delivered_); }
 
   const Label& label() const override { return label_; }
-  std::span<const std::span<const std::byte>> payload() const override { return payload_; }
+  Fragments payload() const override { return payload_; }
+  std::span<std::byte> spare_room() const override {
+    return payload_.front().data() == room_.data() ? std::span<std::byte>() : room_;
+  }
+  bool is_shared() const override { return shared_; }
   void MarkDelivered() { delivered_ = true; }
 
  private:
   PortCore::Slot slot_;  // First, so that it is freed after the payload.
+  std::span<std::byte> room_;
   Label label_;
-  PortCore::Fragments payload_;
+  std::vector<std::span<const std::byte>> payload_;
   absl::AnyInvocable<void(bool)> on_gone_;
+  bool shared_;
   bool delivered_ = false;
 };
 
@@ -37,7 +46,7 @@ class SlotArrival final : public Arrival {
 class FailedLink final : public PeerLink {
  public:
   explicit FailedLink(absl::Status error) : error_(std::move(error)) {}
-  void Send(const Label&, std::span<const std::byte>, Done done) override { done(error_); }
+  void Send(const Label&, Fragments, Done done) override { done(error_); }
 
  private:
   absl::Status error_;
@@ -53,24 +62,28 @@ class InnerLink final : public PeerLink {
     while (const Done done = waiting_->Pop().done) done(LinkClosedError());
   }
 
-  void Send(const Label& label, std::span<const std::byte> payload, Done done) override {
+  void Send(const Label& label, Fragments payload, Done done) override {
     done = from_->Outbound(payload, std::move(done));
-    if (payload.size() > to_->options().message_bytes) return done(OversizeError());
-    waiting_->Push({label, payload, std::move(done)});
+    if (BytesOf(payload) > to_->options().message_bytes) return done(ErrorOf(Refusal::kOversize));
+    waiting_->Push({label, {payload.begin(), payload.end()}, std::move(done)});
     to_->AwaitSlot([waiting = waiting_, to = to_](PortCore::Slot slot) {
       Message message = waiting->Pop();
       if (!message.done) return;
-      to->Deliver(std::move(slot), message.label, {message.payload},
-                  [done = std::move(message.done)](bool delivered) {
-                    done(delivered ? absl::OkStatus() : NoSuchPortError());
-                  });
+      to->Deliver(
+          std::move(slot), message.label, std::move(message.payload),
+          [done = std::move(message.done)](bool delivered) {
+            done(delivered ? absl::OkStatus() : ErrorOf(Refusal::kNoSuchPort));
+          },
+          /*shared=*/true);
     });
   }
+
+  bool shares_memory() const override { return true; }
 
  private:
   struct Message {
     Label label{};
-    std::span<const std::byte> payload;
+    std::vector<std::span<const std::byte>> payload;
     Done done;
   };
   // The messages that wait for a slot. Thread-safe, and it may outlive the link.
@@ -105,8 +118,8 @@ absl::StatusOr<PortMemory> PortMemory::Private(uint64_t bytes, Fallbacks& fallba
   return PortMemory{.bytes = owner->span(), .owner = owner};
 }
 
-PortCore::PortCore(PortOptions options, PortMemory memory)
-    : options_(std::move(options)), memory_(std::move(memory)) {
+PortCore::PortCore(PortOptions options, PortMemory outbound, PortMemory inbound)
+    : options_(std::move(options)), outbound_(std::move(outbound)), inbound_(std::move(inbound)) {
   for (uint32_t slot = options_.inbound_messages; slot > 0; --slot) free_.push_back(slot - 1);
 }
 
@@ -114,13 +127,6 @@ void PortCore::AwaitSlot(std::function<void(Slot)> waiter) {
   std::unique_lock lock(mutex_);
   waiters_.push_back(std::move(waiter));
   Serve(std::move(lock));
-}
-
-std::shared_ptr<void> PortCore::TryGrantPermit() {
-  const std::scoped_lock lock(mutex_);
-  if (!waiters_.empty() || permits_ >= options_.inbound_messages) return nullptr;
-  ++permits_;
-  return {this, [self = shared_from_this()](void*) { --self->permits_; }};
 }
 
 void PortCore::Serve(std::unique_lock<std::mutex> lock) {
@@ -156,20 +162,26 @@ void PortCore::IfOpen(absl::FunctionRef<void()> callback) {
   if (--callbacks_ == 0) quiet_.notify_all();
 }
 
-void PortCore::Deliver(Slot slot, const Label& label, Fragments payload,
-                       absl::AnyInvocable<void(bool)> on_gone) {
-  auto arrival =
-      std::make_unique<SlotArrival>(std::move(slot), label, std::move(payload), std::move(on_gone));
+void PortCore::Deliver(Slot slot, const Label& label,
+                       std::vector<std::span<const std::byte>> payload,
+                       absl::AnyInvocable<void(bool)> on_gone, bool shared) {
+  const std::span<std::byte> room = slot == nullptr ? std::span<std::byte>() : RoomOf(slot);
+  auto arrival = std::make_unique<SlotArrival>(std::move(slot), room, label, std::move(payload),
+                                               std::move(on_gone), shared);
   IfOpen([&] {
     arrival->MarkDelivered();
     options_.on_arrival(std::move(arrival));
   });
 }
 
-PeerLink::Done PortCore::Outbound(std::span<const std::byte> payload, PeerLink::Done done) {
-  CHECK(!payload.empty() && payload.size() <= options_.message_bytes) << payload.size();
-  CHECK(payload.data() >= memory_.bytes.data() &&
-        payload.data() + payload.size() <= memory_.bytes.data() + memory_.bytes.size());
+PeerLink::Done PortCore::Outbound(Fragments payload, PeerLink::Done done) {
+  CHECK(!payload.empty() && payload.size() <= kMaxFragments) << payload.size();
+  CHECK_LE(BytesOf(payload), options_.message_bytes);
+  const std::span<const std::byte> memory = outbound_.bytes;
+  for (const std::span<const std::byte> fragment : payload) {
+    CHECK(!fragment.empty() && fragment.data() >= memory.data() &&
+          fragment.data() + fragment.size() <= memory.data() + memory.size());
+  }
   return [self = shared_from_this(), done = std::move(done)](absl::Status status) {
     self->IfOpen([&] { done(std::move(status)); });
   };
@@ -196,8 +208,13 @@ class PortTable::Entry final : public Port {
     core_->Close();
   }
 
-  std::span<std::byte> memory() const override { return core_->memory().bytes; }
-  std::shared_ptr<void> RetainMemory() const override { return core_->memory().owner; }
+  std::span<std::byte> outbound_memory() const override { return core_->outbound().bytes; }
+  std::span<std::byte> inbound_memory() const override { return core_->inbound().bytes; }
+  void MakeResident(std::span<std::byte> memory) const override {
+    const PortMemory& all = core_->outbound();
+    if (all.make_resident) all.make_resident(memory.data() - all.bytes.data(), memory.size());
+  }
+  std::shared_ptr<void> RetainMemory() const override { return core_->outbound().owner; }
   std::unique_ptr<PeerLink> Connect(const std::string& address) override {
     return connect_(core_, address);
   }
@@ -208,9 +225,13 @@ class PortTable::Entry final : public Port {
   const Connector connect_;
 };
 
-absl::StatusOr<std::unique_ptr<Port>> PortTable::Open(PortOptions options, PortMemory memory,
-                                                      Connector connect) {
-  auto core = std::make_shared<PortCore>(std::move(options), std::move(memory));
+absl::StatusOr<std::unique_ptr<Port>> PortTable::Open(PortOptions options, PortMemory outbound,
+                                                      Connector connect, Fallbacks& fallbacks) {
+  WL_ASSIGN_OR_RETURN(
+      PortMemory inbound,
+      PortMemory::Private(options.inbound_messages * options.message_bytes, fallbacks));
+  auto core =
+      std::make_shared<PortCore>(std::move(options), std::move(outbound), std::move(inbound));
   const std::scoped_lock lock(mutex_);
   if (core->options().inbound_messages > 0 &&
       !receiving_.emplace(core->options().load, core).second) {
@@ -225,15 +246,22 @@ std::shared_ptr<PortCore> PortTable::Find(uint64_t load) const {
   return found == receiving_.end() ? nullptr : found->second;
 }
 
-absl::Status NoSuchPortError() {
-  return absl::NotFoundError("the peer is not receiving for this load");
+absl::Status ErrorOf(Refusal refusal) {
+  switch (refusal) {
+    case Refusal::kWrongToken:
+      return absl::UnauthenticatedError("the peer refused the token");
+    case Refusal::kNoSuchPort:
+      return absl::NotFoundError("the peer is not receiving for this load");
+    case Refusal::kOversize:
+      return absl::InvalidArgumentError("the message is larger than the peer takes");
+    case Refusal::kCannotMap:
+      return absl::UnavailableError("the peer cannot map this worker's shared memory");
+    default:
+      return absl::DataLossError("the peer received a malformed message");
+  }
 }
 
 absl::Status LinkClosedError() { return absl::CancelledError("the link was closed"); }
-
-absl::Status OversizeError() {
-  return absl::InvalidArgumentError("the message is larger than the peer takes");
-}
 
 absl::Status GarbledAddressError() {
   return absl::InvalidArgumentError("the peer's address is garbled");
@@ -245,7 +273,7 @@ std::unique_ptr<PeerLink> NewFailedLink(absl::Status error) {
 
 std::unique_ptr<PeerLink> NewInnerLink(std::shared_ptr<PortCore> from,
                                        std::shared_ptr<PortCore> to) {
-  if (to == nullptr) return NewFailedLink(NoSuchPortError());
+  if (to == nullptr) return NewFailedLink(ErrorOf(Refusal::kNoSuchPort));
   return std::make_unique<InnerLink>(std::move(from), std::move(to));
 }
 

@@ -2,7 +2,6 @@
 // callbacks.
 #pragma once
 
-#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
@@ -29,6 +28,8 @@ struct PortMemory {
   std::shared_ptr<void> owner;
   // If other processes can map it, a sealed memfd that `owner` keeps open.
   int fd = -1;
+  // If set, as Port::MakeResident, by offset and size.
+  std::function<void(uint64_t, uint64_t)> make_resident;
 };
 
 // The state behind a Port: its memory, its slots for inbound messages and its callbacks.
@@ -38,29 +39,29 @@ class PortCore : public std::enable_shared_from_this<PortCore> {
   // Room for one inbound message, by its number. Releasing it may run a waiter, so hold no lock
   // then.
   using Slot = std::shared_ptr<const uint32_t>;
-  using Fragments = std::vector<std::span<const std::byte>>;
 
-  PortCore(PortOptions options, PortMemory memory);
+  PortCore(PortOptions options, PortMemory outbound, PortMemory inbound);
 
   const PortOptions& options() const { return options_; }
-  const PortMemory& memory() const { return memory_; }
+  const PortMemory& outbound() const { return outbound_; }
+  const PortMemory& inbound() const { return inbound_; }
+  // The slot's share of the inbound memory.
+  std::span<std::byte> RoomOf(const Slot& slot) const {
+    return inbound_.bytes.subspan(*slot * options_.message_bytes, options_.message_bytes);
+  }
 
   // Gives `waiter` a slot, first come, first served: perhaps at once, else on the thread that frees
   // a slot. A port that closes gives null.
   void AwaitSlot(std::function<void(Slot)> waiter);
 
-  // An eager-send permit: it lets a sender dispatch one message without asking for a slot, for as
-  // long as the result exists. Null while anyone waits for a slot, and beyond one for each slot.
-  std::shared_ptr<void> TryGrantPermit();
-
   // Makes an Arrival. `on_gone` is called when that is destroyed, or with false if the port has
   // closed, and should own what `payload` points into.
-  void Deliver(Slot slot, const Label& label, Fragments payload,
-               absl::AnyInvocable<void(bool delivered)> on_gone);
+  void Deliver(Slot slot, const Label& label, std::vector<std::span<const std::byte>> payload,
+               absl::AnyInvocable<void(bool delivered)> on_gone, bool shared = false);
 
   // Checks Send's preconditions. The result calls `done` unless the port has closed, and keeps the
   // payload mapped.
-  PeerLink::Done Outbound(std::span<const std::byte> payload, PeerLink::Done done);
+  PeerLink::Done Outbound(Fragments payload, PeerLink::Done done);
 
   // Stops further callbacks, and waits for those that are running.
   void Close();
@@ -70,8 +71,8 @@ class PortCore : public std::enable_shared_from_this<PortCore> {
   void IfOpen(absl::FunctionRef<void()> callback);
 
   const PortOptions options_;
-  const PortMemory memory_;
-  std::atomic<uint32_t> permits_ = 0;
+  const PortMemory outbound_;
+  const PortMemory inbound_;
   std::mutex mutex_;
   std::condition_variable quiet_;
   std::vector<uint32_t> free_;
@@ -88,8 +89,8 @@ class PortTable {
                                                             const std::string& address)>;
 
   // ALREADY_EXISTS for a second receiving port of a load.
-  absl::StatusOr<std::unique_ptr<Port>> Open(PortOptions options, PortMemory memory,
-                                             Connector connect);
+  absl::StatusOr<std::unique_ptr<Port>> Open(PortOptions options, PortMemory outbound,
+                                             Connector connect, Fallbacks& fallbacks);
 
   // The load's receiving port, or null.
   std::shared_ptr<PortCore> Find(uint64_t load) const;
@@ -101,9 +102,11 @@ class PortTable {
   std::map<uint64_t, std::shared_ptr<PortCore>> receiving_;
 };
 
-absl::Status NoSuchPortError();
+// Why a receiver will deliver no more of a link's messages.
+enum class Refusal : uint8_t { kWrongToken, kNoSuchPort, kOversize, kCannotMap, kNonsense };
+absl::Status ErrorOf(Refusal refusal);
+
 absl::Status LinkClosedError();
-absl::Status OversizeError();
 absl::Status GarbledAddressError();
 
 // A link that fails every message with `error`.

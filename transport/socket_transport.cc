@@ -1,6 +1,5 @@
 #include "transport/socket_transport.h"
 
-#include <arpa/inet.h>
 #include <netdb.h>
 #include <sys/socket.h>
 
@@ -15,21 +14,14 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
-#include "transport/grpc/grpc_link.h"
-#include "transport/grpc/grpc_listener.h"
 #include "transport/shm/shared_memory_transport.h"
+#include "transport/tcp/tcp_link.h"
+#include "transport/tcp/tcp_listener.h"
 
 namespace weightlift {
 namespace {
 
 constexpr std::chrono::milliseconds kRetry(100);
-
-bool IsWildcard(const NetworkAddress& address) {
-  in6_addr ip{};
-  return (inet_pton(AF_INET, address.host.c_str(), &ip) == 1 ||
-          inet_pton(AF_INET6, address.host.c_str(), &ip) == 1) &&
-         IN6_IS_ADDR_UNSPECIFIED(&ip);
-}
 
 // Connecting a datagram socket only picks a route.
 absl::StatusOr<std::string> OwnIpTowards(const NetworkAddress& landmark) {
@@ -56,21 +48,23 @@ absl::StatusOr<std::string> OwnIpTowards(const NetworkAddress& landmark) {
   return absl::UnavailableError(absl::StrCat("there is no route to ", landmark.host));
 }
 
-// The service's Transport. For each peer it picks a link: in-process, shared memory or gRPC.
+// The service's Transport. For each peer it picks a link: in-process, shared memory or TCP.
 class SocketTransport final : public Transport {
  public:
   explicit SocketTransport(SocketTransportOptions options) : options_(std::move(options)) {}
 
   absl::Status Start() {
-    if (options_.advertise.has_value() && IsWildcard(*options_.advertise)) {
+    if (options_.advertise.has_value() && options_.advertise->IsWildcard()) {
       return absl::InvalidArgumentError(
           absl::StrCat("peers cannot dial ", options_.advertise->ToString()));
     }
     if (options_.tls) {
-      WL_ASSIGN_OR_RETURN(identity_, TlsIdentity::New());
-      own_.pin = PinOf(identity_->certificate);
+      WL_ASSIGN_OR_RETURN(const TlsIdentity identity, TlsIdentity::New());
+      WL_ASSIGN_OR_RETURN(tls_, NewTlsContext(identity));
+      own_.pin = PinOf(identity.certificate);
     }
-    if (options_.shared_memory && !options_.advertise.has_value()) OpenSharedMemory();
+    if (options_.shared_memory && !options_.advertise.has_value())
+      shared_memory_.emplace(own_, ports_);
     if (options_.listen.has_value()) WL_RETURN_IF_ERROR(Listen(*options_.listen));
     publisher_ = std::jthread([this](const std::stop_token& stop) { KeepTrying(stop); });
     // So that a worker usually has its address when it first registers.
@@ -85,31 +79,23 @@ class SocketTransport final : public Transport {
   }
 
   absl::StatusOr<std::unique_ptr<Port>> Open(PortOptions options, Fallbacks& fallbacks) override {
-    WL_ASSIGN_OR_RETURN(PortMemory memory, MemoryFor(options, fallbacks));
-    const std::shared_ptr<void> heap = options.inbound_messages > 0 ? KeepFreedHeap() : nullptr;
-    return ports_.Open(
-        std::move(options), std::move(memory),
-        [this, heap](const auto& port, const auto& address) { return Connect(port, address); });
+    WL_ASSIGN_OR_RETURN(PortMemory memory,
+                        shared_memory_.has_value()
+                            ? shared_memory_->MemoryFor(options, fallbacks)
+                            : PortMemory::Private(options.outbound_bytes, fallbacks));
+    return ports_.Open(std::move(options), std::move(memory),
+                       std::bind_front(&SocketTransport::Connect, this), fallbacks);
   }
 
  private:
-  void OpenSharedMemory() {
-    const std::string name = NewSecret();
-    absl::StatusOr<Descriptor> socket = ListenForLocalPeers(name);
-    no_shared_memory_ = socket.status();
-    if (!socket.ok()) return;
-    shared_memory_.emplace(*std::move(socket), own_.token, ports_);
-    own_.socket = name;
-  }
-
   absl::Status Listen(const NetworkAddress& address) {
-    WL_ASSIGN_OR_RETURN(listener_, GrpcListener::Start(address, own_.token, identity_, ports_));
+    WL_ASSIGN_OR_RETURN(listener_, TcpListener::Start(address, own_.token, tls_, ports_));
     return absl::OkStatus();
   }
 
   absl::Status Publish() {
     NetworkAddress reached = options_.listen.value_or(NetworkAddress{.host = "::"});
-    if (IsWildcard(reached) && (listener_ == nullptr || !options_.advertise.has_value())) {
+    if (reached.IsWildcard() && (listener_ == nullptr || !options_.advertise.has_value())) {
       WL_ASSIGN_OR_RETURN(reached.host, OwnIpTowards(options_.landmark));
     }
     if (listener_ == nullptr) WL_RETURN_IF_ERROR(Listen(reached));
@@ -136,48 +122,22 @@ class SocketTransport final : public Transport {
     }
   }
 
-  bool IsLocalPeer(const PeerAddress& peer) const {
-    return options_.shared_memory && !options_.advertise.has_value() && !peer.socket.empty() &&
-           peer.scope == own_.scope && peer.user == own_.user && peer.token != own_.token;
-  }
-
-  absl::StatusOr<PortMemory> MemoryFor(const PortOptions& options, Fallbacks& fallbacks) const {
-    if (options.outbound_bytes > 0 && std::ranges::any_of(options.peers, [&](const auto& address) {
-          const std::optional<PeerAddress> peer = PeerAddress::Parse(address);
-          return peer.has_value() && IsLocalPeer(*peer);
-        })) {
-      absl::StatusOr<PortMemory> shared =
-          shared_memory_.has_value() ? NewSharedPortMemory(options.outbound_bytes, fallbacks)
-                                     : no_shared_memory_;
-      if (shared.ok()) return shared;
-      fallbacks.Add(absl::StrCat("shared memory refused (", shared.status().message(),
-                                 "); using gRPC within the machine"));
-    }
-    return PortMemory::Private(options.outbound_bytes, fallbacks);
-  }
-
   std::unique_ptr<PeerLink> Connect(const std::shared_ptr<PortCore>& port,
                                     const std::string& address) {
     const std::optional<PeerAddress> peer = PeerAddress::Parse(address);
     if (!peer.has_value()) return NewFailedLink(GarbledAddressError());
     if (peer->token == own_.token) return NewInnerLink(port, ports_.Find(port->options().load));
-    if (IsLocalPeer(*peer) && port->memory().fd >= 0) {
-      absl::StatusOr<std::unique_ptr<PeerLink>> link = shared_memory_->Connect(port, *peer);
-      if (link.ok()) return *std::move(link);
-      // No fallback to gRPC: the peer's TCP port is free too then, and any user of the machine
-      // could be listening there.
-      if (absl::IsNotFound(link.status()) || absl::IsPermissionDenied(link.status())) {
-        return NewFailedLink(absl::UnavailableError(peer->network + ": the peer has gone"));
-      }
+    if (shared_memory_.has_value()) {
+      if (std::unique_ptr<PeerLink> link = shared_memory_->Connect(port, *peer)) return link;
     }
     if (const absl::Status status = CheckDialable(*peer); !status.ok())
       return NewFailedLink(status);
-    return NewGrpcLink(port, *peer, identity_);
+    return NewTcpLink(port, *peer, tls_, link_threads_);
   }
 
   absl::Status CheckDialable(const PeerAddress& peer) const {
     const absl::StatusOr<NetworkAddress> network = NetworkAddress::Parse(peer.network);
-    if (!network.ok() || network->ToString() != peer.network || IsWildcard(*network)) {
+    if (!network.ok() || network->ToString() != peer.network || network->IsWildcard()) {
       return GarbledAddressError();
     }
     if (network->IsLoopback() && peer.scope != own_.scope) {
@@ -193,11 +153,11 @@ class SocketTransport final : public Transport {
 
   const SocketTransportOptions options_;
   PeerAddress own_ = PeerAddress::New();
-  std::optional<TlsIdentity> identity_;
+  TlsContext tls_;
   PortTable ports_;
   std::optional<SharedMemoryTransport> shared_memory_;
-  absl::Status no_shared_memory_;
-  std::unique_ptr<GrpcListener> listener_;
+  ThreadGroup link_threads_;
+  std::unique_ptr<TcpListener> listener_;
 
   mutable std::mutex mutex_;
   std::condition_variable_any changed_;

@@ -1,5 +1,4 @@
-// The service's transport: shared memory between local peers, and gRPC between all others. Local
-// peers have the same kernel, network namespace and user.
+// The service's transport: shared memory between local peers, and TCP between all others.
 #pragma once
 
 #include <functional>

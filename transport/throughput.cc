@@ -30,12 +30,13 @@ Sends messages one way, and prints the rate as "1.234 GB/s". The receiver does n
 It writes its address to FILE, which the sender waits for and removes. Both end by themselves.
 
 Give both ends the same options, but for --listen:
-  --transport KIND  grpc (the default), tls (gRPC with TLS) or shm (shared memory, which moves no
-                    bytes, so that its receiver reads one in each cache line)
+  --transport KIND  tcp (the default), tls or shm (shared memory, which moves no bytes,
+                    so that its receiver reads one in each cache line)
   --listen ADDR     The receiver's IP:PORT; port 0 picks one. Default: 127.0.0.1:0
   --seconds S       How long to send, after a first window that is not timed. Default: 2
   --message SIZE    Default: 4M
   --window N        Messages on their way at once. Default: 8
+  --connections N   The most that the link may open. Default: 1
 )";
 
 constexpr Label kLast = {std::byte{1}};
@@ -43,11 +44,12 @@ constexpr Label kLast = {std::byte{1}};
 struct Settings {
   std::string role;
   std::string file;
-  std::string transport = "grpc";
+  std::string transport = "tcp";
   NetworkAddress listen = {.host = "127.0.0.1"};
   double seconds = 2;
   uint64_t message = 4 * kMiB;
   uint32_t window = 8;
+  uint32_t connections = 1;
 };
 
 absl::StatusOr<Settings> ParseSettings(std::span<char*> words) {
@@ -64,7 +66,7 @@ absl::StatusOr<Settings> ParseSettings(std::span<char*> words) {
     bool ok = true;
     if (name == "--transport") {
       settings.transport = value;
-      ok = value == "grpc" || value == "tls" || value == "shm";
+      ok = value == "tcp" || value == "tls" || value == "shm";
     } else if (name == "--listen") {
       WL_ASSIGN_OR_RETURN(settings.listen, NetworkAddress::Parse(value));
     } else if (name == "--message") {
@@ -72,6 +74,8 @@ absl::StatusOr<Settings> ParseSettings(std::span<char*> words) {
       ok = settings.message > 0 && settings.message <= kGiB;
     } else if (name == "--window") {
       ok = absl::SimpleAtoi(value, &settings.window) && settings.window > 0;
+    } else if (name == "--connections") {
+      ok = absl::SimpleAtoi(value, &settings.connections) && settings.connections > 0;
     } else {
       ok = name == "--seconds" && absl::SimpleAtod(value, &settings.seconds);
     }
@@ -109,15 +113,17 @@ class Meter {
     WL_ASSIGN_OR_RETURN(const auto port,
                         transport_.Open({.peers = {peer},
                                          .message_bytes = settings_.message,
-                                         .outbound_bytes = settings_.window * settings_.message},
+                                         .outbound_bytes = settings_.window * settings_.message,
+                                         .connections = settings_.connections},
                                         fallbacks_));
-    std::ranges::fill(port->memory(), std::byte{0x5a});
+    std::ranges::fill(port->outbound_memory(), std::byte{0x5a});
     const std::unique_ptr<PeerLink> link = port->Connect(peer);
     uint64_t sent = 0;
     const auto send = [&](const Label& label) {
       const uint64_t offset = sent++ % settings_.window * settings_.message;
-      link->Send(label, port->memory().subspan(offset, settings_.message),
-                 std::bind_front(&Meter::OnDone, this));
+      const std::span<const std::byte> payload =
+          port->outbound_memory().subspan(offset, settings_.message);
+      link->Send(label, {&payload, 1}, std::bind_front(&Meter::OnDone, this));
     };
     while (sent < settings_.window) send({});
     WL_RETURN_IF_ERROR(AwaitDone(sent));

@@ -16,7 +16,18 @@
 namespace weightlift {
 
 // A fixed-size header that says what a message holds. Transports do not look inside.
-using Label = std::array<std::byte, 32>;
+using Label = std::array<std::byte, 40>;
+
+// A payload, as the pieces of memory that it is made of, in order.
+using Fragments = std::span<const std::span<const std::byte>>;
+// The most that one message may be gathered from.
+inline constexpr size_t kMaxFragments = 16;
+
+inline uint64_t BytesOf(Fragments payload) {
+  uint64_t bytes = 0;
+  for (const std::span<const std::byte> fragment : payload) bytes += fragment.size();
+  return bytes;
+}
 
 // A received message. Destroying it, on any thread, gives its sender the credit back.
 class Arrival {
@@ -25,9 +36,14 @@ class Arrival {
 
   virtual const Label& label() const = 0;
 
-  // The payload's fragments in order, in the transport's memory. It does not change while this
-  // exists.
-  virtual std::span<const std::span<const std::byte>> payload() const = 0;
+  // In the transport's memory. It does not change while this exists.
+  virtual Fragments payload() const = 0;
+
+  // Whether the payload is its sender's very memory, so that nothing can have garbled it.
+  virtual bool is_shared() const = 0;
+
+  // Room for a copy of the payload in the port's inbound memory, unless the payload lies there.
+  virtual std::span<std::byte> spare_room() const = 0;
 };
 
 // A connection to one peer's port for the same load. For one thread, and none of its calls waits.
@@ -42,8 +58,12 @@ class PeerLink {
   // that reads this process's memory is only when it has finished or died.
   virtual ~PeerLink() = default;
 
-  // `payload` is not empty, lies in the port's memory and stays as it is until `done`.
-  virtual void Send(const Label& label, std::span<const std::byte> payload, Done done) = 0;
+  // There is at least one fragment. None is empty, and each lies in the port's outbound memory and
+  // stays as it is until `done`. Messages may arrive in any order.
+  virtual void Send(const Label& label, Fragments payload, Done done) = 0;
+
+  // Whether its messages become Arrivals that are shared.
+  virtual bool shares_memory() const { return false; }
 };
 
 // The settings of a Port: its load, its buffer sizes and its receive callback.
@@ -54,13 +74,15 @@ struct PortOptions {
   std::vector<std::string> peers;
   // The largest payload, in either direction.
   uint64_t message_bytes = 0;
-  // How much of the port's memory is the caller's, for payloads.
+  // The size of the outbound memory.
   uint64_t outbound_bytes = 0;
   // How many messages may be here at once, as Arrivals or on their way into one. More wait at their
   // senders. 0 for a port that only sends, of which a load may have one besides its receiving port.
   uint32_t inbound_messages = 0;
   // Called from any thread. It does not wait.
   std::function<void(std::unique_ptr<Arrival>)> on_arrival;
+  // The most connections of one link, for a transport in which one cannot fill the network.
+  uint32_t connections = 1;
 };
 
 // One load's end of a transport. Thread-safe.
@@ -70,11 +92,15 @@ class Port {
   // called back, and the caller leaves the payloads of messages that were not done as they are.
   virtual ~Port() = default;
 
-  // The port's memory, page-aligned: the caller's `outbound_bytes`, and after them any that
-  // payloads arrive in, which are at most `inbound_messages` times `message_bytes`.
-  virtual std::span<std::byte> memory() const = 0;
+  // The caller's memory for payloads, and the port's for those that arrive, which has room for
+  // `inbound_messages`. Both are page-aligned.
+  virtual std::span<std::byte> outbound_memory() const = 0;
+  virtual std::span<std::byte> inbound_memory() const = 0;
 
-  // Keeps that memory mapped, also past the port.
+  // Takes the pages of some of the outbound memory, more quickly than writing to it would.
+  virtual void MakeResident(std::span<std::byte> memory) const = 0;
+
+  // Keeps the outbound memory mapped, also past the port.
   virtual std::shared_ptr<void> RetainMemory() const = 0;
 
   // `address` is from a transport of the same kind, this very one included. One that is garbled or

@@ -5,7 +5,9 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "base/machine.h"
 #include "base/text.h"
+#include "loader/plan/record.h"
 #include "transport/transport.h"
 #include "worker/load/load_task.h"
 #include "worker/load/peer_transfer.h"
@@ -121,7 +123,11 @@ std::vector<internal::WorkerMessage> Worker::Collect(absl::Time now) {
       std::ranges::any_of(state.load_tasks(), [](const internal::LoadTaskState& task) {
         return task.phase() < internal::LoadTaskState::STAGED || task.has_exchange();
       });
-  next_state_ = now + (busy ? kPollInterval / 2 : kIdleInterval);
+  size_t hosts = 0;
+  for (const auto& [id, task] : load_tasks_) hosts = std::max(hosts, task->hosts());
+  for (const auto& [id, transfer] : peer_transfers_) hosts = std::max(hosts, transfer->hosts());
+  // Early, since the next call may be a whole interval away.
+  next_state_ = now + (busy ? ReportInterval(hosts) - kPollInterval / 2 : kIdleInterval);
   std::ranges::move(std::exchange(outbox_, {}), std::back_inserter(messages));
   for (const auto& [id, task] : load_tasks_) {
     std::ranges::move(task->TakeAnswers(), std::back_inserter(messages));
@@ -147,6 +153,7 @@ internal::WorkerState Worker::State(absl::Time now) {
   state.set_incarnation(incarnation_);
   state.set_sequence(++sequence_);
   state.set_label(options_.label);
+  state.set_machine(MachineId());
   state.set_draining(draining_);
   if (options_.host_index.has_value()) state.set_host_index(*options_.host_index);
   if (std::exchange(history_due_, false)) {

@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Callable
 
 from bench import report, rig
-from bench.cluster import latency, links, replica, sharing
+from bench.cluster import auto, latency, links, relays, replica, sharing
 from bench.cluster.contenders import PEERS, TRANSPORTS
 from bench.cluster.models import LAYOUTS
 from bench.cluster.options import Options
@@ -16,7 +16,9 @@ from bench.settings import Settings
 
 PARTS: dict[str, Callable[[Options], None]] = {
     "sharing": sharing.run,
+    "auto": auto.run,
     "replica": replica.run,
+    "relays": relays.run,
     "links": links.run,
     "latency": latency.run,
 }

@@ -1,6 +1,7 @@
 """Runs one load on a rig, counts its traffic from outside, and checks its bytes."""
 
 import json
+import statistics
 import sys
 import time
 from collections import Counter
@@ -10,6 +11,7 @@ from typing import Any
 
 from bench import free_memory
 from bench.cluster.models import LAYOUTS, Model, verify
+from bench.report import busy_seconds
 from bench.rig import MOUNT, Read, Rig
 
 TRANSPORTS = ["mpi", "grpc"]
@@ -27,10 +29,17 @@ class Outcome:
     wall_seconds: float = 0
     # By host: what its link carried to it, less the data that the store sent it.
     wire_bytes: Sequence[int] = ()
+    most_sent_bytes: int = 0  # By the link of any one host.
+    cpu_seconds: float = 0  # The whole machine's, during the command.
 
     @property
     def store_bytes(self) -> int:
         return sum(read.size for read in self.reads)
+
+
+def with_cpu_seconds(runs: Sequence[Outcome]) -> str:
+    seconds = statistics.median(run.seconds for run in runs)
+    return f"{seconds:.2f} ({statistics.median(run.cpu_seconds for run in runs):.1f})"
 
 
 def start_service(rig: Rig) -> list[str]:
@@ -67,9 +76,10 @@ def observe(rig: Rig, command: list[str], model: Model, layout: str, hosts: list
     """Runs a load command that loads onto `hosts`."""
     warm_memory(model, layout, len(hosts))
     earlier_reads, before = len(rig.store_reads()), rig.received_bytes()
-    started = time.time()
+    sent_before, busy_before, started = rig.sent_bytes(), busy_seconds(), time.time()
     output = rig.run(command, seconds=patience(model, len(hosts)))
-    wall_seconds = time.time() - started
+    wall_seconds, cpu_seconds = time.time() - started, busy_seconds() - busy_before
+    sent = max(count - sent_before[host] for host, count in rig.sent_bytes().items())
     reads, wire = rig.store_reads()[earlier_reads:], Counter(rig.received_bytes())
     wire.subtract(before)
     for read in reads:
@@ -77,7 +87,9 @@ def observe(rig: Rig, command: list[str], model: Model, layout: str, hosts: list
     report = json.loads(output)
     verify("weightlift", report["shards"], model, layout, len(hosts))
     wire_bytes = [wire[host] for host in hosts]
-    return Outcome(report["seconds"], reads, report, started, wall_seconds, wire_bytes)
+    return Outcome(
+        report["seconds"], reads, report, started, wall_seconds, wire_bytes, sent, cpu_seconds
+    )
 
 
 def weightlift(rig: Rig, transport: str, model: Model, layout: str, *flags: str) -> Outcome:

@@ -11,7 +11,8 @@ from bench.rig import Rig
 from bench.settings import ROOT
 
 METER = str(ROOT / "bazel-bin/transport/throughput")
-IPERF = "iperf3, one stream"
+TLS_PROBE = str(ROOT / "bazel-bin/bench/tls_probe")
+IPERF, PLAIN_TLS = "iperf3, one stream", "a plain TLS stream"
 LEAST_ROUNDS = 3
 
 
@@ -30,8 +31,14 @@ def iperf(rig: Rig, options: Options) -> float:
     return float(json.loads(output)["end"]["sum_received"]["bits_per_second"]) / 8
 
 
+def plain_tls(rig: Rig, options: Options) -> float:
+    rig.start([TLS_PROBE, "receive", "4433"], "host1").wait_for("listening")
+    return rate_in(rig.run([TLS_PROBE, "send", "4433", "host1", seconds(options)]))
+
+
 def over_sockets(kind: str, receiver: str, rig: Rig, options: Options) -> float:
     words = ["/run/address", "--transport", kind, "--seconds", seconds(options)]
+    words += ["--connections", str(min(report.cores(), 8))]  # As between two hosts of a load.
     rig.start([METER, "receive", *words, "--listen", f"{rig.addresses[receiver]}:0"], receiver)
     return rate_in(rig.run([METER, "send", *words]))
 
@@ -45,8 +52,9 @@ def run(options: Options) -> None:
     if "mpi" in options.transports:
         ways["MPI over TCP"] = over_mpi
     if "grpc" in options.transports:
-        ways["gRPC"] = functools.partial(over_sockets, "grpc", "host1")
-        ways["gRPC with TLS"] = functools.partial(over_sockets, "tls", "host1")
+        ways["TCP"] = functools.partial(over_sockets, "tcp", "host1")
+        ways[PLAIN_TLS] = plain_tls
+        ways["TLS"] = functools.partial(over_sockets, "tls", "host1")
         ways["shared memory, within a host"] = functools.partial(over_sockets, "shm", "host0")
     rounds = max(options.settings.rounds, 1 if options.settings.small else LEAST_ROUNDS)
     rates: dict[str, list[float]] = {name: [] for name in ways}

@@ -53,6 +53,7 @@ def own_cells(runs: Sequence[Outcome], model: Model, floor: float) -> list[str]:
         report.at_most(max(received), RECEIVED_TARGET),
         f"{max(on_wire):.3f}",
         f"{statistics.median(run.wall_seconds for run in runs):.2f}",
+        f"{statistics.median(run.cpu_seconds for run in runs):.1f}",
     ]
 
 
@@ -78,7 +79,10 @@ def run(options: Options) -> None:
     header = ["hosts", "layout", "transport", "strategy", f"store / size ({STORE_TARGET})"]
     header += ["blocks reassigned", "load (s)", f"load / plain read ({TIME_TARGET})"]
     header += [f"received / kept ({RECEIVED_TARGET})", "the same, by link counters"]
-    print(report.table([*header, "whole command, with digests (s)"], []), flush=True)
+    print(
+        report.table([*header, "whole command, with digests (s)", "its CPU-seconds"], []),
+        flush=True,
+    )
     for (hosts, layout), transport in itertools.product(cases, options.transports):
         runs = []
         for _ in range(rounds):

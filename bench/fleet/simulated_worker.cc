@@ -4,10 +4,10 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "base/clock.h"
 #include "base/units.h"
 #include "loader/checkpoint/manifest_wire.h"
 #include "loader/checkpoint/scan.h"
+#include "loader/plan/record.h"
 #include "loader/request/request.h"
 #include "loader/storage/registry.h"
 
@@ -40,8 +40,7 @@ void ScanInto(const v1::LoadSpec& spec, internal::WorkerMessage::Scanned& scanne
 
 }  // namespace
 
-SimulatedWorker::SimulatedWorker(uint32_t index, int devices, absl::Duration staging, Send send)
-    : staging_(staging), send_(std::move(send)) {
+SimulatedWorker::SimulatedWorker(uint32_t index, int devices, Send send) : send_(std::move(send)) {
   const auto add_pool = [&](const std::string& key, uint64_t bytes) {
     internal::Pool& pool = *state_.add_pools();
     pool.set_key(key);
@@ -49,8 +48,9 @@ SimulatedWorker::SimulatedWorker(uint32_t index, int devices, absl::Duration sta
     pool.set_free_bytes(bytes);
     return key;
   };
-  state_.set_id(absl::StrFormat("node%d", index));
+  state_.set_id(IdOf(index));
   state_.set_label(absl::StrFormat("worker node%d on node%d", index, index));
+  state_.set_machine(absl::StrFormat("%036d", index));
   state_.set_incarnation(1);
   state_.set_host_index(index);
   state_.set_peer_address(std::string(kPeerAddressBytes, 'a'));
@@ -66,8 +66,9 @@ SimulatedWorker::SimulatedWorker(uint32_t index, int devices, absl::Duration sta
   SendState();
 }
 
-void SimulatedWorker::Handle(const Command& command) {
+void SimulatedWorker::Handle(const Command& command, absl::Time now) {
   const std::scoped_lock lock(mutex_);
+  now_ = now;
   if (command.action_case() == Command::ACTION_NOT_SET) return Mark("registered");
   Mark(Command::descriptor()->FindFieldByNumber(command.action_case())->name());
   LoadTaskState& load_task =
@@ -82,20 +83,21 @@ void SimulatedWorker::Handle(const Command& command) {
     load_task.set_phase(LoadTaskState::SCANNED);
     Mark("scanned");
   } else if (command.has_prepare() && load_task.phase() < LoadTaskState::PREPARED) {
+    hosts_ = command.prepare().record().workers_size();
     answer.mutable_prepared()->set_load(load_task.load());
     *answer.mutable_prepared()->mutable_view() = SharedView();
     load_task.set_phase(LoadTaskState::PREPARED);
   } else if (command.has_stage() && load_task.phase() < LoadTaskState::READING) {
     load_task.set_phase(LoadTaskState::READING);
     load_task.mutable_device_bytes()->Resize(state_.devices_size(), kGiB);
-    if (!command.stage().exchange()) began_ = SteadyNow();
+    if (!command.stage().exchange()) began_ = now;
     for (int host = 0; command.stage().exchange() && host < kRecipientsReported; ++host) {
       load_task.mutable_exchange()->mutable_stage_times()->add_recipients()->set_waited_seconds(
           1e-3);
     }
   } else if (command.has_peers()) {
     load_task.mutable_exchange()->set_peers_version(command.peers().version());
-    began_ = std::min(began_, SteadyNow());
+    began_ = std::min(began_, now);
   } else if (command.has_orders()) {
     Follow(command.orders());
   } else if (command.has_commit()) {
@@ -115,45 +117,56 @@ void SimulatedWorker::Follow(const internal::Orders& orders) {
     }
   }
   orders_ = orders;
-  Work();
 }
 
-void SimulatedWorker::Work() {
-  LoadTaskState& load_task = *state_.mutable_load_tasks(0);
-  const double share = std::max(0.0, absl::FDivDuration(SteadyNow() - began_, staging_));
-  load_task.set_steps(load_task.steps() + (load_task.phase() == LoadTaskState::READING ? 1 : 0));
-  if (!load_task.has_exchange()) return;
-  internal::ExchangeState& exchange = *load_task.mutable_exchange();
-  exchange.set_orders_version(orders_.version());
-  exchange.set_survey(orders_.survey());
-  exchange.clear_tasks();
-  const auto due = static_cast<uint64_t>(share * static_cast<double>(blocks_given_));
+bool SimulatedWorker::ReadNext(MayRead may_read) {
+  const std::scoped_lock lock(mutex_);
+  return Read(may_read);
+}
+
+bool SimulatedWorker::Read(MayRead may_read) {
   for (const internal::Task& task : orders_.tasks()) {
     uint64_t& next = next_blocks_[task.id()];
     const auto& runs = task.blocks().runs();
-    for (int i = 0; i < runs.size() && blocks_done_ < due; i += 2) {
-      for (next = std::max(next, runs[i]); next < runs[i + 1] && blocks_done_ < due; ++next) {
-        ++blocks_done_;
-      }
-    }
-    internal::ExchangeState::TaskState& progress = *exchange.add_tasks();
-    progress.set_id(task.id());
-    progress.set_started(next);
-    progress.set_done(next);
+    const auto after = std::ranges::upper_bound(runs, next);
+    if (after == runs.end()) continue;
+    if ((after - runs.begin()) % 2 == 0) next = *after;  // It was between two runs.
+    if (!may_read(task, next)) return false;
+    ++next;
+    ++blocks_done_;
+    return true;
   }
+  return false;
 }
 
-void SimulatedWorker::Tick() {
+void SimulatedWorker::Tick(absl::Time now, bool full) {
+  const std::scoped_lock lock(mutex_);
+  Report(now, full);
+}
+
+void SimulatedWorker::Tick(absl::Time now, absl::Duration staging) {
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock.owns_lock()) return;
+  const double share = std::max(0.0, absl::FDivDuration(now - began_, staging));
+  const auto due = static_cast<uint64_t>(share * static_cast<double>(blocks_given_));
+  while (Read(
+      [&](const internal::Task& /*task*/, uint64_t /*block*/) { return blocks_done_ < due; })) {
+  }
+  Report(now, share >= 1);
+}
+
+void SimulatedWorker::Report(absl::Time now, bool full) {
+  now_ = now;
   const LoadTaskState::Phase phase =
       state_.load_tasks().empty() ? LoadTaskState::COMMITTED : state_.load_tasks(0).phase();
   const bool busy =
       phase < LoadTaskState::STAGED || (phase == LoadTaskState::STAGED && orders_.version() > 0);
-  if (phase == LoadTaskState::READING || phase == LoadTaskState::STAGED) Work();
-  const bool done = phase == LoadTaskState::READING && SteadyNow() - began_ >= staging_;
+  const bool done = phase == LoadTaskState::READING && full;
   if (done) state_.mutable_load_tasks(0)->set_phase(LoadTaskState::STAGED);
-  if (busy || SteadyNow() - said_ >= absl::Seconds(1)) SendState();
+  // As in Worker::Collect.
+  const absl::Duration interval =
+      busy ? ReportInterval(hosts_) - absl::Milliseconds(50) : absl::Seconds(1);
+  if (done || now - said_ >= interval) SendState();
   if (!done) return;
   internal::WorkerMessage answer;
   answer.mutable_staged()->set_load(state_.load_tasks(0).load());
@@ -167,8 +180,23 @@ void SimulatedWorker::Mark(std::string_view event) {
 }
 
 void SimulatedWorker::SendState() {
+  for (LoadTaskState& load_task : *state_.mutable_load_tasks()) {
+    load_task.set_steps(load_task.steps() + (load_task.phase() == LoadTaskState::READING ? 1 : 0));
+    load_task.set_done_bytes(load_task.steps());
+    if (!load_task.has_exchange()) continue;
+    internal::ExchangeState& exchange = *load_task.mutable_exchange();
+    exchange.set_orders_version(orders_.version());
+    exchange.set_survey(orders_.survey());
+    exchange.clear_tasks();
+    for (const internal::Task& task : orders_.tasks()) {
+      internal::ExchangeState::TaskState& progress = *exchange.add_tasks();
+      progress.set_id(task.id());
+      progress.set_started(next_blocks_[task.id()]);
+      progress.set_done(progress.started());
+    }
+  }
   state_.set_sequence(state_.sequence() + 1);
-  said_ = SteadyNow();
+  said_ = now_;
   send_(message_);
 }
 

@@ -7,9 +7,11 @@
 // exchange.
 #include <algorithm>
 #include <atomic>
+#include <deque>
 #include <iostream>
 #include <latch>
 #include <list>
+#include <numeric>
 #include <optional>
 #include <set>
 #include <thread>
@@ -20,8 +22,9 @@
 #include "base/clock.h"
 #include "bench/fleet/simulated_worker.h"
 #include "loader/checkpoint/manifest_wire.h"
+#include "loader/plan/chunks.h"
 #include "loader/plan/record.h"
-#include "loader/plan/wants.h"
+#include "loader/plan/relays.h"
 #include "transport/grpc/connection.h"
 #include "transport/grpc/frames.h"
 #include "weightlift/internal/fleet.grpc.pb.h"
@@ -37,32 +40,52 @@ struct Connected {
 };
 
 // Prints the most recipients and senders that any host has, by the plan and the first orders.
+// Of a sender's chunks for the same takers, it routes a few.
 void PrintPeers(const internal::Command::Prepare& prepare, const std::vector<Connected>& fleet) {
   const auto manifest =
       std::make_shared<const Manifest>(DecodeManifest(prepare.manifest()).value());
   const Plan plan = PlanOfRecord(manifest, prepare.record()).value();
   const ExchangePlan exchange(plan);
   const Wants wants(exchange, kStorageSource, exchange.AllDevices(), Wants::Detail::kHosts);
-  std::vector<size_t> senders(fleet.size());
-  size_t most_recipients = 0;
-  for (uint32_t sender = 0; sender < fleet.size(); ++sender) {
-    std::set<const Want*> served;
-    for (const internal::Task& task : fleet[sender].worker->first_orders().tasks()) {
+  std::vector<uint32_t> machines(fleet.size());
+  std::iota(machines.begin(), machines.end(), 0);
+  internal::Peers peers;
+  while (std::cmp_less(peers.addresses_size(), fleet.size())) peers.add_addresses("present");
+  std::deque<RelayRouter> routers;
+  for (const uint32_t host : machines) routers.emplace_back(machines, host).Follow(peers);
+  std::vector linked(fleet.size(), std::vector<bool>(fleet.size()));
+  const std::function<void(uint32_t, const std::vector<Hop>&, const std::vector<uint32_t>&)>
+      follow =
+          [&](uint32_t from, const std::vector<Hop>& hops, const std::vector<uint32_t>& takers) {
+            for (const auto& [to, branch] : hops) {
+              linked[from][to] = true;
+              if (branch.size > 0) follow(to, routers[to].FromRelay(takers, branch), takers);
+            }
+          };
+  for (const uint32_t sender : machines) {
+    const internal::Orders& orders = fleet[sender].worker->first_orders();
+    routers[sender].SetOrigin({sender, orders.machine(), orders.copies()});
+    std::map<std::vector<uint32_t>, int> routed;
+    for (const internal::Task& task : orders.tasks()) {
       const auto& runs = task.blocks().runs();
-      for (int i = 0; i < runs.size(); i += 2) {
+      for (int i = 0; i < runs.size() && !task.has_only_for(); i += 2) {
         for (uint64_t block = runs[i]; block < runs[i + 1]; ++block) {
-          for (const BlockCopy& block_copy : wants.In(block)) served.insert(block_copy.want);
+          const std::vector<BlockCopy> block_copies = wants.In(block);
+          for (const auto& [chunk, takers] : SplitIntoChunks(block_copies)) {
+            if (++routed[takers] <= 4) follow(sender, routers[sender].FromOrigin(takers), takers);
+          }
         }
       }
     }
-    std::set<uint32_t> recipients;
-    for (const Want* want : served) recipients.insert(want->hosts.begin(), want->hosts.end());
-    recipients.erase(sender);
-    for (const uint32_t host : recipients) ++senders[host];
-    most_recipients = std::max(most_recipients, recipients.size());
   }
-  std::cout << absl::StrFormat(R"("recipients": %d, "senders": %d)", most_recipients,
-                               std::ranges::max(senders));
+  ptrdiff_t recipients = 0;
+  ptrdiff_t senders = 0;
+  for (const uint32_t host : machines) {
+    recipients = std::max(recipients, std::ranges::count(linked[host], true));
+    senders = std::max(senders,
+                       std::ranges::count_if(linked, [&](const auto& row) { return row[host]; }));
+  }
+  std::cout << absl::StrFormat(R"("recipients": %d, "senders": %d)", recipients, senders);
 }
 
 void PrintMarks(const std::vector<Connected>& fleet) {
@@ -83,10 +106,10 @@ void Simulate(const Endpoint& coordinator, uint32_t count, int devices, absl::Du
   const auto serve = [&](uint32_t index) {
     Connected& own = fleet[index];
     own.stream = internal::Fleet::Stub(Dial(coordinator).value()).Join(&own.call);
-    own.worker.emplace(index, devices, staging,
+    own.worker.emplace(index, devices,
                        [&own](const auto& message) { WriteFramed(*own.stream, message); });
     for (internal::Command command; ReadFramed(*own.stream, command); command = {}) {
-      own.worker->Handle(command);
+      own.worker->Handle(command, SteadyNow());
       if (command.action_case() == internal::Command::ACTION_NOT_SET) registered.count_down();
       if (index == 0 && command.has_prepare()) prepare = command.prepare();
     }
@@ -103,7 +126,7 @@ void Simulate(const Endpoint& coordinator, uint32_t count, int devices, absl::Du
     for (Connected& one : fleet) {
       due = std::max(due + absl::Milliseconds(100) / count, SteadyNow() - absl::Milliseconds(10));
       if (due - SteadyNow() > absl::Milliseconds(1)) absl::SleepFor(due - SteadyNow());
-      one.worker->Tick();
+      one.worker->Tick(SteadyNow(), staging);
     }
   }
   threads.clear();

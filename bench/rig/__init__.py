@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bench.rig import delay
-from bench.rig.network import Network
+from bench.rig.network import SWITCH, Network
 
 MOUNT = "/run/store"
 STORE = "store"
@@ -26,6 +26,13 @@ STORE_PORT = 2049
 READ_LOG = "/run/reads.log"
 # The queue holds all that can be asked for at once, so that the cap drops nothing.
 BUCKET = "burst 512k limit 512m"
+# The store's packets pass by the capped class.
+LINK_CAP = """
+tc qdisc add dev {device} root handle 1: htb default 2
+tc class add dev {device} parent 1: classid 1:2 htb rate {bits:.0f}bit burst 256k cburst 256k \
+    quantum 65536
+tc filter add dev {device} parent 1: protocol ip u32 match ip {side} {store} flowid 1:0
+"""
 
 
 class Read(NamedTuple):
@@ -66,12 +73,17 @@ def program(name: str, *arguments: object) -> list[str]:
 
 @contextlib.contextmanager
 def started(
-    folder: Path, hosts: int, store_rate: float | None = None, round_trip_ms: float = 0
+    folder: Path,
+    hosts: int,
+    store_rate: float | None = None,
+    round_trip_ms: float = 0,
+    link_rate: float | None = None,
 ) -> Iterator[Rig]:
     """Each of host0, host1... sees `folder` at MOUNT, read-only.
 
     `store_rate` caps all that the store sends, in bytes a second. `round_trip_ms` is added between
-    any two hosts and to the store, and needs the programs in `delay.PROGRAMS`.
+    any two hosts and to the store, and needs the programs in `delay.PROGRAMS`. `link_rate` caps
+    what each host sends to the other hosts, and what it gets from them.
     """
     with Rig([f"host{index}" for index in range(hosts)], [STORE]) as rig:
         if round_trip_ms:
@@ -79,6 +91,12 @@ def started(
         if store_rate:
             cap = f"tc qdisc add dev eth0 root tbf rate {store_rate * 8:.0f}bit {BUCKET}"
             rig.run(cap.split(), STORE)
+        for host in rig.hosts if link_rate else []:
+            for machine, device, side in (host, "eth0", "dst"), (SWITCH, host, "src"):
+                script = LINK_CAP.format(
+                    device=device, bits=8 * (link_rate or 0), side=side, store=rig.addresses[STORE]
+                )
+                rig.run(["sh", "-ec", script], machine)
         address = rig.addresses[STORE], STORE_PORT
         rig.start(program("store.py", *address, folder, READ_LOG), STORE).wait_for("serving")
         rig.path(MOUNT).mkdir()

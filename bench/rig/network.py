@@ -171,6 +171,14 @@ class Network:
 
     def received_bytes(self) -> dict[str, int]:
         """What each host's link has carried to it so far, packet headers included."""
+        return self._counters(8)
+
+    def sent_bytes(self) -> dict[str, int]:
+        """The same, from it."""
+        return self._counters(0)
+
+    def _counters(self, column: int) -> dict[str, int]:
+        """Of the switch's end of each link."""
         lines = Path(f"/proc/{self._switch.pid}/net/dev").read_text().splitlines()[2:]
-        sent = {name.strip(): int(rest.split()[8]) for name, rest in (x.split(":") for x in lines)}
-        return {host: sent[host] for host in self.hosts}
+        rows = {name.strip(): rest.split() for name, rest in (line.split(":") for line in lines)}
+        return {host: int(rows[host][column]) for host in self.hosts}

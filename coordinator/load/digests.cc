@@ -23,10 +23,12 @@ absl::Status Digests::Set(uint32_t host, const std::string& hashes) {
   return absl::OkStatus();
 }
 
-void Digests::ForEach(absl::FunctionRef<bool(const v1::ShardReport&)> visit) const {
+void Digests::ForEach(absl::FunctionRef<bool(const v1::ShardReport&)> visit, Cursor& next) const {
   v1::ShardReport shard;
-  for (uint32_t device = 0; device < hashes_.size(); ++device) {
-    for (uint32_t target = 0; target < plan_.sharding().targets.size(); ++target) {
+  for (; next.device < hashes_.size(); next = {.device = next.device + 1}) {
+    while (next.target < plan_.sharding().targets.size()) {
+      const uint32_t device = next.device;
+      const uint32_t target = next.target++;
       const ShardSpec& spec = plan_.ShardSpecOf(target);
       if (!spec.IsOn(device)) continue;
       const Dims shape = spec.ShardOn(device).shape;

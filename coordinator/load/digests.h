@@ -19,9 +19,15 @@ class Digests {
   // `hashes` is as in WorkerMessage.Staged.
   absl::Status Set(uint32_t host, const std::string& hashes);
 
-  // Visits the shards by device, then by tensor, until `visit` returns false. All hosts must have
-  // been set.
-  void ForEach(absl::FunctionRef<bool(const v1::ShardReport&)> visit) const;
+  // A position among the shards.
+  struct Cursor {
+    uint32_t device = 0;
+    uint32_t target = 0;
+  };
+
+  // Visits the shards by device, then by tensor, from `next` on, until `visit` returns false. All
+  // hosts must have been set.
+  void ForEach(absl::FunctionRef<bool(const v1::ShardReport&)> visit, Cursor& next) const;
 
  private:
   Plan plan_;

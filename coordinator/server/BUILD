@@ -19,11 +19,12 @@ cc_library(
 cc_library(
     name = "server",
     srcs = [
+        "api_call.h",
         "api_service.cc",
         "coordinator_runtime.cc",
         "coordinator_runtime.h",
-        "follow.cc",
-        "follow.h",
+        "load_follower.cc",
+        "load_follower.h",
         "server.cc",
         "services.h",
     ],

@@ -1,114 +1,181 @@
+#include <functional>
+#include <optional>
 #include <utility>
 
-#include "base/status.h"
 #include "coordinator/listing.h"
 #include "coordinator/load/model_view.h"
-#include "coordinator/server/follow.h"
+#include "coordinator/server/api_call.h"
+#include "coordinator/server/load_follower.h"
 #include "coordinator/server/services.h"
 #include "loader/plan/spec.h"
-#include "transport/grpc/connection.h"
 #include "weightlift/v1/coordinator.grpc.pb.h"
 
 namespace weightlift {
 namespace {
 
-using grpc::ServerContext;
-using Events = grpc::ServerWriter<v1::LoadEvent>;
+using Context = grpc::CallbackServerContext;
+using Unary = grpc::ServerUnaryReactor;
+using Events = grpc::ServerWriteReactor<v1::LoadEvent>;
 using Ticket = Coordinator::Ticket;
+// What a call asks of the coordinator. It gives the load to follow, if there is one.
+using Action = std::function<absl::StatusOr<Ticket>(Coordinator&, absl::Time)>;
+
+// The load goes on regardless.
+absl::Status Gone() { return absl::CancelledError("the client has gone"); }
+
+// A call that sends a load's events, and ends with its result.
+class StreamingCall final : public ApiCall<Events> {
+ public:
+  StreamingCall(Context& context, UnreadReplies& unread, Action action)
+      : ApiCall(context, unread), action_(std::move(action)) {}
+
+  void OnWriteDone(bool ok) override {
+    const std::scoped_lock lock(mutex_);
+    NoteUnread(0);
+    ok ? WriteNext() : End(Gone());
+  }
+
+ private:
+  void Step(Coordinator& coordinator, absl::Time now) override {
+    if (!events_.has_value()) {
+      absl::StatusOr<Ticket> ticket = action_(coordinator, now);
+      if (!ticket.ok()) return End(ticket.status());
+      events_.emplace(*std::move(ticket));
+      return;  // The runtime advances first.
+    }
+    if (IsGone()) return End(Gone());
+    events_->Update(coordinator, now);
+    WriteNext();
+  }
+
+  void WriteNext() {
+    event_ = events_->Next();
+    if (event_.has_value()) {
+      NoteUnread(event_->ByteSizeLong() + 1);
+      StartWrite(&*event_);
+    } else if (events_->result().has_value()) {
+      End(*events_->result());
+    }
+  }
+
+  const Action action_;
+  std::optional<LoadFollower> events_;
+  std::optional<v1::LoadEvent> event_;  // The one being written.
+};
+
+// A call with one reply. If its action gives a load, that waits until the load has settled.
+class UnaryCall final : public ApiCall<Unary> {
+ public:
+  // Fills in the reply from the model and its report, and gives the call's status.
+  using Conclusion = std::function<absl::Status(v1::Model)>;
+
+  UnaryCall(Context& context, UnreadReplies& unread, const google::protobuf::Message& reply,
+            Action action, Conclusion conclusion)
+      : ApiCall(context, unread),
+        reply_(reply),
+        action_(std::move(action)),
+        conclusion_(std::move(conclusion)) {}
+
+ private:
+  void Step(Coordinator& coordinator, absl::Time now) override {
+    if (ticket_ == nullptr) {
+      const absl::StatusOr<Ticket> ticket = action_(coordinator, now);
+      ticket_ = ticket.value_or(nullptr);
+      if (ticket_ == nullptr) Reply(ticket.status());
+    } else if (IsSettled(*ticket_, coordinator.registry())) {
+      Reply(conclusion_(ViewWithReport(*ticket_, coordinator.fleet())));
+    } else if (IsGone()) {
+      coordinator.AbandonPlan(ticket_, now);
+      End(Gone());
+    }
+  }
+
+  void Reply(const absl::Status& status) {
+    NoteUnread(reply_.ByteSizeLong());
+    End(status);
+  }
+
+  const google::protobuf::Message& reply_;
+  const Action action_;
+  const Conclusion conclusion_;
+  Ticket ticket_;
+};
 
 // The gRPC handlers of weightlift.v1.Coordinator.
-class ApiService final : public v1::Coordinator::Service {
+class ApiService final : public v1::Coordinator::CallbackService {
  public:
   ApiService(CoordinatorRuntime& runtime, const ListeningPort& port)
       : runtime_(runtime), port_(port) {}
 
-  grpc::Status Plan(ServerContext* call, const v1::PlanRequest* request,
-                    v1::Report* report) override {
-    v1::Model model;
-    const grpc::Status status = Conclude(
-        *call, model, [&](Coordinator& c, absl::Time now) { return c.SubmitPlan(*request, now); });
-    *report = std::move(*model.mutable_report());
-    return status.ok() ? ToGrpc(FromError(model.error())) : status;
+  Unary* Plan(Context* call, const v1::PlanRequest* request, v1::Report* report) override {
+    return Answer(
+        *call, *report, [=](Coordinator& c, absl::Time now) { return c.SubmitPlan(*request, now); },
+        [=](v1::Model model) {
+          *report = std::move(*model.mutable_report());
+          return FromError(model.error());
+        });
   }
 
-  grpc::Status Load(ServerContext* call, const v1::LoadRequest* request, Events* events) override {
-    return Stream(*call, *events,
-                  [&](Coordinator& c, absl::Time now) { return c.Submit(*request, now); });
+  Events* Load(Context* call, const v1::LoadRequest* request) override {
+    return Stream(*call, [=](Coordinator& c, absl::Time now) { return c.Submit(*request, now); });
   }
 
-  grpc::Status Watch(ServerContext* call, const v1::ModelRequest* request,
-                     Events* events) override {
-    return Stream(*call, *events, [&](Coordinator& c, absl::Time /*now*/) {
+  Events* Watch(Context* call, const v1::ModelRequest* request) override {
+    return Stream(*call, [=](Coordinator& c, absl::Time /*now*/) {
       return FindModel(c, *request, Prefer::kLatest);
     });
   }
 
-  grpc::Status Get(ServerContext* call, const v1::ModelRequest* request,
-                   v1::Model* model) override {
-    return ToGrpc(Begin(*call, [&](Coordinator& c, absl::Time /*now*/) {
-                    absl::StatusOr<Ticket> ticket = FindModel(c, *request, Prefer::kResident);
-                    if (ticket.ok()) *model = ViewWithReport(**ticket, c.fleet());
-                    return ticket;
-                  }).status());
+  Unary* Get(Context* call, const v1::ModelRequest* request, v1::Model* model) override {
+    return Answer(*call, *model, [=](Coordinator& c, absl::Time /*now*/) -> absl::StatusOr<Ticket> {
+      const absl::StatusOr<Ticket> ticket = FindModel(c, *request, Prefer::kResident);
+      if (!ticket.ok()) return ticket.status();
+      *model = ViewWithReport(**ticket, c.fleet());
+      return Ticket();
+    });
   }
 
-  grpc::Status List(ServerContext* call, const v1::ListRequest* /*request*/,
-                    v1::ListResponse* list) override {
-    const absl::Status admitted = Admit(*call);
-    if (admitted.ok()) runtime_.Look([&](const Coordinator& c) { *list = ListAll(c); });
-    return ToGrpc(admitted);
+  Unary* List(Context* call, const v1::ListRequest* /*request*/, v1::ListResponse* list) override {
+    return Answer(*call, *list, [=](Coordinator& c, absl::Time /*now*/) {
+      *list = ListAll(c);
+      return Ticket();
+    });
   }
 
-  grpc::Status Cancel(ServerContext* call, const v1::NameRequest* request,
-                      v1::Model* model) override {
-    return Conclude(*call, *model, [&](Coordinator& c, absl::Time now) {
+  Unary* Cancel(Context* call, const v1::NameRequest* request, v1::Model* model) override {
+    return AnswerWithModel(*call, *model, [=](Coordinator& c, absl::Time now) {
       return c.Cancel(request->name(), absl::CancelledError("the load was cancelled"), now);
     });
   }
 
-  grpc::Status Unload(ServerContext* call, const v1::NameRequest* request,
-                      v1::Model* model) override {
-    return Conclude(*call, *model,
-                    [&](Coordinator& c, absl::Time now) { return c.Unload(request->name(), now); });
+  Unary* Unload(Context* call, const v1::NameRequest* request, v1::Model* model) override {
+    return AnswerWithModel(*call, *model, [=](Coordinator& c, absl::Time now) {
+      return c.Unload(request->name(), now);
+    });
   }
 
  private:
-  using Action = absl::FunctionRef<absl::StatusOr<Ticket>(Coordinator&, absl::Time)>;
-
-  absl::Status Admit(ServerContext& call) const {
-    WL_RETURN_IF_ERROR(port_.Authenticate(call));
-    runtime_.AwaitReturningWorkers();
-    return absl::OkStatus();
+  Events* Stream(Context& call, Action action) {
+    return StreamingCall::Start<StreamingCall>(runtime_, port_.Authenticate(call), call, unread_,
+                                               std::move(action));
   }
 
-  absl::StatusOr<Ticket> Begin(ServerContext& call, Action action) {
-    WL_RETURN_IF_ERROR(Admit(call));
-    absl::StatusOr<Ticket> ticket;
-    runtime_.Act(
-        [&](Coordinator& coordinator, absl::Time now) { ticket = action(coordinator, now); });
-    return ticket;
+  Unary* Answer(Context& call, const google::protobuf::Message& reply, Action action,
+                UnaryCall::Conclusion conclusion = nullptr) {
+    return UnaryCall::Start<UnaryCall>(runtime_, port_.Authenticate(call), call, unread_, reply,
+                                       std::move(action), std::move(conclusion));
   }
 
-  grpc::Status Stream(ServerContext& call, Events& events, Action action) {
-    absl::StatusOr<Ticket> ticket = Begin(call, action);
-    if (!ticket.ok()) return ToGrpc(ticket.status());
-    return ToGrpc(StreamLoad(
-        runtime_, *std::move(ticket), [&] { return call.IsCancelled(); },
-        [&](const v1::LoadEvent& event) { return events.Write(event); }));
-  }
-
-  grpc::Status Conclude(ServerContext& call, v1::Model& model, Action action) {
-    const absl::StatusOr<Ticket> ticket = Begin(call, action);
-    if (!ticket.ok()) return ToGrpc(ticket.status());
-    absl::StatusOr<v1::Model> ended =
-        AwaitEnd(runtime_, *ticket, [&] { return call.IsCancelled(); });
-    if (!ended.ok()) return ToGrpc(ended.status());
-    model = *std::move(ended);
-    return grpc::Status::OK;
+  Unary* AnswerWithModel(Context& call, v1::Model& model, Action action) {
+    return Answer(call, model, std::move(action), [&model](v1::Model settled) {
+      model = std::move(settled);
+      return absl::OkStatus();
+    });
   }
 
   CoordinatorRuntime& runtime_;
   const ListeningPort& port_;
+  UnreadReplies unread_;
 };
 
 }  // namespace

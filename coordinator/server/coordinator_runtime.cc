@@ -57,9 +57,10 @@ void CoordinatorRuntime::NoteNews() {
   if (!std::exchange(news_, true)) has_news_.notify_one();
 }
 
-void CoordinatorRuntime::Look(absl::FunctionRef<void(const Coordinator&)> look) {
+void CoordinatorRuntime::Follow(Step step) {
   const std::scoped_lock lock(mutex_);
-  look(coordinator_);
+  steps_.push_back(std::move(step));
+  NoteNews();
 }
 
 void CoordinatorRuntime::Act(absl::FunctionRef<void(Coordinator&, absl::Time)> action) {
@@ -73,10 +74,6 @@ bool CoordinatorRuntime::Await(absl::Duration timeout,
   std::unique_lock lock(mutex_);
   return advanced_.wait_for(lock, absl::ToChronoNanoseconds(timeout),
                             [&] { return look(coordinator_); });
-}
-
-void CoordinatorRuntime::AwaitReturningWorkers() const {
-  absl::SleepFor(started_ + kReturnTime - SteadyNow());
 }
 
 void CoordinatorRuntime::Run(const std::stop_token& stop) {
@@ -102,6 +99,11 @@ void CoordinatorRuntime::Advance() {
   if (sampler_.has_value()) sampler_->Update(SteadyNow());
   LogChanges();
   advanced_.notify_all();
+  if (SteadyNow() < started_ + kReturnTime) return;
+  if (steps_.size() > steps_taken_)
+    NoteNews();  // A first step may ask something of the coordinator.
+  std::erase_if(steps_, [&](const Step& step) { return !step(coordinator_, SteadyNow()); });
+  steps_taken_ = steps_.size();
 }
 
 void CoordinatorRuntime::LogOfWorker(std::string_view worker, std::string_view event) const {

@@ -9,6 +9,7 @@
 #include <string>
 #include <string_view>
 #include <thread>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
@@ -31,15 +32,15 @@ class CoordinatorRuntime : private WorkerLinks::Listener {
   // Calls `action` under the lock, and sends whatever follows from it.
   void Act(absl::FunctionRef<void(Coordinator&, absl::Time now)> action);
 
-  void Look(absl::FunctionRef<void(const Coordinator&)> look);
+  // Calls `step` under the lock, soon and after each change, until it returns false. The first call
+  // waits until the workers of an earlier coordinator have had time to come back, so that no client
+  // is told that their models are gone.
+  using Step = std::function<bool(Coordinator&, absl::Time now)>;
+  void Follow(Step step);
 
   // Calls `look` under the lock, now and after each change, until it returns true or the time is
   // up.
   bool Await(absl::Duration timeout, absl::FunctionRef<bool(const Coordinator&)> look);
-
-  // Returns once the workers of an earlier coordinator have had time to come back, so that no
-  // client is told that their models are gone.
-  void AwaitReturningWorkers() const;
 
  private:
   absl::Status OnConnect(internal::WorkerMessage first) override;
@@ -62,6 +63,8 @@ class CoordinatorRuntime : private WorkerLinks::Listener {
   std::optional<MetricsSampler> sampler_;
   WorkerLinks links_{mutex_, *this};
   std::map<uint64_t, v1::Model::State> logged_;
+  std::vector<Step> steps_;
+  size_t steps_taken_ = 0;  // How many of them, from the first on, have been called before.
   bool news_ = false;
   std::condition_variable_any has_news_;
   std::condition_variable advanced_;

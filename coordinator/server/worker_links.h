@@ -1,15 +1,12 @@
 #pragma once
 
-#include <condition_variable>
-#include <cstdint>
-#include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <span>
 #include <string>
 
-#include "absl/status/statusor.h"
+#include "absl/status/status.h"
 #include "coordinator/membership/fleet.h"
 
 namespace grpc {
@@ -20,8 +17,9 @@ namespace weightlift {
 
 class ListeningPort;
 
-// The gRPC connections of a coordinator's workers, each with a queue of commands. It shares its
-// owner's lock, so that no command crosses from one connection of a worker to the next.
+// The gRPC connections of a coordinator's workers, each with a queue of commands. They take no
+// thread. It shares its owner's lock, so that no command crosses from one connection of a worker to
+// the next.
 class WorkerLinks {
  public:
   // The owner's side. Its methods are called under the lock.
@@ -49,35 +47,13 @@ class WorkerLinks {
   void CloseAll();
 
  private:
+  class Link;
   class Service;
 
-  // A command in a worker's queue.
-  struct Dispatch {
-    std::shared_ptr<const internal::Command> command;
-    // Serialized once for all workers that get the command.
-    std::shared_ptr<const std::string> encoded;
-  };
-
-  // One connection of a worker.
-  struct Link {
-    std::string worker;
-    uint64_t incarnation = 0;
-    bool closed = false;
-    std::deque<Dispatch> commands;
-    std::condition_variable changed;
-
-    void Close() {
-      closed = true;
-      changed.notify_all();
-    }
-  };
-
-  // Closes any earlier link of the same process. ALREADY_EXISTS if another process has its id.
-  absl::StatusOr<std::shared_ptr<Link>> Connect(internal::WorkerMessage first);
-  void Receive(const Link& link, internal::WorkerMessage message);
-  // Waits for the link's next command, and returns it encoded. Null once the link is closed.
-  std::shared_ptr<const std::string> NextCommand(Link& link);
-  void Close(Link& link);
+  // Both need the lock. The first closes any earlier link of the same process, and is
+  // ALREADY_EXISTS if another process has its id.
+  absl::Status Connect(std::shared_ptr<Link> link, internal::WorkerMessage first);
+  void Disconnect(Link& link);
 
   std::mutex& mutex_;
   Listener& listener_;

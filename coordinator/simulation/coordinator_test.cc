@@ -37,6 +37,9 @@ TEST(Simulation, KeepsEveryRuleOnAThousandSeeds) {
                             "repair",
                             "peer transfer failed",
                             "storage stood in",
+                            "relayed",
+                            "slow relay",
+                            "read locally",
                             "committed an exchange",
                             "committed with a replacement",
                             "committed with blocks reassigned"}) {

@@ -197,6 +197,95 @@ TEST_F(ExchangeTest, AdmitsTheStagingOfTheStrategyChosen) {
   EXPECT_EQ(exchange->load.report().strategy(), "exchange");
 }
 
+TEST_F(ExchangeTest, HostsReadForThemselvesWhereTheLinksAreSlower) {
+  for (int host = 0; host < 4; ++host) Machine(host).pace = {.blocks = 4, .messages = 0.5};
+  const Ticket ticket = Submit(OnFour());
+  WL_ASSERT_OK(Finish(ticket));
+  EXPECT_EQ(ticket->load.report().strategy(), "local");
+  EXPECT_THAT(ticket->load.report().strategy_reason(),
+              HasSubstr("Storage gave 41.9 MB/s and a host's links at most"));
+  EXPECT_LT(ticket->load.report().seconds(), 6);  // The links would take 20 seconds.
+
+  v1::LoadRequest spared = OnFour("spared");
+  spared.mutable_spec()->set_checkpoint("8");
+  spared.mutable_spec()->set_strategy("exchange");
+  cluster_.world.counts.clear();
+  WL_ASSERT_OK(Finish(Submit(spared)));
+  EXPECT_EQ(Counted("read locally"), 0);
+}
+
+TEST_F(ExchangeTest, SlowLinksStayInUseWhereStorageIsSlowerStill) {
+  for (int host = 0; host < 4; ++host) Machine(host).pace = {.blocks = 0.5, .messages = 1};
+  const Ticket ticket = Submit(OnFour());
+  WL_ASSERT_OK(Finish(ticket));
+  EXPECT_THAT(ticket->load.report().strategy_reason(), HasSubstr("the exchange stayed"));
+  EXPECT_EQ(Counted("block read"), kBlocks);
+}
+
+TEST_F(ExchangeTest, FollowsLinksAndThenStorageThatSlowDownInMidLoad) {
+  const Ticket ticket = Begin(OnFour());
+  for (int host = 0; host < 4; ++host) Machine(host).pace.messages = 0.6;
+  RunUntil([&] { return Counted("read locally") == 4; });
+  for (int host = 0; host < 4; ++host) Machine(host).pace = {.blocks = 0.25};
+  RunUntil([&] { return !ticket->running(); });
+  WL_ASSERT_OK(ResultOf(View(ticket)));
+  EXPECT_EQ(ticket->load.report().strategy(), "exchange");
+  EXPECT_THAT(ticket->load.report().strategy_reason(), HasSubstr("they went back to the exchange"));
+  EXPECT_LT(Counted("block read"), 2 * kBlocks);
+}
+
+// Loads onto six hosts, of which only the first has the files.
+class RelayTest : public SharedStorageFixture {
+ protected:
+  RelayTest() {
+    for (int host = 0; host < 6; ++host) Machine(host).pace = {.blocks = 4, .messages = 4};
+    for (int host = 1; host < 6; ++host) Machine(host).files.fill({.present = false});
+  }
+
+  static v1::LoadRequest OnSix() {
+    return ModelRequest("m", kMebibytes, {"w0", "w1", "w2", "w3", "w4", "w5"});
+  }
+};
+
+TEST_F(RelayTest, NoHostSendsMoreThanOneCopy) {
+  const Ticket ticket = Submit(OnSix());
+  WL_ASSERT_OK(Finish(ticket));
+  uint64_t sent = 0;
+  for (const v1::HostReport& host : ticket->load.report().hosts()) {
+    EXPECT_LE(host.sent_bytes(), kBlocks);
+    sent += host.sent_bytes();
+  }
+  EXPECT_EQ(sent, 5 * kBlocks);
+  EXPECT_EQ(Counted("repair"), 0);
+}
+
+TEST_F(RelayTest, RoutesRoundASlowRelay) {
+  Machine(3).pace.messages = 0.1;
+  const Ticket ticket = Submit(OnSix());
+  WL_ASSERT_OK(Finish(ticket));
+  EXPECT_LT(ticket->load.report().seconds(), 10);  // Its share would take it 100 seconds.
+  for (int host = 0; host < 6; ++host) {
+    EXPECT_EQ(ticket->load.report().hosts(host).fallbacks_size(), host == 3 ? 1 : 0);
+  }
+}
+
+TEST_F(RelayTest, RoutesRoundARelayThatDies) {
+  const Ticket ticket = Begin(OnSix());
+  cluster_.RestartWorker(2);
+  RunUntil([&] { return ticket->load.ranks()[5].staged.has_value(); });
+  cluster_.Connect(2);
+  WL_ASSERT_OK(Finish(ticket));
+}
+
+TEST_F(RelayTest, BlamesNoRelayForATakerThatPauses) {
+  const Ticket ticket = Begin(OnSix());
+  Host(4).paused = true;
+  cluster_.Run(absl::Seconds(2.5));
+  Host(4).paused = false;
+  WL_ASSERT_OK(Finish(ticket));
+  EXPECT_EQ(Counted("slow relay") + Counted("repair"), 0);
+}
+
 // A cluster of 1,024 workers.
 class LargeExchangeTest : public ClusterFixture {
  protected:

@@ -12,12 +12,15 @@ FaultInjector::FaultInjector(SimulatedCluster& cluster)
                              .block_loss = cluster_.Chance(0.3) ? 0.1 : 0};
   const bool shared_storage = cluster_.Chance(0.5);
   const bool copies = cluster_.Chance(0.5);
+  const bool few_holders = cluster_.Chance(0.6);
   for (SimulatedCluster::Host& host : cluster_.hosts()) {
     host.worker.machine.shared_storage = shared_storage;
     host.worker.machine.pace.blocks = cluster_.Chance(0.15) ? 1 : 8;
+    if (cluster_.Chance(0.4)) host.worker.machine.pace.messages = cluster_.Chance(0.2) ? 0.5 : 0.05;
+    if (cluster_.Chance(0.3)) host.worker.machine.name = "shared";
     for (ModelFile& file : host.worker.machine.files) {
       if (!copies || cluster_.Chance(0.3)) continue;
-      file = {.present = cluster_.Chance(0.8),
+      file = {.present = cluster_.Chance(few_holders ? 0.3 : 0.8),
               .identity = 1 + cluster_.Below(UINT32_MAX),
               .content = cluster_.Chance(0.1) ? 1U : 0U};
     }
@@ -54,6 +57,7 @@ void FaultInjector::Heal() {
   for (int index = 0; std::cmp_less(index, cluster_.hosts().size()); ++index) {
     SimulatedCluster::Host& host = cluster_.hosts()[index];
     host.stuck = host.paused = host.cut_off = host.worker.machine.pace.hung = false;
+    host.worker.machine.pace.messages = ModelSender::Pace().messages;
     cluster_.Connect(index);
   }
 }

@@ -85,7 +85,7 @@ class SharedStorageFixture : public ClusterFixture {
     Machine(host).files.fill({.identity = 1U + host, .content = content});
   }
   static uint64_t BlocksRead(const Ticket& ticket, int host) {
-    return ticket->load.report().hosts(host).storage_bytes();
+    return ticket->load.report().hosts(host).storage_bytes() / (256 * kKiB);
   }
 };
 

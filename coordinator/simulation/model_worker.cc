@@ -86,7 +86,6 @@ void ModelWorker::Answer(const LoadTask& load_task) {
   answer.mutable_prepared()->set_load(load_task.record.id());
   internal::StorageView& view = *answer.mutable_prepared()->mutable_view();
   view.set_shared(machine.shared_storage);
-  view.set_machine(id_);
   for (uint32_t file = 0; file < kModelFiles; ++file) {
     if (!machine.files[file].present) {
       view.add_missing_files(file);
@@ -174,6 +173,7 @@ internal::WorkerMessage ModelWorker::State() {
   state.set_sequence(++sequence_);
   if (machine.host_index.has_value()) state.set_host_index(*machine.host_index);
   state.set_peer_address(address());
+  state.set_machine(machine.name);
   internal::Device& device = *state.add_devices();
   device.set_cuda(true);
   device.set_uuid(id_);
@@ -196,11 +196,12 @@ internal::WorkerMessage ModelWorker::State() {
     wire.add_device_bytes(load_task.bytes);
     if (!load_task.error.ok()) *wire.mutable_error() = ToError(load_task.error);
     wire.set_dirty(load_task.dirty);
-    wire.set_done_bytes(load_task.blocks_received);
     if (!load_task.sender.has_value()) continue;
+    const uint64_t block_bytes = load_task.sender->routes().block_bytes;
+    wire.set_done_bytes(load_task.blocks_received * block_bytes);
     internal::ExchangeState& exchange = *wire.mutable_exchange() = load_task.survey;
     load_task.sender->Report(exchange);
-    exchange.mutable_counts()->set_storage_bytes(load_task.blocks_read);
+    exchange.mutable_counts()->set_storage_bytes(load_task.blocks_read * block_bytes);
     exchange.mutable_counts()->set_received_bytes(load_task.blocks_received);
   }
   for (const auto& [id, peer_transfer] : peer_transfers_) {

@@ -18,7 +18,7 @@
 namespace weightlift {
 
 // A worker with no threads and no files: it follows control.proto, and works when it is told to.
-// It has one GPU of a fixed size. Its counts are in blocks, not bytes.
+// It has one GPU of a fixed size. What it sends and receives, it counts in messages.
 class ModelWorker {
  public:
   // The worker's machine: what outlasts a restart.
@@ -31,6 +31,8 @@ class ModelWorker {
     bool has_peer_address = true;
     ModelSender::Pace pace;
     NameHistories histories;
+    // As WorkerState.machine. Empty for a machine of its own.
+    std::string name;
   };
 
   // A simulated load task.

@@ -50,7 +50,8 @@ void ModelWorker::Stage(const Command::Stage& stage, LoadTask& load_task) {
     return;
   }
   const ModelRoutes& routes = world_->RoutesOf(load_task.record, stage.resident_source());
-  load_task.sender.emplace(*world_, routes, load_task.record.id());
+  load_task.sender.emplace(*world_, routes, load_task.record.id(), stage.topology(),
+                           load_task.host);
   for (uint32_t source_id = 0; source_id < routes.wanted_by.size(); ++source_id) {
     for (uint64_t block = 0; block < routes.file_of.size(); ++block) {
       if (std::ranges::binary_search(routes.wanted_by[source_id][block], load_task.host)) {
@@ -69,6 +70,7 @@ bool ModelWorker::Accept(const ModelChunk& chunk) {
     ++load_task.blocks_received;
     ++load_task.steps;
   }
+  if (chunk.branch.size > 0) load_task.sender->Relay(chunk);
   return true;
 }
 
@@ -109,8 +111,9 @@ void ModelWorker::HandlePeerTransfer(const Command& command) {
     world_->Require(send_resident.record().fingerprint() ==
                         send_resident.resident_source().record().fingerprint(),
                     "a load took bytes of another checkpoint");
-    peer_transfers_.try_emplace(command.load(), send_resident.resident_source().record().id(),
-                                ModelSender(*world_, routes, command.load()));
+    peer_transfers_.try_emplace(
+        command.load(), send_resident.resident_source().record().id(),
+        ModelSender(*world_, routes, command.load(), send_resident.topology(), std::nullopt));
   } else if (command.has_drop()) {
     peer_transfers_.erase(command.load());
   } else if (const auto peer_transfer = peer_transfers_.find(command.load());

@@ -38,6 +38,7 @@ const ModelRoutes& ModelWorld::RoutesOf(const internal::LoadRecord& record,
       std::make_shared<const Manifest>(ModelManifest(record.request().spec().checkpoint(), {}));
   const Plan plan = PlanOfRecord(manifest, record).value();
   const ExchangePlan exchange(plan, ResidentOf(manifest, resident_source).value());
+  routes.block_bytes = exchange.staging().block_bytes;
   for (uint64_t block = 0; block < exchange.blocks(); ++block) {
     routes.file_of.push_back(exchange.FileOf(block));
   }

@@ -12,6 +12,7 @@
 
 #include "absl/status/status.h"
 #include "loader/checkpoint/manifest.h"
+#include "loader/plan/relays.h"
 #include "weightlift/internal/control.pb.h"
 
 namespace weightlift {
@@ -36,6 +37,7 @@ struct ModelRoutes {
   // By source id, then by block: hosts.
   std::vector<std::vector<std::vector<uint32_t>>> wanted_by;
   std::vector<uint32_t> file_of;  // By block.
+  uint64_t block_bytes = 0;
   // By source id: worker ids.
   std::vector<std::vector<std::string>> holders;
 };
@@ -45,6 +47,7 @@ struct ModelChunk {
   uint64_t load = 0;
   uint32_t source_id = 0;
   uint64_t block = 0;
+  Branch branch;
 };
 
 // The state that all model workers share: routes, the network, and the rules that were broken.

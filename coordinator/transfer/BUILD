@@ -7,6 +7,8 @@ cc_library(
     srcs = [
         "block_runs.cc",
         "file_proofs.cc",
+        "rate_watch.cc",
+        "relay_watch.cc",
         "repairs.cc",
         "source_peers.cc",
         "source_peers.h",
@@ -19,6 +21,8 @@ cc_library(
     hdrs = [
         "block_runs.h",
         "file_proofs.h",
+        "rate_watch.h",
+        "relay_watch.h",
         "repairs.h",
         "source_selector.h",
         "task_board.h",

@@ -6,12 +6,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/text.h"
+#include "loader/plan/record.h"
 
 namespace weightlift {
 namespace {
 
-// A host that has taken in bytes this lately may have the rest on its way.
-constexpr absl::Duration kSettle = absl::Milliseconds(100);
 // The wait after a survey that led to no task.
 constexpr absl::Duration kSurveyInterval = absl::Seconds(1);
 constexpr uint32_t kMostFruitlessRounds = 5;
@@ -22,7 +21,8 @@ absl::Status HostRepair::Advance(TaskBoard& board, uint32_t host,
                                  const internal::LoadTaskState& load_task, bool quiet,
                                  bool all_here, absl::Time now) {
   if (std::exchange(done_bytes_, load_task.done_bytes()) != load_task.done_bytes() || !quiet) {
-    next_survey_ = std::max(next_survey_, now + kSettle);
+    // The rest may be on its way, or with a relay that has yet to say so.
+    next_survey_ = std::max(next_survey_, now + 2 * ReportInterval(board.hosts()));
   }
   if (!asked_) {
     asked_ = now >= next_survey_;
@@ -88,8 +88,10 @@ std::optional<uint32_t> HostRepair::AssignTasks(TaskBoard& board, uint32_t host,
       }
     }
     for (auto& [sender, runs] : shares) {
-      board.Assign(sender,
-                   {.source_id = blocks.source_id(), .runs = std::move(runs), .only_for = host});
+      board.Assign(sender, {.source_id = blocks.source_id(),
+                            .runs = std::move(runs),
+                            .only_for = host,
+                            .stays = true});
     }
   }
   if (first_other.has_value()) last_sender_ = first_other;

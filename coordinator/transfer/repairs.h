@@ -14,9 +14,9 @@ namespace weightlift {
 // still lacks (a survey), and has that sent.
 class HostRepair {
  public:
-  // For a host that is present and READING. `quiet` says that no task is left and that every sender
-  // knows who is present; `all_here`, that no host is absent. An error means that the host cannot
-  // be made whole, and does not name the host.
+  // For a host that is present and READING. `quiet` says that no task or relay is at work and that
+  // every sender knows who is present; `all_here`, that no host is absent. An error means that the
+  // host cannot be made whole, and does not name the host.
   absl::Status Advance(TaskBoard& board, uint32_t host, const internal::LoadTaskState& load_task,
                        bool quiet, bool all_here, absl::Time now);
 

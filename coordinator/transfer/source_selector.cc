@@ -1,5 +1,6 @@
 #include "coordinator/transfer/source_selector.h"
 
+#include <map>
 #include <utility>
 #include <vector>
 
@@ -11,6 +12,21 @@
 namespace weightlift {
 
 using internal::Command;
+
+namespace {
+
+// `measured` is MeasurePlan's report, and so has the reads of the strategy "local".
+RateWatch::Volumes VolumesOf(const v1::Report& measured, const ReadAssignments& read_assignments) {
+  RateWatch::Volumes volumes;
+  for (const v1::HostReport& host : measured.hosts()) volumes.local_reads += host.storage_bytes();
+  for (const Traffic& host : read_assignments.traffic) {
+    volumes.exchange_reads += host.storage_bytes;
+    volumes.sends.push_back(host.sent_bytes);
+  }
+  return volumes;
+}
+
+}  // namespace
 
 SourceSelector::SourceSelector(Fleet& fleet, const Ranks& ranks,
                                std::shared_ptr<const Manifest> manifest, Plan plan,
@@ -55,7 +71,7 @@ absl::StatusOr<bool> SourceSelector::Choose(const internal::LoadRecord& record,
     hosts.push_back({.label = ranks_.LabelOf(host),
                      .shared = view->shared(),
                      .cached = view->cached(),
-                     .machine = view->machine(),
+                     .machine = fleet_.Find(ranks_[host].worker)->state.machine(),
                      .missing_files = static_cast<uint32_t>(view->missing_files_size()),
                      .reachable = !fleet_.Find(ranks_[host].worker)->state.peer_address().empty()});
   }
@@ -75,13 +91,16 @@ absl::StatusOr<bool> SourceSelector::Choose(const internal::LoadRecord& record,
   stage->mutable_stage()->set_exchange(choice->exchange);
   stage_ = stage;
   if (choice->exchange) {
-    for (const std::string& worker : record.workers()) {
-      stage->mutable_stage()->add_addresses(fleet_.Find(worker)->state.peer_address());
-    }
     if (source_peers.resident.has_value()) {
       *stage->mutable_stage()->mutable_resident_source() = std::move(source_peers.resident_source);
     }
     PlanExchange(source_peers.resident);
+    origins_ =
+        PlanOrigins(*exchange_, read_assignments_, MapMachines(record, *stage->mutable_stage()));
+    for (const v1::HostReport& host : report.hosts()) {
+      for (const v1::DeviceReport& device : host.devices()) total_bytes_ += device.weight_bytes();
+    }
+    if (choice->goes_by_rates) volumes_ = VolumesOf(report, read_assignments_);
     ReportReadAssignments(*exchange_, read_assignments_, report);
   } else {
     stage = std::make_shared<Command>(*stage);
@@ -95,6 +114,31 @@ absl::StatusOr<bool> SourceSelector::Choose(const internal::LoadRecord& record,
   for (uint32_t host = 0; host < ranks_.size(); ++host) RequireAllHashes(host);
   if (any_unproven || (!all_known && !scanner_view_.shared())) proofs_.HashAllFiles();
   return true;
+}
+
+std::vector<uint32_t> SourceSelector::MapMachines(const internal::LoadRecord& record,
+                                                  Command::Stage& stage) const {
+  std::map<std::string, uint32_t> numbers;
+  std::vector<uint32_t> machines;
+  std::vector<uint32_t> senders;  // By machine.
+  for (const auto* workers : {&record.workers(), &stage.resident_source().record().workers()}) {
+    for (const std::string& worker : *workers) {
+      const Member* member = fleet_.Find(worker);
+      const bool known = member != nullptr && !member->state.machine().empty();
+      machines.push_back(
+          numbers.try_emplace(known ? member->state.machine() : "worker " + worker, numbers.size())
+              .first->second);
+      senders.resize(numbers.size());
+      ++senders[machines.back()];
+    }
+  }
+  for (int host = 0; host < record.workers_size(); ++host) {
+    stage.mutable_topology()->add_machines(machines[host]);
+    if (senders[machines[host]] == 1) continue;
+    stage.mutable_topology()->add_addresses(
+        fleet_.Find(record.workers(host))->state.peer_address());
+  }
+  return machines;
 }
 
 void SourceSelector::PlanExchange(const std::optional<Resident>& resident) {
@@ -131,7 +175,9 @@ std::unique_ptr<TransferScheduler> SourceSelector::NewTransferScheduler(
   if (exchange_ == nullptr) return nullptr;
   return std::make_unique<TransferScheduler>(
       TransferScheduler::Context{fleet_, timeouts, ranks_, proofs_, *exchange_}, record,
-      stage_->stage().resident_source(), read_assignments_, now);
+      TransferScheduler::Start{stage_->stage(), read_assignments_, origins_, total_bytes_,
+                               volumes_},
+      now);
 }
 
 }  // namespace weightlift

@@ -49,6 +49,9 @@ class SourceSelector {
                                                           absl::Time now);
 
  private:
+  // Returns the number of each sender's machine.
+  std::vector<uint32_t> MapMachines(const internal::LoadRecord& record,
+                                    internal::Command::Stage& stage) const;
   void PlanExchange(const std::optional<Resident>& resident);
   void RequireAllHashes(uint32_t host);
 
@@ -64,6 +67,10 @@ class SourceSelector {
   std::vector<bool> through_cache_;
   std::unique_ptr<ExchangePlan> exchange_;
   ReadAssignments read_assignments_;
+  // These three are as in TransferScheduler::Start.
+  std::vector<Origin> origins_;
+  uint64_t total_bytes_ = 0;
+  std::optional<RateWatch::Volumes> volumes_;
 };
 
 }  // namespace weightlift

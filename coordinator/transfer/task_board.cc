@@ -34,7 +34,8 @@ TaskBoard::TaskBoard(const ExchangePlan& plan, const FileProofs& proofs, uint32_
                                 : hosts() + read_assignment.sender;
     // Since the reads were assigned, the sender may have been replaced, or its reference host lost.
     Task own{.source_id = read_assignment.source_id};
-    Task unreadable{.source_id = read_assignment.source_id};
+    if (read_assignment.for_itself) own.only_for = sender;
+    Task unreadable = own;
     for (const auto& [file, runs] : BlockRuns(read_assignment.runs).ByFile(plan)) {
       (CanSend(sender, read_assignment.source_id, file) ? own : unreadable).runs.Append(runs);
     }
@@ -92,7 +93,9 @@ void TaskBoard::MarkAbsent(uint32_t index) {
   Sender& sender = senders_[index];
   if (!sender.present && sender.tasks.empty()) return;
   HandOver(index, nullptr);
-  for (const Task& task : sender.tasks) orphans_.push_back(task.With(task.runs.From(task.done)));
+  for (const Task& task : sender.tasks) {
+    if (task.only_for != index) orphans_.push_back(task.With(task.runs.From(task.done)));
+  }
   orphans_tried_ = false;
   sender = {.version = sender.version + 1, .survey = sender.survey};
 }
@@ -107,8 +110,7 @@ void TaskBoard::Assign(uint32_t index, Task task) {
   task.started = task.done = task.runs.first();
   Sender& sender = senders_[index];
   sender.tasks.push_back(std::move(task));
-  ++sender.version;
-  sender.current = false;
+  Renew(index);
   sender.idle_for = absl::ZeroDuration();
 }
 
@@ -119,8 +121,7 @@ void TaskBoard::Split(uint32_t index, size_t which, uint64_t block, uint32_t to)
   senders_[to].expecting = true;
   task.runs = task.runs.Before(block);
   std::erase_if(sender.tasks, [](const Task& left) { return left.runs.CountFrom(left.done) == 0; });
-  ++sender.version;
-  sender.current = false;
+  Renew(index);
 }
 
 void TaskBoard::HandOver(uint32_t from, const internal::ExchangeState* state) {
@@ -153,8 +154,7 @@ void TaskBoard::TakeOver(uint32_t index, size_t which) {
   ++orphans_.emplace_back(task->With(task->runs.From(task->done))).takeovers;
   orphans_tried_ = false;
   sender.tasks.erase(task);
-  ++sender.version;
-  sender.current = false;
+  Renew(index);
   sender.hung = true;
   sender.stuck_for = absl::ZeroDuration();
 }
@@ -207,19 +207,49 @@ BlockRuns TaskBoard::Place(const Task& task, std::vector<uint64_t>& backlogs) {
 void TaskBoard::WithdrawAll() {
   orphans_.clear();
   handovers_.clear();
-  for (Sender& sender : senders_) {
-    sender.expecting = false;
-    if (sender.tasks.empty()) continue;
-    sender.tasks.clear();
-    ++sender.version;
-    sender.current = false;
+  for (uint32_t index = 0; index < size(); ++index) {
+    senders_[index].expecting = false;
+    if (!std::exchange(senders_[index].tasks, {}).empty()) Renew(index);
   }
+}
+
+void TaskBoard::ReadLocally() {
+  for (uint32_t index = 0; index < size(); ++index) {
+    for (const Task& task : senders_[index].tasks) {
+      suspended_.emplace_back(index, task.With(task.runs.From(task.done)));
+    }
+  }
+  for (const Handover& handover : handovers_) suspended_.emplace_back(handover.to, handover.tail);
+  WithdrawAll();
+  withdrawn_before_ = next_id_;
+  for (uint32_t host = 0; host < hosts(); ++host) {
+    Task own{.only_for = host, .stays = true};
+    for (uint32_t file = 0; file < plan_.plan().manifest().files().size(); ++file) {
+      if (proofs_.MayRead(host, file)) own.runs.Append(plan_.BlocksOf(file));
+    }
+    Assign(host, std::move(own));
+    Renew(host);
+  }
+}
+
+void TaskBoard::ResumeExchange() {
+  uint64_t first = plan_.blocks();
+  for (const Sender& sender : senders_) {
+    for (const Task& task : sender.tasks) first = std::min(first, task.done);
+  }
+  WithdrawAll();
+  for (const auto& [index, task] : std::exchange(suspended_, {}))
+    Assign(index, task.With(task.runs.From(first)));
 }
 
 void TaskBoard::RaiseSurvey(uint32_t host) {
   ++senders_[host].survey;
-  ++senders_[host].version;
-  senders_[host].current = false;
+  Renew(host);
+}
+
+void TaskBoard::Renew(uint32_t index) {
+  ++senders_[index].version;
+  senders_[index].current = false;
 }
 
 }  // namespace weightlift

@@ -21,6 +21,8 @@ class TaskBoard {
     uint32_t source_id = kStorageSource;
     BlockRuns runs;
     std::optional<uint32_t> only_for;
+    // Its sender was chosen for what it can reach, so no idle one steals from it.
+    bool stays = false;
     // How often its blocks were taken from a sender that was stuck.
     int takeovers = 0;
     uint64_t id = 0;
@@ -29,7 +31,7 @@ class TaskBoard {
 
     // A new task like this one, with these blocks.
     Task With(BlockRuns blocks) const {
-      return {source_id, std::move(blocks), only_for, takeovers};
+      return {source_id, std::move(blocks), only_for, stays, takeovers};
     }
   };
 
@@ -96,7 +98,16 @@ class TaskBoard {
   // absent, and are otherwise left to the surveys.
   void PlaceOrphans();
   void WithdrawAll();
+  // Withdraws all tasks, and has each host read for itself what it lacks.
+  void ReadLocally();
+  // Undoes that, for the blocks that some host has not come to.
+  void ResumeExchange();
+  // As in Orders.
+  uint64_t withdrawn_before() const { return withdrawn_before_; }
+
   void RaiseSurvey(uint32_t host);
+  // Gives the sender's orders a new version, so that it is current only after another report.
+  void Renew(uint32_t index);
 
  private:
   // The tail of a task that Split has cut off, on its way to another sender.
@@ -123,7 +134,10 @@ class TaskBoard {
   std::vector<Handover> handovers_;
   std::vector<Task> orphans_;
   bool orphans_tried_ = false;  // Tried with the senders that are present now.
+  // What ReadLocally has withdrawn, with the senders.
+  std::vector<std::pair<uint32_t, Task>> suspended_;
   uint64_t next_id_ = 1;
+  uint64_t withdrawn_before_ = 0;
   uint64_t reassigned_blocks_ = 0;
 };
 

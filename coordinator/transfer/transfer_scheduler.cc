@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "coordinator/transfer/work_stealing.h"
+#include "loader/plan/record.h"
 
 namespace weightlift {
 namespace {
@@ -16,13 +17,19 @@ using internal::LoadTaskState;
 // As often as senders report.
 constexpr absl::Duration kStealInterval = absl::Milliseconds(50);
 
-std::shared_ptr<const Command> OrdersFor(const TaskBoard& board, uint32_t index, uint64_t load) {
+std::shared_ptr<const Command> OrdersFor(const TaskBoard& board, const Origin& origin,
+                                         uint64_t load) {
+  const uint32_t index = origin.sender;
   auto command = std::make_shared<Command>();
   command->set_load(load);
   command->set_for_peer_transfer(board.IsSourcePeer(index));
   internal::Orders& orders = *command->mutable_orders();
   orders.set_version(board[index].version);
   orders.set_survey(board[index].survey);
+  orders.set_sender(index);
+  orders.set_machine(origin.machine);
+  orders.set_copies(origin.copies);
+  orders.set_withdrawn_before(board.withdrawn_before());
   for (const TaskBoard::Task& task : board[index].tasks) {
     internal::Task& wire = *orders.add_tasks();
     wire.set_id(task.id);
@@ -42,24 +49,27 @@ absl::Status StalledError(absl::Duration stall, std::string_view doing) {
 }
 
 TransferScheduler::TransferScheduler(Context context, const internal::LoadRecord& record,
-                                     const internal::ResidentSourceSpec& resident_source,
-                                     const ReadAssignments& read_assignments, absl::Time now)
+                                     Start start, absl::Time now)
     : context_(context),
       load_(record.id()),
-      board_(context.plan, context.proofs, resident_source.serves_size(), read_assignments),
+      board_(context.plan, context.proofs, start.stage.resident_source().serves_size(),
+             start.read_assignments),
       lines_(board_.size()),
+      host_states_(board_.hosts()),
+      origins_(std::move(start.origins)),
+      total_bytes_(start.total_bytes),
+      relay_watch_(board_.hosts(), context.timeouts.silence * 2 / 3),
+      rate_watch_(std::move(start.volumes)),
       advanced_(now),
       progressed_(now),
       next_steal_(now) {
+  const internal::ResidentSourceSpec& resident_source = start.stage.resident_source();
   if (!resident_source.has_record()) return;
   auto send_resident = std::make_shared<Command>();
   send_resident->set_load(load_);
   *send_resident->mutable_send_resident()->mutable_record() = record;
   *send_resident->mutable_send_resident()->mutable_resident_source() = resident_source;
-  for (const std::string& worker : record.workers()) {
-    send_resident->mutable_send_resident()->add_addresses(
-        context.fleet.Find(worker)->state.peer_address());
-  }
+  *send_resident->mutable_send_resident()->mutable_topology() = start.stage.topology();
   send_resident_ = std::move(send_resident);
   const SourceMap& source_map = context.plan.source_map();
   for (uint32_t source_id = 0; source_id < source_map.size(); ++source_id) {
@@ -79,10 +89,13 @@ absl::Status TransferScheduler::Advance(absl::Time now) {
   if (!started()) elapsed = absl::ZeroDuration();
   const HostSummary summary = WatchHosts(elapsed, now);
   WatchSourcePeers(elapsed, now);
-  if (started() ? summary.addresses_changed : summary.all_listening) MakePeers();
+  const bool relay_is_slow =
+      relay_watch_.Observe(host_states_, summary.all_receiving && !summary.addresses_changed, now);
+  if (started() ? summary.addresses_changed || relay_is_slow : summary.all_listening) MakePeers();
   if (!started()) return CheckStall(now);
 
-  if (summary.all_read) board_.WithdrawAll();
+  if (!std::exchange(all_read_, summary.all_read) && all_read_) Conclude();
+  if (rate_watch_.has_value()) WatchRates(summary, now);
   // A host that takes nothing in holds up every sender, and another would fare no better.
   if (summary.addresses_changed || !summary.all_receiving) board_.DiscountPause();
   if (now >= next_steal_) {
@@ -105,6 +118,7 @@ TransferScheduler::HostSummary TransferScheduler::WatchHosts(absl::Duration elap
     SenderLink& line = lines_[host];
     if (line.worker != rank.worker || line.incarnation != rank.incarnation) {
       if (!line.worker.empty()) board_.MarkAbsent(host);
+      relay_watch_.Forget(host);
       line = {.worker = rank.worker, .incarnation = rank.incarnation, .address = line.address};
     }
     const Member* member = context_.ranks.WorkerOf(host);
@@ -112,7 +126,12 @@ TransferScheduler::HostSummary TransferScheduler::WatchHosts(absl::Duration elap
     const bool listening = load_task != nullptr && load_task->has_exchange();
     const bool present = member != nullptr && rank.cleared && now - member->heard <= silence &&
                          (listening || !started());
-    line.state = present && listening ? &load_task->exchange() : nullptr;
+    host_states_[host] = line.state = present && listening ? &load_task->exchange() : nullptr;
+    summary.any_full = summary.any_full || rank.phase > LoadTaskState::READING;
+    summary.all_punctual = summary.all_punctual && line.state != nullptr &&
+                           rank.phase >= LoadTaskState::READING &&
+                           now - member->heard < 3 * ReportInterval(board_.hosts());
+    if (line.state != nullptr) summary.done_bytes += load_task->done_bytes();
     const std::string_view address =
         line.state != nullptr ? std::string_view(member->state.peer_address()) : "";
     if (line.address != address) {
@@ -168,9 +187,26 @@ void TransferScheduler::WatchSourcePeers(absl::Duration elapsed, absl::Time now)
   }
 }
 
+void TransferScheduler::WatchRates(const HostSummary& summary, absl::Time now) {
+  const double left =
+      1 - static_cast<double>(summary.done_bytes) / static_cast<double>(total_bytes_);
+  // With fewer hosts reading, storage would seem to have slowed down.
+  const bool steady = summary.all_punctual && !(rate_watch_->reads_locally() && summary.any_full);
+  if (!rate_watch_->Observe(host_states_, steady, left, now)) return;
+  rate_watch_->reads_locally() ? board_.ReadLocally() : board_.ResumeExchange();
+}
+
+void TransferScheduler::Conclude() {
+  board_.WithdrawAll();
+  // A relay's latest counts may be from before it passed the last chunks on.
+  for (uint32_t host = 0; host < board_.hosts(); ++host) {
+    if (RelayBacklog(host_states_[host]) > 0) board_.Renew(host);
+  }
+}
+
 absl::Status TransferScheduler::Repair(bool all_here, absl::Time now) {
   // A sender that does not know that a host is back would drop what it is to send there.
-  bool quiet = board_.IsClear();
+  bool quiet = board_.IsClear() && !relay_watch_.IsBusy(host_states_);
   for (uint32_t sender = 0; quiet && sender < board_.size(); ++sender) {
     const internal::ExchangeState* state = lines_[sender].state;
     quiet = state == nullptr || board_[sender].hung || state->peers_version() >= peers_version_;
@@ -191,6 +227,7 @@ void TransferScheduler::MakePeers() {
   command->mutable_peers()->set_version(++peers_version_);
   for (uint32_t host = 0; host < board_.hosts(); ++host) {
     command->mutable_peers()->add_addresses(lines_[host].address);
+    if (relay_watch_.IsSlow(host)) command->mutable_peers()->add_slow_relays(host);
   }
   peers_ = command;
   command = std::make_shared<Command>(*command);
@@ -213,7 +250,7 @@ void TransferScheduler::Instruct(uint32_t sender, absl::Time now) {
   // Made once for each version, so that no repeat brings back a task that has been left out.
   const bool fresh =
       line.orders == nullptr || line.orders->orders().version() != board_[sender].version;
-  if (fresh) line.orders = OrdersFor(board_, sender, load_);
+  if (fresh) line.orders = OrdersFor(board_, origins_[sender], load_);
   if (!fresh && now < line.next_orders) return;
   line.next_orders = again;
   context_.fleet.Send(line.worker, line.orders);
@@ -266,6 +303,11 @@ std::vector<std::string> TransferScheduler::SourcePeers() const {
 std::vector<internal::StageTimes> TransferScheduler::AddCounts(v1::Report& report) const {
   std::vector<internal::StageTimes> all_stage_times;
   report.set_reassigned_blocks(board_.reassigned_blocks());
+  if (const std::string seen = rate_watch_.has_value() ? rate_watch_->Describe() : "";
+      !seen.empty()) {
+    report.set_strategy_reason(absl::StrCat(report.strategy_reason(), " ", seen));
+    if (rate_watch_->reads_locally()) report.set_strategy("local");
+  }
   for (uint32_t sender = 0; sender < board_.size(); ++sender) {
     const SenderLink& line = lines_[sender];
     if (!board_.IsSourcePeer(sender)) {
@@ -275,6 +317,8 @@ std::vector<internal::StageTimes> TransferScheduler::AddCounts(v1::Report& repor
       host.clear_received_bytes();
       const internal::ExchangeState& state = context_.ranks.LoadTaskOf(sender)->exchange();
       host.MergeFrom(state.counts());
+      if (relay_watch_.IsSlow(sender))
+        host.add_fallbacks("it was slow to pass chunks on; others got those another way");
       all_stage_times.push_back(state.stage_times());
     } else if (line.sent_bytes > 0) {
       v1::HostReport& source_peer = *report.add_lenders();

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -12,8 +13,10 @@
 #include "coordinator/membership/fleet.h"
 #include "coordinator/membership/ranks.h"
 #include "coordinator/timeouts.h"
+#include "coordinator/transfer/rate_watch.h"
 #include "coordinator/transfer/repairs.h"
 #include "coordinator/transfer/task_board.h"
+#include "loader/plan/relays.h"
 
 namespace weightlift {
 
@@ -30,17 +33,27 @@ class TransferScheduler {
     const ExchangePlan& plan;
   };
 
-  TransferScheduler(Context context, const internal::LoadRecord& record,
-                    const internal::ResidentSourceSpec& resident_source,
-                    const ReadAssignments& read_assignments, absl::Time now);
+  // How an exchange begins.
+  struct Start {
+    const internal::Command::Stage& stage;
+    const ReadAssignments& read_assignments;
+    std::vector<Origin> origins;
+    // The weight bytes of all devices.
+    uint64_t total_bytes = 0;
+    // Set if the hosts may come to read for themselves.
+    std::optional<RateWatch::Volumes> volumes;
+  };
+
+  TransferScheduler(Context context, const internal::LoadRecord& record, Start start,
+                    absl::Time now);
 
   // An error ends the load, and names the host that caused it.
   absl::Status Advance(absl::Time now);
 
   // Whether no sender's counts will change any more.
   bool IsFinal() const;
-  // Replaces the planned traffic with what was counted. Returns the stage times of the report's
-  // hosts, and then of its source peers.
+  // Replaces the planned traffic with what was counted, and adds to the strategy what it has
+  // measured. Returns the stage times of the report's hosts, and then of its source peers.
   std::vector<internal::StageTimes> AddCounts(v1::Report& report) const;
   // The workers that have sent any resident weights.
   std::vector<std::string> SourcePeers() const;
@@ -74,11 +87,17 @@ class TransferScheduler {
     // These two count only the hosts that are present.
     bool all_listening = true;
     bool all_receiving = true;
+    // All are present and receiving, and have reported on time.
+    bool all_punctual = true;
+    bool any_full = false;
+    uint64_t done_bytes = 0;
     bool addresses_changed = false;
   };
 
   HostSummary WatchHosts(absl::Duration elapsed, absl::Time now);
   void WatchSourcePeers(absl::Duration elapsed, absl::Time now);
+  void WatchRates(const HostSummary& summary, absl::Time now);
+  void Conclude();
   absl::Status Repair(bool all_here, absl::Time now);
   void MakePeers();
   void Instruct(uint32_t sender, absl::Time now);
@@ -89,7 +108,13 @@ class TransferScheduler {
   Context context_;
   uint64_t load_;
   TaskBoard board_;
-  std::vector<SenderLink> lines_;  // By sender.
+  std::vector<SenderLink> lines_;                            // By sender.
+  std::vector<const internal::ExchangeState*> host_states_;  // As in `lines_`.
+  const std::vector<Origin> origins_;
+  const uint64_t total_bytes_;
+  RelayWatch relay_watch_;
+  std::optional<RateWatch> rate_watch_;
+  bool all_read_ = false;
   std::shared_ptr<const internal::Command> send_resident_;
   uint64_t peers_version_ = 0;
   std::shared_ptr<const internal::Command> peers_;

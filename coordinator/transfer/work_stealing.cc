@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "loader/plan/record.h"
 
 namespace weightlift {
 namespace {
@@ -16,11 +17,8 @@ namespace {
 using Sender = TaskBoard::Sender;
 using Task = TaskBoard::Task;
 
-// A sender that will have started all its blocks within this time is left alone.
-constexpr double kSlowSeconds = 0.5;
-// How long it takes to learn a rate, and at most for a state to come and new orders to go back.
-constexpr double kLagSeconds = 0.25;
-// Blocks that a sender keeps beyond that, so that it is not left idle itself.
+// Blocks that a sender keeps beyond what it starts within the lag, so that it is not left idle
+// itself.
 constexpr uint64_t kMarginBlocks = 2;
 constexpr size_t kTriesPerSender = 8;
 constexpr int kMostDoublings = 10;
@@ -34,7 +32,10 @@ double RateOf(const Sender& sender) {
 class WorkStealer {
  public:
   WorkStealer(TaskBoard& board, absl::Duration timeout, uint64_t turn)
-      : board_(board), timeout_(timeout), turn_(turn) {}
+      : board_(board),
+        timeout_(timeout),
+        turn_(turn),
+        lag_seconds_(2.5 * absl::ToDoubleSeconds(ReportInterval(board.hosts()))) {}
 
   void Run() {
     std::vector<std::pair<double, uint32_t>> laggards;
@@ -42,7 +43,8 @@ class WorkStealer {
       const Sender& sender = board_[i];
       if (sender.IsIdle()) (board_.IsSourcePeer(i) ? idle_source_peers_ : idle_hosts_).push_back(i);
       const double seconds = static_cast<double>(sender.CountUnstarted()) / RateOf(sender);
-      if (sender.stuck_for >= timeout_ || seconds > kSlowSeconds) laggards.emplace_back(seconds, i);
+      if (sender.stuck_for >= timeout_ || seconds > slow_seconds_)
+        laggards.emplace_back(seconds, i);
     }
     if (laggards.empty()) return;
     tries_ = kTriesPerSender * board_.size() / laggards.size();
@@ -91,18 +93,17 @@ class WorkStealer {
     const Sender& slow = board_[laggard];
     const double rate = RateOf(slow);
     const uint64_t unstarted = slow.CountUnstarted();
-    const uint64_t margin = kMarginBlocks + static_cast<uint64_t>(std::ceil(rate * kLagSeconds));
-    if (!slow.current || slow.recent_seconds < kLagSeconds || unstarted <= margin ||
-        static_cast<double>(unstarted) / rate <= kSlowSeconds) {
+    const uint64_t margin = kMarginBlocks + static_cast<uint64_t>(std::ceil(rate * lag_seconds_));
+    if (!slow.current || slow.recent_seconds < lag_seconds_ || unstarted <= margin ||
+        static_cast<double>(unstarted) / rate <= slow_seconds_) {
       return;
     }
-    // Steals from the last task in line. A repair stays where it is: its sender was chosen for what
-    // it can reach.
+    // Steals from the last task in line.
     size_t which = slow.tasks.size();
     BlockRuns spare;
     while (which > 0 && spare.empty()) {
       const Task& task = slow.tasks[--which];
-      if (!task.only_for.has_value()) spare = task.runs.From(task.started).Last(unstarted - margin);
+      if (!task.stays) spare = task.runs.From(task.started).Last(unstarted - margin);
     }
     if (spare.empty()) return;
     const uint32_t source_id = slow.tasks[which].source_id;
@@ -127,6 +128,10 @@ class WorkStealer {
   TaskBoard& board_;
   const absl::Duration timeout_;
   const uint64_t turn_;
+  // How long it takes to learn a rate, and at most for a state to come and new orders to go back.
+  const double lag_seconds_;
+  // A sender that will have started all its blocks within this time is left alone.
+  const double slow_seconds_ = 2 * lag_seconds_;
   std::vector<uint32_t> idle_hosts_;
   std::vector<uint32_t> idle_source_peers_;
   size_t tries_ = 0;

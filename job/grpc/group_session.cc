@@ -16,9 +16,9 @@
 #include "job/local_job.h"
 #include "loader/layout/boxes.h"
 #include "loader/plan/spec.h"
-#include "transport/grpc/tls_identity.h"
 #include "transport/peer_address.h"
 #include "transport/socket_transport.h"
+#include "transport/tls_identity.h"
 
 namespace weightlift {
 namespace {

@@ -17,7 +17,7 @@ namespace {
 // How long a call is held when there is no news, and how often it is checked meanwhile for a
 // caller that has hung up.
 constexpr absl::Duration kHoldCall = absl::Milliseconds(800);
-constexpr std::chrono::milliseconds kCheckCall(200);
+constexpr std::chrono::milliseconds kCheckCall(100);
 
 }  // namespace
 
@@ -32,20 +32,22 @@ bool HeartbeatService::HasUninformed(bool absent_too) {
   return outcome_.has_value() && membership_.HasUninformed(absent_too, SteadyNow());
 }
 
-grpc::Status HeartbeatService::Heartbeat(grpc::ServerContext* call,
-                                         const internal::HeartbeatRequest* caller,
-                                         internal::HeartbeatResponse* response) {
-  return ToGrpc(Answer(*call, *caller, *response));
+grpc::ServerUnaryReactor* HeartbeatService::Heartbeat(grpc::CallbackServerContext* call,
+                                                      const internal::HeartbeatRequest* caller,
+                                                      internal::HeartbeatResponse* response) {
+  grpc::ServerUnaryReactor* const reactor = call->DefaultReactor();
+  const std::optional<absl::Status> status =
+      Take({call, caller, response, reactor, SteadyNow() + kHoldCall});
+  if (status.has_value()) reactor->Finish(ToGrpc(*status));
+  return reactor;
 }
 
-absl::Status HeartbeatService::Answer(grpc::ServerContext& call,
-                                      const internal::HeartbeatRequest& caller,
-                                      internal::HeartbeatResponse& response) {
-  WL_RETURN_IF_ERROR(leader_.port().Authenticate(call));
-  response.set_coordinator(role_.heartbeat.process());
+std::optional<absl::Status> HeartbeatService::Take(const Call& call) {
+  WL_RETURN_IF_ERROR(leader_.port().Authenticate(*call.context));
+  const internal::HeartbeatRequest& caller = *call.caller;
+  call.response->set_coordinator(role_.heartbeat.process());
   std::unique_lock lock(mutex_);
-  const absl::Time began = SteadyNow();
-  const absl::StatusOr<Membership::Standing> standing = membership_.Admit(caller, began);
+  const absl::StatusOr<Membership::Standing> standing = membership_.Admit(caller, SteadyNow());
   if (!standing.ok()) {
     NoteRefusal(caller.index(), standing.status());
     return standing.status();
@@ -60,23 +62,41 @@ absl::Status HeartbeatService::Answer(grpc::ServerContext& call,
   }
   if (caller.has_loaded() && IsOwnLoad(caller.loaded())) Settle(caller.loaded());
 
-  while (*standing == Membership::Standing::kUnchanged &&
-         outcome_.has_value() == caller.informed() && SteadyNow() - began < kHoldCall) {
-    concluded_.wait_for(lock, kCheckCall);
-    if (!call.IsCancelled()) continue;
-    membership_.HangUp(caller);
-    return absl::CancelledError("the host has gone");
+  if (*standing == Membership::Standing::kUnchanged && outcome_.has_value() == caller.informed()) {
+    held_.push_back(call);
+    return std::nullopt;
   }
+  Fill(call);
+  return absl::OkStatus();
+}
+
+void HeartbeatService::AnswerHeldCalls(const std::stop_token& stop) {
+  std::unique_lock lock(mutex_);
+  while (!stop.stop_requested()) {
+    const bool concluded = outcome_.has_value();
+    const absl::Time now = SteadyNow();
+    held_.remove_if([&](const Call& call) {
+      const bool gone = call.context->IsCancelled();
+      if (!gone && concluded == call.caller->informed() && now < call.due) return false;
+      gone ? membership_.HangUp(*call.caller) : Fill(call);
+      call.reactor->Finish(gone ? grpc::Status::CANCELLED : grpc::Status::OK);
+      return true;
+    });
+    concluded_.wait_for(lock, stop, kCheckCall, [&] { return outcome_.has_value() != concluded; });
+  }
+}
+
+void HeartbeatService::Fill(const Call& call) const {
+  internal::HeartbeatResponse& response = *call.response;
   if (!outcome_.has_value()) {
     response.set_state(internal::HeartbeatResponse::LOADING);
   } else if (outcome_->ok()) {
     response.set_state(internal::HeartbeatResponse::LOADED);
-    if (!caller.informed()) *response.mutable_loaded() = **outcome_;
+    if (!call.caller->informed()) *response.mutable_loaded() = **outcome_;
   } else {
     response.set_state(internal::HeartbeatResponse::FAILED);
     *response.mutable_error() = ToError(outcome_->status());
   }
-  return absl::OkStatus();
 }
 
 bool HeartbeatService::IsOwnLoad(const internal::LoadRecord& record) const {

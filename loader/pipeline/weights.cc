@@ -63,6 +63,13 @@ absl::Status Weights::MakeResident(const Block& block, Fallbacks& fallbacks, Pro
   return absl::OkStatus();
 }
 
+absl::Status Weights::MakeResident(const Put& put, Fallbacks& fallbacks, Progress& progress) const {
+  if (!lacks_pages_) return absl::OkStatus();
+  const Range hull = DestinationHull(put.copy);
+  const uint64_t shard = placement_.Offset(put.target, put.device, put.view);
+  return TakePages(put.device, {shard + hull.begin, shard + hull.end}, fallbacks, progress, {});
+}
+
 absl::Status Weights::MakeAllResident(Fallbacks& fallbacks, Progress& progress,
                                       const std::stop_token& stop) const {
   for (uint32_t device = 0; device < regions_.size(); ++device) {

@@ -57,6 +57,9 @@ class Weights {
   absl::Status MakeResident(const Block& block, Fallbacks& fallbacks, Progress& progress,
                             const std::stop_token& stop) const;
 
+  // The same for one copy into a shard. It does nothing unless pages are lacking.
+  absl::Status MakeResident(const Put& put, Fallbacks& fallbacks, Progress& progress) const;
+
   const HostPlan& plan() const { return *plan_; }
   const Placement& placement() const { return placement_; }
   std::span<Device* const> devices() const { return devices_; }

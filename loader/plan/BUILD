@@ -50,6 +50,7 @@ cc_library(
         "chunks.cc",
         "exchange_plan.cc",
         "read_assignments.cc",
+        "relays.cc",
         "replicas.cc",
         "source_map.cc",
         "wants.cc",
@@ -58,17 +59,24 @@ cc_library(
         "chunks.h",
         "exchange_plan.h",
         "read_assignments.h",
+        "relays.h",
         "replicas.h",
         "source_map.h",
         "wants.h",
     ],
-    deps = [":plan"],
+    deps = [
+        ":plan",
+        "//proto:exchange",
+    ],
 )
 
 cc_test(
     name = "exchange_test",
     size = "small",
-    srcs = ["exchange_test.cc"],
+    srcs = [
+        "exchange_test.cc",
+        "relays_test.cc",
+    ],
     deps = [
         ":exchange",
         "//base:testing",

@@ -37,6 +37,25 @@ Chunk::Chunk(std::vector<const BlockCopy*> block_copies)
   bytes_ = std::min(bytes_, hull_.size());
 }
 
+std::vector<Range> Chunk::Runs(size_t most) const {
+  if (is_contiguous()) return {hull_};
+  std::vector<Range> runs;
+  for (const BlockCopy* block_copy : block_copies_) {
+    const StridedCopy& copy = block_copy->copy;
+    if (!copy.contiguous() || copy.cast.narrows()) return {};
+    if (runs.empty() || runs.back().end != copy.from) runs.push_back({.begin = copy.from});
+    runs.back().end = copy.from + copy.run_bytes;
+    if (runs.size() > most) return {};
+  }
+  return runs;
+}
+
+bool Chunk::IsReversible() const {
+  return std::ranges::all_of(block_copies_, [&](const BlockCopy* block_copy) {
+    return block_copy->copy.cast.none() || (block_copy->copy.cast.narrows() && !is_contiguous());
+  });
+}
+
 std::vector<BlockCopy> Chunk::Packing() const {
   std::vector<BlockCopy> packing;
   uint64_t offset = 0;
@@ -68,6 +87,15 @@ std::vector<BlockCopy> Chunk::Unpacking() const {
 }
 
 std::vector<OutgoingChunk> SplitIntoChunks(std::span<const BlockCopy> block_copies) {
+  if (block_copies.empty()) return {};
+  const std::span<const uint32_t> first_hosts = block_copies.front().want->hosts;
+  if (std::ranges::all_of(block_copies, [&](const BlockCopy& block_copy) {
+        return std::ranges::equal(block_copy.want->hosts, first_hosts);
+      })) {
+    std::vector<const BlockCopy*> all;
+    for (const BlockCopy& block_copy : block_copies) all.push_back(&block_copy);
+    return {{Chunk(std::move(all)), {first_hosts.begin(), first_hosts.end()}}};
+  }
   std::map<uint32_t, std::vector<const BlockCopy*>> by_host;
   for (const BlockCopy& block_copy : block_copies) {
     for (const uint32_t host : block_copy.want->hosts) by_host[host].push_back(&block_copy);

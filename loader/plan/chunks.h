@@ -28,7 +28,13 @@ class Chunk {
   Range hull() const { return hull_; }
   bool is_contiguous() const { return bytes_ == hull_.size(); }
 
-  // The sender's copies, from the block to the chunk. Only for a chunk that is not a stretch.
+  // The ranges of the block that make up the chunk as they are, if there are at most `most`. Else
+  // none, and it needs packing.
+  std::vector<Range> Runs(size_t most) const;
+  // Whether unpacking casts nothing, so that the chunk can be read back from the shards.
+  bool IsReversible() const;
+
+  // The sender's copies, from the block to the chunk. Only for a chunk that is not contiguous.
   std::vector<BlockCopy> Packing() const;
   // The receiver's copies, from the chunk to the shards.
   std::vector<BlockCopy> Unpacking() const;

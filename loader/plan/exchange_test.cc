@@ -7,6 +7,7 @@
 #include "loader/layout/testing.h"
 #include "loader/plan/chunks.h"
 #include "loader/plan/read_assignments.h"
+#include "loader/plan/relays.h"
 
 namespace weightlift {
 namespace {
@@ -45,16 +46,19 @@ TEST(ReadAssignments, ReadEachByteOnceInEqualSharesByHostsThatWantIt) {
       const ExchangePlan exchange(plan);
       const auto [read_assignments, traffic] = AssignReads(exchange, Anyone);
       std::vector<int> readers(exchange.blocks());
+      std::vector<int> own_readers(exchange.blocks());
       for (const ReadAssignment& read_assignment : read_assignments) {
         const Wants own(exchange, kStorageSource, exchange.DevicesOf(read_assignment.sender));
         for (const Range& run : read_assignment.runs) {
           for (uint64_t block = run.begin; block < run.end; ++block) {
-            ++readers[block];
+            ++(read_assignment.for_itself ? own_readers : readers)[block];
             ASSERT_FALSE(own.In(block).empty());
           }
         }
       }
-      EXPECT_THAT(readers, testing::Each(1));
+      for (uint64_t block = 0; block < exchange.blocks(); ++block) {
+        EXPECT_EQ(readers[block], own_readers[block] > 0 ? 0 : 1);
+      }
       Traffic all;
       for (const Traffic& host : traffic) {
         EXPECT_LE(host.storage_bytes, kGiB / traffic.size() + 2 * exchange.staging().block_bytes);
@@ -66,6 +70,29 @@ TEST(ReadAssignments, ReadEachByteOnceInEqualSharesByHostsThatWantIt) {
       EXPECT_EQ(all.sent_bytes, all.received_bytes);
     }
   }
+}
+
+// The share of 1 GiB in tensors of this many KiB that travels, when their rows are split over 4
+// hosts.
+double ShareThatTravels(uint64_t kibibytes) {
+  std::vector<TensorSpec> tensors;
+  for (uint64_t i = 0; i < kGiB / (kibibytes * kKiB); ++i)
+    tensors.push_back({absl::StrCat(i), {kibibytes, 256}});
+  auto manifest = std::make_shared<const Manifest>(ManifestOf(tensors));
+  Sharding sharding = ApplyLayout(*manifest, ParseLayout(kRows).value(), "tp=4", 4).value();
+  const Plan plan =
+      Plan::Create(manifest, std::move(sharding), std::vector<HostShape>(4), {}).value();
+  Traffic all;
+  for (const Traffic& host : AssignReads(ExchangePlan(plan), Anyone).traffic) {
+    all = {all.storage_bytes + host.storage_bytes, all.sent_bytes + host.sent_bytes};
+  }
+  EXPECT_EQ(all.storage_bytes, manifest->bytes());
+  return static_cast<double>(all.sent_bytes) / static_cast<double>(all.storage_bytes);
+}
+
+TEST(ReadAssignments, LeaveLongRunsToTheHostThatWantsThem) {
+  EXPECT_EQ(ShareThatTravels(3072), 0);
+  EXPECT_NEAR(ShareThatTravels(256), 0.75, 0.01);
 }
 
 TEST(ReadAssignments, AreLongRuns) {
@@ -85,6 +112,20 @@ TEST(ReadAssignments, GoOnlyToHostsThatMayRead) {
   EXPECT_EQ(traffic[0].received_bytes, kGiB / 4);
   EXPECT_NEAR(traffic[1].storage_bytes, 0.5 * kGiB, 0.05 * kGiB);
   EXPECT_EQ(traffic[1].storage_bytes + traffic[3].storage_bytes, kGiB);
+}
+
+TEST(Origins, SendAsManyCopiesAsKeepThemLevelWithTheTakers) {
+  const Plan plan = PlanOf(kReplicate, 8);
+  const ExchangePlan exchange(plan);
+  const auto copies = [&](uint32_t holders, const std::vector<uint32_t>& machines) {
+    const auto may_read = [&](uint32_t host, uint32_t /*file*/) { return host < holders; };
+    return PlanOrigins(exchange, AssignReads(exchange, may_read), machines).front().copies;
+  };
+  const std::vector<uint32_t> apart = {0, 1, 2, 3, 4, 5, 6, 7};
+  EXPECT_EQ(copies(1, apart), 1);
+  EXPECT_EQ(copies(2, apart), 2);
+  EXPECT_GE(copies(8, apart), 7);
+  EXPECT_EQ(copies(2, {0, 0, 1, 1, 2, 2, 3, 3}), 1);
 }
 
 TEST(SourceMap, LeaveToStorageOnlyWhatNoSourcePeerHolds) {

@@ -17,6 +17,10 @@ struct ReadAssignment {
   // Block numbers, as sorted ranges that are not empty. They may include blocks that nobody wants,
   // but only of files that the sender may read.
   std::vector<Range> runs;
+  // The sender reads only its own bytes of these blocks, as do the other hosts that want any.
+  bool for_itself = false;
+  // About how much that is to read.
+  uint64_t bytes = 0;
 };
 
 // The bytes that one host reads, sends and receives in an exchange.
@@ -24,18 +28,20 @@ struct Traffic {
   uint64_t storage_bytes = 0;
   uint64_t sent_bytes = 0;
   uint64_t received_bytes = 0;
+  // What it would receive if it read nothing.
+  uint64_t wanted_bytes = 0;
 };
 
 // All read assignments of an exchange.
 struct ReadAssignments {
   std::vector<ReadAssignment> read_assignments;
-  // The traffic that they cause if nothing goes wrong, by host of the load.
+  // The traffic that they cause if nothing goes wrong and nothing is relayed, by host of the load.
   std::vector<Traffic> traffic;
 };
 
 // Gives each block of each source id one sender. Senders get about the same bytes, in long runs,
-// and a host that wants some of a block is preferred. For each file, `may_read` holds for some
-// host.
+// and a host that wants some of a block is preferred. A block of long runs that each go to one host
+// is instead read by those hosts. For each file, `may_read` holds for some host.
 ReadAssignments AssignReads(const ExchangePlan& plan,
                             absl::FunctionRef<bool(uint32_t host, uint32_t file)> may_read);
 

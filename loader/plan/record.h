@@ -1,10 +1,12 @@
 // Plans from the records that the coordinator and its workers pass around.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "loader/plan/plan.h"
 #include "loader/plan/source_map.h"
 #include "weightlift/internal/control.pb.h"
@@ -20,5 +22,12 @@ absl::StatusOr<Plan> PlanOfRecord(std::shared_ptr<const Manifest> manifest,
 // Nothing for a `resident_source` that is not set.
 absl::StatusOr<std::optional<Resident>> ResidentOf(
     std::shared_ptr<const Manifest> manifest, const internal::ResidentSourceSpec& resident_source);
+
+// How often a worker that is busy with a load of so many hosts reports its state. Up to a thousand
+// hosts, their coordinator gets at most 2,000 states a second.
+inline absl::Duration ReportInterval(size_t hosts) {
+  return std::clamp(absl::Microseconds(500 * hosts), absl::Milliseconds(100),
+                    absl::Milliseconds(500));
+}
 
 }  // namespace weightlift

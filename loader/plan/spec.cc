@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/limits.h"
+#include "base/parallel.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "loader/checkpoint/messages.h"
@@ -17,6 +18,10 @@
 
 namespace weightlift {
 namespace {
+
+// For measuring a plan's hosts.
+constexpr uint64_t kHostsPerThread = 32;
+constexpr int kMostThreads = 16;
 
 // So that a report stays within the size of message that gRPC clients take by default.
 constexpr size_t kMaxListedTensors = 4096;
@@ -109,9 +114,13 @@ absl::StatusOr<v1::Report> MeasurePlan(const Plan& plan,
   for (const std::string& warning : scan_warnings) report.add_warnings(Printable(warning));
   for (const std::string& warning : sharding.warnings) report.add_warnings(warning);
 
-  for (uint32_t index = 0; index < plan.hosts().size(); ++index) {
+  const size_t hosts = plan.hosts().size();
+  while (std::cmp_less(report.hosts_size(), hosts)) report.add_hosts();
+  const int threads =
+      std::min({UsableCores(), static_cast<int>(CeilDiv(hosts, kHostsPerThread)), kMostThreads});
+  WL_RETURN_IF_ERROR(ParallelFor(hosts, threads, [&](size_t index) -> absl::Status {
     WL_ASSIGN_OR_RETURN(const HostPlan measured, HostPlan::Create(plan, index));
-    v1::HostReport& host = *report.add_hosts();
+    v1::HostReport& host = *report.mutable_hosts(static_cast<int>(index));
     host.set_storage_bytes(measured.storage_bytes());
     host.set_staging_bytes(measured.staging().bytes());
     for (const DeviceNeeds& needs : measured.devices()) {
@@ -124,7 +133,8 @@ absl::StatusOr<v1::Report> MeasurePlan(const Plan& plan,
       device.set_scratch_bytes(needs.scratch_bytes);
       device.mutable_buffers()->Assign(needs.buffers.begin(), needs.buffers.end());
     }
-  }
+    return absl::OkStatus();
+  }));
   return report;
 }
 

@@ -136,7 +136,8 @@ StrategyChoice Prefer(std::string_view asked, size_t hosts, const std::vector<st
   return {
       .exchange = true,
       .reason = absl::StrCat("The hosts' reads overlap: under local, shared storage would serve ",
-                             reads.Describe(reads.shared_uncached), ".")};
+                             reads.Describe(reads.shared_uncached), "."),
+      .goes_by_rates = true};
 }
 
 }  // namespace
@@ -155,6 +156,7 @@ absl::StatusOr<StrategyChoice> ChooseStrategy(const Plan& plan, const v1::Report
   }
   const LocalReads reads = MeasureLocalReads(plan, measured, hosts);
   StrategyChoice choice = Prefer(asked, hosts.size(), lacking, peer_bytes, reads);
+  if (plan.remote()) choice.goes_by_rates = false;  // Its bytes may be billed or rationed.
   if (choice.exchange && !unreachable.empty()) {
     const std::string obstacle =
         absl::StrCat("other workers have no way to reach ", ListSome(unreachable));

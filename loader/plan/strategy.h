@@ -18,7 +18,8 @@ namespace weightlift {
 struct HostSituation {
   // The host's name in messages.
   std::string label;
-  // As in StorageView. A host with an empty `machine` shares its page cache with no other.
+  // As in StorageView and WorkerState. A host with an empty `machine` shares its page cache with no
+  // other.
   bool shared = false;
   double cached = 0;
   std::string machine;
@@ -34,6 +35,8 @@ struct StrategyChoice {
   std::vector<std::string> warnings;
   // It would have been an exchange, if every host were reachable.
   bool awaits_peers = false;
+  // It is an exchange only to save time, so the rates that it meets may yet decide otherwise.
+  bool goes_by_rates = false;
   // By host: whether to read through the page cache, as in Command.Stage. Empty for an exchange.
   std::vector<bool> through_cache;
 };

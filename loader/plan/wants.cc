@@ -15,7 +15,21 @@ auto OrderOf(const StridedCopy& copy) {
   return std::tuple(copy.from, copy.SourceHull().end, copy.cast.from, copy.cast.to);
 }
 
+// The wants must not overlap.
 std::vector<Want> MergedByHosts(std::vector<Want> wants) {
+  bool alike = !wants.empty();
+  uint64_t bytes = 0;
+  uint64_t end = 0;
+  for (const Want& want : wants) {
+    alike = alike && std::ranges::equal(want.hosts, wants.front().hosts);
+    bytes += want.copy.bytes();
+    end = std::max(end, want.copy.SourceHull().end);
+  }
+  if (alike && bytes == end - wants.front().copy.from) {  // Such as a host's GPUs' columns.
+    wants.resize(1);
+    wants.front().copy.strides.clear();
+    wants.front().copy.run_bytes = bytes;
+  }
   std::vector<Want> merged;
   for (Want& want : wants) {
     Want* last = merged.empty() ? nullptr : &merged.back();
@@ -80,7 +94,8 @@ std::vector<Want> Wants::WorkOut(uint32_t form, const std::vector<TensorBox>* bo
     }
   }
   std::ranges::sort(wants, {}, [](const Want& want) { return OrderOf(want.copy); });
-  if (detail_ == Detail::kHosts) return MergedByHosts(std::move(wants));
+  const bool may_overlap = !plan_.plan().ShardSpecOf(target).views.empty();
+  if (detail_ == Detail::kHosts && !may_overlap) return MergedByHosts(std::move(wants));
   return wants;
 }
 

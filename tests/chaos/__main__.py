@@ -43,6 +43,7 @@ def main():
         ended.append(outcome)
         report.progress(str(outcome))
     print(table(ended))
+    print(f"{sum(outcome.relayed for outcome in ended)} of the exact loads went through relays.")
     wrong = sorted(outcome.seed for outcome in ended if outcome.verdict == WRONG)
     for seed in wrong:
         print(f"Went wrong: ./run chaos --first {seed} --seeds 1")

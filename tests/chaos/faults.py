@@ -183,11 +183,15 @@ class CutPeers(Cut):
 
     def shape(self, scenario, dice):
         super().shape(scenario, dice)
-        scenario.strategy, scenario.grpc, scenario.lag = "exchange", True, 0
+        scenario.strategy, scenario.tcp, scenario.lag = "exchange", True, 0
         scenario.layout = dice.choice([REPLICATE, "columns"])
 
     def link(self, launch):
         return launch.peer_links[self.host]
+
+    def causes(self, launch):
+        is_stranded = launch.lacks_files(self.host) and self.seconds is None
+        return [rf"{launch.label(self.host)}\b.*its peers cannot reach it"] if is_stranded else []
 
 
 class ReadError(Fault):

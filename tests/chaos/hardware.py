@@ -63,13 +63,13 @@ class Disk:
 class Link(Relay):
     """The way to a port on loopback."""
 
-    def __init__(self, port):
+    def __init__(self, port, host="127.0.0.1"):
         self._whole = threading.Event()
         self._whole.set()
         self._silent = self._has_carried = False
         # Whether being severed has ended a connection or stopped any bytes.
         self.was_in_use = False
-        super().__init__(port, self._carry)
+        super().__init__(port, self._carry, host)
 
     def __exit__(self, *details):
         self.mend()

@@ -6,7 +6,7 @@ import shlex
 import signal
 from pathlib import Path
 
-from tests.chaos import leaks
+from tests.chaos import leaks, machines
 from tests.chaos.faults import MPIRUN, ONE_SHOT, SERVICE, CutControl, GpuMemory, Pause
 from tests.chaos.hardware import Disk, Link
 from tests.chaos.scenario import RULES
@@ -53,9 +53,11 @@ class Launch:
         self.disks = [cluster.enter(contextlib.closing(Disk())) for _ in self.hosts]
         cut = [fault.host for fault in scenario.faults if isinstance(fault, CutControl)]
         self.control_links = {host: cluster.enter(Link(cluster.port)) for host in cut}
-        self._peer_ports = [cluster.reserve_port() for _ in self.hosts if scenario.grpc]
-        self.peer_links = [cluster.enter(Link(port)) for port in self._peer_ports]
+        self._peer_ports = [cluster.reserve_port() for _ in self.hosts if scenario.tcp]
+        dialled = machines.ADDRESS if scenario.relays else "127.0.0.1"
+        self.peer_links = [cluster.enter(Link(port, dialled)) for port in self._peer_ports]
         self.drivers = []
+        self.relayed = False
         self.commands = []  # Every `weightlift load`, and mpirun.
         self.shared_memory = set()
 
@@ -70,9 +72,15 @@ class Launch:
             fails = isinstance(fault, GpuMemory) and fault.host == host
             env |= self.drivers[-1].env(devices=8, fail=fault.failing_call if fails else None)
         words = ["sh", "-c", 'echo $$ > "$0"; exec "$@"', self.folder / f"{host}.pid"]
+        if self.scenario.relays:
+            hidden = self.checkpoint if self.lacks_files(host) else None
+            words += machines.on_own_machine(self.folder / f"{host}.machine", hidden)
         # Without io_uring, direct reads pass the gate too.
         words += [BUILT / "tests/restrict", "io_uring", "--"] if self.scenario.cold else []
         return [*words, *self.disks[host].words, *(f"{k}={v}" for k, v in env.items())]
+
+    def lacks_files(self, host):
+        return self.scenario.relays and host not in self.scenario.holders
 
     def device_numbers(self, host):
         first = host * self.scenario.devices if self.scenario.gpu else 0
@@ -83,7 +91,7 @@ class Launch:
         return f"cuda:{numbers}" if self.scenario.gpu else f"{self.scenario.devices}xcpu"
 
     def peer_flags(self, host):
-        if not self.scenario.grpc:
+        if not self.scenario.tcp:
             return []
         listen, address = f"127.0.0.1:{self._peer_ports[host]}", self.peer_links[host].address
         return ["--peer-listen", listen, "--peer-address", address]
@@ -261,9 +269,8 @@ class Service(Launch):
         assert api.states() == {}
         for baseline in self._baselines.values():
             baseline.assert_restored()
-        # A connection and a thread for each worker, and a connection from here.
-        hosts = self.scenario.hosts
-        self._coordinators_baseline.assert_restored({"socket": hosts + 1, "thread commands": hosts})
+        # A connection for each worker, and one from here.
+        self._coordinators_baseline.assert_restored({"socket": self.scenario.hosts + 1})
 
         last = [*self._workers.values(), self.cluster.coordinator]
         for daemon in last:

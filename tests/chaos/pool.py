@@ -6,7 +6,7 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
-from tests.chaos import leaks
+from tests.chaos import leaks, machines
 from tests.chaos.trial import run_seed
 from tests.support.api import generate_stubs
 
@@ -14,6 +14,8 @@ from tests.support.api import generate_stubs
 @functools.cache
 def set_up_runner():
     leaks.adopt_orphans()
+    if machines.are_available():
+        machines.enter_own_network()
     with tempfile.TemporaryDirectory() as folder:
         return generate_stubs(Path(folder))
 

@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 
-from tests.chaos import faults
+from tests.chaos import faults, machines
 from tests.chaos.faults import MPIRUN, ONE_SHOT
 from tests.support.checkpoints import Tensor, split
 from tests.support.oracle import FSDP, REPLICATE
@@ -35,7 +35,7 @@ class Scenario:
     layout: str
     strategy: str
     staging: str
-    grpc: bool  # Between peers, in place of shared memory.
+    tcp: bool  # Between peers, in place of shared memory.
     command: bool  # Whether a job keeps its weights resident for one.
     cold: bool
     files: int
@@ -46,6 +46,13 @@ class Scenario:
     share: float | None
     lag: float
     faults: list[faults.Fault]
+    # Each host seems a machine of its own and only the holders have the files, so the rest relay.
+    relays: bool = False
+
+    @property
+    def holders(self):
+        """The hosts of which a read is held."""
+        return {self.anchor, *(fault.host for fault in self.faults if fault.holds_read)}
 
     @property
     def mesh(self):
@@ -60,7 +67,7 @@ class Scenario:
     def __str__(self):
         words = [self.mode, f"{self.hosts} hosts of {self.devices} {'GPU' if self.gpu else 'CPU'}"]
         words += [self.layout, self.strategy, f"staging {self.staging}"]
-        words += [flag for flag in ("grpc", "command", "cold") if getattr(self, flag)]
+        words += [flag for flag in ("tcp", "command", "cold", "relays") if getattr(self, flag)]
         moment = "in the scan" if self.in_scan else f"{self.share:.0%} into host {self.anchor}"
         return f"{', '.join(words)}; {moment}: {' and '.join(map(str, self.faults))}"
 
@@ -103,7 +110,7 @@ def scenario_of(seed):
         layout=dice.choice([REPLICATE, FSDP, COLUMNS, GRID]),
         strategy=dice.choice(["auto", "local", "exchange", "exchange"]),
         staging=dice.choice(["1M", "4M", "256M"]),
-        grpc=mode != MPIRUN and dice.random() < 0.5,
+        tcp=mode != MPIRUN and dice.random() < 0.5,
         command=mode in (MPIRUN, ONE_SHOT) and dice.random() < 0.5,
         cold=dice.random() < 0.25,
         files=dice.randint(1, 3),
@@ -117,4 +124,7 @@ def scenario_of(seed):
         fault.shape(scenario, dice)
     if scenario.in_scan:
         scenario.anchor = 0
+    elif dice.random() < 0.25 and machines.are_available():
+        scenario.relays, scenario.hosts, scenario.layout = True, 4, REPLICATE
+        scenario.strategy, scenario.tcp = "exchange", mode != MPIRUN
     return scenario

@@ -25,6 +25,7 @@ class Outcome:
     verdict: str
     detail: str  # The error, or what is wrong and the logs.
     seconds: float
+    relayed: bool  # Whether it ended exact, and a host without the files had passed bytes on.
 
     def __str__(self):
         missed = "".join(f" [missed: {name}]" for name, did in self.fired if not did)
@@ -35,8 +36,9 @@ class Outcome:
 def hold_reads(launch):
     """Starts the load, and returns once it cannot finish by itself."""
     scenario = launch.scenario
-    holders = {scenario.anchor, *(fault.host for fault in scenario.faults if fault.holds_read)}
-    own_bytes = sum(tensor.size for tensor in scenario.tensors) / scenario.hosts
+    holders = scenario.holders
+    readers = len(holders) if scenario.relays else scenario.hosts
+    own_bytes = sum(tensor.size for tensor in scenario.tensors) / readers
     for host in holders:
         launch.disks[host].hold_at(None if scenario.in_scan else scenario.share * own_bytes)
     launch.start()
@@ -75,6 +77,10 @@ def judge(launch, results):
     if statuses == {0} and (launch.scenario.mode != ONE_SHOT or len(results) == len(launch.hosts)):
         report = next(iter(results.values())).report()
         assert reported_shards(report) == launch.expected, "wrong bytes"
+        launch.relayed = any(
+            launch.lacks_files(index) and int(host["sent_bytes"])
+            for index, host in enumerate(report["hosts"])
+        )
         return None
     assert 0 not in statuses, "only some hosts have failed"
     if launch.scenario.mode != MPIRUN:  # That passes on the signal of a rank that was killed.
@@ -114,4 +120,5 @@ def run_seed(v1, seed):
     except AssertionError as crash:
         verdict, detail = WRONG, f"{crash}\n{detail}"
     leaks.kill_children()
-    return Outcome(seed, str(scenario), fired, verdict, detail, time.monotonic() - began)
+    seconds = time.monotonic() - began
+    return Outcome(seed, str(scenario), fired, verdict, detail, seconds, launch.relayed)

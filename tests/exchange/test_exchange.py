@@ -1,4 +1,4 @@
-"""Each byte is read once for the whole job, over MPI, gRPC and shared memory."""
+"""Each byte is read once for the whole job, over MPI, TCP and shared memory."""
 
 import errno
 import os
@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.api import ready
 from tests.support.attach import assert_exact, attach
-from tests.support.checkpoints import MIB, make_cold, split, write_layout
+from tests.support.checkpoints import MIB, Tensor, make_cold, split, write_file, write_layout
 from tests.support.cluster import IN_LARGE_FILE
 from tests.support.command import load, load_command, mpirun, plan, run, started, total
 from tests.support.oracle import FSDP, REPLICATE, assert_shards, mesh_flag
@@ -188,3 +188,12 @@ def test_a_paused_rank_is_named(large_file, gate):
     with gated_job(gate, large_file, "--stall-timeout", 6) as job:
         os.kill(gate.wait().pid, signal.SIGSTOP)
         job.finish().failed("rank 1", "stalled")
+
+
+def test_long_runs_that_one_host_wants_do_not_travel(tmp_path):
+    experts = [Tensor(f"expert{i}", "F16", (768, 2048)) for i in range(12)]
+    path = write_file(tmp_path / "experts.safetensors", experts)
+    report = load(path, *EXCHANGE, "--layout", "fsdp", ranks=4).report()
+    assert_shards(report, path, FSDP, {"fsdp": 4})
+    assert (report["strategy"], total(report, "sent_bytes")) == ("exchange", 0)
+    assert total(report, "storage_bytes") <= 1.02 * path.stat().st_size

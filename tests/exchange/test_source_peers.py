@@ -1,6 +1,7 @@
 """Resident weights as the source of another load."""
 
 import os
+import re
 
 import pytest
 
@@ -55,6 +56,17 @@ def test_a_new_replica_reads_nothing_from_storage(cluster, workers, model, tmp_p
     for name in "old", "new":
         cluster.api.unload(name)
     cluster.assert_all_freed()
+
+
+def test_the_table_shows_what_resident_weights_gave(cluster, workers, large_file):
+    cluster.api.load("old", large_file, workers=["node0"])
+    text = cluster.cli("load", large_file, "--name", "new", "--workers", "node1").succeeded().stdout
+    [given] = re.findall(
+        r"Resident weights on node0 gave ([1-9]\S* MiB), at [1-9]\S* [MG]B/s", text
+    )
+    assert re.search(rf"^node0 +resident .* {given} ", text, re.M)
+    assert "read no weights from storage" in text
+    assert " 0.0 MB/s" not in text
 
 
 @pytest.mark.parametrize(("layout", "share"), [(REPLICATE, 0), (FSDP, 0.25)])

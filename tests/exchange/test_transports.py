@@ -46,7 +46,7 @@ def streaming(folder, transport):
             receiver.popen.kill()
 
 
-@pytest.mark.parametrize("transport", ["grpc", "tls", "shm"])
+@pytest.mark.parametrize("transport", ["tcp", "tls", "shm"])
 def test_a_receiver_that_dies_fails_the_link(tmp_path, transport):
     with streaming(tmp_path, transport) as (sender, receiver):
         receiver.popen.kill()
@@ -65,8 +65,8 @@ def test_a_receiver_outlives_the_neighbour_whose_memory_it_reads(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_receiver_that_is_paused_fails_a_grpc_link(tmp_path):
-    with streaming(tmp_path, "grpc") as (sender, receiver):
+def test_a_receiver_that_is_paused_fails_a_tcp_link(tmp_path):
+    with streaming(tmp_path, "tcp") as (sender, receiver):
         receiver.popen.send_signal(signal.SIGSTOP)
         result = sender.finish()
     assert result.status == 1, str(result)

@@ -172,7 +172,7 @@ class Cluster:
         return worker
 
     def add_relayed_worker(self, worker_id, tamper=lambda offset, data: data, **how):
-        """One that its peers reach only over gRPC, through a Relay with this `tamper`."""
+        """One that its peers reach only over TCP, through a Relay with this `tamper`."""
         port = self.reserve_port()
         relay = self.enter(Relay(port, tamper))
         flags = ["--peer-listen", f"127.0.0.1:{port}", "--peer-address", relay.address]

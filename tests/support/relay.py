@@ -12,11 +12,11 @@ class Relay:
     pass on, or None to end the connection.
     """
 
-    def __init__(self, port, tamper=lambda offset, data: data):
+    def __init__(self, port, tamper=lambda offset, data: data, host="127.0.0.1"):
         self._port = port
         self._tamper = tamper
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._listener = socket.create_server((host, 0))
+        self.address = f"{host}:{self._listener.getsockname()[1]}"
         self._sockets = []
         self._deaf = set()
         self._threads = []

@@ -39,14 +39,12 @@ cc_library(
     name = "pinned_tls",
     srcs = [
         "pinned_tls.cc",
-        "tls_identity.cc",
     ],
     hdrs = [
         "pinned_tls.h",
-        "tls_identity.h",
     ],
     deps = [
-        "@env//:crypto",
+        "//transport:tls_identity",
         "@env//:grpc",
     ],
 )
@@ -76,26 +74,6 @@ cc_library(
     deps = [
         ":connection",
         "//proto:coordinator_grpc",
-    ],
-)
-
-cc_library(
-    name = "grpc_transport",
-    srcs = [
-        "grpc_link.cc",
-        "grpc_listener.cc",
-    ],
-    hdrs = [
-        "grpc_link.h",
-        "grpc_listener.h",
-        "grpc_wire.h",
-    ],
-    visibility = ["//transport:__subpackages__"],
-    deps = [
-        ":endpoint",
-        ":pinned_tls",
-        "//transport:peer_address",
-        "//transport:port_core",
     ],
 )
 

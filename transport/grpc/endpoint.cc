@@ -102,6 +102,13 @@ bool NetworkAddress::IsLoopback() const {
   return host == "localhost";
 }
 
+bool NetworkAddress::IsWildcard() const {
+  in6_addr ip{};
+  return (inet_pton(AF_INET, host.c_str(), &ip) == 1 ||
+          inet_pton(AF_INET6, host.c_str(), &ip) == 1) &&
+         IN6_IS_ADDR_UNSPECIFIED(&ip);
+}
+
 std::string NetworkAddress::ToString() const {
   return absl::StrCat(absl::StrContains(host, ':') ? absl::StrCat("[", host, "]") : host, ":",
                       port);

@@ -19,6 +19,8 @@ struct NetworkAddress {
 
   // Judges the host by its spelling alone: of all names, only "localhost" counts.
   bool IsLoopback() const;
+  // Whether the host stands for all of this machine's addresses.
+  bool IsWildcard() const;
   std::string ToString() const;
 };
 

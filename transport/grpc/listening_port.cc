@@ -9,16 +9,16 @@
 #include "absl/strings/str_replace.h"
 #include "transport/grpc/connection.h"
 #include "transport/grpc/peer_user.h"
-#include "transport/grpc/tls_identity.h"
+#include "transport/tls_identity.h"
 
 namespace weightlift {
 namespace {
 
-// A call or a worker takes a thread, and a worker another.
-constexpr int kMaxServerThreads = 8192;
+// Our own calls take no thread. Those of gRPC's reflection service do.
+constexpr int kMaxServerThreads = 16;
 
 // gRPC spells it "ipv4:127.0.0.1:PORT" or "ipv6:%5B::1%5D:PORT".
-absl::StatusOr<NetworkAddress> CallerAddress(const grpc::ServerContext& call) {
+absl::StatusOr<NetworkAddress> CallerAddress(const grpc::CallbackServerContext& call) {
   return NetworkAddress::Parse(
       absl::StrReplaceAll(call.peer(), {{"ipv4:", ""}, {"ipv6:", ""}, {"%5B", "["}, {"%5D", "]"}}));
 }
@@ -59,12 +59,21 @@ NetworkAddress ListeningPort::address() const {
 }
 
 void ListeningPort::SetClientPins(std::set<std::string> pins) {
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   if (!pins_.has_value()) pins_ = std::move(pins);
-  has_pins_.notify_all();
+  const std::vector<std::function<void()>> waiting = std::exchange(waiting_, {});
+  lock.unlock();
+  for (const std::function<void()>& ready : waiting) ready();
 }
 
-absl::Status ListeningPort::Authenticate(grpc::ServerContext& call) const {
+void ListeningPort::WhenReady(std::function<void()> ready) const {
+  std::unique_lock lock(mutex_);
+  if (endpoint_.pins_clients && !pins_.has_value()) return waiting_.push_back(std::move(ready));
+  lock.unlock();
+  ready();
+}
+
+absl::Status ListeningPort::Authenticate(grpc::CallbackServerContext& call) const {
   call.AddTrailingMetadata(kAnsweredTrailer, "1");
   if (endpoint_.pins_clients) return CheckPin(call);
   if (endpoint_.token.empty() && endpoint_.authority.empty()) {
@@ -84,17 +93,16 @@ absl::Status ListeningPort::Authenticate(grpc::ServerContext& call) const {
   return absl::UnauthenticatedError("the token is wrong");
 }
 
-absl::Status ListeningPort::CheckPin(const grpc::ServerContext& call) const {
+absl::Status ListeningPort::CheckPin(const grpc::CallbackServerContext& call) const {
   const auto context = call.auth_context();
   const auto shown = context->FindPropertyValues(GRPC_X509_PEM_CERT_PROPERTY_NAME);
   const std::string pin = shown.empty() ? "" : PinOf({shown[0].data(), shown[0].size()});
-  std::unique_lock lock(mutex_);
-  has_pins_.wait(lock, [&] { return pins_.has_value(); });
-  if (!pin.empty() && pins_->contains(pin)) return absl::OkStatus();
+  const std::scoped_lock lock(mutex_);
+  if (!pin.empty() && pins_.has_value() && pins_->contains(pin)) return absl::OkStatus();
   return absl::UnauthenticatedError("the certificate is not one that this job's ranks published");
 }
 
-absl::Status ListeningPort::CheckUser(const grpc::ServerContext& call) const {
+absl::Status ListeningPort::CheckUser(const grpc::CallbackServerContext& call) const {
   const NetworkAddress caller = CallerAddress(call).value_or(NetworkAddress());
   NetworkAddress own = address();
   if (own.host == "localhost") own.host = absl::StrContains(caller.host, ':') ? "::1" : "127.0.0.1";

@@ -2,12 +2,13 @@
 
 #include <grpcpp/grpcpp.h>
 
-#include <condition_variable>
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <set>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "transport/grpc/endpoint.h"
@@ -24,23 +25,25 @@ class ListeningPort {
   // The address with the port that was bound, once the server has started.
   NetworkAddress address() const;
 
-  // Sets the admitted certificates of an endpoint that `pins_clients`, where Authenticate waits for
-  // this. The first call counts.
+  // Sets the admitted certificates of an endpoint that `pins_clients`. The first call counts.
   void SetClientPins(std::set<std::string> pins);
+
+  // Calls `ready` once Authenticate can tell: at once, or within SetClientPins.
+  void WhenReady(std::function<void()> ready) const;
 
   // UNAUTHENTICATED unless the caller has a client certificate or the token, where either is asked
   // for. Where neither is, PERMISSION_DENIED for any user but this process's and root, unless the
   // endpoint is `insecure`. Call it once for each RPC, whose status it marks for WasAnswered.
-  absl::Status Authenticate(grpc::ServerContext& call) const;
+  absl::Status Authenticate(grpc::CallbackServerContext& call) const;
 
  private:
-  absl::Status CheckPin(const grpc::ServerContext& call) const;
-  absl::Status CheckUser(const grpc::ServerContext& call) const;
+  absl::Status CheckPin(const grpc::CallbackServerContext& call) const;
+  absl::Status CheckUser(const grpc::CallbackServerContext& call) const;
 
   const Endpoint endpoint_;
   int port_ = 0;
   mutable std::mutex mutex_;
-  mutable std::condition_variable has_pins_;
+  mutable std::vector<std::function<void()>> waiting_;
   std::optional<std::set<std::string>> pins_;
 };
 

@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "transport/grpc/tls_identity.h"
+#include "transport/tls_identity.h"
 
 namespace weightlift {
 

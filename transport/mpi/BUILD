@@ -34,6 +34,7 @@ cc_library(
     deps = [
         ":group",
         "//transport:port_core",
+        "//transport/shm",
     ],
 )
 

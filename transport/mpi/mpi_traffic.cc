@@ -40,23 +40,29 @@ void MpiTraffic::Tell(int rank, const Note& note) {
                   NewRequest([kept] {}));
 }
 
-void MpiTraffic::Send(int to, uint64_t load, const Label& label, std::span<const std::byte> payload,
+void MpiTraffic::Send(int to, uint64_t load, const Label& label, Fragments payload,
                       PeerLink::Done done) {
-  CHECK_LE(payload.size(), size_t{INT_MAX});
+  CHECK_LE(BytesOf(payload), size_t{INT_MAX});
   auto flight = std::make_shared<Flight>(std::move(done), LinkClosedError());
-  Post([=, this, flight = std::move(flight)] {
-    if (leaving_) return;
-    if (flights_.size() == kLastTag) {
-      flight->status = absl::ResourceExhaustedError("too many messages are on their way");
-      return;
-    }
-    do {
-      last_tag_ = last_tag_ % kLastTag + 1;
-    } while (!flights_.emplace(last_tag_, flight).second);
-    Tell(to, {.tag = last_tag_, .load = load, .bytes = payload.size(), .label = label});
-    mpi_.MPI_Issend(payload.data(), static_cast<int>(payload.size()), mpi_.byte_type, to, last_tag_,
-                    communicator_, NewRequest([flight] {}));
-  });
+  Post(
+      [=, this, flight = std::move(flight), payload = std::vector(payload.begin(), payload.end())] {
+        if (leaving_) return;
+        if (flights_.size() == kLastTag) {
+          flight->status = absl::ResourceExhaustedError("too many messages are on their way");
+          return;
+        }
+        do {
+          last_tag_ = last_tag_ % kLastTag + 1;
+        } while (!flights_.emplace(last_tag_, flight).second);
+        Note note{.tag = last_tag_, .load = load, .bytes = BytesOf(payload), .label = label};
+        for (size_t i = 0; i < payload.size(); ++i)
+          note.sizes[i] = static_cast<int>(payload[i].size());
+        Tell(to, note);
+        for (size_t i = 0; i < payload.size(); ++i) {
+          mpi_.MPI_Issend(payload[i].data(), note.sizes[i], mpi_.byte_type, to, last_tag_,
+                          communicator_, NewRequest([flight] {}));
+        }
+      });
 }
 
 void MpiTraffic::Hear(int from, const Note& note) {
@@ -64,8 +70,8 @@ void MpiTraffic::Hear(int from, const Note& note) {
     const auto flight = flights_.extract(note.tag);
     CHECK(!flight.empty());
     flight.mapped()->status = note.kind == Note::kCredit     ? absl::OkStatus()
-                              : note.kind == Note::kOversize ? OversizeError()
-                                                             : NoSuchPortError();
+                              : note.kind == Note::kOversize ? ErrorOf(Refusal::kOversize)
+                                                             : ErrorOf(Refusal::kNoSuchPort);
     return;
   }
   const std::shared_ptr<PortCore> port = leaving_ ? nullptr : ports_.Find(note.load);
@@ -83,9 +89,7 @@ void MpiTraffic::Receive(int from, const Note& note, const std::shared_ptr<PortC
                          const PortCore::Slot& slot) {
   if (announced_.erase({from, note.tag}) == 0) return;  // Leave has dropped it.
   if (slot == nullptr) return Drop(from, note, Note::kNoSuchPort);
-  const PortOptions& options = port->options();
-  const std::span<std::byte> room = port->memory().bytes.subspan(
-      options.outbound_bytes + *slot * options.message_bytes, note.bytes);
+  const std::span<std::byte> room = port->RoomOf(slot).first(note.bytes);
   const auto deliver = [=, this] {
     port->Deliver(slot, note.label, {room},
                   [self = shared_from_this(), from, tag = note.tag](bool delivered) {
@@ -94,8 +98,22 @@ void MpiTraffic::Receive(int from, const Note& note, const std::shared_ptr<PortC
                     });
                   });
   };
-  mpi_.MPI_Irecv(room.data(), static_cast<int>(room.size()), mpi_.byte_type, from, note.tag,
-                 communicator_, NewRequest(deliver));
+  ReceiveInto(room, from, note, deliver);
+}
+
+void MpiTraffic::ReceiveInto(std::span<std::byte> room, int from, const Note& note,
+                             Task on_complete) {
+  const auto shared =
+      std::make_shared<std::pair<uint64_t, Task>>(note.bytes, std::move(on_complete));
+  for (const int size : note.sizes) {
+    if (size == 0) break;
+    mpi_.MPI_Irecv(room.data(), size, mpi_.byte_type, from, note.tag, communicator_,
+                   NewRequest([shared, size] {
+                     auto& [missing, when_whole] = *shared;
+                     if ((missing -= size) == 0) when_whole();
+                   }));
+    room = room.subspan(size);
+  }
 }
 
 void MpiTraffic::Drop(int from, const Note& note, Note::Kind why) {
@@ -107,8 +125,7 @@ void MpiTraffic::Drop(int from, const Note& note, Note::Kind why) {
       --running_drops_;
       StartDrops();
     };
-    mpi_.MPI_Irecv(bin->data(), static_cast<int>(note.bytes), mpi_.byte_type, from, note.tag,
-                   communicator_, NewRequest(finish));
+    ReceiveInto(*bin, from, note, finish);
   });
   StartDrops();
 }

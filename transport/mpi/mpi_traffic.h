@@ -1,10 +1,11 @@
 // The messages that are on their way between this rank and others.
 //
-// A payload is announced by a control message, a Note, and sent at once, under a tag of its own.
-// MPI holds it back until the receiver, once it has a slot, posts the receive. Another Note returns
-// the credit.
+// A payload is announced by a control message, a Note, and sent at once, fragment by fragment,
+// under a tag of its own. MPI holds it back until the receiver, once it has a slot, posts the
+// receives. Another Note returns the credit.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -31,8 +32,7 @@ class MpiTraffic : public std::enable_shared_from_this<MpiTraffic> {
   // These three are thread-safe.
   PortTable& ports() { return ports_; }
   const Waker& waker() const { return waker_; }
-  void Send(int to, uint64_t load, const Label& label, std::span<const std::byte> payload,
-            PeerLink::Done done);
+  void Send(int to, uint64_t load, const Label& label, Fragments payload, PeerLink::Done done);
 
   // Makes what progress it can without waiting. False if there was none.
   bool Turn();
@@ -53,6 +53,8 @@ class MpiTraffic : public std::enable_shared_from_this<MpiTraffic> {
     uint64_t load = 0;
     uint64_t bytes = 0;
     Label label{};
+    // Of the fragments, and then zeros.
+    std::array<int, kMaxFragments> sizes{};
   };
   // A message in flight. It calls `done` once its MPI request has completed and it is answered.
   struct Flight {
@@ -70,6 +72,7 @@ class MpiTraffic : public std::enable_shared_from_this<MpiTraffic> {
   void Hear(int from, const Note& note);
   void Receive(int from, const Note& note, const std::shared_ptr<PortCore>& port,
                const PortCore::Slot& slot);
+  void ReceiveInto(std::span<std::byte> room, int from, const Note& note, Task on_complete);
   void Drop(int from, const Note& note, Note::Kind why);
   void StartDrops();
   void Answer(int rank, int tag, Note::Kind kind);

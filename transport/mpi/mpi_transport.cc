@@ -5,14 +5,18 @@
 #include <algorithm>
 #include <array>
 #include <ctime>
+#include <optional>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "base/clock.h"
+#include "base/machine.h"
 #include "base/status.h"
 #include "transport/mpi/mpi_traffic.h"
+#include "transport/shm/shared_memory_transport.h"
 
 namespace weightlift {
 namespace {
@@ -38,7 +42,7 @@ class MpiLink final : public PeerLink {
   MpiLink(MpiTraffic& traffic, std::shared_ptr<PortCore> port, int to)
       : traffic_(traffic), port_(std::move(port)), to_(to) {}
 
-  void Send(const Label& label, std::span<const std::byte> payload, Done done) override {
+  void Send(const Label& label, Fragments payload, Done done) override {
     traffic_.Send(to_, port_->options().load, label, payload,
                   port_->Outbound(payload, std::move(done)));
   }
@@ -49,37 +53,55 @@ class MpiLink final : public PeerLink {
   const int to_;
 };
 
-// The Transport over MPI, whose addresses are ranks.
+// Whether the user has told Open MPI to use only some ways, and shared memory is not among them.
+bool IsSharedMemoryRuledOut() {
+  const std::string ways = EnvironmentVariable("OMPI_MCA_btl");
+  return !ways.empty() && !ways.starts_with('^') && !absl::StrContains(ways, "sm") &&
+         !absl::StrContains(ways, "vader");
+}
+
+// The Transport over MPI, whose addresses name ranks.
 class MpiTransport final : public Transport {
  public:
   MpiTransport(std::shared_ptr<MpiTraffic> traffic, int rank, int size)
-      : traffic_(std::move(traffic)), rank_(rank), size_(size) {}
+      : traffic_(std::move(traffic)), rank_(rank), size_(size) {
+    own_.network = absl::StrCat(kRankScheme, rank_);
+    if (!IsSharedMemoryRuledOut()) shared_memory_.emplace(own_, traffic_->ports());
+  }
 
-  std::string address() const override { return absl::StrCat(kRankScheme, rank_); }
+  std::string address() const override { return own_.Serialize(); }
 
   absl::StatusOr<std::unique_ptr<Port>> Open(PortOptions options, Fallbacks& fallbacks) override {
-    const uint64_t bytes =
-        options.outbound_bytes + options.inbound_messages * options.message_bytes;
-    WL_ASSIGN_OR_RETURN(PortMemory memory, PortMemory::Private(bytes, fallbacks));
+    WL_ASSIGN_OR_RETURN(PortMemory memory,
+                        shared_memory_.has_value()
+                            ? shared_memory_->MemoryFor(options, fallbacks)
+                            : PortMemory::Private(options.outbound_bytes, fallbacks));
     return traffic_->ports().Open(std::move(options), std::move(memory),
-                                  std::bind_front(&MpiTransport::Connect, this));
+                                  std::bind_front(&MpiTransport::Connect, this), fallbacks);
   }
 
  private:
   std::unique_ptr<PeerLink> Connect(const std::shared_ptr<PortCore>& port,
                                     std::string_view address) {
+    const PeerAddress peer = PeerAddress::Parse(address).value_or(PeerAddress());
+    std::string_view rank = peer.network;
     int to = 0;
-    if (!absl::ConsumePrefix(&address, kRankScheme) || !absl::SimpleAtoi(address, &to) || to < 0 ||
+    if (!absl::ConsumePrefix(&rank, kRankScheme) || !absl::SimpleAtoi(rank, &to) || to < 0 ||
         to >= size_) {
       return NewFailedLink(GarbledAddressError());
     }
     if (to == rank_) return NewInnerLink(port, traffic_->ports().Find(port->options().load));
+    if (shared_memory_.has_value()) {
+      if (std::unique_ptr<PeerLink> link = shared_memory_->Connect(port, peer)) return link;
+    }
     return std::make_unique<MpiLink>(*traffic_, port, to);
   }
 
   const std::shared_ptr<MpiTraffic> traffic_;
   const int rank_;
   const int size_;
+  PeerAddress own_ = PeerAddress::New();
+  std::optional<SharedMemoryTransport> shared_memory_;
 };
 
 // An MpiPump that polls MPI, and backs off exponentially while nothing moves.

@@ -1,5 +1,6 @@
 // The transport between the ranks of mpirun. Payloads go from one port's memory into another's by
-// non-blocking calls, so Open MPI picks the way: RDMA, its shared memory or TCP.
+// non-blocking calls, so Open MPI picks the way: RDMA or TCP. Ranks on one machine read each
+// other's memory instead, which saves the copy that MPI would make.
 #pragma once
 
 #include <memory>

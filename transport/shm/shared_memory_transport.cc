@@ -2,12 +2,14 @@
 
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
 #include <map>
 #include <optional>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "base/units.h"
 #include "base/unix_socket.h"
@@ -18,22 +20,7 @@ namespace weightlift {
 namespace {
 
 using Packet = ShmPacket;
-static_assert(sizeof(Label) == kSecretLength);
-
-absl::Status ErrorOf(Packet::Kind refusal) {
-  switch (refusal) {
-    case Packet::kWrongToken:
-      return absl::UnauthenticatedError("the peer refused the token");
-    case Packet::kNoSuchPort:
-      return NoSuchPortError();
-    case Packet::kOversize:
-      return OversizeError();
-    case Packet::kCannotMap:
-      return absl::UnavailableError("the peer cannot map this worker's shared memory");
-    default:
-      return absl::DataLossError("the peer received a malformed message");
-  }
-}
+static_assert(sizeof(Label) >= kSecretLength);
 
 // The receiving end of a link, which maps the sender's memory. Each Arrival keeps this, so the
 // socket closes only once nothing reads the sender's memory.
@@ -46,26 +33,26 @@ class Reader final : public ShmSocket, public std::enable_shared_from_this<Reade
   bool OnReadable() override {
     if (ended_) return false;
     if (port_ != nullptr && !memory_.has_value()) {
-      if (!Map().ok()) Refuse(Packet::kCannotMap);
+      if (!Map().ok()) Refuse(Refusal::kCannotMap);
       return !ended_;
     }
     Packet packet;
     const Heard heard = Receive(packet);
     if (heard == Heard::kEnd) ended_ = true;
-    if (heard == Heard::kNonsense) Refuse(Packet::kNonsense);
+    if (heard == Heard::kNonsense) Refuse(Refusal::kNonsense);
     if (heard == Heard::kPacket) port_ == nullptr ? Greet(packet) : Take(packet);
     return !ended_;
   }
 
  private:
   void Greet(const Packet& hello) {
-    if (hello.kind != Packet::kHello || hello.bytes == 0) return Refuse(Packet::kNonsense);
+    if (hello.kind != Packet::kHello || hello.count == 0) return Refuse(Refusal::kNonsense);
     if (!IsSameSecret({reinterpret_cast<const char*>(hello.label.data()), kSecretLength}, token_)) {
-      return Refuse(Packet::kWrongToken);
+      return Refuse(Refusal::kWrongToken);
     }
-    bytes_ = hello.bytes;
+    bytes_ = hello.count;
     port_ = ports_.Find(hello.id);
-    if (port_ == nullptr) Refuse(Packet::kNoSuchPort);
+    if (port_ == nullptr) Refuse(Refusal::kNoSuchPort);
   }
 
   absl::Status Map() {
@@ -78,26 +65,32 @@ class Reader final : public ShmSocket, public std::enable_shared_from_this<Reade
   }
 
   void Take(const Packet& message) {
-    if (message.kind != Packet::kMessage || message.bytes == 0 || message.offset > bytes_ ||
-        message.bytes > bytes_ - message.offset) {
-      return Refuse(Packet::kNonsense);
+    if (message.kind != Packet::kMessage || message.count == 0 || message.count > kMaxFragments) {
+      return Refuse(Refusal::kNonsense);
     }
-    if (message.bytes > port_->options().message_bytes) return Refuse(Packet::kOversize);
-    port_->AwaitSlot([weak = weak_from_this(), message](PortCore::Slot slot) {
+    std::vector<std::span<const std::byte>> payload;
+    for (const auto [offset, bytes] : std::span(message.pieces).first(message.count)) {
+      if (bytes == 0 || offset > bytes_ || bytes > bytes_ - offset)
+        return Refuse(Refusal::kNonsense);
+      payload.push_back(memory_->span().subspan(offset, bytes));
+    }
+    if (BytesOf(payload) > port_->options().message_bytes) return Refuse(Refusal::kOversize);
+    port_->AwaitSlot([weak = weak_from_this(), message, payload](PortCore::Slot slot) {
       const std::shared_ptr<Reader> self = weak.lock();
       if (self == nullptr || self->ended_) return;
-      self->port_->Deliver(std::move(slot), message.label,
-                           {self->memory_->span().subspan(message.offset, message.bytes)},
-                           [self, id = message.id](bool delivered) {
-                             if (!delivered) return self->Refuse(Packet::kNoSuchPort);
-                             self->Post({.kind = Packet::kCredit, .id = id});
-                           });
+      self->port_->Deliver(
+          std::move(slot), message.label, payload,
+          [self, id = message.id](bool delivered) {
+            if (!delivered) return self->Refuse(Refusal::kNoSuchPort);
+            self->Post({.kind = Packet::kCredit, .id = id});
+          },
+          /*shared=*/true);
     });
   }
 
-  void Refuse(Packet::Kind why) {
+  void Refuse(Refusal why) {
     if (ended_.exchange(true)) return;
-    Post({.kind = why});
+    Post({.kind = Packet::kRefusal, .id = static_cast<uint64_t>(why)});
     shutdown(fd(), SHUT_RD);  // So that the loop drops this socket.
   }
 
@@ -146,7 +139,8 @@ class Writer final : public ShmSocket {
     } else if (heard == Heard::kPacket && packet.kind == Packet::kCredit) {
       ended.insert(dones_.extract(packet.id));
     } else if (heard != Heard::kNothing) {
-      error_.Update(ErrorOf(packet.kind));
+      error_.Update(ErrorOf(packet.kind == Packet::kRefusal ? static_cast<Refusal>(packet.id)
+                                                            : Refusal::kNonsense));
       shutdown(fd(), SHUT_WR);
     }
     lock.unlock();
@@ -168,13 +162,17 @@ class ShmLink final : public PeerLink {
       : port_(std::move(port)), writer_(std::move(writer)) {}
   ~ShmLink() override { writer_->Close(); }
 
-  void Send(const Label& label, std::span<const std::byte> payload, Done done) override {
-    writer_->Send({.kind = Packet::kMessage,
-                   .offset = static_cast<uint64_t>(payload.data() - port_->memory().bytes.data()),
-                   .bytes = payload.size(),
-                   .label = label},
-                  port_->Outbound(payload, std::move(done)));
+  void Send(const Label& label, Fragments payload, Done done) override {
+    done = port_->Outbound(payload, std::move(done));
+    Packet message{.kind = Packet::kMessage, .label = label};
+    for (const std::span<const std::byte> fragment : payload) {
+      message.pieces[message.count++] = {
+          static_cast<uint64_t>(fragment.data() - port_->outbound().bytes.data()), fragment.size()};
+    }
+    writer_->Send(message, std::move(done));
   }
+
+  bool shares_memory() const override { return true; }
 
  private:
   const std::shared_ptr<PortCore> port_;
@@ -191,34 +189,73 @@ absl::StatusOr<PortMemory> NewSharedPortMemory(uint64_t bytes, Fallbacks& fallba
   auto owner = std::make_shared<Owner>();
   const uint64_t size = RoundUp(bytes, kPageBytes);
   WL_ASSIGN_OR_RETURN(owner->region, NewSharedHostRegion("staging", {&size, 1}, size));
-  WL_RETURN_IF_ERROR(owner->region->MakeResident(0, size, fallbacks));
+  // Only a start, which shows what the system refuses. A quick load uses few of its slots.
+  WL_RETURN_IF_ERROR(owner->region->MakeResident(0, kPageBytes, fallbacks));
   // Not kRead, which would seal it against this process's own writing on older kernels.
   WL_ASSIGN_OR_RETURN(owner->buffers, owner->region->Export(Access::kWrite));
-  return PortMemory{.bytes = {reinterpret_cast<std::byte*>(owner->region->address()), bytes},
-                    .owner = owner,
-                    .fd = owner->buffers.front().fd.get()};
+  return PortMemory{
+      .bytes = {reinterpret_cast<std::byte*>(owner->region->address()), bytes},
+      .owner = owner,
+      .fd = owner->buffers.front().fd.get(),
+      .make_resident = [region = owner->region.get()](uint64_t offset, uint64_t count) {
+        Fallbacks noted_already;
+        region->MakeResident(offset, count, noted_already)
+            .IgnoreError();  // A write will try again.
+      }};
 }
 
-SharedMemoryTransport::SharedMemoryTransport(Descriptor listener, const std::string& token,
-                                             const PortTable& ports)
-    : loop_(std::move(listener), [token, &ports](Descriptor socket, std::shared_ptr<Waker> loop) {
-        return std::make_shared<Reader>(std::move(socket), std::move(loop), token, ports);
-      }) {}
+SharedMemoryTransport::SharedMemoryTransport(PeerAddress& own, const PortTable& ports) : own_(own) {
+  const std::string name = NewSecret();
+  absl::StatusOr<Descriptor> listener = ListenForLocalPeers(name);
+  why_deaf_ = listener.status();
+  if (!listener.ok()) return;
+  loop_.emplace(*std::move(listener),
+                [token = own.token, &ports](Descriptor socket, std::shared_ptr<Waker> loop) {
+                  return std::make_shared<Reader>(std::move(socket), std::move(loop), token, ports);
+                });
+  own.socket = name;
+}
 
-absl::StatusOr<std::unique_ptr<PeerLink>> SharedMemoryTransport::Connect(
-    std::shared_ptr<PortCore> port, const PeerAddress& peer) {
-  WL_ASSIGN_OR_RETURN(Descriptor socket, ConnectToLocalPeer(peer.socket));
-  auto writer = std::make_shared<Writer>(std::move(socket), loop_.waker());
+bool SharedMemoryTransport::IsLocal(const PeerAddress& peer) const {
+  return !peer.socket.empty() && peer.scope == own_.scope && peer.user == own_.user &&
+         peer.token != own_.token;
+}
+
+absl::StatusOr<PortMemory> SharedMemoryTransport::MemoryFor(const PortOptions& options,
+                                                            Fallbacks& fallbacks) const {
+  if (options.outbound_bytes > 0 && std::ranges::any_of(options.peers, [&](const auto& address) {
+        const std::optional<PeerAddress> peer = PeerAddress::Parse(address);
+        return peer.has_value() && IsLocal(*peer);
+      })) {
+    absl::StatusOr<PortMemory> shared =
+        loop_.has_value() ? NewSharedPortMemory(options.outbound_bytes, fallbacks) : why_deaf_;
+    if (shared.ok()) return shared;
+    fallbacks.Add(absl::StrCat("shared memory refused (", shared.status().message(),
+                               "); using the network within the machine"));
+  }
+  return PortMemory::Private(options.outbound_bytes, fallbacks);
+}
+
+std::unique_ptr<PeerLink> SharedMemoryTransport::Connect(const std::shared_ptr<PortCore>& port,
+                                                         const PeerAddress& peer) {
+  if (!loop_.has_value() || !IsLocal(peer) || port->outbound().fd < 0) return nullptr;
+  absl::StatusOr<Descriptor> socket = ConnectToLocalPeer(peer.socket);
+  // The peer's TCP port is free too then, and any user of the machine could be listening there.
+  if (absl::IsNotFound(socket.status()) || absl::IsPermissionDenied(socket.status())) {
+    return NewFailedLink(absl::UnavailableError(peer.network + ": the peer has gone"));
+  }
+  if (!socket.ok()) return nullptr;
+  auto writer = std::make_shared<Writer>(*std::move(socket), loop_->waker());
   Packet hello{.kind = Packet::kHello,
                .id = port->options().load,
-               .bytes = RoundUp(port->memory().bytes.size(), kPageBytes)};
+               .count = RoundUp(port->outbound().bytes.size(), kPageBytes)};
   std::memcpy(hello.label.data(), peer.token.data(), kSecretLength);
   writer->Post(hello);
   // A peer that has disconnected already has also said why.
-  absl::Status sent = SendDescriptor(writer->fd(), port->memory().fd);
-  if (!sent.ok() && !absl::IsUnavailable(sent)) return sent;
-  loop_.Add(writer);
-  return std::make_unique<ShmLink>(std::move(port), std::move(writer));
+  const absl::Status sent = SendDescriptor(writer->fd(), port->outbound().fd);
+  if (!sent.ok() && !absl::IsUnavailable(sent)) return nullptr;
+  loop_->Add(writer);
+  return std::make_unique<ShmLink>(port, std::move(writer));
 }
 
 }  // namespace weightlift

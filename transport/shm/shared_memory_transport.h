@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -13,22 +14,30 @@
 
 namespace weightlift {
 
-// Port memory that local peers can map. Resident, and in huge pages where the system grants them.
+// Port memory that local peers can map. In huge pages where the system grants them.
 // `bytes` is positive.
 absl::StatusOr<PortMemory> NewSharedPortMemory(uint64_t bytes, Fallbacks& fallbacks);
 
-// Both ends of a worker's links with its local peers, served by one thread. Thread-safe.
+// Both ends of a worker's links with its local peers, served by one thread. Local peers have the
+// same kernel, network namespace and user. Thread-safe.
 class SharedMemoryTransport {
  public:
-  // Serves `ports`, which outlive it, on `listener` to whoever has `token`.
-  SharedMemoryTransport(Descriptor listener, const std::string& token, const PortTable& ports);
+  // Serves `ports`, which outlive it, to whoever has the token of `own`, and adds its socket to
+  // that address if it can listen.
+  SharedMemoryTransport(PeerAddress& own, const PortTable& ports);
 
-  // A link to a local peer. The port's memory must be from NewSharedPortMemory.
-  absl::StatusOr<std::unique_ptr<PeerLink>> Connect(std::shared_ptr<PortCore> port,
-                                                    const PeerAddress& peer);
+  // Outbound memory that suits the port's peers.
+  absl::StatusOr<PortMemory> MemoryFor(const PortOptions& options, Fallbacks& fallbacks) const;
+
+  // Null if the peer is to be reached over the network.
+  std::unique_ptr<PeerLink> Connect(const std::shared_ptr<PortCore>& port, const PeerAddress& peer);
 
  private:
-  ShmLoop loop_;
+  bool IsLocal(const PeerAddress& peer) const;
+
+  const PeerAddress own_;
+  absl::Status why_deaf_;
+  std::optional<ShmLoop> loop_;
 };
 
 }  // namespace weightlift

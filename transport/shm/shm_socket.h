@@ -21,25 +21,25 @@ namespace weightlift {
 // A fixed-size control message between local peers.
 struct ShmPacket {
   enum Kind : uint64_t {
-    // From the sender, first: `id` is the load, `bytes` the size of its memory and `label` the
-    // token. The memory's descriptor follows by itself.
+    // From the sender, first: `id` is the load, `count` the size of its memory, and `label` starts
+    // with the token. The memory's descriptor follows by itself.
     kHello,
-    // From the sender: a payload lies at `offset` in that memory.
+    // From the sender: a payload lies in that memory, in the first `count` of the pieces.
     kMessage,
     kCredit,
-    // From the receiver, which will deliver no more.
-    kWrongToken,
-    kNoSuchPort,
-    kOversize,
-    kCannotMap,
-    kNonsense,
+    // From the receiver, which will deliver no more: `id` is a Refusal.
+    kRefusal,
+  };
+  struct Piece {
+    uint64_t offset = 0;
+    uint64_t bytes = 0;
   };
 
   Kind kind = kHello;
   uint64_t id = 0;
-  uint64_t offset = 0;
-  uint64_t bytes = 0;
+  uint64_t count = 0;
   Label label{};
+  std::array<Piece, kMaxFragments> pieces{};
 };
 
 // Non-blocking SOCK_SEQPACKET sockets, with abstract names. Both ends must be one user's.

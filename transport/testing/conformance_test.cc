@@ -27,7 +27,8 @@ struct Party {
                     .peers = addresses,
                     .message_bytes = message_bytes,
                     .outbound_bytes = RecordingPort::kMostOutbound,
-                    .inbound_messages = inbound},
+                    .inbound_messages = inbound,
+                    .connections = 3},
         idle);
   }
 
@@ -112,6 +113,7 @@ TEST_P(ConformanceTest, AllSendAllSizesToAllThroughOneSlot) {
       EXPECT_EQ(own->arrived(), 0U);
       EXPECT_TRUE(RecordingPort::IsIntact(*arrival));
       EXPECT_EQ(RecordingPort::IdOf(*arrival) % 100 / sizes.size(), uint64_t(party.rank));
+      EXPECT_EQ(arrival->is_shared(), links[RecordingPort::IdOf(*arrival) / 100]->shares_memory());
       EXPECT_TRUE(seen.insert(RecordingPort::IdOf(*arrival)).second);
     }
     while (id > first) WL_EXPECT_OK(own->AwaitDone(--id));
@@ -173,8 +175,8 @@ TEST_P(ConformanceTest, LoadsAreKeptApartAndMayHaveAPortThatOnlySends) {
     Fallbacks fallbacks;
     EXPECT_THAT(party.transport.Open({.load = 7, .inbound_messages = 1}, fallbacks),
                 IsError(absl::StatusCode::kAlreadyExists, "port"));
-    EXPECT_EQ(reinterpret_cast<uintptr_t>(own->port().memory().data()) % kPageBytes, 0U);
-    EXPECT_LE(own->port().memory().size(), RecordingPort::kMostOutbound + kLargest);
+    EXPECT_EQ(reinterpret_cast<uintptr_t>(own->port().outbound_memory().data()) % kPageBytes, 0U);
+    EXPECT_EQ(own->port().inbound_memory().size(), kLargest);
     for (const int step : {0, 1}) {
       party.meet();
       const auto link = sender->port().Connect(party.addresses[(party.rank + step) % kParties]);
@@ -251,7 +253,7 @@ TEST_P(ConformanceTest, AnArrivalOutlivesItsSendersPortAndTheRestIsDropped) {
     party.meet();
     link.reset();
     const std::shared_ptr<void> retained = own->port().RetainMemory();
-    const std::span<std::byte> memory = own->port().memory();
+    const std::span<std::byte> memory = own->port().outbound_memory();
     const std::byte before = memory[kMiB];
     own.reset();
     EXPECT_EQ(memory[kMiB], before);
@@ -287,7 +289,7 @@ TEST_P(ConformanceTest, ClosingALinkEndsEachMessageAndLosesNoSlot) {
 }
 
 std::vector<std::string> Kinds() {
-  if (EnvironmentVariable("OMPI_COMM_WORLD_SIZE").empty()) return {"fake", "grpc", "tls", "shm"};
+  if (EnvironmentVariable("OMPI_COMM_WORLD_SIZE").empty()) return {"fake", "tcp", "tls", "shm"};
   return {"mpi"};
 }
 

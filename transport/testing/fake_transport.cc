@@ -18,8 +18,8 @@ namespace {
 
 constexpr std::string_view kScheme = "fake:";
 
-PortCore::Fragments Shatter(std::span<const std::byte> bytes) {
-  PortCore::Fragments fragments;
+std::vector<std::span<const std::byte>> Shatter(std::span<const std::byte> bytes) {
+  std::vector<std::span<const std::byte>> fragments;
   for (const size_t size : {size_t{1}, bytes.size() / 7, size_t{3}, bytes.size() / 2}) {
     if (size == 0 || size >= bytes.size()) continue;
     fragments.push_back(bytes.first(size));
@@ -101,7 +101,7 @@ class FakeNetwork::Link final : public PeerLink {
     --state_.members[from_].open_links;
   }
 
-  void Send(const Label& label, std::span<const std::byte> payload, Done done) override {
+  void Send(const Label& label, Fragments payload, Done done) override {
     const uint64_t id = next_id_++;
     if (!pending_->Add(id, port_->Outbound(payload, std::move(done)))) return;
     std::unique_lock lock(state_.mutex);
@@ -109,11 +109,13 @@ class FakeNetwork::Link final : public PeerLink {
     const uint64_t load = port_->options().load;
     const std::shared_ptr<PortCore> peer = state_.members[to_].ports.Find(load);
     lock.unlock();
-    if (peer == nullptr) return pending_->Fail(NoSuchPortError());
-    if (payload.size() > peer->options().message_bytes) return pending_->Fail(OversizeError());
+    if (peer == nullptr) return pending_->Fail(ErrorOf(Refusal::kNoSuchPort));
+    if (BytesOf(payload) > peer->options().message_bytes)
+      return pending_->Fail(ErrorOf(Refusal::kOversize));
 
     Label sent = label;
-    auto copy = std::make_shared<std::vector<std::byte>>(payload.begin(), payload.end());
+    auto copy = std::make_shared<std::vector<std::byte>>();
+    for (const auto fragment : payload) copy->insert(copy->end(), fragment.begin(), fragment.end());
     const Fate fate = hook ? hook({from_, to_, load, sent, *copy}) : Fate::kDeliver;
     if (fate == Fate::kCutBefore || fate == Fate::kCutAfter) {
       pending_->Fail(absl::UnavailableError("the link was cut"));
@@ -121,7 +123,7 @@ class FakeNetwork::Link final : public PeerLink {
     const auto arrive = [=, pending = pending_](PortCore::Slot slot) {
       if (fate != Fate::kCutAfter && pending->failed()) return;
       peer->Deliver(std::move(slot), sent, Shatter(*copy), [pending, id, copy](bool delivered) {
-        pending->End(id, delivered ? absl::OkStatus() : NoSuchPortError());
+        pending->End(id, delivered ? absl::OkStatus() : ErrorOf(Refusal::kNoSuchPort));
       });
     };
     if (fate != Fate::kHold) return peer->AwaitSlot(arrive);
@@ -148,8 +150,8 @@ class FakeNetwork::Node final : public Transport {
 
   absl::StatusOr<std::unique_ptr<Port>> Open(PortOptions options, Fallbacks& fallbacks) override {
     WL_ASSIGN_OR_RETURN(PortMemory memory, PortMemory::Private(options.outbound_bytes, fallbacks));
-    return ports_.Open(std::move(options), std::move(memory),
-                       std::bind_front(&Node::Connect, this));
+    return ports_.Open(std::move(options), std::move(memory), std::bind_front(&Node::Connect, this),
+                       fallbacks);
   }
 
  private:

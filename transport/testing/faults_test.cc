@@ -1,21 +1,18 @@
 // Whom the service's transport admits, and what it makes of peers that misbehave.
-#include <grpcpp/create_channel.h>
-#include <grpcpp/generic/generic_stub_callback.h>
 #include <netinet/in.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 
-#include <future>
-
+#include "absl/strings/str_cat.h"
 #include "base/testing.h"
 #include "base/unix_socket.h"
-#include "transport/grpc/grpc_wire.h"
-#include "transport/grpc/tls_identity.h"
 #include "transport/shm/shared_memory_transport.h"
 #include "transport/socket_transport.h"
+#include "transport/tcp/tcp_wire.h"
 #include "transport/testing/fake_transport.h"
 #include "transport/testing/testing.h"
+#include "transport/tls_identity.h"
 
 namespace weightlift {
 namespace {
@@ -33,7 +30,7 @@ struct Pair {
     receiver.emplace(*to, PortOptions{7, {}, kMiB, 0, 1});
   }
 
-  absl::Status Refusal(const PeerAddress& address) {
+  absl::Status ErrorFor(const PeerAddress& address) {
     const auto link = sender->port().Connect(address.Serialize());
     sender->Send(*link, ++id, kMiB);
     const absl::Status status = sender->AwaitDone(id);
@@ -47,6 +44,16 @@ struct Pair {
     sender->Send(*link, ++id, kMiB);
     EXPECT_TRUE(RecordingPort::IsIntact(*receiver->AwaitArrival()));
     WL_EXPECT_OK(sender->AwaitDone(id));
+  }
+
+  Descriptor Call() const {
+    Descriptor client(socket(AF_INET, SOCK_STREAM, 0));
+    const sockaddr_in address{.sin_family = AF_INET,
+                              .sin_port = htons(NetworkAddress::Parse(peer.network)->port),
+                              .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    EXPECT_EQ(connect(client.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)),
+              0);
+    return client;
   }
 
   std::unique_ptr<Transport> from;
@@ -68,7 +75,7 @@ TEST(SocketTransport, RefusesAWrongToken) {
     Pair pair(way);
     PeerAddress wrong = pair.peer;
     wrong.token = NewSecret();
-    EXPECT_THAT(pair.Refusal(wrong), IsError(Code::kUnauthenticated, "token"));
+    EXPECT_THAT(pair.ErrorFor(wrong), IsError(Code::kUnauthenticated, "token"));
     pair.ExpectToWork();
   }
 }
@@ -77,9 +84,9 @@ TEST(SocketTransport, TrustsOnlyThePinnedCertificate) {
   Pair pair({.tls = true, .shared_memory = false});
   PeerAddress wrong = pair.peer;
   wrong.pin = PinOf(TlsIdentity::New()->certificate);
-  EXPECT_THAT(pair.Refusal(wrong), IsError(Code::kUnavailable, "not the one that the peer"));
+  EXPECT_THAT(pair.ErrorFor(wrong), IsError(Code::kUnavailable, "not the one that the peer"));
   wrong.pin = "";
-  EXPECT_THAT(pair.Refusal(wrong), IsError(Code::kFailedPrecondition, "TLS"));
+  EXPECT_THAT(pair.ErrorFor(wrong), IsError(Code::kFailedPrecondition, "TLS"));
   pair.ExpectToWork();
 }
 
@@ -87,7 +94,7 @@ TEST(SocketTransport, DoesNotDialAnotherMachinesLoopback) {
   Pair pair({});
   PeerAddress far = pair.peer;
   far.scope = "elsewhere";
-  EXPECT_THAT(pair.Refusal(far), IsError(Code::kFailedPrecondition, "--peer-listen"));
+  EXPECT_THAT(pair.ErrorFor(far), IsError(Code::kFailedPrecondition, "--peer-listen"));
 }
 
 TEST(SocketTransport, LocalPeersNeedNoNetworkAndFallBackOnIt) {
@@ -106,7 +113,7 @@ TEST(SocketTransport, LocalPeersNeedNoNetworkAndFallBackOnIt) {
 TEST(SocketTransport, SendsNothingToThePortOfALocalPeerThatHasGone) {
   Pair pair({});
   pair.peer.socket = NewSecret();
-  EXPECT_THAT(pair.Refusal(pair.peer), IsError(Code::kUnavailable, "has gone"));
+  EXPECT_THAT(pair.ErrorFor(pair.peer), IsError(Code::kUnavailable, "has gone"));
   EXPECT_EQ(pair.receiver->arrived(), 0U);
 }
 
@@ -118,7 +125,7 @@ TEST(SocketTransport, SaysSoWhenSharedMemoryIsRefused) {
   ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &small), 0);
   pair.sender.emplace(*pair.from, PortOptions{7, {pair.to->address()}, kMiB, 2 * kMiB});
   ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &before), 0);
-  EXPECT_THAT(pair.sender->fallbacks(), testing::Contains(testing::HasSubstr("using gRPC")));
+  EXPECT_THAT(pair.sender->fallbacks(), testing::Contains(testing::HasSubstr("using the network")));
   pair.ExpectToWork();
 }
 
@@ -158,7 +165,7 @@ TEST(SocketTransport, ALocalPeersMessageEndsOnlyWhenItsMemoryIsNoLongerRead) {
   link.reset();
   PeerAddress wrong = pair.peer;
   wrong.token = NewSecret();
-  EXPECT_FALSE(pair.Refusal(wrong).ok());  // By now both ends have seen the link close.
+  EXPECT_FALSE(pair.ErrorFor(wrong).ok());  // By now both ends have seen the link close.
   EXPECT_EQ(pair.sender->done(), 1U);
   arrival.reset();
   WL_EXPECT_OK(pair.sender->AwaitDone(100));
@@ -167,45 +174,81 @@ TEST(SocketTransport, ALocalPeersMessageEndsOnlyWhenItsMemoryIsNoLongerRead) {
 TEST(SocketTransport, SurvivesGarbageOnItsPort) {
   for (const bool tls : {false, true}) {
     Pair pair({.tls = tls, .shared_memory = false});
-    const Descriptor client(socket(AF_INET, SOCK_STREAM, 0));
-    const sockaddr_in address{.sin_family = AF_INET,
-                              .sin_port = htons(NetworkAddress::Parse(pair.peer.network)->port),
-                              .sin_addr = {htonl(INADDR_LOOPBACK)}};
-    ASSERT_EQ(connect(client.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)),
-              0);
+    const Descriptor client = pair.Call();
     std::string bytes(4096, '\xfe');
     ASSERT_EQ(send(client.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL), 4096);
+    shutdown(client.get(), SHUT_WR);
     while (recv(client.get(), bytes.data(), bytes.size(), 0) > 0) {
     }
     pair.ExpectToWork();
   }
 }
 
-TEST(SocketTransport, RefusesGrpcMessagesOutOfTurn) {
+TEST(SocketTransport, RefusesFramesOutOfTurn) {
   Pair pair({.shared_memory = false});
-  grpc::ChannelArguments arguments;
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  grpc::GenericStubCallback stub(
-      grpc::CreateCustomChannel(pair.peer.network, grpc::InsecureChannelCredentials(), arguments));
-  const auto push = [&](const std::vector<grpc::Slice>& slices, bool with_token = true) {
-    grpc::ClientContext call;
-    if (with_token) call.AddMetadata(kTokenHeader, pair.peer.token);
-    call.AddMetadata(kLoadHeader, "7");
-    const grpc::ByteBuffer request(slices.data(), slices.size());
-    grpc::ByteBuffer reply;
-    std::promise<grpc::StatusCode> code;
-    stub.UnaryCall(&call, kPushMethod, {}, &request, &reply,
-                   [&](const grpc::Status& status) { code.set_value(status.error_code()); });
-    return code.get_future().get();
+  TcpFrame hello{.kind = TcpFrame::kHello, .id = 7};
+  std::memcpy(hello.label.data(), pair.peer.token.data(), kSecretLength);
+  const auto refusal_of = [&](const std::vector<TcpFrame>& frames) {
+    const Descriptor client = pair.Call();
+    send(client.get(), frames.data(), frames.size() * sizeof(TcpFrame), MSG_NOSIGNAL);
+    TcpFrame reply;
+    while (reply.kind == TcpFrame::kPing &&
+           recv(client.get(), &reply, sizeof(reply), MSG_WAITALL) > 0) {
+    }
+    EXPECT_EQ(reply.kind, TcpFrame::kRefusal);
+    return static_cast<Refusal>(reply.id);
   };
-  const grpc::Slice junk(std::string("junk"));
-  EXPECT_EQ(push({junk}, /*with_token=*/false), grpc::UNAUTHENTICATED);
-  EXPECT_EQ(push({junk}), grpc::DATA_LOSS);
-  for (const auto kind : {PushHeader::kAsk, PushHeader::kGrantedPayload, PushHeader::kEagerPayload,
-                          PushHeader::kCredit}) {
-    EXPECT_EQ(push({PushHeader{.kind = kind}.ToSlice(), junk}), grpc::DATA_LOSS);
+  EXPECT_EQ(refusal_of({{.kind = TcpFrame::kMessage, .bytes = 1}}), Refusal::kNonsense);
+  EXPECT_EQ(refusal_of({{.kind = TcpFrame::kHello, .id = 7}}), Refusal::kWrongToken);
+  for (const auto kind : {TcpFrame::kHello, TcpFrame::kMessage, TcpFrame::kCredit}) {
+    EXPECT_EQ(refusal_of({hello, {.kind = kind}}), Refusal::kNonsense);
   }
+  EXPECT_EQ(refusal_of({hello, {.kind = TcpFrame::kMessage, .bytes = UINT64_MAX}}),
+            Refusal::kOversize);
   pair.ExpectToWork();
+}
+
+TEST(SocketTransport, SilentCallersKeepNoPeerOut) {
+  Pair pair({.shared_memory = false});
+  std::vector<Descriptor> silent;
+  while (silent.size() < 200) silent.push_back(pair.Call());
+  pair.ExpectToWork();
+  for (TcpFrame ping; recv(silent.front().get(), &ping, sizeof(ping), 0) > 0;) {
+  }
+  // It was closed to make room, and not for its silence.
+  char byte = 0;
+  EXPECT_NE(recv(silent.back().get(), &byte, 1, MSG_DONTWAIT), 0);
+}
+
+TEST(SocketTransport, ASenderThatGoesInMidMessageLeavesItsSlotFree) {
+  Pair pair({.shared_memory = false});
+  std::array<TcpFrame, 3> frames = {
+      {{.kind = TcpFrame::kHello, .id = 7}, {.kind = TcpFrame::kMessage, .bytes = kMiB}}};
+  std::memcpy(frames[0].label.data(), pair.peer.token.data(), kSecretLength);
+  ASSERT_EQ(send(pair.Call().get(), frames.data(), sizeof(frames), MSG_NOSIGNAL), sizeof(frames));
+  pair.ExpectToWork();
+}
+
+TEST(SocketTransport, OpensMoreConnectionsOnlyWhileMessagesWait) {
+  Pair pair({.shared_memory = false});
+  const Descriptor deaf = ListenOn({.host = "127.0.0.1"}).value();
+  pair.peer.network = absl::StrCat("127.0.0.1:", PortOf(deaf));
+  RecordingPort sender(
+      *pair.from,
+      {.load = 7, .message_bytes = 4 * kMiB, .outbound_bytes = 5 * kMiB, .connections = 3});
+  const auto link = sender.port().Connect(pair.peer.Serialize());
+  std::vector<Descriptor> accepted;
+  const auto accept_within = [&](int milliseconds) {
+    pollfd called{deaf.get(), POLLIN};
+    if (poll(&called, 1, milliseconds) <= 0) return false;
+    return accepted.emplace_back(accept4(deaf.get(), nullptr, nullptr, SOCK_CLOEXEC)).valid();
+  };
+  sender.Send(*link, 0, 4 * kMiB);
+  EXPECT_TRUE(accept_within(-1));
+  EXPECT_FALSE(accept_within(20));
+  for (uint64_t id = 1; id < 40; ++id) sender.Send(*link, id, 4 * kMiB);
+  EXPECT_TRUE(accept_within(30'000) && accept_within(30'000));
+  EXPECT_FALSE(accept_within(20));
 }
 
 TEST(SocketTransport, RefusesALocalPeerThatCouldMakeItFault) {
@@ -214,7 +257,7 @@ TEST(SocketTransport, RefusesALocalPeerThatCouldMakeItFault) {
   const auto offer = [&](int fd, uint64_t bytes, const Packet& message,
                          size_t size = sizeof(Packet)) {
     const Descriptor socket = ConnectToLocalPeer(pair.peer.socket).value();
-    Packet packet{.kind = Packet::kHello, .id = 7, .bytes = bytes};
+    Packet packet{.kind = Packet::kHello, .id = 7, .count = bytes};
     std::memcpy(packet.label.data(), pair.peer.token.data(), kSecretLength);
     send(socket.get(), &packet, sizeof(packet), MSG_NOSIGNAL);
     WL_EXPECT_OK(SendDescriptor(socket.get(), fd));
@@ -222,20 +265,22 @@ TEST(SocketTransport, RefusesALocalPeerThatCouldMakeItFault) {
     pollfd answer{socket.get(), POLLIN};
     while (poll(&answer, 1, -1) < 0 || recv(socket.get(), &packet, sizeof(packet), 0) < 0) {
     }
-    return packet.kind;
+    EXPECT_EQ(packet.kind, Packet::kRefusal);
+    return static_cast<Refusal>(packet.id);
   };
   Fallbacks fallbacks;
   const PortMemory sealed = NewSharedPortMemory(kMiB, fallbacks).value();
   const Descriptor unsealed(memfd_create("test", 0));
   ASSERT_EQ(ftruncate(unsealed.get(), kMiB), 0);
-  const Packet fine{.kind = Packet::kMessage, .bytes = 1};
-  EXPECT_EQ(offer(unsealed.get(), kMiB, fine), Packet::kCannotMap);
-  EXPECT_EQ(offer(sealed.fd, 2 * kMiB, fine), Packet::kCannotMap);
-  EXPECT_EQ(offer(sealed.fd, UINT64_MAX, fine), Packet::kCannotMap);
-  EXPECT_EQ(offer(sealed.fd, kMiB, fine, 5), Packet::kNonsense);
+  const Packet fine{.kind = Packet::kMessage, .count = 1, .pieces = {{{0, 1}}}};
+  EXPECT_EQ(offer(unsealed.get(), kMiB, fine), Refusal::kCannotMap);
+  EXPECT_EQ(offer(sealed.fd, 2 * kMiB, fine), Refusal::kCannotMap);
+  EXPECT_EQ(offer(sealed.fd, UINT64_MAX, fine), Refusal::kCannotMap);
+  EXPECT_EQ(offer(sealed.fd, kMiB, fine, 5), Refusal::kNonsense);
   for (const uint64_t offset : {kMiB - 1, kMiB + 1, UINT64_MAX}) {
-    EXPECT_EQ(offer(sealed.fd, kMiB, {.kind = Packet::kMessage, .offset = offset, .bytes = 2}),
-              Packet::kNonsense);
+    EXPECT_EQ(
+        offer(sealed.fd, kMiB, {.kind = Packet::kMessage, .count = 1, .pieces = {{{offset, 2}}}}),
+        Refusal::kNonsense);
   }
   pair.ExpectToWork();
 }

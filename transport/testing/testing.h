@@ -40,7 +40,7 @@ class RecordingPort {
     absl::StatusOr<std::unique_ptr<Port>> port = transport.Open(std::move(options), fallbacks_);
     CHECK_OK(port);
     port_ = *std::move(port);
-    if (outbound > 0) std::memcpy(port_->memory().data(), Pattern().data(), outbound);
+    if (outbound > 0) std::memcpy(port_->outbound_memory().data(), Pattern().data(), outbound);
   }
 
   ~RecordingPort() {
@@ -73,8 +73,16 @@ class RecordingPort {
   Port& port() { return *port_; }
   std::vector<std::string> fallbacks() const { return fallbacks_.notes(); }
 
+  // In as many fragments as its size allows, up to a number that varies with `id`.
   void Send(PeerLink& link, uint64_t id, uint64_t bytes) {
-    link.Send(LabelOf(id, bytes), port_->memory().subspan(id, bytes), [=, this](absl::Status end) {
+    const uint64_t count = std::min(bytes, 1 + id % kMaxFragments);
+    std::vector<std::span<const std::byte>> payload;
+    for (uint64_t i = 0; i < count; ++i) {
+      const uint64_t begin = bytes * i / count;
+      payload.push_back(
+          port_->outbound_memory().subspan(id + begin, bytes * (i + 1) / count - begin));
+    }
+    link.Send(LabelOf(id, bytes), payload, [=, this](absl::Status end) {
       const std::scoped_lock lock(mutex_);
       CHECK(results_.emplace(id, std::move(end)).second) << "done twice";
       waker_.Wake();
@@ -110,7 +118,7 @@ class RecordingPort {
   }
 
   static Label LabelOf(uint64_t id, uint64_t bytes) {
-    return std::bit_cast<Label>(std::array{bytes, ~bytes, ~id, id});
+    return std::bit_cast<Label>(std::array{bytes, ~bytes, ~id, id, id + bytes});
   }
 
   std::unique_lock<std::mutex> Await(const std::function<bool()>& condition) {

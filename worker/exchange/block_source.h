@@ -25,9 +25,21 @@ class BlockFetcher {
   virtual absl::StatusOr<uint64_t> Prepare(const ExchangePlan& plan, const ReadTask& read_task,
                                            std::span<const BlockCopy> block_copies) = 0;
 
+  // Whether what it is prepared for lies in host memory, so that reading it takes only the CPU.
+  virtual bool is_at_hand() const = 0;
+
   // Puts each byte at its offset in the block. If the source may hang, this uses nothing that the
-  // source does not own, since it may outlast the exchange. It gives up on `stop` where it can.
-  virtual absl::Status Read(std::span<std::byte> slot, const std::stop_token& stop) = 0;
+  // source does not own, since it may outlast the exchange.
+  virtual absl::Status Read(std::span<std::byte> slot) = 0;
+
+  // Bytes of the block, from `offset` on, and the memory that is their final place.
+  struct Spot {
+    uint64_t offset = 0;
+    std::span<std::byte> memory;
+  };
+  // In place of Read: fills the spots, which are in order and do not overlap, if that is sure not
+  // to hang. Returns whether it has.
+  virtual absl::StatusOr<bool> ReadInPlace(std::span<const Spot> /*spots*/) { return false; }
 };
 
 // The origin of a sender's blocks: storage, or resident weights. Thread-safe. It outlives its
@@ -39,7 +51,8 @@ class BlockSource {
   virtual bool may_hang() const = 0;
   // The activity that its reads count as, in stage times and traces.
   virtual const Activity& activity() const = 0;
-  virtual std::unique_ptr<BlockFetcher> NewFetcher() = 0;
+  // Its reads give up on `stop` where they can.
+  virtual std::unique_ptr<BlockFetcher> NewFetcher(const std::stop_token& stop) = 0;
 
   // Fills in what has been read from storage, and adds its fallbacks.
   virtual void Count(v1::HostReport& counts) const = 0;

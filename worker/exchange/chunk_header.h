@@ -1,11 +1,9 @@
 // The chunk header in a message's label, and the checksum that covers it and the payload.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
-#include <span>
 
-#include "absl/crc/crc32c.h"
+#include "loader/plan/relays.h"
 #include "transport/transport.h"
 
 namespace weightlift {
@@ -16,18 +14,16 @@ struct ChunkHeader {
   uint64_t block = 0;
   uint32_t source_id = 0;
   uint32_t host = 0;
+  // The takers that this host is to pass it on to.
+  Branch branch;
 };
 
-using Fragments = std::span<const std::span<const std::byte>>;
-
-absl::crc32c_t CrcOf(Fragments payload);
-
-Label EncodeChunkHeader(const ChunkHeader& chunk_header, absl::crc32c_t payload_crc);
+Label EncodeChunkHeader(const ChunkHeader& chunk_header, uint64_t payload_checksum);
 
 // What the label claims, unchecked.
 ChunkHeader DecodeChunkHeader(const Label& label);
 
 // Whether neither label nor payload has changed since EncodeChunkHeader.
-bool IsIntact(const Label& label, Fragments payload);
+bool IsIntact(const Label& label, uint64_t payload_checksum);
 
 }  // namespace weightlift

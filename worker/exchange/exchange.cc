@@ -1,47 +1,25 @@
 #include "worker/exchange/exchange.h"
 
 #include <algorithm>
-#include <cstring>
 #include <system_error>
 #include <utility>
 
 #include "base/no_thread.h"
+#include "base/parallel.h"
 #include "base/status.h"
 #include "loader/device/numa.h"
-#include "loader/pipeline/planes.h"
 #include "loader/pipeline/staging_ring.h"
-#include "loader/plan/chunks.h"
-#include "worker/exchange/chunk_header.h"
+#include "worker/exchange/chunk_sender.h"
 #include "worker/exchange/inbox.h"
 #include "worker/exchange/outbox.h"
 #include "worker/exchange/readers.h"
+#include "worker/exchange/relay_queue.h"
 
 namespace weightlift {
 namespace {
 
-constexpr Activity kPackActivity{"pack", Cost::kCpu};
-constexpr Activity kChecksumActivity{"checksum", Cost::kCpu};
-constexpr Activity kAwaitCreditActivity{"wait for credit", Cost::kSending};
-
-absl::Status Pack(const Plan& plan, const Chunk& chunk, const std::byte* block, std::byte* into,
-                  Overflows& overflows) {
-  for (const auto& [want, target, copy] : chunk.Packing()) {
-    WL_RETURN_IF_ERROR(ForEachPlaneOf(copy, block + copy.from, copy.to, [&](const Plane& plane) {
-      bool overflowed = false;
-      for (uint64_t row = 0; row < plane.rows; ++row) {
-        const std::byte* from = plane.from + row * plane.from_pitch;
-        std::byte* to = into + plane.to + row * plane.to_pitch;
-        if (plane.cast.none()) {
-          std::memcpy(to, from, plane.row_bytes);
-        } else if (CastBytes(plane.cast, from, plane.row_bytes, to)) {
-          overflowed = true;
-        }
-      }
-      return overflowed ? overflows.Add(plan, target) : absl::OkStatus();
-    }));
-  }
-  return absl::OkStatus();
-}
+// A host has about this many connections to its peers, or one to each if they are more.
+constexpr uint32_t kConnections = 8;
 
 // A source peer's memory was not reserved for the load, and its source has no latency to cover.
 ExchangeStaging StagingOf(const ExchangePlan& plan, bool receives) {
@@ -73,68 +51,86 @@ uint64_t Exchange::StagingBytes(const ExchangePlan& plan, bool receives) {
 
 absl::Status Exchange::Start() {
   const ScopedAffinity affinity(cores_);
-  const bool gpus = options_.devices.front()->info().kind == DeviceKind::kCuda;
-  if (gpus) StagingRing::FreeIdle();  // So that the process stays within its staging budget.
+  if (options_.devices.front()->info().kind == DeviceKind::kCuda) {
+    StagingRing::FreeIdle();  // So that the process stays within its staging budget.
+  }
   const ExchangePlan& plan = options_.plan;
+  const auto hosts = static_cast<uint32_t>(plan.plan().hosts().size());
+  const auto& [machines, addresses] =
+      std::tie(options_.topology.machines(), options_.topology.addresses());
+  if (std::cmp_not_equal(machines.size(), hosts)) {
+    return absl::InvalidArgumentError("the coordinator's topology is for another plan");
+  }
+  router_.emplace(std::vector(machines.begin(), machines.end()), options_.host);
   const auto [block_bytes, read_slots, pack_slots, inbound_slots] =
       StagingOf(plan, options_.host.has_value());
   if (options_.host.has_value()) {
     inbox_ = std::make_unique<Inbox>(Inbox::Options{
-        plan, options_.load, *options_.host, options_.progress, overflows_, options_.changed});
+        plan, options_.load, *options_.host, options_.progress, fallbacks_, overflows_,
+        options_.changed, [this](const ChunkHeader& header, const Weights& weights) {
+          relay_queue_->Add(header, weights);
+        }});
   }
+  const uint32_t peers = std::max(hosts - 1, 1U);
   const auto on_arrival = [this](std::unique_ptr<Arrival> one) { inbox_->Add(std::move(one)); };
   WL_ASSIGN_OR_RETURN(
-      port_, options_.transport.Open({.load = options_.load,
-                                      .peers = options_.addresses,
-                                      .message_bytes = block_bytes,
-                                      .outbound_bytes = block_bytes * (read_slots + pack_slots),
-                                      .inbound_messages = inbound_slots,
-                                      .on_arrival = on_arrival},
-                                     fallbacks_));
+      port_, options_.transport.Open(
+                 {.load = options_.load,
+                  .peers = {addresses.begin(), addresses.end()},
+                  .message_bytes = block_bytes,
+                  .outbound_bytes = block_bytes * (read_slots + pack_slots),
+                  .inbound_messages = inbound_slots,
+                  .on_arrival = on_arrival,
+                  .connections = std::clamp<uint32_t>(kConnections / peers, 1, UsableCores())},
+                 fallbacks_));
   const auto pool = [&](uint32_t first, uint32_t slots) {
     return std::make_shared<SlotPool>(
-        port_->memory().subspan(first * block_bytes, slots * block_bytes), block_bytes,
-        port_->RetainMemory());
+        *port_, port_->outbound_memory().subspan(first * block_bytes, slots * block_bytes),
+        block_bytes);
   };
-  pack_slots_ = pool(read_slots, pack_slots);
-  // A transport with no room of its own for arrivals leaves them in memory that is not pinned.
-  uint32_t gather_slots = 0;
-  if (gpus && inbox_ != nullptr &&
-      port_->memory().size() == block_bytes * (read_slots + pack_slots)) {
-    gather_slots = options_.devices.size() > 1 ? inbound_slots : (inbound_slots + 1) / 2;
-    gather_slots_ = pool(read_slots - gather_slots, gather_slots);
-  }
   if (inbox_ == nullptr) PinMemory();  // A source peer's GPUs write to it from the first block on.
 
   // All senders' credit windows to a host together fill its inbound slots. A host that pauses holds
   // half of our pack slots, or one.
-  const auto hosts = static_cast<uint32_t>(plan.plan().hosts().size());
-  const uint32_t window_blocks = plan.staging().inbound_slots / std::max(hosts - 1, 1U);
+  const std::shared_ptr<Recorder>& recorder = options_.progress.recorder;
   outbox_ = std::make_unique<Outbox>(
       *port_,
-      Outbox::Options{.hosts = hosts,
-                      .first_host = options_.host.value_or(0) + 1,
-                      .window_bytes = std::max(window_blocks, 2U) * block_bytes,
-                      .window_messages = pack_slots / 2,
-                      .recorder = options_.progress.recorder},
+      Outbox::Options{
+          .hosts = hosts,
+          .first_host = options_.host.value_or(0) + 1,
+          .least_window_bytes = 2 * block_bytes,
+          .window_bytes = std::max(plan.staging().inbound_slots / peers, 2U) * block_bytes,
+          .window_messages = pack_slots / 2,
+          .max_links = options_.max_links,
+          .on_give_up = std::bind_front(&RelayRouter::Avoid, &*router_),
+          .recorder = recorder},
       fallbacks_);
+  sender_ = std::make_unique<ChunkSender>(
+      ChunkSender::Options{plan, options_.load, options_.host, *router_, *outbox_, overflows_,
+                           pool(read_slots, pack_slots), recorder});
+  relay_queue_ =
+      std::make_unique<RelayQueue>(*sender_, recorder, std::bind_front(&Exchange::Fail, this));
   readers_ = std::make_unique<Readers>(
       Readers::Options{.plan = plan,
+                       .inbox = inbox_.get(),
                        .source = options_.source,
-                       .slots = pool(0, read_slots - gather_slots),
-                       .recorder = options_.progress.recorder,
+                       .slots = pool(0, read_slots),
+                       .on_one_machine = std::ranges::max(machines) == 0 && inbox_ != nullptr,
+                       .recorder = recorder,
                        .pass_on = std::bind_front(&Exchange::PassOn, this),
                        .fail = std::bind_front(&Exchange::Fail, this),
                        .changed = options_.changed});
   return absl::OkStatus();
 }
 
-// Once the readers have stopped no slot is written again, as a port that closes demands.
+// Once the readers and relays have stopped no slot is written again, as a port that closes demands.
 Exchange::~Exchange() {
   readers_.reset();
-  outbox_.reset();
   if (inbox_ != nullptr) inbox_->Close();
-  pin_.reset();
+  relay_queue_.reset();
+  outbox_.reset();
+  outbound_pin_.reset();
+  inbound_pin_.reset();
   port_.reset();
 }
 
@@ -142,26 +138,42 @@ void Exchange::Follow(const internal::Peers& peers) {
   const std::scoped_lock lock(mutex_);
   if (peers.version() <= peers_version_) return;
   peers_version_ = peers.version();
+  router_->Follow(peers);
+  relay_queue_->SetRefusing(std::ranges::count(peers.slow_relays(), options_.host) > 0);
   outbox_->SetAddresses({peers.addresses().begin(), peers.addresses().end()});
   readers_->Begin();
+  relay_queue_->Begin();
 }
 
 void Exchange::Follow(const internal::Orders& orders) {
+  if (orders.copies() > 0) router_->SetOrigin({orders.sender(), orders.machine(), orders.copies()});
   readers_->Follow(orders);
   if (inbox_ != nullptr) inbox_->Survey(orders.survey());
+  const std::scoped_lock lock(mutex_);
+  if (orders.withdrawn_before() <= withdrawn_before_) return;
+  withdrawn_before_ = orders.withdrawn_before();
+  relay_queue_->Clear();
+  outbox_->Withdraw(withdrawn_before_);
 }
 
 void Exchange::PinMemory() {
-  pin_ = options_.progress.recorder->SetUp("pin", port_->memory().size(), [&] {
-    return options_.devices.front()->PinSource(port_->memory(), fallbacks_);
-  });
+  if (options_.devices.front()->info().kind == DeviceKind::kCpu) return;
+  port_->MakeResident(port_->outbound_memory());
+  const auto pin = [&](std::span<std::byte> memory) -> std::unique_ptr<Pin> {
+    if (memory.empty()) return nullptr;
+    return options_.progress.recorder->SetUp("pin", memory.size(), [&] {
+      return options_.devices.front()->PinSource(memory, fallbacks_);
+    });
+  };
+  outbound_pin_ = pin(port_->outbound_memory());
+  inbound_pin_ = pin(port_->inbound_memory());
 }
 
 absl::Status Exchange::Fill(const Weights& weights, const std::stop_token& stop) {
   const ScopedAffinity affinity(cores_);
   PinMemory();  // Only now, so that reading has started.
   try {
-    return inbox_->Fill(weights, pin_ != nullptr ? gather_slots_ : nullptr, stop);
+    return inbox_->Fill(weights, /*pinned=*/inbound_pin_ != nullptr, stop);
   } catch (const std::system_error& error) {
     return NoThread(error);
   }
@@ -169,51 +181,14 @@ absl::Status Exchange::Fill(const Weights& weights, const std::stop_token& stop)
 
 void Exchange::PassOn(const ReadBlock& block, Track& track, const std::stop_token& stop) {
   ++options_.progress.steps;
-  const ReadTask& read_task = block.read_task;
-  SlotPool::Slot packed;  // Takes one chunk after another.
-  uint64_t packed_bytes = 0;
-  // The block counts as being sent for as long as any message of it is on its way.
-  std::weak_ptr<void> receipt;
-  for (auto& [chunk, hosts] : SplitIntoChunks(block.block_copies)) {
-    if (read_task.only_for.has_value()) {
-      std::erase_if(hosts, [&](uint32_t host) { return host != *read_task.only_for; });
-    }
-    if (options_.host.has_value() && std::erase(hosts, *options_.host) > 0) inbox_->Add(block);
-    if (hosts.empty()) continue;
-
-    OutgoingMessage message{.payload = {block.slot.get() + chunk.hull().begin, chunk.bytes()},
-                            .memory = block.slot,
-                            .repair = read_task.only_for.has_value() ? read_task.task : 0};
-    if (!chunk.is_contiguous()) {
-      if (packed_bytes + chunk.bytes() > options_.plan.staging().block_bytes) packed = nullptr;
-      if (packed == nullptr) {
-        packed = pack_slots_->Take(track, kAwaitCreditActivity, stop);
-        packed_bytes = 0;
-      }
-      if (packed == nullptr) return;
-      std::byte* into = packed.get() + std::exchange(packed_bytes, packed_bytes + chunk.bytes());
-      const ScopedSpan scoped_span(track, kPackActivity, chunk.bytes());
-      // The receiver could not tell these infinities from stored ones, so they are never sent.
-      const absl::Status status =
-          Pack(options_.plan.plan(), chunk, block.slot.get(), into, overflows_);
-      if (!status.ok()) return Fail(status);
-      message.payload = {into, chunk.bytes()};
-      message.memory = packed;
-    }
-    const absl::crc32c_t crc =
-        track.Do(kChecksumActivity, chunk.bytes(), [&] { return CrcOf({&message.payload, 1}); });
-    message.receipt = receipt.lock();
-    if (message.receipt == nullptr) {
-      receipt = message.receipt =
-          std::make_shared<std::pair<std::shared_ptr<void>, std::shared_ptr<void>>>(
-              block.receipt, options_.progress.recorder->Backlog(ThreadRole::kSending));
-    }
-    for (const uint32_t host : hosts) {
-      message.label =
-          EncodeChunkHeader({options_.load, read_task.block, read_task.source_id, host}, crc);
-      outbox_->Post(host, message);
-    }
+  const std::optional<uint32_t> host = options_.host;
+  if (host.has_value() && host == block.read_task.only_for.value_or(*host) &&
+      std::ranges::any_of(block.block_copies, [&](const BlockCopy& block_copy) {
+        return std::ranges::binary_search(block_copy.want->hosts, *host);
+      })) {
+    inbox_->Add(block);
   }
+  if (const absl::Status status = sender_->Send(block, track, stop); !status.ok()) Fail(status);
 }
 
 void Exchange::Fail(const absl::Status& status) {
@@ -238,11 +213,11 @@ internal::ExchangeState Exchange::State() const {
   readers_->Report(state);
   if (inbox_ != nullptr) inbox_->Report(state);
   options_.progress.recorder->Report(*state.mutable_stage_times());
-  outbox_->Report(*state.mutable_stage_times());
+  relay_queue_->Report(state);
+  outbox_->Report(state);
   v1::HostReport& counts = *state.mutable_counts();
   options_.source->Count(counts);
   overflows_.Report(options_.plan.plan(), counts);
-  counts.set_sent_bytes(outbox_->sent_bytes());
   for (std::string& note : fallbacks_.notes()) counts.add_fallbacks(std::move(note));
   const std::scoped_lock lock(mutex_);
   state.set_peers_version(peers_version_);

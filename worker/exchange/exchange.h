@@ -13,21 +13,25 @@
 #include "absl/status/statusor.h"
 #include "loader/pipeline/weights.h"
 #include "loader/plan/exchange_plan.h"
+#include "loader/plan/relays.h"
 #include "transport/transport.h"
-#include "weightlift/internal/exchange.pb.h"
+#include "weightlift/internal/control.pb.h"
 #include "worker/exchange/block_source.h"
 #include "worker/exchange/overflows.h"
 #include "worker/exchange/slots.h"
 
 namespace weightlift {
 
+class ChunkSender;
 class Inbox;
 class Outbox;
 class Readers;
+class RelayQueue;
 struct ReadBlock;
 
 // One worker's end of an exchange. It reads the blocks that its orders name and gives every host
-// its bytes of them, while it puts what other senders give it. Thread-safe, and only Fill waits.
+// its bytes of them, while it puts and relays what other senders give it. Thread-safe, and only
+// Fill waits.
 class Exchange {
  public:
   // The arguments of Open.
@@ -37,7 +41,7 @@ class Exchange {
     ExchangePlan plan;
     // This host's rank. None for a source peer, which only sends.
     std::optional<uint32_t> host;
-    std::vector<std::string> addresses;
+    internal::Topology topology;
     Transport& transport;
     std::shared_ptr<BlockSource> source;
     Progress& progress;
@@ -46,6 +50,8 @@ class Exchange {
     // The devices that it fills or sends from: at least one, all of a kind. They outlive the
     // exchange.
     std::vector<Device*> devices;
+    // Enough for its own branches, for those that it relays to, and for its machine.
+    uint32_t max_links = 2 * kMaxFanOut + 16;
   };
 
   // From now on others can send to it.
@@ -60,8 +66,8 @@ class Exchange {
   void Follow(const internal::Peers& peers);
   void Follow(const internal::Orders& orders);
 
-  // For a host: returns when all its bytes are on its devices. It goes on sending after that.
-  // After an error, `weights` is in use until the exchange is destroyed.
+  // For a host: returns when all its bytes are on its devices. It goes on sending after that,
+  // so `weights` is in use until the exchange is destroyed.
   absl::Status Fill(const Weights& weights, const std::stop_token& stop);
 
   // The first failure to read or to cast. Peers' failures are not this worker's.
@@ -87,13 +93,16 @@ class Exchange {
   mutable std::mutex mutex_;
   absl::Status error_;
   uint64_t peers_version_ = 0;
+  uint64_t withdrawn_before_ = 0;
 
+  std::optional<RelayRouter> router_;
   std::unique_ptr<Inbox> inbox_;  // Null for a source peer.
   std::unique_ptr<Port> port_;
-  std::unique_ptr<Pin> pin_;
-  std::shared_ptr<SlotPool> pack_slots_;
-  std::shared_ptr<SlotPool> gather_slots_;  // Null unless the inbox gathers.
+  std::unique_ptr<Pin> outbound_pin_;
+  std::unique_ptr<Pin> inbound_pin_;
   std::unique_ptr<Outbox> outbox_;
+  std::unique_ptr<ChunkSender> sender_;
+  std::unique_ptr<RelayQueue> relay_queue_;
   std::unique_ptr<Readers> readers_;
 };
 

@@ -43,6 +43,7 @@ struct JobShape {
   DeviceKind kind = DeviceKind::kCpu;
   // If set, gives each device its box in place of the splits.
   std::function<std::optional<TensorBox>(const Dims& shape)> box;
+  uint32_t hosts_per_machine = 1;
 };
 
 // One host of a test job, with its storage, devices and weights.
@@ -96,7 +97,7 @@ struct TestHost {
 // A plan and all of its hosts.
 struct TestJob {
   TestJob(const RandomCheckpoint& checkpoint, const JobShape& shape)
-      : plan(PlanOf(checkpoint, shape)) {
+      : plan(PlanOf(checkpoint, shape)), hosts_per_machine(shape.hosts_per_machine) {
     for (uint32_t i = 0; i < shape.hosts; ++i) hosts.emplace_back(plan, i, checkpoint.path);
   }
 
@@ -120,6 +121,7 @@ struct TestJob {
   }
 
   Plan plan;
+  uint32_t hosts_per_machine;
   std::deque<TestHost> hosts;
 };
 
@@ -127,9 +129,13 @@ struct TestJob {
 // job.
 class TestExchange {
  public:
+  static constexpr uint32_t kMaxLinks = 8;
+
   TestExchange(FakeNetwork& network, TestJob& job, TestJob* resident = nullptr,
                const std::vector<bool>& serves = {})
       : job_(job), plan_(job.plan, ResidentOf(resident, serves)) {
+    for (uint32_t i = 0; i < job.hosts.size(); ++i)
+      topology_.add_machines(i / job.hosts_per_machine);
     for (uint32_t i = 0; i < job.hosts.size(); ++i) {
       TestHost& host = job.hosts[i];
       const auto open = [&host](uint32_t /*file*/) { return host.files[0].get(); };
@@ -154,12 +160,22 @@ class TestExchange {
 
   ~TestExchange() { stop_.request_stop(); }
 
-  // Returns the traffic that is planned.
-  std::vector<Traffic> Start() {
-    auto [read_assignments, traffic] = AssignReads(plan_, [](uint32_t, uint32_t) { return true; });
+  // Only the first `holders` read from storage. Returns the traffic that is planned.
+  std::vector<Traffic> Start(uint32_t holders = UINT32_MAX) {
+    const ReadAssignments planned =
+        AssignReads(plan_, [&](uint32_t host, uint32_t) { return host < holders; });
+    const auto& [read_assignments, traffic] = planned;
+    std::vector<uint32_t> machines(topology_.machines().begin(), topology_.machines().end());
+    while (machines.size() < senders.size()) machines.push_back(machines.back() + 1);
+    for (const auto [sender, machine, copies] : PlanOrigins(plan_, planned, machines)) {
+      orders_[sender].set_sender(sender);
+      orders_[sender].set_machine(machine);
+      orders_[sender].set_copies(relays ? copies : kMaxFanOut);
+    }
     for (const ReadAssignment& read_assignment : read_assignments) {
       internal::Task task;
       task.mutable_blocks()->set_source_id(read_assignment.source_id);
+      if (read_assignment.for_itself) task.set_only_for(read_assignment.sender);
       for (const Range& run : read_assignment.runs) {
         task.mutable_blocks()->add_runs(run.begin);
         task.mutable_blocks()->add_runs(run.end);
@@ -169,7 +185,7 @@ class TestExchange {
            task);
     }
     SendPeers();
-    return std::move(traffic);
+    return traffic;
   }
 
   void SendPeers() {
@@ -189,6 +205,15 @@ class TestExchange {
     orders_[sender].clear_tasks();
     SendOrders(sender);
     return task;
+  }
+
+  // Takes away all tasks, with what has been read for them and is still to be sent.
+  void WithdrawAll() {
+    for (size_t sender = 0; sender < senders.size(); ++sender) {
+      orders_[sender].clear_tasks();
+      orders_[sender].set_withdrawn_before(last_task_ + 1);
+      SendOrders(sender);
+    }
   }
 
   static void Until(const std::function<bool()>& condition) {
@@ -250,8 +275,8 @@ class TestExchange {
                  std::shared_ptr<BlockSource> source, TestHost& on) {
     Transport& transport = *transports_.emplace_back(network.NewTransport());
     return *senders.emplace_back(
-        Exchange::Open(
-            {7, plan_, host, {}, transport, std::move(source), on.progress, [] {}, on.devices})
+        Exchange::Open({7, plan_, host, topology_, transport, std::move(source), on.progress, [] {},
+                        on.devices, kMaxLinks})
             .value());
   }
 
@@ -262,12 +287,15 @@ class TestExchange {
 
   TestJob& job_;
   const ExchangePlan plan_;
+  internal::Topology topology_;
   std::vector<std::unique_ptr<Transport>> transports_;
   std::vector<internal::Orders> orders_;
   uint64_t last_task_ = 0;
   std::stop_source stop_;
 
  public:
+  // Whether senders make only as many copies as keep them level with the takers.
+  bool relays = false;
   internal::Peers peers;
   std::vector<std::unique_ptr<Exchange>> senders;
 

@@ -3,7 +3,7 @@
 
 #include "loader/device/stand_in/testing.h"
 #include "loader/pipeline/staging_ring.h"
-#include "worker/exchange/chunk_header.h"
+#include "worker/exchange/checksum.h"
 #include "worker/exchange/exchange_fixture.h"
 
 namespace weightlift {
@@ -72,11 +72,63 @@ TEST(Exchange, TakesResidentWeightsIntoAnyOtherLayout) {
     std::vector<bool> serves(resident.hosts.size(), true);
     if (round % 2 == 1) serves[random() % serves.size()] = false;
     TestExchange exchange(network, job, &resident, serves);
+    exchange.relays = true;
     exchange.Start();
     exchange.AwaitTasks();
     for (const TestHost& host : job.hosts) EXPECT_TRUE(round % 2 == 1 || host.storage.bytes == 0);
     exchange.ExpectExact();
   }
+}
+
+TEST(Exchange, RelaysGiveEveryHostItsBytesOnceFromFewHolders) {
+  std::mt19937 random(4);
+  uint64_t relayed = 0;
+  for (int round = 0; round < Rounds(40); ++round) {
+    SCOPED_TRACE(round);
+    const RandomCheckpoint checkpoint(RandomTensors(random), 8 + random() % 5000);
+    FakeNetwork network;
+    JobShape shape = RandomShape(random);
+    shape.hosts *= 2;
+    shape.hosts_per_machine = 1 + random() % 3;
+    TestJob job(checkpoint, shape);
+    TestExchange exchange(network, job);
+    exchange.relays = true;
+    const std::vector<Traffic> planned = exchange.Start(/*holders=*/1 + random() % 2);
+    exchange.ExpectExact();
+    for (size_t i = 0; i < planned.size(); ++i) {
+      EXPECT_EQ(exchange.CountsOf(i).received_bytes(), planned[i].received_bytes);
+      relayed += exchange.senders[i]->State().relays_taken();
+    }
+  }
+  EXPECT_GT(relayed, 0);
+}
+
+TEST(Exchange, OneHolderSendsOneCopy) {
+  const RandomCheckpoint checkpoint({{"w", {3, 100, 2000}}});
+  FakeNetwork network;
+  TestJob job(checkpoint, {.hosts = 8});
+  TestExchange exchange(network, job);
+  exchange.relays = true;
+  exchange.Start(/*holders=*/1);
+  exchange.ExpectExact();
+  EXPECT_EQ(exchange.CountsOf(0).sent_bytes(), checkpoint.manifest->bytes());
+  for (size_t i = 1; i < 8; ++i)
+    EXPECT_LE(exchange.CountsOf(i).sent_bytes(), checkpoint.manifest->bytes());
+}
+
+TEST(Exchange, AMachineGetsEachByteOnce) {
+  const RandomCheckpoint checkpoint({{"w", {3, 100, 2000}}});
+  std::atomic<uint64_t> crossed = 0;
+  FakeNetwork network;
+  network.SetHook([&](const FakeNetwork::Message& message) {
+    if (message.from / 3 != message.to / 3) crossed += message.payload.size();
+    return Fate::kDeliver;
+  });
+  TestJob job(checkpoint, {.hosts = 6, .hosts_per_machine = 3});
+  TestExchange exchange(network, job);
+  exchange.Start();
+  exchange.ExpectExact();
+  EXPECT_EQ(crossed, checkpoint.manifest->bytes());  // Half of it each way.
 }
 
 TEST(Exchange, ServesBoxesThatOverlap) {
@@ -125,15 +177,33 @@ TEST(Exchange, KeepsTheRulesOfCuda) {
   EXPECT_EQ(log.slow_bytes_back, checked_bytes);
 }
 
+TEST(Exchange, RelaysReadBackFromAGpuIntoPinnedMemory) {
+  StandIn stand_in;
+  {
+    const RandomCheckpoint checkpoint({{"w", {3, 40, 3000}}});
+    FakeNetwork network;
+    TestJob job(checkpoint, {kSplits[3], 6, 1, kMiB, DeviceKind::kCuda});
+    TestExchange exchange(network, job);
+    exchange.relays = true;
+    exchange.Start(/*holders=*/1);
+    exchange.ExpectExact();
+    EXPECT_GT(exchange.CountsOf(1).sent_bytes() + exchange.CountsOf(4).sent_bytes(), 0);
+  }
+  StagingRing::FreeIdle();
+  const StandInLog log = stand_in.Finish();
+  EXPECT_THAT(log.problems, testing::IsEmpty());
+  EXPECT_EQ(log.pageable_copies, 0);
+}
+
 TEST(Exchange, RotatesItsLinksThroughThePool) {
   const RandomCheckpoint checkpoint({{"w", {40, 1, 500}}});
   FakeNetwork network;
-  TestJob job(checkpoint, {.hosts = 40, .staging_bytes = kPageBytes});
+  TestJob job(checkpoint, {.hosts = 20, .staging_bytes = kPageBytes});
   TestExchange exchange(network, job);
   exchange.Start();
   exchange.ExpectExact();
-  EXPECT_EQ(network.MostLinksAtOnce(1), 32);
-  EXPECT_GE(network.LinksMade(1), 39);
+  EXPECT_EQ(network.MostLinksAtOnce(1), TestExchange::kMaxLinks);
+  EXPECT_GE(network.LinksMade(1), 19);
 }
 
 // An exchange among four hosts, on a network and storage that can be made to fail.
@@ -159,7 +229,7 @@ class Faults : public testing::Test {
 
 TEST_F(Faults, ACorruptMessageIsRefusedAndFetchedAgain) {
   std::atomic<size_t> turn = 0;
-  Strike(33, [&](const FakeNetwork::Message& message) {
+  Strike(41, [&](const FakeNetwork::Message& message) {
     const size_t at = turn++;
     (at < message.label.size() ? message.label[at] : message.payload.back()) ^= std::byte{1};
     return Fate::kDeliver;
@@ -168,7 +238,7 @@ TEST_F(Faults, ACorruptMessageIsRefusedAndFetchedAgain) {
   exchange_.AwaitTasks();
   EXPECT_TRUE(exchange_.Repair(1, 2));
   exchange_.ExpectExact();
-  EXPECT_EQ(exchange_.CountsOf(1).corrupt_messages(), 33);
+  EXPECT_EQ(exchange_.CountsOf(1).corrupt_messages(), 41);
 }
 
 TEST_F(Faults, ACutLinkIsMadeAgainWithNoMoreReads) {
@@ -255,11 +325,55 @@ TEST_F(Faults, OrdersForAnotherPlanAreRefused) {
   EXPECT_THAT(exchange_.Fill(0), IsError(absl::StatusCode::kInvalidArgument, "another plan"));
 }
 
-TEST(ChunkHeader, TheCheckIsCrc32c) {
-  const std::string_view digits = "123456789";
-  const std::array halves = {std::as_bytes(std::span(digits).first(4)),
-                             std::as_bytes(std::span(digits).subspan(4))};
-  EXPECT_EQ(static_cast<uint32_t>(CrcOf(halves)), 0xe3069283);
+TEST_F(Faults, WhatIsWithdrawnIsNotSent) {
+  network_.SetHook([](const auto&) { return Fate::kHold; });
+  const std::vector<Traffic> planned = exchange_.Start();
+  TestExchange::Until([&] { return network_.held() >= 4 * 3 * 3; });
+  exchange_.WithdrawAll();
+  for (uint32_t host = 0; host < 4; ++host) EXPECT_TRUE(exchange_.Repair(host, host));
+  exchange_.ExpectExact();
+  network_.SetHook([](const auto&) { return Fate::kDeliver; });
+  network_.Release();
+  TestExchange::Until([&] { return exchange_.senders[0]->State().rates().bytes_in_flight() == 0; });
+  EXPECT_LE(exchange_.CountsOf(0).sent_bytes(),
+            ExchangePlan(job_.plan).staging().block_bytes * 2 * 3);
+  EXPECT_LT(exchange_.CountsOf(0).sent_bytes(), planned[0].sent_bytes);
+}
+
+TEST(Relay, PassesOnNothingThatCameCorruptAndDropsItsBacklogOnceFoundSlow) {
+  const RandomCheckpoint checkpoint({{"w", {3, 100, 2000}}});
+  std::atomic<int> struck = 0;
+  FakeNetwork network;
+  network.SetHook([&](const FakeNetwork::Message& message) {
+    if (message.from == 0 && message.to == 1 && struck++ < 3) message.payload[0] ^= std::byte{1};
+    return message.from == 2 ? Fate::kHold : Fate::kDeliver;
+  });
+  TestJob job(checkpoint, {});
+  TestExchange exchange(network, job);
+  exchange.relays = true;
+  exchange.Start(/*holders=*/1);
+  exchange.AwaitTasks();  // The holder never waits for what a relay has yet to send.
+  const auto backlog = [&] {
+    const internal::ExchangeState state = exchange.senders[2]->State();
+    return state.relays_taken() - state.relays_ended();
+  };
+  EXPECT_GT(backlog(), 20);
+  exchange.peers.add_slow_relays(2);
+  exchange.SendPeers();
+  EXPECT_LE(backlog(), ExchangePlan(job.plan).staging().pack_slots + 4);
+  for (uint32_t host = 1; host < 4; ++host) EXPECT_TRUE(exchange.Repair(host, 0));
+  exchange.ExpectExact();
+  EXPECT_EQ(exchange.CountsOf(1).corrupt_messages(), 3);
+  EXPECT_EQ(exchange.CountsOf(3).corrupt_messages(), 0);
+}
+
+TEST(Checksum, IsXxh3WhereverThePiecesEnd) {
+  const std::string text = RandomBytes(5000, /*seed=*/1);
+  const std::span<const std::byte> bytes = std::as_bytes(std::span(text));
+  for (const size_t cut : {0, 1, 255, 256, 1025, 5000}) {
+    const std::array halves = {bytes.first(cut), bytes.subspan(cut)};
+    EXPECT_EQ(ChecksumOf(halves), XXH3_64bits(text.data(), text.size()));
+  }
 }
 
 }  // namespace

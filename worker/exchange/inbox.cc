@@ -1,6 +1,7 @@
 #include "worker/exchange/inbox.h"
 
 #include <algorithm>
+#include <bit>
 #include <new>
 
 #include "absl/log/check.h"
@@ -8,9 +9,8 @@
 #include "base/parallel.h"
 #include "base/status.h"
 #include "base/totals.h"
-#include "loader/pipeline/pipeline.h"
+#include "loader/pipeline/scatter_list.h"
 #include "loader/plan/chunks.h"
-#include "worker/exchange/payload.h"
 
 namespace weightlift {
 namespace {
@@ -18,10 +18,7 @@ namespace {
 constexpr size_t kThreadsPerLink = 8;
 
 constexpr Activity kAwaitBlockActivity{"wait for blocks", Cost::kNothing};
-// Costs nothing here: the time counts for the stages of the blocks that hold the slots.
-constexpr Activity kAwaitGatherSlotActivity{"wait for staging", Cost::kNothing};
 constexpr Activity kGatherActivity{"gather", Cost::kCpu};
-constexpr Activity kVerifyActivity{"verify", Cost::kCpu};
 
 size_t ThreadsFor(const Weights& weights) {
   const size_t cores = UsableCores();
@@ -37,6 +34,48 @@ Inbox::Inbox(Options options) : options_(std::move(options)) {
   for (uint32_t source_id = 0; source_id < options_.plan.source_map().size(); ++source_id) {
     wants_.emplace_back(options_.plan, source_id, options_.plan.DevicesOf(options_.host));
   }
+}
+
+std::vector<BlockCopy> Inbox::Lacking(uint32_t source_id, uint64_t block) const {
+  return ledger_.Has(source_id, block) ? std::vector<BlockCopy>() : wants_[source_id].In(block);
+}
+
+absl::StatusOr<bool> Inbox::ReadInPlace(const ReadBlock& block, BlockFetcher& fetcher) {
+  const Weights* const weights = weights_;
+  if (weights == nullptr || weights->plan().kind() != DeviceKind::kCpu) return false;
+  const auto place_of = [&](const BlockCopy& block_copy, uint32_t global_device) {
+    const auto& [want, target, copy] = block_copy;
+    const Address shard =
+        weights->ShardAddress(target, global_device - weights->plan().first_device(), want->view);
+    return std::span(std::bit_cast<std::byte*>(shard + copy.to), copy.run_bytes);
+  };
+  std::vector<BlockFetcher::Spot> spots;
+  for (const BlockCopy& block_copy : block.block_copies) {
+    const auto& [want, target, copy] = block_copy;
+    if (want->hosts.size() > 1 || want->hosts.front() != options_.host || !IsPlain(copy) ||
+        (!spots.empty() && spots.back().offset + spots.back().memory.size() > copy.from)) {
+      return false;
+    }
+    spots.push_back({copy.from, place_of(block_copy, want->devices.front())});
+  }
+  BlockLedger::Claim claim(ledger_, block.read_task.source_id, block.read_task.block);
+  if (claim.is_duplicate()) return true;
+  for (const auto& [want, target, copy] : block.block_copies) {
+    for (const uint32_t device : want->devices) {
+      const Put put{device - weights->plan().first_device(), copy, target, want->view};
+      WL_RETURN_IF_ERROR(weights->MakeResident(put, options_.fallbacks, options_.progress));
+    }
+  }
+  WL_ASSIGN_OR_RETURN(const bool read, fetcher.ReadInPlace(spots));
+  if (!read) return false;
+  for (size_t i = 0; i < spots.size(); ++i) {
+    for (const uint32_t device : block.block_copies[i].want->devices.subspan(1)) {
+      std::ranges::copy(spots[i].memory, place_of(block.block_copies[i], device).begin());
+    }
+  }
+  claim.Accept();
+  CountPut(block.block_copies);
+  return true;
 }
 
 void Inbox::Add(std::unique_ptr<Arrival> arrival) { Add(Item{.arrival = std::move(arrival)}); }
@@ -74,21 +113,19 @@ void Inbox::Add(Item item) {
   added_.notify_one();
 }
 
-absl::Status Inbox::Fill(const Weights& weights, std::shared_ptr<SlotPool> gather_slots,
-                         const std::stop_token& stop) {
-  gather_slots_ = std::move(gather_slots);
-  uint64_t total = 0;
-  for (const DeviceNeeds& needs : weights.plan().devices()) total += needs.weight_bytes;
+absl::Status Inbox::Fill(const Weights& weights, bool pinned, const std::stop_token& stop) {
+  pinned_ = pinned;
+  for (const DeviceNeeds& needs : weights.plan().devices()) total_bytes_ += needs.weight_bytes;
+  weights_ = &weights;
   const auto threads = static_cast<int>(ThreadsFor(weights));
   for (int i = 0; i < threads; ++i) {
-    threads_.emplace_back(
-        [this, &weights, i](const std::stop_token& end) { Run(end, weights, i); });
+    threads_.emplace_back([this, i](const std::stop_token& end) { Run(end, i); });
   }
   std::unique_lock lock(mutex_);
-  ended_.wait(lock, stop, [&] { return put_bytes_ >= total || !error_.ok(); });
+  ended_.wait(lock, stop, [&] { return put_bytes_ >= total_bytes_ || !error_.ok(); });
   WL_RETURN_IF_ERROR(error_);
-  if (put_bytes_ < total) return absl::CancelledError("the load was cancelled");
-  CHECK_EQ(put_bytes_, total);
+  if (put_bytes_ < total_bytes_) return absl::CancelledError("the load was cancelled");
+  CHECK_EQ(put_bytes_, total_bytes_);
   return absl::OkStatus();
 }
 
@@ -108,16 +145,14 @@ void Inbox::Close() {
   threads_.clear();
 }
 
-void Inbox::Run(const std::stop_token& stop, const Weights& weights, int thread) {
+void Inbox::Run(const std::stop_token& stop, int thread) {
   const uint64_t block_bytes = options_.plan.staging().block_bytes;
-  Putter putter{
-      .track = {options_.progress.recorder, ThreadRole::kPutting, absl::StrCat("putter ", thread)},
-      .stop = stop};
-  putter.queues.resize(options_.plan.DevicesOf(options_.host).size());
+  Track track(options_.progress.recorder, ThreadRole::kPutting, absl::StrCat("putter ", thread));
+  Putter putter(*weights_, options_.fallbacks, options_.progress, track);
   for (absl::Status status; status.ok();) {
     std::unique_lock lock(mutex_);
     if (items_.empty()) {
-      const ScopedSpan scoped_span(putter.track, kAwaitBlockActivity);
+      const ScopedSpan scoped_span(track, kAwaitBlockActivity);
       if (!added_.wait(lock, stop, [&] { return !items_.empty(); })) return;
     }
     Item item = std::move(items_.front());
@@ -126,130 +161,93 @@ void Inbox::Run(const std::stop_token& stop, const Weights& weights, int thread)
     item.backlog = nullptr;
     try {
       if (item.arrival != nullptr) {
-        status = Receive(item, weights, putter);
+        status = Receive(item, putter, track);
         const std::scoped_lock counting(mutex_);
         CountHeld(-1);
       } else if (item.own.slot != nullptr) {
         const ReadTask& read_task = item.own.read_task;
         const std::span<const std::byte> block(item.own.slot.get(), block_bytes);
-        status =
-            Accept(read_task.source_id, read_task.block,
-                   wants_[read_task.source_id].In(read_task.block), {&block, 1}, weights, putter);
+        status = Accept({.block = read_task.block, .source_id = read_task.source_id},
+                        wants_[read_task.source_id].In(read_task.block), {&block, 1}, std::nullopt,
+                        putter)
+                     .status();
       } else {
         Answer(item.survey);
       }
     } catch (const std::bad_alloc&) {
       status = absl::ResourceExhaustedError("the worker is out of memory");
     }
-    if (!status.ok()) putter.queues.clear();  // Waits for the copies from this item.
-    putter.gathered = nullptr;
     if (!status.ok()) Fail(status);
   }
 }
 
-absl::Status Inbox::Receive(const Item& item, const Weights& weights, Putter& putter) {
+absl::Status Inbox::Receive(const Item& item, Putter& putter, Track& track) {
   const Arrival& arrival = *item.arrival;
-  uint64_t bytes = 0;
-  for (const std::span<const std::byte> fragment : arrival.payload()) bytes += fragment.size();
-  options_.progress.recorder->Note("inbox", "receive", item.added, bytes);
   Fragments payload = arrival.payload();
-  std::span<const std::byte> gathered;
-  if (gather_slots_ != nullptr && bytes > 0 && bytes <= options_.plan.staging().block_bytes) {
-    gathered = Gather(payload, bytes, putter);
-    if (gathered.empty()) return absl::OkStatus();
-    payload = {&gathered, 1};
-  }
-  const auto is_intact = [&] { return IsIntact(arrival.label(), payload); };
-  const auto [load, block, source_id, host] = DecodeChunkHeader(arrival.label());
-  std::vector<BlockCopy> block_copies;
-  if (load == options_.load && host == options_.host && source_id < wants_.size() &&
-      block < options_.plan.blocks() && putter.track.Do(kVerifyActivity, bytes, is_intact)) {
-    block_copies = wants_[source_id].In(block);
-  }
-  std::vector<const BlockCopy*> all;
-  all.reserve(block_copies.size());
-  for (const BlockCopy& block_copy : block_copies) all.push_back(&block_copy);
-  const std::optional<Chunk> chunk =
-      all.empty() ? std::nullopt : std::optional(Chunk(std::move(all)));
-  const bool sound = chunk.has_value() && chunk->bytes() == bytes;
+  const uint64_t bytes = BytesOf(payload);
+  options_.progress.recorder->Note("inbox", "receive", item.added, bytes);
   {
     const std::scoped_lock lock(mutex_);
     received_bytes_ += bytes;
-    corrupt_messages_ += sound ? 0 : 1;
   }
   Totals().received_bytes += bytes;
-  Totals().corrupt_messages += sound ? 0 : 1;
-  if (!sound) return absl::OkStatus();  // The block shows as lacking in the next survey.
-  return Accept(source_id, block, chunk->Unpacking(), payload, weights, putter);
-}
-
-std::span<const std::byte> Inbox::Gather(Fragments payload, uint64_t bytes, Putter& putter) {
-  putter.gathered = gather_slots_->Take(putter.track, kAwaitGatherSlotActivity, putter.stop);
-  if (putter.gathered == nullptr) return {};
-  const ScopedSpan scoped_span(putter.track, kGatherActivity, bytes);
-  std::byte* next = putter.gathered.get();
-  for (const std::span<const std::byte> fragment : payload) {
-    next = std::ranges::copy(fragment, next).out;
+  std::span<const std::byte> gathered;
+  if (const std::span<std::byte> room = arrival.spare_room(); pinned_ && bytes <= room.size()) {
+    const ScopedSpan scoped_span(track, kGatherActivity, bytes);
+    std::byte* next = room.data();
+    for (const std::span<const std::byte> fragment : payload)
+      next = std::ranges::copy(fragment, next).out;
+    gathered = room.first(bytes);
+    payload = {&gathered, 1};
   }
-  return {putter.gathered.get(), bytes};
+  const ChunkHeader header = DecodeChunkHeader(arrival.label());
+  std::vector<BlockCopy> block_copies;
+  if (header.load == options_.load && header.host == options_.host &&
+      header.source_id < wants_.size() && header.block < options_.plan.blocks()) {
+    block_copies = wants_[header.source_id].In(header.block);
+  }
+  const std::optional<Label> label =
+      arrival.is_shared() ? std::nullopt : std::optional(arrival.label());
+  for (const auto& [chunk, hosts] : SplitIntoChunks(block_copies)) {
+    if (chunk.bytes() != bytes) continue;
+    WL_ASSIGN_OR_RETURN(const bool intact,
+                        Accept(header, chunk.Unpacking(), payload, label, putter));
+    if (intact) return absl::OkStatus();
+  }
+  // The block shows as lacking in the next survey.
+  ++Totals().corrupt_messages;
+  const std::scoped_lock lock(mutex_);
+  ++corrupt_messages_;
+  return absl::OkStatus();
 }
 
-absl::Status Inbox::Accept(uint32_t source_id, uint64_t block,
-                           std::span<const BlockCopy> block_copies, Fragments payload,
-                           const Weights& weights, Putter& putter) {
-  if (Mark(source_id, block)) return absl::OkStatus();
-  const Payload source(payload);
+absl::StatusOr<bool> Inbox::Accept(const ChunkHeader& header,
+                                   std::span<const BlockCopy> block_copies, Fragments payload,
+                                   const std::optional<Label>& label, Putter& putter) {
+  BlockLedger::Claim claim(ledger_, header.source_id, header.block);
+  if (claim.is_duplicate()) block_copies = {};
+  WL_ASSIGN_OR_RETURN(const Putter::Result result, putter.Put(block_copies, payload, label));
+  if (!result.intact) return false;
+  for (const uint32_t target : result.overflowed) {
+    WL_RETURN_IF_ERROR(options_.overflows.Add(options_.plan.plan(), target));
+  }
+  claim.Accept();
+  // First, so that no state shows this host complete and leaves that out.
+  if (header.branch.size > 0) options_.relay(header, *weights_);
+  CountPut(block_copies);
+  return true;
+}
+
+void Inbox::CountPut(std::span<const BlockCopy> block_copies) {
   uint64_t bytes = 0;
   for (const BlockCopy& block_copy : block_copies) {
     bytes += block_copy.copy.ResultBytes() * block_copy.want->devices.size();
   }
-  {
-    const ScopedSpan scoped_span(putter.track, CopyActivity(weights.plan().kind()), bytes);
-    for (const auto& [want, target, copy] : block_copies) {
-      for (const uint32_t global_device : want->devices) {
-        const uint32_t device = global_device - weights.plan().first_device();
-        std::unique_ptr<CopyQueue>& queue = putter.queues[device];
-        if (queue == nullptr) {
-          WL_ASSIGN_OR_RETURN(queue, weights.devices()[device]->NewQueue());
-        }
-        WL_RETURN_IF_ERROR(
-            source.Put(copy, target, weights.ShardAddress(target, device, want->view), *queue));
-      }
-    }
-  }
-  WL_RETURN_IF_ERROR(Drain(putter));
+  if (bytes == 0) return;
   options_.progress.bytes += bytes;
   ++options_.progress.steps;
   const std::scoped_lock lock(mutex_);
-  put_bytes_ += bytes;
-  ended_.notify_all();
-  return absl::OkStatus();
-}
-
-absl::Status Inbox::Drain(Putter& putter) {
-  const ScopedSpan scoped_span(putter.track, kAwaitCopyActivity);
-  for (const std::unique_ptr<CopyQueue>& queue : putter.queues) {
-    if (queue == nullptr) continue;
-    WL_ASSIGN_OR_RETURN(const CopyQueue::Ticket ticket, queue->Mark());
-    WL_RETURN_IF_ERROR(queue->Wait(ticket));
-    WL_ASSIGN_OR_RETURN(const std::optional<uint32_t> target, queue->Overflowed());
-    if (!target.has_value()) continue;
-    WL_RETURN_IF_ERROR(options_.overflows.Add(options_.plan.plan(), *target));
-  }
-  return absl::OkStatus();
-}
-
-bool Inbox::Mark(uint32_t source_id, uint64_t block) {
-  const uint64_t bit = uint64_t{1} << block % 64;
-  const std::scoped_lock lock(mutex_);
-  uint64_t& word = accepted_[{source_id, block / 64}];
-  return (std::exchange(word, word | bit) & bit) != 0;
-}
-
-bool Inbox::Has(uint32_t source_id, uint64_t block) const {
-  const std::scoped_lock lock(mutex_);
-  const auto word = accepted_.find({source_id, block / 64});
-  return word != accepted_.end() && (word->second >> block % 64 & 1) != 0;
+  if ((put_bytes_ += bytes) >= total_bytes_) ended_.notify_all();
 }
 
 void Inbox::Answer(uint64_t survey) {
@@ -261,7 +259,7 @@ void Inbox::Answer(uint64_t survey) {
     uint64_t may_join_until = 0;  // A run goes on across unwanted blocks, within its file.
     for (uint64_t block = plan.NextWithSource(0); block < plan.blocks();
          block = plan.NextWithSource(block + 1)) {
-      if (Has(source_id, block)) {
+      if (ledger_.Has(source_id, block)) {
         may_join_until = 0;
       } else if (!wants_[source_id].In(block).empty()) {
         block < may_join_until ? blocks.mutable_runs()->RemoveLast() : blocks.add_runs(block);

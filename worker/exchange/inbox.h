@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <cstddef>
 #include <cstdint>
@@ -13,13 +14,14 @@
 #include <utility>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "loader/pipeline/weights.h"
 #include "loader/plan/wants.h"
 #include "weightlift/internal/exchange.pb.h"
+#include "worker/exchange/block_ledger.h"
 #include "worker/exchange/chunk_header.h"
 #include "worker/exchange/overflows.h"
+#include "worker/exchange/putter.h"
 #include "worker/exchange/readers.h"
 
 namespace weightlift {
@@ -35,13 +37,25 @@ class Inbox {
     uint64_t load = 0;
     uint32_t host = 0;
     Progress& progress;
+    Fallbacks& fallbacks;
     Overflows& overflows;
     // Called from any thread when a survey is answered. It takes no lock.
     std::function<void()> changed;
+    // Called from any thread with each chunk that is in `weights` and is to be passed on. It does
+    // not wait.
+    std::function<void(const ChunkHeader&, const Weights& weights)> relay;
   };
 
   explicit Inbox(Options options);
   ~Inbox() { Close(); }
+
+  uint32_t host() const { return options_.host; }
+  // This host's copies out of a block, or none if it has that block.
+  std::vector<BlockCopy> Lacking(uint32_t source_id, uint64_t block) const;
+
+  // Has `fetcher`, which is prepared for `block`, read it straight into the shards, if no other
+  // host wants any of it and that can be done. Returns whether the block is dealt with.
+  absl::StatusOr<bool> ReadInPlace(const ReadBlock& block, BlockFetcher& fetcher);
 
   // Neither waits. What comes before Fill is kept until then.
   void Add(std::unique_ptr<Arrival> arrival);
@@ -49,10 +63,9 @@ class Inbox {
   void Add(const ReadBlock& block);
 
   // Starts putting, and returns when all is there, or with the first failure, or CANCELLED.
-  // `weights` is used until it is complete or closed. Called once. With `gather_slots`, each
-  // arrival is first gathered into one of them, so that a GPU gets it from pinned memory.
-  absl::Status Fill(const Weights& weights, std::shared_ptr<SlotPool> gather_slots,
-                    const std::stop_token& stop);
+  // `weights` is used until the inbox is closed. Called once. With `pinned`, an arrival that is not
+  // in the port's inbound memory is first gathered there, so that a GPU gets it from pinned memory.
+  absl::Status Fill(const Weights& weights, bool pinned, const std::stop_token& stop);
 
   void Fail(const absl::Status& status);
   // Ends the puts, and drops what has come and will come. For the thread that called Fill.
@@ -71,35 +84,25 @@ class Inbox {
     Instant added;
     std::shared_ptr<void> backlog;  // Until a thread takes it.
   };
-  // The state of one thread that puts bytes on the devices.
-  struct Putter {
-    Track track;
-    std::stop_token stop;
-    // Before the queues, which after an error may still be copying from it.
-    SlotPool::Slot gathered;
-    std::vector<std::unique_ptr<CopyQueue>> queues;  // By device, made on first use.
-  };
 
   void Add(Item item);
-  void Run(const std::stop_token& stop, const Weights& weights, int thread);
-  absl::Status Receive(const Item& item, const Weights& weights, Putter& putter);
-  // Copies the payload into `putter.gathered`. Empty if the inbox closes first.
-  std::span<const std::byte> Gather(Fragments payload, uint64_t bytes, Putter& putter);
+  void Run(const std::stop_token& stop, int thread);
+  absl::Status Receive(const Item& item, Putter& putter, Track& track);
   // With the mutex held.
   void CountHeld(int change);
-  // The block copies' source offsets count from the start of `payload`.
-  absl::Status Accept(uint32_t source_id, uint64_t block, std::span<const BlockCopy> block_copies,
-                      Fragments payload, const Weights& weights, Putter& putter);
-  // Waits for all that was put.
-  absl::Status Drain(Putter& putter);
-  // Marks a block as accepted. Returns whether it already was.
-  bool Mark(uint32_t source_id, uint64_t block);
-  bool Has(uint32_t source_id, uint64_t block) const;
+  // Puts a block unless the host has it. Returns false if the payload does not match the label.
+  absl::StatusOr<bool> Accept(const ChunkHeader& header, std::span<const BlockCopy> block_copies,
+                              Fragments payload, const std::optional<Label>& label, Putter& putter);
+  void CountPut(std::span<const BlockCopy> block_copies);
   void Answer(uint64_t survey);
 
   const Options options_;
   std::deque<Wants> wants_;  // By source id.
-  std::shared_ptr<SlotPool> gather_slots_;
+  BlockLedger ledger_;
+  // These three are set by Fill.
+  uint64_t total_bytes_ = 0;
+  bool pinned_ = false;
+  std::atomic<const Weights*> weights_ = nullptr;
 
   mutable std::mutex mutex_;
   std::condition_variable_any added_;
@@ -107,8 +110,6 @@ class Inbox {
   std::deque<Item> items_;
   bool closed_ = false;
   absl::Status error_;
-  // A bit for each block, in words by source id and by block / 64.
-  absl::flat_hash_map<std::pair<uint32_t, uint64_t>, uint64_t> accepted_;
   uint64_t put_bytes_ = 0;
   uint64_t received_bytes_ = 0;
   uint64_t corrupt_messages_ = 0;

@@ -7,7 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/text.h"
 #include "base/totals.h"
-#include "weightlift/internal/exchange.pb.h"
+#include "worker/exchange/checksum.h"
 
 namespace weightlift {
 namespace {
@@ -16,6 +16,8 @@ constexpr int kAttempts = 3;
 constexpr std::chrono::milliseconds kRest(50);
 // A failure that took this long is not tried again, since all the while staging is held up.
 constexpr std::chrono::seconds kSlowFailure(4);
+// A message that takes this much more than twice the quickest has waited behind others.
+constexpr std::chrono::milliseconds kQueueing(20);
 // Every state that a worker reports lists recipients, so it cannot list all those of a large job.
 constexpr size_t kReportedRecipients = 8;
 
@@ -31,6 +33,7 @@ Outbox::Outbox(Port& port, Options options, Fallbacks& fallbacks)
     : port_(port),
       options_(std::move(options)),
       fallbacks_(fallbacks),
+      shares_memory_(options_.hosts),
       recipients_(options_.hosts),
       turn_(options_.first_host),
       thread_([this](const std::stop_token& stop) { Run(stop); }) {}
@@ -48,15 +51,32 @@ void Outbox::Post(uint32_t host, OutgoingMessage message) {
       [this, host, message = std::move(message)]() mutable { Enqueue(host, std::move(message)); });
 }
 
-void Outbox::Report(internal::StageTimes& stage_times) const {
+void Outbox::Withdraw(uint64_t before_task) {
+  work_queue_->Add([this, before_task] {
+    withdrawn_before_ = before_task;
+    for (Recipient& recipient : recipients_) {
+      std::erase_if(recipient.queue,
+                    [&](const OutgoingMessage& one) { return one.task < before_task; });
+    }
+  });
+}
+
+void Outbox::Report(internal::ExchangeState& state) const {
+  using Seconds = std::chrono::duration<double>;
   std::unique_lock lock(waits_mutex_);
+  state.mutable_counts()->set_sent_bytes(sent_bytes_);
+  internal::ExchangeState::Rates& rates = *state.mutable_rates();
+  rates.set_delivered_bytes(ended_bytes_);
+  rates.set_bytes_in_flight(sent_bytes_ - ended_bytes_);
+  rates.set_sending_seconds(
+      Seconds(sending_ + (sent_bytes_ > ended_bytes_ ? Clock::now() - counted_ : Clock::duration()))
+          .count());
   std::vector<std::pair<uint32_t, Waits>> longest(std::min(waits_.size(), kReportedRecipients));
   const auto waited = [](const auto& entry) { return entry.second.since_posted; };
   std::ranges::partial_sort_copy(waits_, longest, std::greater(), waited, waited);
   lock.unlock();
-  using Seconds = std::chrono::duration<double>;
   for (const auto& [host, waits] : longest) {
-    internal::StageTimes::Recipient& recipient = *stage_times.add_recipients();
+    internal::StageTimes::Recipient& recipient = *state.mutable_stage_times()->add_recipients();
     recipient.set_host(host);
     recipient.set_waited_seconds(Seconds(waits.since_posted).count());
     recipient.set_mean_flight_seconds(Seconds(waits.in_flight / waits.messages).count());
@@ -75,8 +95,10 @@ void Outbox::Measure(uint64_t flight, uint32_t host, const OutgoingMessage& mess
   const Clock::time_point now = Clock::now();
   const std::scoped_lock lock(waits_mutex_);
   if (open_spans_.erase(flight) > 0) {
-    options_.recorder->Note("outbox", "send", sent, message.payload.size(), host);
+    options_.recorder->Note("outbox", "send", sent, BytesOf(message.payload), host);
   }
+  sending_ += now - std::exchange(counted_, now);
+  ended_bytes_ += BytesOf(message.payload);
   Waits& waits = waits_[host];
   waits.since_posted += now - message.posted;
   waits.in_flight += now - sent;
@@ -108,8 +130,9 @@ void Outbox::Readdress(uint32_t host, std::string address) {
 
 void Outbox::Enqueue(uint32_t host, OutgoingMessage message) {
   Recipient& recipient = recipients_[host];
-  if (message.repair > recipient.repair) {
-    recipient.repair = message.repair;
+  if (message.task > 0 && message.task < withdrawn_before_) return;
+  if (message.repairs && message.task > recipient.repair) {
+    recipient.repair = message.task;
     recipient.given_up = false;
   }
   if (recipient.address.empty() || recipient.given_up) return;
@@ -123,12 +146,25 @@ void Outbox::OnSendDone(uint64_t flight, const absl::Status& status) {
   Measure(flight, host, message, sent);
   const bool abandoned = message.receipt == nullptr;
   if (link_number == recipient.link_number) {
-    recipient.window_bytes -= message.payload.size();
+    recipient.window_bytes -= BytesOf(message.payload);
     --recipient.window_messages;
-    if (status.ok()) recipient.failures = 0;
-    if (!status.ok()) Fail(host, status, Clock::now() - sent);
+    if (status.ok()) {
+      recipient.failures = 0;
+      Resize(recipient, BytesOf(message.payload), Clock::now() - sent);
+    } else {
+      Fail(host, status, Clock::now() - sent);
+    }
   }
   if (!status.ok() && !abandoned) Enqueue(host, std::move(message));
+}
+
+// What is on its way cannot be called back, so a slow link is given little of it.
+void Outbox::Resize(Recipient& recipient, uint64_t bytes, Clock::duration took) const {
+  recipient.quickest = std::min(recipient.quickest, took);
+  uint64_t& extra = recipient.extra_window_bytes;
+  extra = took < 2 * recipient.quickest + kQueueing
+              ? std::min(extra + bytes, options_.window_bytes - options_.least_window_bytes)
+              : extra - std::min(extra, bytes);
 }
 
 void Outbox::Fail(uint32_t host, const absl::Status& status, Clock::duration waited) {
@@ -140,6 +176,7 @@ void Outbox::Fail(uint32_t host, const absl::Status& status, Clock::duration wai
   }
   Abandon(host);
   recipient.given_up = true;
+  options_.on_give_up(host);
   fallbacks_.Add(absl::StrCat("sending to host ", host, " failed (", Printable(status.message()),
                               "); it gets those bytes another way"));
 }
@@ -177,6 +214,7 @@ void Outbox::Rotate() {
         Unlink(*idle);
       }
       recipients_[host].link = port_.Connect(recipients_[host].address);
+      shares_memory_[host] = recipients_[host].link->shares_memory();
       waiting_.erase(host);
       linked_.insert(host);
       Push(host);
@@ -188,9 +226,11 @@ void Outbox::Rotate() {
 void Outbox::Push(uint32_t host) {
   Recipient& recipient = recipients_[host];
   for (; !recipient.queue.empty(); recipient.queue.pop_front()) {
-    const uint64_t bytes = recipient.queue.front().payload.size();
-    if (recipient.window_messages > 0 && (recipient.window_messages >= options_.window_messages ||
-                                          recipient.window_bytes + bytes > options_.window_bytes)) {
+    const uint64_t bytes = BytesOf(recipient.queue.front().payload);
+    if (recipient.window_messages > 0 &&
+        (recipient.window_messages >= options_.window_messages ||
+         recipient.window_bytes + bytes >
+             options_.least_window_bytes + recipient.extra_window_bytes)) {
       return;
     }
     recipient.window_bytes += bytes;
@@ -199,12 +239,18 @@ void Outbox::Push(uint32_t host) {
     {
       const std::scoped_lock lock(waits_mutex_);
       open_spans_[number] = {host, Clock::now(), bytes};
+      if (sent_bytes_ == ended_bytes_) counted_ = Clock::now();
+      sent_bytes_ += bytes;
     }
-    sent_bytes_ += bytes;
     Totals().sent_bytes += bytes;
-    const Flight& flight = flights_[number] = {host, recipient.link_number, Clock::now(),
-                                               std::move(recipient.queue.front())};
-    recipient.link->Send(flight.message.label, flight.message.payload,
+    Flight& flight = flights_[number] = {host, recipient.link_number, Clock::now(),
+                                         std::move(recipient.queue.front())};
+    OutgoingMessage& message = flight.message;
+    if (!message.checksum.has_value() && !recipient.link->shares_memory()) {
+      message.checksum = ChecksumOf(message.payload);
+    }
+    recipient.link->Send(EncodeChunkHeader(message.header, message.checksum.value_or(0)),
+                         message.payload,
                          [this, work_queue = work_queue_, number](const absl::Status& status) {
                            work_queue->Add([this, number, status] { OnSendDone(number, status); });
                          });

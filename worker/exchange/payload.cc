@@ -34,6 +34,14 @@ const std::byte* Payload::At(uint64_t offset) const {
   return fragments_[i].last(ends_[i] - offset).data();
 }
 
+void Payload::AddTo(Checksum& checksum, Range range) const {
+  while (!range.empty()) {
+    const uint64_t end = std::min(range.end, ends_[FragmentOf(range.begin)]);
+    checksum.Add({At(range.begin), end - range.begin});
+    range.begin = end;
+  }
+}
+
 absl::Status Payload::Put(const StridedCopy& copy, uint32_t label, Address shard,
                           CopyQueue& queue) const {
   const Range hull = copy.SourceHull();

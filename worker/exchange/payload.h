@@ -6,7 +6,7 @@
 #include "absl/status/status.h"
 #include "loader/device/device.h"
 #include "loader/plan/strided_copy.h"
-#include "worker/exchange/chunk_header.h"
+#include "worker/exchange/checksum.h"
 
 namespace weightlift {
 
@@ -18,6 +18,8 @@ class Payload {
 
   // Starts `copy`, whose source counts through all fragments and whose destination from `shard`.
   absl::Status Put(const StridedCopy& copy, uint32_t label, Address shard, CopyQueue& queue) const;
+
+  void AddTo(Checksum& checksum, Range range) const;
 
  private:
   // Puts one element that is cast, and lies in several fragments.

@@ -10,7 +10,9 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "base/parallel.h"
 #include "base/status.h"
+#include "worker/exchange/inbox.h"
 
 namespace weightlift {
 namespace {
@@ -31,6 +33,24 @@ constexpr Activity kAwaitSlotActivity{"wait for staging", Cost::kNothing};
 
 }  // namespace
 
+// The reads until storage first stood idle for want of staging. Later ones would overstate a store
+// that is shared, since the hosts then no longer read at the same time.
+struct FirstReads {
+  void Add(uint64_t read, bool is_last) {
+    if (ended) return;
+    const Clock::time_point now = Clock::now();
+    bytes += read;
+    time += now - std::exchange(since, now);
+    ended = starved && is_last;
+  }
+
+  uint64_t bytes = 0;
+  Clock::duration time{};  // For which any of them was under way.
+  Clock::time_point since;
+  bool starved = false;
+  bool ended = false;
+};
+
 // The state of all reader threads. It is shared, so that a thread left behind in a read keeps it.
 class Readers::Shared : public std::enable_shared_from_this<Shared> {
  public:
@@ -49,7 +69,7 @@ class Readers::Shared : public std::enable_shared_from_this<Shared> {
     absl::Status status;
     try {
       Track track(options_.recorder, ThreadRole::kReading, absl::StrCat("reader ", thread));
-      const std::unique_ptr<BlockFetcher> reader = options_.source->NewFetcher();
+      const std::unique_ptr<BlockFetcher> reader = options_.source->NewFetcher(stop_.get_token());
       while (status.ok()) status = Serve(thread, track, *reader);
     } catch (const std::bad_alloc&) {
       status = absl::ResourceExhaustedError("the worker is out of memory");
@@ -76,6 +96,9 @@ class Readers::Shared : public std::enable_shared_from_this<Shared> {
     const std::scoped_lock lock(mutex_);
     read_schedule_.Report(state);
     state.set_reads(std::ranges::count(in_read_, true));
+    state.mutable_rates()->set_read_bytes(first_reads_.bytes);
+    state.mutable_rates()->set_read_seconds(
+        std::chrono::duration<double>(first_reads_.time).count());
   }
 
   // Returns, by thread, whether it is to be left behind.
@@ -96,32 +119,48 @@ class Readers::Shared : public std::enable_shared_from_this<Shared> {
   absl::Status Serve(size_t thread, Track& track, BlockFetcher& reader) {
     const std::stop_token stop = stop_.get_token();
     std::unique_lock lock(mutex_);
-    const auto may_start = [&] { return begun_ && busy_ < depth_ && read_schedule_.HasNext(); };
+    const auto may_start = [&] {
+      return begun_ && busy_ < depth_ && unfinished_ < most_unfinished_ && read_schedule_.HasNext();
+    };
     if (!may_start()) {
       const ScopedSpan scoped_span(track, kAwaitReadTaskActivity);
       changed_.wait(lock, stop, may_start);
     }
     ++busy_;
+    first_reads_.starved = first_reads_.starved || !options_.slots->HasFree();
     lock.unlock();
     ReadBlock block{.slot = options_.slots->Take(track, kAwaitSlotActivity, stop)};
     if (block.slot == nullptr) return Stopped();
     const std::vector<BlockCopy> block_copies = StartReadTask(block.read_task);
     block.block_copies = block_copies;
-    if (!block_copies.empty()) {
-      WL_ASSIGN_OR_RETURN(const uint64_t bytes,
-                          reader.Prepare(options_.plan, block.read_task, block_copies));
-      WL_RETURN_IF_ERROR(track.Do(options_.source->activity(), bytes,
-                                  [&] { return Read(thread, reader, block.slot.get()); }));
-      // Only now, so that a block whose read has failed is never reported as done.
-      block.receipt = {this, [self = shared_from_this(), read_task = block.read_task](void*) {
-                         self->Finish(read_task);
-                       }};
-    }
+    if (!block_copies.empty()) WL_RETURN_IF_ERROR(Fetch(thread, track, reader, block));
     lock.lock();
     --busy_;
     changed_.notify_all();
     lock.unlock();
-    if (!block_copies.empty()) options_.pass_on(block, track, stop);
+    if (block.receipt != nullptr) options_.pass_on(block, track, stop);
+    return absl::OkStatus();
+  }
+
+  // Gives the block a receipt, unless nothing is left to do with it.
+  absl::Status Fetch(size_t thread, Track& track, BlockFetcher& reader, ReadBlock& block) {
+    WL_ASSIGN_OR_RETURN(const uint64_t bytes,
+                        reader.Prepare(options_.plan, block.read_task, block.block_copies));
+    const ScopedSpan scoped_span(track, options_.source->activity(), bytes);
+    if (options_.inbox != nullptr) {
+      WL_ASSIGN_OR_RETURN(const bool in_place, options_.inbox->ReadInPlace(block, reader));
+      if (in_place) {
+        Finish(block.read_task);
+        const std::scoped_lock lock(mutex_);
+        Pace(/*at_hand=*/true, /*quick=*/true);
+        return absl::OkStatus();
+      }
+    }
+    WL_RETURN_IF_ERROR(Read(thread, reader, block.slot.get(), bytes));
+    // Only now, so that a block whose read has failed is never reported as done.
+    block.receipt = {this, [self = shared_from_this(), read_task = block.read_task](void*) {
+                       self->Finish(read_task);
+                     }};
     return absl::OkStatus();
   }
 
@@ -132,35 +171,55 @@ class Readers::Shared : public std::enable_shared_from_this<Shared> {
         const std::scoped_lock lock(mutex_);
         if (!read_schedule_.HasNext()) break;
         read_task = read_schedule_.Start();
+        ++unfinished_;
       }
-      std::vector<BlockCopy> block_copies = wants_[read_task.source_id].In(read_task.block);
-      std::erase_if(block_copies, [&](const BlockCopy& block_copy) {
-        return read_task.only_for.has_value() &&
-               !std::ranges::binary_search(block_copy.want->hosts, *read_task.only_for);
-      });
+      std::vector<BlockCopy> block_copies = CopiesOf(read_task);
       if (!block_copies.empty()) return block_copies;
       Finish(read_task);
     }
     return {};
   }
 
-  absl::Status Read(size_t thread, BlockFetcher& reader, std::byte* slot) {
+  std::vector<BlockCopy> CopiesOf(const ReadTask& read_task) const {
+    if (options_.inbox != nullptr && read_task.only_for == options_.inbox->host()) {
+      return options_.inbox->Lacking(read_task.source_id, read_task.block);
+    }
+    std::vector<BlockCopy> block_copies = wants_[read_task.source_id].In(read_task.block);
+    std::erase_if(block_copies, [&](const BlockCopy& block_copy) {
+      return read_task.only_for.has_value() &&
+             !std::ranges::binary_search(block_copy.want->hosts, *read_task.only_for);
+    });
+    return block_copies;
+  }
+
+  absl::Status Read(size_t thread, BlockFetcher& reader, std::byte* slot, uint64_t bytes) {
     std::unique_lock lock(mutex_);
     if (stop_.stop_requested()) return Stopped();
+    const Clock::time_point started = Clock::now();
+    if (std::ranges::count(in_read_, true) == 0) first_reads_.since = started;
     in_read_[thread] = true;
     lock.unlock();
-    const Clock::time_point started = Clock::now();
-    const absl::Status status = reader.Read({slot, block_bytes_}, stop_.get_token());
+    const absl::Status status = reader.Read({slot, block_bytes_});
     const bool quick = Clock::now() - started < kQuickRead;
     lock.lock();
     in_read_[thread] = false;
-    depth_ = std::clamp(quick ? depth_ + 1 : depth_ - 1, fewest_reads_, kMaxReaders);
+    first_reads_.Add(bytes, /*is_last=*/std::ranges::count(in_read_, true) == 0);
+    Pace(reader.is_at_hand(), quick);
     changed_.notify_all();
     return stop_.stop_requested() ? Stopped() : status;
   }
 
+  // With the mutex held.
+  void Pace(bool at_hand, bool quick) {
+    depth_ =
+        at_hand ? cores_ : std::clamp(quick ? depth_ + 1 : depth_ - 1, fewest_reads_, kMaxReaders);
+    // Blocks that are read further ahead would only drop out of the CPU's cache.
+    most_unfinished_ = at_hand && options_.on_one_machine ? 2 * cores_ : UINT32_MAX;
+  }
+
   void Finish(const ReadTask& read_task) {
     const std::scoped_lock lock(mutex_);
+    if (unfinished_-- == most_unfinished_) changed_.notify_one();
     if (read_schedule_.Finish(read_task) && !stop_.stop_requested()) options_.changed();
   }
 
@@ -177,7 +236,11 @@ class Readers::Shared : public std::enable_shared_from_this<Shared> {
   const uint32_t fewest_reads_ = options_.plan.plan().remote() ? kMaxReaders : kFewestReads;
   uint32_t depth_ = fewest_reads_;
   uint32_t busy_ = 0;
+  const uint32_t cores_ = std::clamp<uint32_t>(UsableCores(), kFewestReads, kMaxReaders);
+  uint32_t unfinished_ = 0;
+  uint32_t most_unfinished_ = UINT32_MAX;
   std::vector<bool> in_read_;  // By thread.
+  FirstReads first_reads_;
 };
 
 Readers::Readers(Options options) : shared_(std::make_shared<Shared>(std::move(options))) {

@@ -15,6 +15,8 @@
 
 namespace weightlift {
 
+class Inbox;
+
 // A block that has been read.
 struct ReadBlock {
   ReadTask read_task;
@@ -30,8 +32,12 @@ class Readers {
   // The readers' source, staging slots and callbacks.
   struct Options {
     const ExchangePlan& plan;
+    // This host's own, which outlives the readers. Null for a source peer.
+    Inbox* inbox = nullptr;
     std::shared_ptr<BlockSource> source;
     std::shared_ptr<SlotPool> slots;
+    // Whether all hosts share this one's memory, so that no link has a latency to cover.
+    bool on_one_machine = false;
     std::shared_ptr<Recorder> recorder;
     // Called from a reader's thread, with its track and each block that some host wants. It may
     // wait until `stop`.
@@ -51,7 +57,7 @@ class Readers {
   // Nothing is read before this.
   void Begin();
 
-  // Fills in the orders' version, the tasks and the reads.
+  // Fills in the orders' version, the tasks, the reads and their rate.
   void Report(internal::ExchangeState& state) const;
 
  private:

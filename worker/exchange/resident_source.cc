@@ -40,7 +40,9 @@ class ResidentReader final : public BlockFetcher {
     return bytes;
   }
 
-  absl::Status Read(std::span<std::byte> slot, const std::stop_token& /*stop*/) override {
+  bool is_at_hand() const override { return weights_.plan().kind() == DeviceKind::kCpu; }
+
+  absl::Status Read(std::span<std::byte> slot) override {
     return source_peer_.read([&](std::span<const Address> regions) {
       absl::Status status = StartCopies(slot, regions);
       status.Update(rebuilder_.Finish());  // The regions may be freed once this returns.
@@ -89,7 +91,7 @@ class ResidentSource final : public BlockSource {
     static constexpr Activity kFromDevice{"read resident", Cost::kDeviceCopy};
     return source_peer_.weights->plan().kind() == DeviceKind::kCpu ? kFromHost : kFromDevice;
   }
-  std::unique_ptr<BlockFetcher> NewFetcher() override {
+  std::unique_ptr<BlockFetcher> NewFetcher(const std::stop_token& /*stop*/) override {
     return std::make_unique<ResidentReader>(source_peer_);
   }
   void Count(v1::HostReport& /*counts*/) const override {}

@@ -1,5 +1,6 @@
 #include "worker/exchange/storage_source.h"
 
+#include <algorithm>
 #include <mutex>
 #include <optional>
 #include <utility>
@@ -22,11 +23,14 @@ class StorageSource final : public BlockSource {
 
   bool may_hang() const override { return true; }
   const Activity& activity() const override { return kReadActivity; }
-  std::unique_ptr<BlockFetcher> NewFetcher() override { return std::make_unique<Fetcher>(*this); }
+  std::unique_ptr<BlockFetcher> NewFetcher(const std::stop_token& stop) override {
+    return std::make_unique<Fetcher>(*this, stop);
+  }
 
   void Count(v1::HostReport& counts) const override {
     const std::scoped_lock lock(mutex_);
     counts_.Report(counts);
+    counts.set_in_place_bytes(in_place_bytes_);
     for (std::string& note : fallbacks_.notes()) counts.add_fallbacks(std::move(note));
   }
 
@@ -34,41 +38,77 @@ class StorageSource final : public BlockSource {
   // Gives a BlockReader the ranges of each block that some host wants.
   class Fetcher final : public BlockFetcher {
    public:
-    explicit Fetcher(StorageSource& source) : source_(source) {}
+    Fetcher(StorageSource& source, std::stop_token stop)
+        : source_(source), stop_(std::move(stop)) {}
 
     absl::StatusOr<uint64_t> Prepare(const ExchangePlan& plan, const ReadTask& read_task,
                                      std::span<const BlockCopy> block_copies) override {
       WL_ASSIGN_OR_RETURN(file_, source_.open_(plan.FileOf(read_task.block)));
+      direct_ = plan.staging().block_bytes >= kPageBytes;
       start_ = plan.RangeOf(read_task.block).begin;
       ranges_ = RangesToRead(block_copies, plan.plan());
       uint64_t bytes = 0;
-      for (const Range& range : ranges_) bytes += range.size();
+      routes_.clear();
+      for (const Range& range : ranges_) {
+        bytes += range.size();
+        routes_.push_back(Reader().RouteFor(*file_, {start_ + range.begin, start_ + range.end}));
+      }
       return bytes;
     }
 
-    absl::Status Read(std::span<std::byte> slot, const std::stop_token& stop) override {
-      if (!reader_.has_value()) {
-        reader_.emplace(*source_.storage_, kDepth, slot.size() >= kPageBytes, source_.fallbacks_,
-                        stop);
+    bool is_at_hand() const override {
+      return std::cmp_equal(std::ranges::count(routes_, Route::kCached), routes_.size());
+    }
+
+    absl::Status Read(std::span<std::byte> slot) override {
+      return Conclude(ReadRanges(Reader(), slot), 0);
+    }
+
+    absl::StatusOr<bool> ReadInPlace(std::span<const Spot> spots) override {
+      // Even from the page cache, a read of a shared file may have to ask the server.
+      if (file_->shared() || !is_at_hand()) return false;
+      absl::Status status;
+      uint64_t bytes = 0;
+      while (!spots.empty() && status.ok()) {
+        Range range{start_ + spots.front().offset, start_ + spots.front().offset};
+        std::vector<std::span<std::byte>> scatter;
+        for (; !spots.empty() && start_ + spots.front().offset == range.end &&
+               scatter.size() < kMaxScatter;
+             spots = spots.subspan(1)) {
+          range.end += scatter.emplace_back(spots.front().memory).size();
+        }
+        status = Reader().Start(0, *file_, Route::kCached, range, scatter);
+        bytes += range.size();
       }
-      const absl::Status status = ReadRanges(*reader_, slot);
+      WL_RETURN_IF_ERROR(Conclude(status, bytes));
+      return true;
+    }
+
+   private:
+    BlockReader& Reader() {
+      if (!reader_.has_value())
+        reader_.emplace(*source_.storage_, kDepth, direct_, source_.fallbacks_, stop_);
+      return *reader_;
+    }
+
+    absl::Status Conclude(const absl::Status& status, uint64_t in_place_bytes) {
       {
         const std::scoped_lock lock(source_.mutex_);
         source_.counts_ += reader_->TakeCounts();
+        source_.in_place_bytes_ += in_place_bytes;
       }
       if (!status.ok()) reader_.reset();  // Waits for the reads that are left.
       return status.ok() ? file_->CheckUnchanged() : status;
     }
 
-   private:
     absl::Status ReadRanges(BlockReader& reader, std::span<std::byte> slot) {
       int tag = 0;  // Free, while there is room for a read.
-      for (const Range& in_block : ranges_) {
+      for (size_t i = 0; i < ranges_.size(); ++i) {
         if (reader.in_flight() == kDepth) {
           WL_ASSIGN_OR_RETURN(tag, reader.Wait());
         }
-        const Range range{start_ + in_block.begin, start_ + in_block.end};
-        const Route route = reader.RouteFor(*file_, range);
+        const Range range{start_ + ranges_[i].begin, start_ + ranges_[i].end};
+        const Route route = routes_[i];
         const Range window = WindowOf(range, route);
         const std::span<std::byte> into = slot.subspan(window.begin - start_, window.size());
         WL_RETURN_IF_ERROR(reader.Start(tag, *file_, route, window, {&into, 1}));
@@ -79,9 +119,12 @@ class StorageSource final : public BlockSource {
     }
 
     StorageSource& source_;
+    const std::stop_token stop_;
     const File* file_ = nullptr;
+    bool direct_ = false;
     uint64_t start_ = 0;
     std::vector<Range> ranges_;
+    std::vector<Route> routes_;  // Of each of those.
     std::optional<BlockReader> reader_;
   };
 
@@ -90,6 +133,7 @@ class StorageSource final : public BlockSource {
   Fallbacks fallbacks_;
   mutable std::mutex mutex_;
   ReadCounts counts_;
+  uint64_t in_place_bytes_ = 0;
 };
 
 }  // namespace

@@ -22,7 +22,7 @@ void AskForHugePages(Address address, uint64_t bytes) {
 
 absl::StatusOr<Weights> Destination::Open(const Request& request) {
   return Weights::Allocate(request.plan, request.devices, request.sharing, request.fallbacks,
-                           request.progress, request.stop, request.pages);
+                           request.progress, request.stop, Weights::Pages::kByBlock);
 }
 
 absl::StatusOr<Weights> CallerViews::Open(const Request& request) {

@@ -24,7 +24,6 @@ class Destination {
     std::span<Device* const> devices;
     // For memory that is allocated now.
     Sharing sharing;
-    Weights::Pages pages;
     Fallbacks& fallbacks;
     Progress& progress;
     const std::stop_token& stop;

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "base/machine.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "loader/checkpoint/content_hash.h"
@@ -62,7 +61,6 @@ absl::Status HostFiles::Open(std::span<const uint32_t> wanted, bool may_lack) {
   }
   view_.set_shared(cache.shared());
   view_.set_cached(cache.cached());
-  view_.set_machine(MachineId());
   view_.set_checkpoint(Printable(checkpoint_));
   return absl::OkStatus();
 }

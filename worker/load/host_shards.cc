@@ -79,7 +79,7 @@ absl::StatusOr<std::unique_ptr<Exchange>> HostShards::JoinExchange(
       {.load = load_,
        .plan = std::move(plan),
        .host = index_,
-       .addresses = {stage.addresses().begin(), stage.addresses().end()},
+       .topology = stage.topology(),
        .transport = *host_.transport,
        .source = NewStorageSource(io_.source.storage, std::bind_front(&HostFiles::Get, files_)),
        .progress = progress_,
@@ -96,12 +96,9 @@ absl::StatusOr<Footprint> HostShards::Allocate(const std::stop_token& stop) {
     footprint.scratch_bytes.push_back(needs.scratch_bytes);
     footprint.total_bytes += needs.weight_bytes;
   }
-  // An exchange takes all pages at once, since it reads meanwhile anyway.
-  const auto pages =
-      exchange_staging_bytes_.has_value() ? Weights::Pages::kAtOnce : Weights::Pages::kByBlock;
   const auto allocate = [&] {
     return io_.destination->Open(
-        {host_plan_, host_.devices, host_.sharing, pages, fallbacks_, progress_, stop});
+        {host_plan_, host_.devices, host_.sharing, fallbacks_, progress_, stop});
   };
   WL_ASSIGN_OR_RETURN(Weights weights,
                       progress_.recorder->SetUp("allocate", footprint.total_bytes, allocate));

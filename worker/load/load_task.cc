@@ -56,6 +56,11 @@ internal::LoadRecord LoadTask::record() const {
   return record_;
 }
 
+size_t LoadTask::hosts() const {
+  const std::scoped_lock lock(mutex_);
+  return record_.workers_size();
+}
+
 void LoadTask::Handle(std::shared_ptr<const Command> command) {
   {
     const std::scoped_lock lock(mutex_);

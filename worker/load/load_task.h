@@ -45,6 +45,7 @@ class LoadTask {
 
   // The load's record, as the coordinator last sent it.
   internal::LoadRecord record() const;
+  size_t hosts() const;
 
   // A command that comes again, early or late does no harm.
   void Handle(std::shared_ptr<const internal::Command> command);

@@ -109,18 +109,17 @@ absl::Status PeerTransfer::Open() {
   WL_RETURN_IF_ERROR(CheckRoom(Exchange::StagingBytes(exchange_plan, /*receives=*/false)));
   WL_ASSIGN_OR_RETURN(
       std::unique_ptr<Exchange> exchange,
-      Exchange::Open(
-          {.load = command_->load(),
-           .plan = std::move(exchange_plan),
-           .addresses = {send_resident.addresses().begin(), send_resident.addresses().end()},
-           .transport = *host_.transport,
-           .source = NewResidentSource(
-               {.host = host_shards->index(),
-                .weights = {host_shards, &host_shards->weights()},
-                .read = std::bind_front(&ResidentModel::ReadForPeers, resident_model_)}),
-           .progress = progress_,
-           .changed = changed_,
-           .devices = host_.devices}));
+      Exchange::Open({.load = command_->load(),
+                      .plan = std::move(exchange_plan),
+                      .topology = send_resident.topology(),
+                      .transport = *host_.transport,
+                      .source = NewResidentSource(
+                          {.host = host_shards->index(),
+                           .weights = {host_shards, &host_shards->weights()},
+                           .read = std::bind_front(&ResidentModel::ReadForPeers, resident_model_)}),
+                      .progress = progress_,
+                      .changed = changed_,
+                      .devices = host_.devices}));
   const std::scoped_lock lock(mutex_);
   exchange_ = std::move(exchange);
   return absl::OkStatus();

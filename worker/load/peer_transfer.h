@@ -24,6 +24,9 @@ class PeerTransfer {
 
   void Handle(const internal::Command& command);
 
+  // Of the receiving load.
+  size_t hosts() const { return command_->send_resident().record().workers_size(); }
+
   // Nothing once it has been dropped and has freed everything.
   std::optional<internal::PeerTransferState> State() const;
 

@@ -3,7 +3,6 @@
 #include <utility>
 #include <vector>
 
-#include "base/machine.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "loader/family/precision.h"
@@ -31,7 +30,6 @@ absl::StatusOr<std::shared_ptr<const ScannedCheckpoint>> ScannedCheckpoint::Of(
   message.set_fingerprint(scan.fingerprint);
   message.mutable_view()->set_shared(scan.shared);
   message.mutable_view()->set_cached(scan.cached);
-  message.mutable_view()->set_machine(MachineId());
   return std::make_shared<const ScannedCheckpoint>(
       std::make_shared<const Manifest>(std::move(scan.manifest)), std::move(message));
 }

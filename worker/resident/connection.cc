@@ -56,8 +56,9 @@ absl::Status SendGrant(int socket, const Catalog& catalog, const Grant& grant) {
   response.set_version(grant.version);
   response.set_weights_id(grant.weights_id);
   for (const SharedBuffer& buffer : grant.buffers) response.add_buffers(buffer.bytes);
-  // Serialized messages that are put end to end read as one.
-  WL_RETURN_IF_ERROR(SendMessage(socket, response.SerializeAsString() + *grant.description));
+  // Serialized messages that are put end to end read as one. The description may be large, so
+  // programs that do not read must not hold a copy each.
+  WL_RETURN_IF_ERROR(SendMessage(socket, response.SerializeAsString(), *grant.description));
   for (const SharedBuffer& buffer : grant.buffers) {
     WL_RETURN_IF_ERROR(SendDescriptor(socket, buffer.fd.get()));
   }

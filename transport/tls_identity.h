@@ -1,6 +1,8 @@
 // Throw-away certificates, which peers trust by their pin and not by an authority.
 #pragma once
 
+#include <openssl/types.h>
+
 #include <string>
 #include <string_view>
 
@@ -18,5 +20,6 @@ struct TlsIdentity {
 
 // The certificate's pin: its SHA-256, in hexadecimal. Empty if `certificate` is not one.
 std::string PinOf(std::string_view certificate);
+std::string PinOf(const X509* certificate);
 
 }  // namespace weightlift

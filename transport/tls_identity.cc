@@ -1,4 +1,4 @@
-#include "transport/grpc/tls_identity.h"
+#include "transport/tls_identity.h"
 
 #include <openssl/ec.h>
 #include <openssl/pem.h>
@@ -51,8 +51,13 @@ std::string PinOf(std::string_view certificate) {
                         BIO_vfree);
   if (!text) return "";
   const Owned<X509> x509(PEM_read_bio_X509(text.get(), nullptr, nullptr, nullptr), X509_free);
+  return PinOf(x509.get());
+}
+
+std::string PinOf(const X509* certificate) {
   std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
-  if (!x509 || X509_digest(x509.get(), EVP_sha256(), digest.data(), nullptr) != 1) return "";
+  if (certificate == nullptr || X509_digest(certificate, EVP_sha256(), digest.data(), nullptr) != 1)
+    return "";
   return absl::BytesToHexString({reinterpret_cast<const char*>(digest.data()), digest.size()});
 }
 

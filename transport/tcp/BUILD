@@ -1,0 +1,31 @@
+load("//bazel:cc.bzl", "cc_library")
+
+package(default_visibility = [
+    "//bench:__pkg__",
+    "//transport:__subpackages__",
+])
+
+cc_library(
+    name = "tcp",
+    srcs = [
+        "tcp_link.cc",
+        "tcp_listener.cc",
+        "tcp_stream.cc",
+        "tcp_wire.cc",
+        "thread_group.cc",
+    ],
+    hdrs = [
+        "tcp_link.h",
+        "tcp_listener.h",
+        "tcp_stream.h",
+        "tcp_wire.h",
+        "thread_group.h",
+    ],
+    deps = [
+        "//transport:peer_address",
+        "//transport:port_core",
+        "//transport:tls_identity",
+        "//transport/grpc:endpoint",
+        "@env//:ssl",
+    ],
+)
