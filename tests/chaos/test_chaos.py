@@ -7,6 +7,7 @@ import signal
 import grpc
 import pytest
 
+from tests.chaos import machines
 from tests.chaos.faults import KINDS, MPIRUN, ONE_SHOT, SERVICE
 from tests.chaos.pool import outcomes
 from tests.chaos.scenario import scenario_of
@@ -27,6 +28,7 @@ def test_each_kind_of_fault_ends_with_exact_digests_or_a_clear_error():
     assert {outcome.verdict for outcome in ended} == {EXACT, CLEAR_ERROR}
     fired = {name for outcome in ended for name, did in outcome.fired if did}
     assert fired == {kind.name for kind in KINDS}
+    assert any(scenario_of(seed).relays for seed in SEEDS) == machines.are_available()
     assert {scenario_of(seed).mode for seed in SEEDS} == {SERVICE, MPIRUN, ONE_SHOT}
 
 

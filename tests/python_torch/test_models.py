@@ -66,7 +66,7 @@ def test_ranks_in_separate_network_namespaces_read_the_checkpoint_once(
         pytest.skip(f"this needs {lacking}")
     shutil.copytree(folder, tmp_path / "model")
     program = [sys.executable, "-m", gpt2.__name__, f"{rig.MOUNT}/model"]
-    with rig.started(tmp_path, 2) as hosts:
+    with rig.started(tmp_path, 2, store_rate=100e6) as hosts:
         ranks = [
             hosts.start([*program, str(rank), "2", str(tmp_path / host)], host)
             for rank, host in enumerate(hosts.hosts)

@@ -83,7 +83,7 @@ def test_a_worker_opens_one_port_and_only_where_its_coordinator_is(cluster, mode
     [worker] = cluster.add_workers(1)
     cluster.api.load("m", model, hosts=1)
     [coordinators], [workers] = listening_on(cluster.coordinator), listening_on(worker)
-    assert workers.partition(":")[0] == coordinators.partition(":")[0]
+    assert all("0100007F:" in address for address in (workers, coordinators))
 
 
 def test_a_port_is_not_shared_with_a_second_coordinator(cluster):

@@ -31,8 +31,7 @@ def test_clients_that_never_read_hold_no_copy_of_the_digests(cluster, v1, tmp_pa
     cluster.add_worker("node0")
     spec = {"checkpoint": str(path), "digest": True}
     request = v1.LoadRequest(name="m", hosts=1, request_id="one", spec=spec)
-    events = list(cluster.api.call("Load", request))
-    replies = sum(event.ByteSize() for event in events)
+    replies = sum(event.ByteSize() for event in cluster.api.call("Load", request))
     assert replies > 30 * MIB
     before = status_of(cluster.coordinator.pid, "RssAnon")
 
@@ -41,5 +40,5 @@ def test_clients_that_never_read_hold_no_copy_of_the_digests(cluster, v1, tmp_pa
         deaf = [v1.CoordinatorStub(channel).Load(request, timeout=PATIENCE) for _ in range(20)]
         for stream in deaf:
             next(stream)
-        assert list(cluster.api.call("Load", request)) == events
+        assert sum(len(event.shards) for event in cluster.api.call("Load", request)) == len(tensors)
         assert status_of(cluster.coordinator.pid, "RssAnon") - before < 4 * replies

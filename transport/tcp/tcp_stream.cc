@@ -6,6 +6,7 @@
 #include <openssl/err.h>
 #include <openssl/pem.h>
 #include <openssl/ssl.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -119,6 +120,14 @@ TcpStream::TcpStream(const Waker& waker, const std::stop_token& stop)
       stop_(stop),
       on_stop_(stop, [&waker] { waker.Wake(); }),
       ssl_(nullptr, SSL_free) {}
+
+// A connection with nothing left to drop ends in order, so that proxies log no reset.
+TcpStream::~TcpStream() {
+  int unsent = 0;
+  if (socket_.valid() && ioctl(socket_.get(), TIOCOUTQ, &unsent) == 0 && unsent == 0) {
+    SetOption(socket_, SOL_SOCKET, SO_LINGER, linger{});
+  }
+}
 
 absl::Status TcpStream::Dial(const NetworkAddress& address, const TlsContext& tls,
                              const std::string& pin) {

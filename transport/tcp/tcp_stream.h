@@ -39,6 +39,7 @@ class TcpStream {
  public:
   // `waker` ends any one wait, and outlives this. `stop` ends all, with CANCELLED.
   TcpStream(const Waker& waker, const std::stop_token& stop);
+  ~TcpStream();
 
   // Either of these comes first. With TLS, Dial accepts only the certificate that has `pin`.
   absl::Status Dial(const NetworkAddress& address, const TlsContext& tls, const std::string& pin);
