@@ -23,6 +23,8 @@ cc_library(
         "drafts.cc",
         "drafts.h",
         "family.cc",
+        "layer_kinds.cc",
+        "layer_kinds.h",
         "precision.cc",
     ],
     hdrs = [

@@ -3,13 +3,16 @@
 #include <algorithm>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/log/check.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "base/status.h"
 #include "loader/checkpoint/messages.h"
+#include "loader/family/config_reader.h"
 
 namespace weightlift {
 namespace {
@@ -30,14 +33,8 @@ void Replace(JsonTree& object, const JsonTree& member) {
   object.items.push_back(member);
 }
 
-JsonTree LoadDataFile(std::string_view name) {
-  const DataFile* file = std::ranges::find(kDataFiles, name, &DataFile::name);
-  CHECK(file != std::end(kDataFiles)) << name;
-  absl::StatusOr<JsonTree> own = ParseJsonTree(file->json);
-  CHECK_OK(own.status()) << name;
-  if (!(*own)["base"].present()) return *std::move(own);
-  JsonTree merged = LoadDataFile((*own)["base"].text);
-  for (const JsonTree& field : own->items) {
+void MergeOver(JsonTree& merged, const JsonTree& file) {
+  for (const JsonTree& field : file.items) {
     JsonTree value = field;
     if (merged[field.key].kind == JsonTree::Kind::kObject) {
       value = merged[field.key];
@@ -45,6 +42,19 @@ JsonTree LoadDataFile(std::string_view name) {
     }
     Replace(merged, value);
   }
+}
+
+JsonTree LoadDataFile(std::string_view name) {
+  const DataFile* file = std::ranges::find(kDataFiles, name, &DataFile::name);
+  CHECK(file != std::end(kDataFiles)) << name;
+  absl::StatusOr<JsonTree> own = ParseJsonTree(file->json);
+  CHECK_OK(own.status()) << name;
+  const JsonTree& base = (*own)["base"];
+  if (!base.present()) return *std::move(own);
+  JsonTree merged{.kind = JsonTree::Kind::kObject};
+  if (base.kind == JsonTree::Kind::kString) merged = LoadDataFile(base.text);
+  for (const JsonTree& one : base.items) MergeOver(merged, LoadDataFile(one.text));
+  MergeOver(merged, *own);
   return merged;
 }
 
@@ -62,31 +72,66 @@ absl::StatusOr<JsonTree> FindDataFile(std::string_view folder, const JsonTree& o
                  " (known: ", absl::StrJoin(known, ", "), ")");
 }
 
-absl::Status CheckAccepted(const JsonTree& value, const JsonTree& accepted) {
-  std::vector<std::string> known;
-  for (const JsonTree& item : accepted.items) {
-    if (item.kind == value.kind && absl::EqualsIgnoreCase(item.text, value.text)) {
-      return absl::OkStatus();
+// A value in a config, and its path as a message names it.
+struct Setting {
+  std::string path;
+  const JsonTree* value;
+};
+
+// What is given at `path` under `object`. Dots lead into objects, and * into each item of one.
+std::vector<Setting> SettingsAt(const JsonTree& object, std::string_view path) {
+  std::vector<Setting> found = {{object.key, &object}};
+  for (const std::string_view step : absl::StrSplit(path, '.')) {
+    std::vector<Setting> inner;
+    for (const Setting& outer : found) {
+      const auto add = [&](const JsonTree& item) {
+        if (!item.present()) return;
+        inner.push_back(
+            {absl::StrCat(outer.path, outer.path.empty() ? "" : ".", Printable(item.key)), &item});
+      };
+      if (step == "*") {
+        std::ranges::for_each(outer.value->items, add);
+      } else {
+        add((*outer.value)[step]);
+      }
     }
-    known.push_back(item.Describe());
+    found = std::move(inner);
   }
-  return Refusal("gives quantization_config.", accepted.key, " as ", value.Describe(),
-                 " (known: ", absl::StrJoin(known, ", "), ")");
+  return found;
+}
+
+absl::Status CheckAccepted(const JsonTree& object, const JsonTree& data) {
+  for (const JsonTree& accepted : data["accept"].items) {
+    for (const auto& [path, value] : SettingsAt(object, accepted.key)) {
+      if (IsOneOf(*value, accepted)) continue;
+      if (accepted.items.empty()) return Refusal("has ", path, ", for which no split is known");
+      std::vector<std::string> known;
+      known.reserve(accepted.items.size());
+      for (const JsonTree& item : accepted.items) known.push_back(item.Describe());
+      return Refusal("gives ", path, " as ", value->Describe(),
+                     " (known: ", absl::StrJoin(known, ", "), ")");
+    }
+  }
+  return absl::OkStatus();
+}
+
+bool AreEqual(const JsonTree& one, const JsonTree& other) {
+  return one.kind == other.kind && one.text == other.text &&
+         std::ranges::equal(one.items, other.items, AreEqual);
 }
 
 }  // namespace
 
 absl::StatusOr<JsonTree> FindFamily(const JsonTree& config) {
-  return FindDataFile("families", config, "model_type");
+  WL_ASSIGN_OR_RETURN(JsonTree family, FindDataFile("families", config, "model_type"));
+  WL_RETURN_IF_ERROR(CheckAccepted(config, family));
+  return family;
 }
 
 absl::StatusOr<JsonTree> FindWeightFormat(const JsonTree& quantization) {
   if (!quantization.present()) return LoadDataFile("unquantised");
   WL_ASSIGN_OR_RETURN(JsonTree format, FindDataFile("formats", quantization, "quant_method"));
-  for (const JsonTree& accepted : format["accept"].items) {
-    const JsonTree& value = quantization[accepted.key];
-    if (value.present()) WL_RETURN_IF_ERROR(CheckAccepted(value, accepted));
-  }
+  WL_RETURN_IF_ERROR(CheckAccepted(quantization, format));
   if (const JsonTree& overrides = format["overrides"]; overrides.present()) {
     // An empty entry only leaves modules unquantised, which their tensors show.
     for (const JsonTree& entry : quantization[overrides.text].items) {
@@ -96,6 +141,22 @@ absl::StatusOr<JsonTree> FindWeightFormat(const JsonTree& quantization) {
     }
   }
   return format;
+}
+
+absl::StatusOr<JsonTree> FindWeightSettings(const JsonTree& quantization, const JsonTree& format) {
+  if (!format["settings"].present()) return quantization;
+  const std::vector<Setting> groups = SettingsAt(quantization, format["settings"].text);
+  if (groups.empty()) return JsonTree{};
+  JsonTree settings = *groups[0].value;
+  settings.key = groups[0].path;
+  for (const JsonTree& name : format["same"].items) {
+    const JsonTree& first = settings[name.text];
+    for (const auto& [path, group] : groups) {
+      if (AreEqual((*group)[name.text], first)) continue;
+      return Refusal("mixes formats: ", name.text, " differs between ", settings.key, " and ", path);
+    }
+  }
+  return settings;
 }
 
 JsonTree KeepF32Table() { return LoadDataFile("keep_f32"); }

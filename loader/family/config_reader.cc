@@ -1,8 +1,10 @@
 #include "loader/family/config_reader.h"
 
+#include <algorithm>
 #include <vector>
 
 #include "absl/log/check.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "base/status.h"
@@ -16,10 +18,28 @@ constexpr uint64_t kMaxSize = uint64_t{1} << 31;
 
 }  // namespace
 
+bool IsOneOf(const JsonTree& setting, const JsonTree& value) {
+  const auto equals = [&](const JsonTree& one) {
+    return one.kind == setting.kind && absl::EqualsIgnoreCase(one.text, setting.text);
+  };
+  return value.kind == JsonTree::Kind::kList ? std::ranges::any_of(value.items, equals)
+                                             : equals(value);
+}
+
+ConfigReader ConfigReader::With(const Sizes& sizes) const {
+  ConfigReader reader = *this;
+  reader.replaced_ = &sizes;
+  return reader;
+}
+
 const JsonTree& ConfigReader::Given(std::string_view name) const {
   const JsonTree* value = &object_;
   for (const std::string_view step : absl::StrSplit(name, '.')) value = &(*value)[step];
   return *value;
+}
+
+bool ConfigReader::Holds(const JsonTree& condition) const {
+  return IsOneOf(Given(condition.key), condition);
 }
 
 absl::StatusOr<bool> ConfigReader::Flag(std::string_view name) const {
@@ -53,6 +73,9 @@ absl::StatusOr<uint64_t> ConfigReader::Size(std::string_view formula, uint64_t l
 absl::StatusOr<uint64_t> ConfigReader::Term(std::string_view name, uint64_t least) const {
   uint64_t size = 0;
   if (absl::SimpleAtoi(name, &size)) return size;
+  if (replaced_ != nullptr) {
+    if (const auto found = replaced_->find(name); found != replaced_->end()) return found->second;
+  }
   if (const JsonTree& own = data_["values"][name]; own.present()) return Size(own.text, least);
   const JsonTree& value = Given(name);
   if (!value.present()) {

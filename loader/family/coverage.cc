@@ -26,6 +26,13 @@ std::string_view OwnerOf(std::string_view name, bool expert) {
   return name.substr(0, end);
 }
 
+// The uses for each kind of layer. All others are under null.
+std::map<const LayerKind*, std::vector<DraftUse>> ByLayerKind(const std::vector<DraftUse>& uses) {
+  std::map<const LayerKind*, std::vector<DraftUse>> by_kind;
+  for (const DraftUse& use : uses) by_kind[use.draft->layers].push_back(use);
+  return by_kind;
+}
+
 // Each layer or expert that has the group has all of it, and each layer has all experts.
 absl::Status CheckGroup(const std::vector<DraftUse>& uses, const JsonTree& group,
                         const ConfigReader& model) {
@@ -73,6 +80,11 @@ absl::Status CheckLayersAlike(const std::vector<DraftUse>& uses, uint64_t expect
     std::set<std::string_view> groups;
     std::set<std::string_view> replicated;  // Modules, by their names within the layer.
   };
+  std::set<std::string_view> optional;
+  for (const DraftUse& use : uses) {
+    const LayerKind* kind = use.draft->layers;
+    if (kind != nullptr) optional.insert(kind->lacks.begin(), kind->lacks.end());
+  }
   std::map<std::string_view, Layer> layers;
   for (const auto& [draft, tensors] : uses) {
     if (draft->stage != RuleDraft::Stage::kLayer) continue;
@@ -81,8 +93,10 @@ absl::Status CheckLayersAlike(const std::vector<DraftUse>& uses, uint64_t expect
       const std::string_view owner = OwnerOf(name, false);
       if (IsWeights(*draft)) layers[owner].groups.insert(draft->group->key);
       if (draft->kind == RuleDraft::Kind::kWhole && name.ends_with("weight")) {
-        layers[owner].replicated.insert(
-            name.substr(owner.size() + 1, name.rfind('.') - owner.size() - 1));
+        const std::string_view module =
+            name.substr(owner.size() + 1, name.rfind('.') - owner.size() - 1);
+        if (optional.contains(module.substr(module.rfind('.') + 1))) continue;
+        layers[owner].replicated.insert(module);
       }
     }
   }
@@ -117,23 +131,29 @@ const StoredTensor* WeightOf(const std::vector<DraftUse>& uses, const JsonTree& 
   return nullptr;
 }
 
-// Whether the layers have attention and something after it, and each group in use is whole.
-absl::Status CheckLayerModules(const std::vector<DraftUse>& uses, const JsonTree& family) {
-  size_t groups = 0;
+// Whether the layers of one kind have attention and something after it, and each group in use is
+// whole. `kind` is null for the ordinary layers, of which there may be none.
+absl::Status CheckLayerModules(const std::vector<DraftUse>& uses, const JsonTree& family,
+                               const LayerKind* kind) {
+  const auto in_layer = [](const DraftUse& use) {
+    return use.draft->stage == RuleDraft::Stage::kLayer;
+  };
+  if (std::ranges::none_of(uses, in_layer)) return absl::OkStatus();
+  bool has_mlp = false;
   for (const JsonTree& group : family["groups"].items) {
     const auto has_weights = [&](const DraftUse& use) {
-      return use.draft->group == &group && use.draft->stage == RuleDraft::Stage::kLayer &&
-             IsWeights(*use.draft);
+      return use.draft->group == &group && in_layer(use) && IsWeights(*use.draft);
     };
     if (group.key != "attention" && std::ranges::none_of(uses, has_weights)) continue;
-    ++groups;
+    has_mlp = has_mlp || !group.key.ends_with("attention");
     for (const JsonTree& module : group["modules"].items) {
       if (!module["split"].present() || WeightOf(uses, module) != nullptr) continue;
+      if (kind != nullptr && kind->lacks.contains(module["match"].text)) continue;
       return Refusal("describes a model whose layers have the ", group.key, " module ",
                      Quote(module["match"].text), ", but the checkpoint lacks it");
     }
   }
-  if (groups > 1) return absl::OkStatus();
+  if (has_mlp) return absl::OkStatus();
   return Refusal(
       "describes a model whose layers have an mlp or experts, but the checkpoint has neither");
 }
@@ -161,7 +181,8 @@ absl::Status CheckScales(const std::vector<DraftUse>& uses, const JsonTree& part
   }
   for (const auto& [draft, tensors] : uses) {
     if (!IsWeights(*draft) || lacking[draft->module] <= 0) continue;
-    return Refusal("says that quantised weights have ", Quote(part["match"].text), ", but ",
+    const JsonTree& name = part[part["match"].present() ? "match" : "stacked"];
+    return Refusal("says that quantised weights have ", Quote(name.text), ", but ",
                    lacking[draft->module], " of those like ", Quote(tensors[0]->name), " lack it");
   }
   return absl::OkStatus();
@@ -173,13 +194,14 @@ absl::Status CheckCoverage(const std::vector<DraftUse>& uses, const JsonTree& fa
                            const JsonTree& format, const ConfigReader& model,
                            const ConfigReader& quantization) {
   WL_RETURN_IF_ERROR(CheckLayerCount(uses, family, model));
-  for (const JsonTree& group : family["groups"].items)
-    WL_RETURN_IF_ERROR(CheckGroup(uses, group, model));
+  for (const auto& [kind, own] : ByLayerKind(uses)) {
+    for (const JsonTree& group : family["groups"].items)
+      WL_RETURN_IF_ERROR(CheckGroup(own, group, model));
+  }
   WL_ASSIGN_OR_RETURN(const uint64_t layers, model.Size(family["layers"].text));
   WL_RETURN_IF_ERROR(CheckLayersAlike(uses, layers));
   for (const JsonTree& part : format["tensors"].items) {
-    const bool applies = !part["if"].present() || quantization.Given(part["if"].text).present();
-    if (applies && part["required"].is_true()) WL_RETURN_IF_ERROR(CheckScales(uses, part));
+    if (part["required"].is_true() && HasPart(part, quantization)) WL_RETURN_IF_ERROR(CheckScales(uses, part));
   }
   return absl::OkStatus();
 }
@@ -218,7 +240,10 @@ absl::Status CheckWholeModel(const std::vector<DraftUse>& uses, const JsonTree& 
     }
   }
   CHECK(last != nullptr);
-  if (!config["architectures"].items.empty()) WL_RETURN_IF_ERROR(CheckLayerModules(uses, family));
+  if (!config["architectures"].items.empty()) {
+    for (const auto& [kind, own] : ByLayerKind(uses))
+      WL_RETURN_IF_ERROR(CheckLayerModules(own, family, kind));
+  }
   if (tied || has_head || !NeedsHead(config, *last, has_other_head)) return absl::OkStatus();
   return refuse(*head, ", since tie_word_embeddings is not true");
 }

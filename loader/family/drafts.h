@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "base/json_tree.h"
 #include "loader/family/config_reader.h"
+#include "loader/family/layer_kinds.h"
 #include "weightlift/v1/layout.pb.h"
 
 namespace weightlift {
@@ -31,6 +32,8 @@ struct RuleDraft {
   const JsonTree* group = nullptr;
   const JsonTree* module = nullptr;
   const JsonTree* part = nullptr;
+  // Null unless the draft is for just the layers of one kind.
+  const LayerKind* layers = nullptr;
 
   bool in_layer() const { return stage == Stage::kLayer || stage == Stage::kExtraLayer; }
 };
@@ -39,6 +42,16 @@ struct RuleDraft {
 inline bool IsWeights(const RuleDraft& draft) {
   return draft.kind == RuleDraft::Kind::kPart && (*draft.part)["weights"].is_true();
 }
+
+// Whether the settings of a format call for `part`, one of its tensors.
+bool HasPart(const JsonTree& part, const ConfigReader& quantization);
+
+// What a draft's rule depends on in the checkpoint.
+struct DraftFacts {
+  bool quantised = false;  // Its module is quantised.
+  bool both_ends = false;  // Its tensors serve the first and the last stage.
+  bool scalars = false;    // Each of its tensors is a single element.
+};
 
 // A builder of the drafts, and then the rules, for one family and weight format. Errors are those
 // of ConfigReader.
@@ -49,17 +62,17 @@ class RuleDrafter {
               const ConfigReader& quantization)
       : family_(family), format_(format), model_(model), quantization_(quantization) {}
 
-  // In order of priority: a tensor takes the first draft that matches its name.
-  absl::StatusOr<std::vector<RuleDraft>> Drafts() const;
+  // In order of priority: a tensor takes the first draft that matches its name. `kinds` outlive
+  // the drafts.
+  absl::StatusOr<std::vector<RuleDraft>> Drafts(const std::vector<LayerKind>& kinds) const;
 
-  // Turns a draft into a rule. `quantised` is whether its module is. `both_ends` places its tensors
-  // on the first and the last stage.
-  absl::StatusOr<v1::Rule> Finish(const RuleDraft& draft, bool quantised, bool both_ends) const;
+  // Turns a draft into a rule.
+  absl::StatusOr<v1::Rule> Finish(const RuleDraft& draft, DraftFacts facts) const;
 
  private:
   void AddGroup(const JsonTree& group, RuleDraft::Stage stage, const std::string& start,
                 std::vector<RuleDraft>& drafts) const;
-  void AddLayers(RuleDraft::Stage stage, const std::string& numbers,
+  void AddLayers(RuleDraft::Stage stage, const std::string& before, const std::string& numbers,
                  std::vector<RuleDraft>& drafts) const;
   absl::Status AddSplit(const RuleDraft& draft, bool quantised, v1::Rule& rule) const;
 

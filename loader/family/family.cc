@@ -21,6 +21,7 @@
 #include "loader/family/config_reader.h"
 #include "loader/family/coverage.h"
 #include "loader/family/drafts.h"
+#include "loader/family/layer_kinds.h"
 
 namespace weightlift {
 namespace {
@@ -64,6 +65,7 @@ absl::Status CheckParts(const DraftUse& use, const JsonTree& quantization) {
   if (use.draft->kind != Kind::kPart) return absl::OkStatus();
   const std::vector<JsonTree>& dtypes = (*use.draft->part)["dtypes"].items;
   const bool scalar = (*use.draft->part)["scalar"].is_true();
+  const bool per_output = (*use.draft->part)["per_output"].is_true();
   for (const StoredTensor* tensor : use.tensors) {
     const std::string_view dtype = DTypeName(tensor->dtype);
     if (!dtypes.empty() && std::ranges::find(dtypes, dtype, &JsonTree::text) == dtypes.end()) {
@@ -72,6 +74,10 @@ absl::Status CheckParts(const DraftUse& use, const JsonTree& quantization) {
     if (scalar && ElementCount(tensor->shape) != 1) {
       return refuse(*tensor, absl::StrCat("it is ", FormatDims(tensor->shape),
                                           ", not one scale for the whole weight"));
+    }
+    if (per_output && !tensor->shape.empty() && ElementCount(tensor->shape) != tensor->shape[0]) {
+      return refuse(*tensor, absl::StrCat("it is ", FormatDims(tensor->shape),
+                                          ", not one scale for all outputs or one for each"));
     }
   }
   return absl::OkStatus();
@@ -87,7 +93,7 @@ absl::Status CheckLayers(const std::vector<DraftUse>& uses, const JsonTree& conf
     if (!draft->in_layer()) continue;
     if (draft->kind == Kind::kPart) {
       modules.insert(draft->module);
-      groups.push_back(draft->group);
+      if (!(*draft->module)["bare"].present()) groups.push_back(draft->group);
     }
     if (draft->kind != Kind::kUnknown) continue;
     for (const StoredTensor* tensor : tensors) {
@@ -155,14 +161,16 @@ absl::StatusOr<v1::Layout> LayoutFor(const JsonTree& config, const Manifest& man
   };
   const JsonTree& quantization = (*holder("quantization_config"))["quantization_config"];
   WL_ASSIGN_OR_RETURN(const JsonTree format, FindWeightFormat(quantization));
+  WL_ASSIGN_OR_RETURN(const JsonTree weights, FindWeightSettings(quantization, format));
   WL_ASSIGN_OR_RETURN(
       const bool tied,
       ConfigReader(*holder("tie_word_embeddings"), family).Flag("tie_word_embeddings"));
 
   const ConfigReader model_settings(section, family);
-  const ConfigReader format_settings(quantization, format);
+  const ConfigReader format_settings(weights, format);
   const RuleDrafter drafter(family, format, model_settings, format_settings);
-  WL_ASSIGN_OR_RETURN(const std::vector<RuleDraft> drafts, drafter.Drafts());
+  WL_ASSIGN_OR_RETURN(const std::vector<LayerKind> kinds, FindLayerKinds(family, model_settings));
+  WL_ASSIGN_OR_RETURN(const std::vector<RuleDraft> drafts, drafter.Drafts(kinds));
   const std::vector<DraftUse> uses = MatchDrafts(drafts, manifest);
 
   std::set<const JsonTree*> quantised;
@@ -185,10 +193,14 @@ absl::StatusOr<v1::Layout> LayoutFor(const JsonTree& config, const Manifest& man
   for (const char* axis : {"tp", "ep", "pp"}) layout.add_optional_axes(axis);
   for (const DraftUse& use : uses) {
     const JsonTree* module = use.draft->module;
-    const bool both_ends = one_for_both && module != nullptr && (*module)["role"].present();
+    const auto is_scalar = [](const StoredTensor* one) { return ElementCount(one->shape) == 1; };
+    const DraftFacts facts = {
+        .quantised = quantised.contains(module),
+        .both_ends = one_for_both && module != nullptr && (*module)["role"].present(),
+        .scalars = std::ranges::all_of(use.tensors, is_scalar)};
     WL_ASSIGN_OR_RETURN(*layout.add_rules(),
-                        drafter.Finish(*use.draft, quantised.contains(module), both_ends));
-    WL_RETURN_IF_ERROR(CheckShapes(use, *layout.rules().rbegin(), quantised.contains(module)));
+                        drafter.Finish(*use.draft, facts));
+    WL_RETURN_IF_ERROR(CheckShapes(use, *layout.rules().rbegin(), facts.quantised));
   }
   return layout;
 }

@@ -183,6 +183,84 @@ def test_multi_token_prediction_goes_to_the_last_stage(tmp_path):
     plan_tp(tmp_path).refused("model.layers.2.")
 
 
+def test_qwens_multi_token_prediction_goes_to_the_last_stage(tmp_path):
+    config = DEEPSEEK | {"model_type": "qwen3_next", "num_experts": 4}
+    extra = renamed(expert_tensors(1), "model.", "mtp.")
+    extra.append(Tensor("mtp.fc.weight", "F32", (512, 1024)))
+    result = load_tp(write_model(tmp_path, config, expert_tensors(2) + extra), "pp=2,ep=2,tp=2", 8)
+    found = holders(result.report())
+    assert result.messages("warning") == []
+    assert found["mtp.layers.0.mlp.experts.3.up_proj.weight"] == {6: [128, 256], 7: [128, 256]}
+    assert found["mtp.fc.weight"] == {device: [512, 1024] for device in range(4, 8)}
+
+
+def test_linear_attention_keeps_the_values_of_a_key_head_together(tmp_path):
+    config = {"model_type": "qwen3_5_text", "num_hidden_layers": 1}
+    config |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_value_head_dim": 8}
+    tensors = [Tensor("model.layers.0.linear_attn.out_proj.weight", "F32", (64, 32))]
+    plan_tp(write_model(tmp_path, config, tensors), 2).succeeded()
+    plan_tp(tmp_path, 4).refused("out_proj", "sizes that work are 1, 2")
+
+
+# Layers 1 and 3 have heads of 16, and layers 2 and 3 reuse the keys and values of the others.
+GEMMA4 = LLAMA | {
+    "model_type": "gemma4_text",
+    "architectures": ["Gemma4ForCausalLM"],
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "num_kv_shared_layers": 2,
+}
+
+
+def gemma4_tensors(lost=r"[23]\.self_attn\.[kv]"):
+    def widened(t):
+        if not re.search(r"[13]\.self_attn", t.name):
+            return t
+        rows, columns = t.shape
+        return Tensor(t.name, "F32", (rows, 128) if "o_proj" in t.name else (2 * rows, columns))
+
+    return [widened(t) for t in llama_tensors(GEMMA4) if not re.search(lost, t.name)]
+
+
+def test_gemma4_may_store_the_keys_that_its_last_layers_do_not_use(tmp_path):
+    write_model(tmp_path, GEMMA4, gemma4_tensors(lost="lm_head"))
+    found = holders(load_tp(tmp_path, "tp=4", 4).report())
+    shapes = [found[f"model.layers.{n}.self_attn.k_proj.weight"][3] for n in range(4)]
+    assert shapes == [[8, 64], [16, 64]] * 2
+
+
+@pytest.mark.parametrize(
+    ("lost", "mention"),
+    [(r"1\.self_attn\.v", "'v_proj'"), (r"3\.self_attn\.q", "'q_proj'"), (r"2\.mlp", "mlp")],
+)
+def test_a_layer_of_gemma4_that_lacks_a_module(tmp_path, lost, mention):
+    plan_tp(write_model(tmp_path, GEMMA4, gemma4_tensors(lost))).refused(mention)
+
+
+@pytest.mark.parametrize(
+    ("settings", "mention"),
+    [
+        ({"global_head_dim": 8}, "layers.1.self_attn"),
+        ({"layer_types": None}, "no layer_types that lists its 4 layers"),
+        ({"num_kv_shared_layers": 0}, "layers."),
+        ({"num_hidden_layers": 257}, "more than 256"),
+        ({"use_double_wide_mlp": True}, "intermediate_size as 192"),
+        ({"attention_k_eq_v": 1}, "attention_k_eq_v as 1"),
+        ({"per_layer_config": {"4": {}}}, "'4' in per_layer_config"),
+        ({"per_layer_config": {"1 ": {}}}, "'1 ' in per_layer_config"),
+        ({"per_layer_config": {"01": {"head_dim": 0}}}, "per_layer_config.01.head_dim as 0"),
+        (
+            {"num_hidden_layers": 9, "per_layer_config": {n: {"head_dim": n + 1} for n in range(9)}},
+            "9 kinds of layer",
+        ),
+    ],
+)
+def test_bad_fields_of_gemma4(tmp_path, settings, mention):
+    plan_tp(write_model(tmp_path, GEMMA4 | settings, gemma4_tensors())).refused(mention)
+
+
 def test_fields_that_gemma3_omits_take_their_defaults(tmp_path):
     name = "language_model.model.layers.25.self_attn.k_proj.weight"
     tensors = [Tensor(name.replace("25", str(layer)), "BF16", (1024, 2)) for layer in range(26)]
@@ -244,6 +322,7 @@ def test_the_config_is_read_as_python_writes_it(tmp_path):
         ({"model_type": None}, "no model_type"),
         ({"model_type": "gpt2"}, "layers"),
         ({"model_type": "gemma3", "text_config": 3}, "text_config as 3"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "'mistral4'"),
         ({"intermediate_size": None}, "no intermediate_size"),
         ({"num_hidden_layers": "2"}, "num_hidden_layers as '2'"),
         ({"num_attention_heads": 0}, "num_attention_heads as 0"),
@@ -327,7 +406,7 @@ def fields_of(data, named=False):
         return {field for item in data for field in fields_of(item)}
     if not isinstance(data, dict):
         return set()
-    maps = {"defaults", "values", "groups", "tensors", "accept", "whole_if"}
+    maps = {"defaults", "values", "groups", "tensors", "bare", "accept", "when", "whole_if"}
     inner = [fields_of(value, not named and key in maps) for key, value in data.items()]
     return set().union([] if named else data, *inner)
 

@@ -14,6 +14,7 @@ from tests.support.families import (
     linear_shapes,
     resident_shards,
     write_config,
+    write_model,
 )
 
 CONFIG = LLAMA | {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 1}
@@ -57,6 +58,45 @@ class Fp8:
             return values * weight_scale * input_scale
         scales = weight_scale_inv.repeat(self.block[0], -2).repeat(self.block[1], -1)
         return values * scales[..., : values.shape[-2], : values.shape[-1]]
+
+
+class Fp8Channels:
+    def __init__(self, method, *ones):
+        self.ones = ones
+        self.config = {"quant_method": method}
+
+    def module(self, rng, outputs, inputs):
+        scales = rng.random((outputs, *self.ones), np.float32)
+        return {"weight": Fp8(None).module(rng, outputs, inputs)["weight"], "weight_scale": scales}
+
+    def dequantise(self, weight, weight_scale):
+        assert len(weight_scale) == len(weight)
+        return weight.view(ml_dtypes.float8_e4m3fn).astype(np.float32) * weight_scale.reshape(-1, 1)
+
+
+def compressed(*groups, **settings):
+    """The config of compressed-tensors, with groups that change these settings of W4A16."""
+    weights = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 128}
+    return settings | {
+        "quant_method": "compressed-tensors",
+        "config_groups": {f"g{i}": {"weights": weights | own} for i, own in enumerate(groups)},
+    }
+
+
+class CompressedReordered:
+    """W4A16 whose groups are not ranges of inputs."""
+
+    config = compressed({"actorder": "group"}, format="pack-quantized")
+
+    def module(self, rng, outputs, inputs):
+        return {
+            "weight_packed": random_words(rng, outputs, inputs // 8),
+            "weight_scale": rng.random((outputs, inputs // 128), np.float32),
+            "weight_g_idx": rng.permutation(np.arange(inputs, dtype=np.int32) // 128),
+        }
+
+    def dequantise(self, weight_packed, weight_scale, weight_g_idx):
+        return (unpack(weight_packed, 4) - 8) * weight_scale[:, weight_g_idx]
 
 
 class Awq:
@@ -108,6 +148,10 @@ class Gptq:
 FORMATS = {
     "fp8 blocks": Fp8([32, 16]),
     "fp8 tensors": Fp8(None),
+    "fp8 channels": Fp8Channels("fp8"),
+    "fp8 columns": Fp8Channels("fp8", 1),
+    "fbgemm": Fp8Channels("fbgemm_fp8", 1),
+    "compressed reordered": CompressedReordered(),
     "awq": Awq(32),
     "awq one group": Awq(-1),
     **{f"gptq {bits} bits": Gptq(bits, 32) for bits in (2, 3, 4, 8)},
@@ -154,7 +198,7 @@ def test_dequantised_shards(v1, tmp_path, form, tp):
     np.testing.assert_array_equal(np.concatenate([d["lm_head.weight"] for d in devices]), head)
 
 
-@pytest.mark.parametrize("name", ["fp8 blocks", "awq", "gptq 3 bits"])
+@pytest.mark.parametrize("name", ["fp8 blocks", "fp8 channels", "awq", "gptq 3 bits"])
 def test_fused_modules(v1, tmp_path, name):
     form = FORMATS[name]
     shapes = {"self_attn.qkv_proj": (256 + 2 * 64, 256), "mlp.gate_up_proj": (2 * 384, 256)}
@@ -193,6 +237,56 @@ def test_stacked_experts(v1, tmp_path):
         np.testing.assert_array_equal(shard, expected)
 
 
+def test_attention_scales(v1, tmp_path):
+    """Those for each head go with their heads, and single ones go to every rank."""
+    rng = np.random.default_rng(0)
+    shapes = {"q_scale": (8, 1, 1), "k_scale": (2, 1, 1), "v_scale": (), "prob_scale": (1,)}
+    shapes |= {"k_proj.k_scale": (), "q_proj.q_scale": (1,)}
+    scales = {f"{LAYER}.self_attn.{name}": rng.random(s, "f") for name, s in shapes.items()}
+    write_quantised(tmp_path, FORMATS["fp8 channels"], linear_shapes(CONFIG), **scales)
+    for rank, shards in enumerate(resident_shards(v1, tmp_path, tp=4)):
+        heads = {8: [2 * rank, 2 * rank + 1], 2: [rank // 2], 1: ...}
+        for name, whole in scales.items():
+            np.testing.assert_array_equal(shards[name], whole[heads[whole.size]], name, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "mention"),
+    [
+        ("self_attn.k_scale", (3, 1, 1), "num_key_value_heads as 2"),
+        ("self_attn.k_scale", (2, 32), "not one scale"),
+        ("mlp.down_proj.weight_scale", (1, 384), "not one scale"),
+        ("mlp.up_proj.weight_scale", (3, 1), "intermediate_size as 384"),
+    ],
+)
+def test_scales_of_other_shapes(tmp_path, name, shape, mention):
+    scale = {f"{LAYER}.{name}": np.ones(shape, "f")}
+    write_quantised(tmp_path, FORMATS["fp8 channels"], linear_shapes(CONFIG), **scale)
+    plan(tmp_path, "--layout", "tp", devices="2xcpu").refused(name, mention)
+
+
+def write_mxfp4(folder, parts):
+    """The experts of one layer, with the widths of gpt-oss."""
+    shapes = {"gate_up_proj_blocks": (2, 5760, 1, 16), "gate_up_proj_scales": (2, 5760, 1)}
+    shapes |= {"down_proj_blocks": (2, 32, 90, 16), "down_proj_scales": (2, 32, 90)}
+    tensors = [Tensor(f"{LAYER}.mlp.experts.{name}", "U8", s) for name, s in shapes.items()]
+    config = {"model_type": "gpt_oss", "num_hidden_layers": 1, "num_local_experts": 2}
+    config |= {"intermediate_size": 2880, "quantization_config": {"quant_method": "mxfp4"}}
+    return write_model(folder, config, [t for t in tensors if t.name.endswith(parts)])
+
+
+def test_90_blocks_of_mxfp4_over_8_ranks(v1, tmp_path):
+    devices = resident_shards(v1, write_mxfp4(tmp_path, ("blocks", "scales")), tp=8)
+    for shards, blocks in zip(devices, [12] * 7 + [6], strict=True):
+        assert shards[f"{LAYER}.mlp.experts.down_proj_blocks"].shape == (2, 32, blocks, 16)
+        assert shards[f"{LAYER}.mlp.experts.gate_up_proj_scales"].shape == (2, 64 * blocks, 1)
+
+
+def test_mxfp4_without_its_scales(tmp_path):
+    write_mxfp4(tmp_path, "blocks")
+    plan(tmp_path, "--layout", "tp", devices="2xcpu").refused("'_scales'", "lack it")
+
+
 def test_18432_rows_over_32_ranks_cut_through_blocks(tmp_path):
     module = f"{LAYER}.mlp.gate_proj"
     tensors = [
@@ -226,7 +320,7 @@ def test_a_cut_through_three_packed_words_is_refused(tmp_path):
     [
         ("awq", None, ["no quantization_config", "qweight"]),
         ("fp8 blocks", None, ["no quantization_config", "F8_E4M3"]),
-        ("awq", {"quant_method": "bitsandbytes"}, ["'bitsandbytes'", "awq, fp8, gptq"]),
+        ("awq", {"quant_method": "bitsandbytes"}, ["'bitsandbytes'", "awq, compressed-tensors"]),
         ("awq", {"quant_method": None}, ["no quant_method"]),
         ("awq", {"version": "gemv"}, ["version", "'gemv'"]),
         ("awq", {"group_size": 0}, ["quantization_config.group_size"]),
@@ -238,6 +332,16 @@ def test_a_cut_through_three_packed_words_is_refused(tmp_path):
         ("gptq 4 bits", {"dynamic": {"+:.*mlp.*": {"desc_act": True}}}, ["dynamic"]),
         ("fp8 blocks", {"weight_block_size": None}, ["weight_scale_inv", "not one scale"]),
         ("fp8 blocks", {"weight_block_size": [32]}, ["weight_block_size.1"]),
+        ("compressed reordered", {"format": "marlin-24"}, ["format", "'marlin-24'"]),
+        ("compressed reordered", compressed({"num_bits": 3}), ["g0.weights.num_bits as 3"]),
+        ("compressed reordered", compressed({}), ["weight_g_idx"]),
+        ("compressed reordered", compressed({"strategy": "channel"}), ["not one scale"]),
+        ("compressed reordered", compressed({}, {"group_size": 64}), ["group_size", "g1.weights"]),
+        ("compressed reordered", compressed({"actorder": "group", "type": "float"}), ["I32"]),
+        ("compressed reordered", compressed({"actorder": "group", "num_bits": 8}), ["shape"]),
+        ("compressed reordered", compressed(), ["weight_", "unknown tensor"]),
+        ("compressed reordered", {"sparsity_config": {"format": "sparse-bitmask"}}, ["sparsity"]),
+        ("compressed reordered", {"transform_config": {"config_groups": {}}}, ["transform_config"]),
     ],
 )
 def test_settings_that_leave_the_split_open(tmp_path, name, settings, mentions):

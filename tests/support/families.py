@@ -15,6 +15,7 @@ from tests.support.oracle import mesh_flag
 
 # BF16 and FP8 are left as their bits.
 STORED_AS = {"F32": "<f4", "F16": "<f2", "I32": "<i4", "BF16": "<u2", "F8_E4M3": "u1"}
+READ_AS = STORED_AS | {"U8": "u1", "I8": "i1", "I64": "<i8"}
 
 LLAMA = {
     "model_type": "llama",
@@ -71,7 +72,7 @@ def read_device(v1, socket, device):
     shards = {}
     for shard in response.shards:
         form = response.forms[shard.form]
-        values = np.frombuffer(memory, STORED_AS[form.dtype], math.prod(form.shape), shard.offset)
+        values = np.frombuffer(memory, READ_AS[form.dtype], math.prod(form.shape), shard.offset)
         shards[shard.name] = values.reshape(form.shape).copy()
     return shards
 

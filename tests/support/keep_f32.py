@@ -20,6 +20,8 @@ from tests.support.command import ROOT
 
 TABLE = ROOT / "loader/family/precision/keep_f32.json"
 LISTS = {"_keep_in_fp32_modules_strict": "always", "_keep_in_fp32_modules": "f16"}
+# Published model types that transformers lacks, and the one whose code each of them runs.
+RUN_AS = {"kimi_k2": "deepseek_v3"}
 
 
 def lists_in(folder):
@@ -60,13 +62,14 @@ def of_transformers():
     models = Path(transformers.__file__).parent / "models"
     found = {
         name: lists_in(models / model_type_to_module_name(name))
-        for name in sorted(CONFIG_MAPPING_NAMES)
+        for name in CONFIG_MAPPING_NAMES
     }
-    return {
+    table = {
         model_type: {kind: with_stored_names(model_type, names) for kind, names in lists.items()}
         for model_type, lists in found.items()
         if lists
     }
+    return dict(sorted((table | {name: table[same] for name, same in RUN_AS.items()}).items()))
 
 
 if __name__ == "__main__":

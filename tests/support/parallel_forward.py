@@ -12,6 +12,8 @@ import torch
 from torch import nn
 
 ROW_BIAS = re.compile(r"(o_proj|down_proj|c_proj)\.bias")
+GATED_MLP = ("gate", "up", "down")
+BEFORE_THE_LAYERS = ("wpe", "per_layer_model_projection", "per_layer_projection_norm")
 
 
 def tensor_of(array):
@@ -46,11 +48,15 @@ def fill(module, prefix, shards, ranks=1):
     return module
 
 
+def same_everywhere(name, stage):
+    first, *others = (shards[name] for group in stage for shards in group)
+    assert all(other.equal(first) for other in others)
+    return first
+
+
 def replicated(module, prefix, stage):
-    devices = [shards for group in stage for shards in group]
-    for name in module.state_dict():
-        assert all(d[f"{prefix}.{name}"].equal(devices[0][f"{prefix}.{name}"]) for d in devices)
-    return fill(copy.deepcopy(module), prefix, devices[0])
+    names = (f"{prefix}.{name}" for name in module.state_dict())
+    return fill(copy.deepcopy(module), prefix, {n: same_everywhere(n, stage) for n in names})
 
 
 def parts_of(module, prefix, ranks):
@@ -62,11 +68,19 @@ def summed(module, prefix, ranks):
     return Call(lambda x: sum(part(x) for part in parts))
 
 
+def norm_over_ranks(parts, side, x):
+    """MiniMax normalises all heads as one, for which the ranks exchange their mean squares."""
+    squares = sum(getattr(part, f"{side}_proj")(x).pow(2).mean(-1, True) for part in parts)
+    for norm in (getattr(part, f"{side}_norm") for part in parts):
+        scale = norm.weight * torch.rsqrt(squares / len(parts) + norm.variance_epsilon)
+        norm.forward = scale.mul
+
+
 def attention(module, prefix, ranks):
     parts = parts_of(module, prefix, ranks)
     heads = module.config.num_attention_heads
     own = heads // len(ranks)
-    own_keys = max(1, getattr(module.config, "num_key_value_heads", heads) // len(ranks))
+    own_keys = max(1, heads // getattr(module, "num_key_value_groups", 1) // len(ranks))
     for part in parts:
         part.num_heads, part.num_key_value_heads = own, own_keys
         part.num_key_value_groups = own // own_keys
@@ -74,46 +88,95 @@ def attention(module, prefix, ranks):
             part.config.num_attention_heads = own
         if hasattr(part, "c_attn"):
             part.split_size = own * part.head_dim
-    return Call(lambda *args, **kwargs: (sum(part(*args, **kwargs)[0] for part in parts), None))
+
+    def forward(*args, **kwargs):
+        if module.config.model_type == "minimax_m2":
+            for side in "qk":
+                norm_over_ranks(parts, side, kwargs["hidden_states"])
+        total, shared = 0, kwargs.get("shared_kv_states")
+        for rank, part in enumerate(parts):
+            if shared is not None:  # Gemma 4's later layers reuse the keys of the same rank.
+                kwargs["shared_kv_states"] = shared.setdefault(f"rank {rank}", {})
+            total = total + part(*args, **kwargs)[0]
+        return total, None
+
+    return Call(forward)
 
 
-def experts_of(shards, prefix, first):
-    """{number: (gate, up, down)}. Stacked experts are numbered from `first`."""
+def linear_attention(module, prefix, ranks):
+    parts = parts_of(module, prefix, ranks)
+    for part in parts:
+        for size in "num_k_heads", "num_v_heads", "key_dim", "value_dim":
+            setattr(part, size, getattr(module, size) // len(ranks))
+    return Call(lambda **kwargs: sum(part(**kwargs) for part in parts))
+
+
+def run_expert(module, prefix, shards, number, index, ranks, x):
+    """One rank's part of the output of expert `number`, which is at `index` if it is stacked."""
+    if f"{prefix}.down_proj" not in shards:
+        gate, up, down = (shards[f"{prefix}.{number}.{p}_proj.weight"] for p in GATED_MLP)
+        return (module.act_fn(x @ gate.T) * (x @ up.T)) @ down.T
+    fused, down = (shards[f"{prefix}.{part}_proj"][index] for part in ("gate_up", "down"))
+    if hasattr(module, "down_proj_bias"):  # gpt-oss, whose gates and ups alternate.
+        inner = module._apply_gate(x @ fused + shards[f"{prefix}.gate_up_proj_bias"][index])
+        return inner @ down + shards[f"{prefix}.down_proj_bias"][index] / ranks
+    if not is_llama4(module):
+        fused, down = fused.T, down.T
+    gate, up = (x @ fused).chunk(2, -1)
+    return (module.act_fn(gate) * up) @ down
+
+
+def is_llama4(module):
+    return type(module).__name__.startswith("Llama4")
+
+
+def experts_held(shards, prefix, first):
+    """The numbers of a device's experts. Stacked ones are numbered from `first`."""
     if f"{prefix}.down_proj" in shards:
-        pairs = zip(shards[f"{prefix}.gate_up_proj"], shards[f"{prefix}.down_proj"], strict=True)
-        return {first + i: (*fused.chunk(2), down) for i, (fused, down) in enumerate(pairs)}
-    numbers = {int(m[1]) for name in shards if (m := re.match(rf"{prefix}\.(\d+)\.", name))}
-    parts = ("gate", "up", "down")
-    return {n: [shards[f"{prefix}.{n}.{part}_proj.weight"] for part in parts] for n in numbers}
+        return range(first, first + len(shards[f"{prefix}.down_proj"]))
+    return {int(m[1]) for name in shards if (m := re.match(rf"{prefix}\.(\d+)\.", name))}
 
 
 def experts(module, prefix, stage):
     each = -(-module.num_experts // len(stage))
 
-    def forward(x, chosen, weights):
-        total = torch.zeros_like(x)
+    def outputs(inputs):
+        """Gives each expert its own row of `inputs`."""
+        total = torch.zeros(inputs.shape)
         for position, ranks in enumerate(stage):
             for shards in ranks:
-                for number, (gate, up, down) in experts_of(shards, prefix, position * each).items():
-                    assert number // each == position
-                    weight = (weights * (chosen == number)).sum(-1, keepdim=True)
-                    total += weight * ((module.act_fn(x @ gate.T) * (x @ up.T)) @ down.T)
+                for n in experts_held(shards, prefix, position * each):
+                    assert n // each == position
+                    total[n] += run_expert(
+                        module, prefix, shards, n, n % each, len(ranks), inputs[n]
+                    )
         return total
 
-    return Call(forward)
+    def routed(x, chosen, weights):
+        every = outputs(x.expand(module.num_experts, -1, -1))
+        return sum((weights * (chosen == n)).sum(-1, True) * y for n, y in enumerate(every))
+
+    def weighted_before(x):
+        return outputs(x.view(module.num_experts, -1, x.shape[-1])).view(x.shape)
+
+    return Call(weighted_before if is_llama4(module) else routed)
 
 
 def shard_layer(layer, prefix, stage, ranks):
     """`stage` is [ep][tp]. `ranks` is the one of those that runs all but the experts."""
+    for name in (name for name in layer.state_dict() if "." not in name):
+        getattr(layer, name).copy_(same_everywhere(f"{prefix}.{name}", stage))
     for name, child in list(layer.named_children()):
         path = f"{prefix}.{name}"
         if name in ("self_attn", "attn"):
             setattr(layer, name, attention(child, path, ranks))
+        elif name == "linear_attn":
+            setattr(layer, name, linear_attention(child, path, ranks))
         elif name == "experts":
             setattr(layer, name, experts(child, path, stage))
         elif hasattr(child, "experts"):
             shard_layer(child, path, stage, ranks)
-        elif name in ("mlp", "shared_experts"):
+        elif name in ("mlp", "feed_forward", "shared_expert", "shared_experts"):
             setattr(layer, name, summed(child, path, ranks))
         else:
             setattr(layer, name, replicated(child, path, stage))
@@ -137,10 +200,12 @@ def parallel_logits(model, tokens, devices, pp=1, ep=1, tp=1):
     held = iter({canonical(k): tensor_of(v) for k, v in shards.items()} for shards in devices)
     mesh = [[[next(held) for _ in range(tp)] for _ in range(ep)] for _ in range(pp)]
     model = copy.deepcopy(model).requires_grad_(False)
-    for parameter in model.parameters():
-        parameter.fill_(torch.nan)
+    for tensor in model.state_dict().values():
+        tensor.fill_(torch.nan)
 
-    body = getattr(model.base_model, "language_model", model.base_model)
+    causal = model if hasattr(model, "lm_head") else model.language_model
+    base = causal.model if hasattr(causal, "model") else causal.transformer
+    body = getattr(base, "language_model", base)
     for name, child in list(body.named_children()):
         if name in ("layers", "h"):
             each = -(-len(child) // pp)
@@ -152,10 +217,28 @@ def parallel_logits(model, tokens, devices, pp=1, ep=1, tp=1):
         elif name in ("embed_tokens", "wte"):
             table = f"{name}.weight"
             setattr(body, name, embedding(child, table, mesh[0][0]))
+        elif name == "embed_tokens_per_layer":
+            setattr(body, name, embedding(child, f"{name}.weight", mesh[0][0]))
         else:
-            setattr(body, name, replicated(child, name, mesh[0 if name == "wpe" else -1]))
+            stage = mesh[0 if name in BEFORE_THE_LAYERS else -1]
+            setattr(body, name, replicated(child, name, stage))
 
     last = mesh[-1][-1]
     head = "lm_head.weight" if "lm_head.weight" in last[0] else table
-    model.lm_head = Call(lambda x: torch.cat([x @ shards[head].T for shards in last], -1))
+    causal.lm_head = Call(lambda x: torch.cat([x @ shards[head].T for shards in last], -1))
     return model(input_ids=tokens, use_cache=False).logits
+
+
+def assert_same_logits(model, devices, **mesh):
+    tokens = torch.tensor([[3, 100, 27, 52, 78, 25, 26, 51, 50, 77, 9, 99]])
+    with torch.no_grad():
+        whole = model(input_ids=tokens, use_cache=False).logits
+        parallel = parallel_logits(model, tokens, devices, **mesh)
+    torch.testing.assert_close(parallel, whole, rtol=1e-4, atol=1e-3, msg="the logits differ")
+
+
+def randomised(model):
+    """Biases start as zeros and norms as ones, which every split leaves the same."""
+    for key, tensor in model.state_dict().items():
+        tensor.normal_(1.0 if re.search("norm|ln_|scal", key) else 0.0, 0.15)
+    return model.eval()
