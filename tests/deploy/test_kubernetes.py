@@ -29,6 +29,7 @@ TENSORS = [
     *(checkpoints.Tensor(f"layer{i}", "F16", (2048, 2048)) for i in range(3)),
 ]
 COORDINATOR_PORT, PEER_PORT = 7717, 7718
+RUNTIME_CLASS = resource("RuntimeClass", "nvidia", "node.k8s.io/v1", handler="nvidia")
 STRICTLY = ["--validate=strict", "--warnings-as-errors"]
 numbers = itertools.count()
 
@@ -55,7 +56,7 @@ def admin(tmp_path_factory):
     room = {"cpu": "64", "memory": "512Gi", "pods": "100", GPU: str(GPUS_PER_NODE)}
     with control_plane(tmp_path_factory.mktemp("kube")) as kubectl:
         kubectl.create(
-            resource("RuntimeClass", "nvidia", "node.k8s.io/v1", handler="nvidia"),
+            RUNTIME_CLASS,
             *(resource("Node", name, status={"capacity": room}) for name in NODES),
         )
         kubectl("label", "nodes", *NODES[:2], "weightlift/worker=true")
@@ -146,8 +147,8 @@ def test_the_api_server_accepts_every_overlay_at_its_level(namespace, overlays, 
     kubectl = namespace(level)
     folders = [path.parent for path in sorted(overlays.glob("*/*/kustomization.yaml"))]
     folders.remove(overlays / "service/socket-owner")
-    with_chown = [overlays / "service/cpu", overlays / "service/gpu"]
-    assert len(folders) == 9
+    with_chown = [overlays / "service" / kind for kind in ("cpu", "gpu", "gpu-default-runtime")]
+    assert len(folders) == 10
     for folder in folders if level == "restricted" else with_chown:
         result = kubectl.attempt("apply", "--dry-run=server", *STRICTLY, "--kustomize", folder)
         if level == "restricted" and folder in with_chown:
@@ -170,6 +171,27 @@ def test_the_api_server_refuses_broken_manifests(namespace, overlays, tmp_path):
         result = kubectl.attempt("apply", *flags)
         assert result.status == 1
         assert complaint in result.stderr
+
+
+def test_workers_get_their_gpus_in_a_cluster_with_no_runtime_class(
+    admin, namespace, overlays, kubelet_for, request
+):
+    kubectl = namespace("baseline")
+    admin("delete", "runtimeclass", "nvidia")
+    request.addfinalizer(lambda: admin.create(RUNTIME_CLASS))
+    kubectl("apply", "--kustomize", overlays / "service/gpu")
+    eventually(lambda: kubectl("get", "events"), lambda text: '"nvidia" not found' in text)
+
+    kubectl("apply", *STRICTLY, "--kustomize", overlays / "service/gpu-default-runtime")
+    pods = {pod["spec"]["containers"][0]["name"]: pod for pod in kubectl.scheduled_pods(3)}
+    kubelet = kubelet_for(kubectl)
+    kubelet.default_runtime = "nvidia"
+    worker, coordinator = kubelet.start(pods["worker"]), kubelet.start(pods["coordinator"])
+    wait_for_probe(coordinator, "readiness")
+    kubelet.publish(coordinator)
+    wait_for_probe(worker, "readiness")  # It would have ended had it found no GPU.
+    assert {"name": "DEVICES", "value": "cuda"} in worker.container["env"]
+    assert GPU not in worker.container["resources"]["limits"]
 
 
 def test_the_overlay_in_the_docs_is_accepted(namespace, overlays, tmp_path):

@@ -111,6 +111,7 @@ class Kubelet:
 
     def __init__(self, kubectl, image, network, folder, models):
         self.network, self.pods = network, []
+        self.default_runtime = "runc"
         self._kubectl, self._image, self._folder, self._models = kubectl, image, folder, models
         found = kubectl.get("secrets,services,networkpolicies,pvc,pv,nodes")
         self._resources = {(each["kind"], each["metadata"]["name"]): each for each in found}
@@ -181,7 +182,8 @@ class Kubelet:
         """The stand-in's settings. The device plugin hands out a node's last GPUs first."""
         nodes = [node["metadata"]["name"] for node in self.all_of("Node")]
         count = int(container["resources"]["limits"].get(GPU, 0))
-        if pod.spec.get("runtimeClassName") and env.get("NVIDIA_VISIBLE_DEVICES") == "all":
+        runtime = pod.spec.get("runtimeClassName", self.default_runtime)
+        if runtime == "nvidia" and env.get("NVIDIA_VISIBLE_DEVICES") == "all":
             count = GPUS_PER_NODE
         end = (nodes.index(pod.spec["nodeName"]) + 1) * GPUS_PER_NODE
         visible = ",".join(map(str, range(end - count, end)))
