@@ -23,6 +23,7 @@ dependencies:
   - simdjson=4.6.11
   - simdutf=8
   - xxhash=0.8.3
+  - isa-l=2.32
   - zstd=1.5
   - cli11=2.7
   - cuda-version=13.0

@@ -19,6 +19,7 @@ cc_library(
         "machine.h",
         "no_thread.h",
         "parallel.h",
+        "range.h",
         "small_file.h",
         "status.h",
         "text.h",

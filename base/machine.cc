@@ -23,6 +23,13 @@ std::string HostName() {
   return gethostname(name.data(), name.size() - 1) == 0 ? name.data() : "unknown";
 }
 
+std::string OwnCacheFolder() {
+  const std::string caches = EnvironmentVariable("XDG_CACHE_HOME");
+  if (caches.starts_with('/')) return caches + "/weightlift";
+  const std::string home = EnvironmentVariable("HOME");
+  return home.starts_with('/') ? home + "/.cache/weightlift" : "";
+}
+
 std::string EnvironmentVariable(const char* name) {
   const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): only start-up sets any.
   return value == nullptr ? "" : value;

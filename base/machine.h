@@ -10,6 +10,9 @@ const std::string& MachineId();
 
 std::string HostName();
 
+// weightlift's folder among the user's caches, which may not exist yet. Empty if there is no home.
+std::string OwnCacheFolder();
+
 // Empty if the variable is not set.
 std::string EnvironmentVariable(const char* name);
 

@@ -143,6 +143,7 @@ toolchain(
         [":absl"],
     ),
     ("curl", "-lcurl", []),
+    ("isal", "-lisal", []),
     ("prometheus", "-lprometheus-cpp-pull -lprometheus-cpp-core", []),
     ("pugixml", "-lpugixml", []),
     ("simdjson", "-lsimdjson", []),

@@ -24,6 +24,7 @@ from bench import (
 )
 from bench.fleet import model
 from bench.race import shapes
+from bench.remote import fetch
 from bench.settings import Settings
 
 # How many timed runs each makes, unless told.
@@ -38,6 +39,7 @@ ROUNDS = {
     "python-torch": 3,
     "python-jax": 3,
     "remote": 3,
+    "fetch": 5,
     "exchange": 3,
     "cluster": 1,
     "fleet": 3,
@@ -82,6 +84,7 @@ def main() -> None:
         "python-torch": python_torch.run,
         "python-jax": python_jax.run,
         "remote": remote.run,
+        "fetch": fetch.run,
         "exchange": exchange.run,
         "cluster": lambda settings: cluster.run(settings, args),
         "fleet": fleet.run,

@@ -62,6 +62,8 @@ CLI::Option* AddLoadFlags(CLI::App& app, Flags& flags) {
       ->option_text("REGEX");
   app.add_flag("--allow-overflow", flags.allow_overflow,
                "Accept a cast that makes finite values infinite");
+  app.add_flag("--no-verify", flags.no_verify, "Do not check files against their store's hashes");
+  app.add_flag("--cache", flags.cache, "Keep what is fetched in the local cache");
   app.add_option("--strategy", flags.strategy,
                  "local (each host reads what it keeps), exchange (each byte is read once and "
                  "passed on), or auto (the default)")
@@ -94,6 +96,9 @@ void DefineLoading(CLI::App& app, Flags& flags) {
   CLI::App& inspect = AddSubcommand(app, flags, Subcommand::kInspect, "inspect",
                                     "Check a checkpoint and list its tensors");
   AddCheckpointFlags(inspect, flags);
+
+  AddCheckpointFlags(AddSubcommand(app, flags, Subcommand::kFetch, "fetch", "Download a checkpoint into the local cache, which loads then use"), flags);
+  AddCheckpointFlags(AddSubcommand(app, flags, Subcommand::kVerify, "verify", "Check a checkpoint's files against the hashes that its store gives"), flags);
 
   CLI::App& plan = AddSubcommand(app, flags, Subcommand::kPlan, "plan",
                                  "Work out a load's memory and reads from the headers alone");

@@ -15,6 +15,8 @@ namespace weightlift {
 enum class Subcommand : uint8_t {
   kNone,
   kInspect,
+  kFetch,
+  kVerify,
   kPlan,
   kLoad,
   kCoordinator,
@@ -47,6 +49,8 @@ struct Flags {
   bool emit_layout = false;
   std::string dtype;
   bool allow_overflow = false;
+  bool no_verify = false;
+  bool cache = false;
   std::string strategy = "auto";
   std::optional<uint64_t> staging_bytes;
   std::optional<uint64_t> max_buffer_bytes;

@@ -15,6 +15,7 @@
 #include "cli/launch.h"
 #include "cli/network.h"
 #include "cli/signals.h"
+#include "cli/fetch.h"
 
 namespace weightlift {
 namespace {
@@ -62,6 +63,8 @@ int Run(const Flags& flags, char** argv) {
   if (!network.ok()) return Finish(network);
   if (InvolvesCoordinator(flags)) return RunWithCoordinator(flags);
   if (flags.subcommand == Subcommand::kInspect) return Finish(RunInspect(flags));
+  if (flags.subcommand == Subcommand::kFetch) return Finish(RunFetch(flags));
+  if (flags.subcommand == Subcommand::kVerify) return Finish(RunVerify(flags));
   if (flags.subcommand == Subcommand::kPlan) return Finish(RunPlan(flags));
   if (flags.subcommand == Subcommand::kLoad) return RunLaunchedLoad(flags);
   if (!flags.error.ok())

@@ -43,7 +43,7 @@ std::optional<int> TerminalColumns() {
 
 }  // namespace
 
-ProgressDisplay::ProgressDisplay() : columns_(TerminalColumns()) {}
+ProgressDisplay::ProgressDisplay(const char* doing) : doing_(doing), columns_(TerminalColumns()) {}
 
 void ProgressDisplay::Show(const v1::Model& model, const v1::Report& report, absl::Time now) {
   const LogSubject subject({.name = model.name(), .version = model.version()});
@@ -57,13 +57,12 @@ void ProgressDisplay::Show(const v1::Model& model, const v1::Report& report, abs
     bar_is_last_line_ = false;
   }
   if (model.state() >= v1::Model::LOADING && model.state() <= v1::Model::READY) {
-    ShowBytes(model, now);
+    ShowBytes(model.done_bytes(), model.total_bytes(), now);
   }
 }
 
-void ProgressDisplay::ShowBytes(const v1::Model& model, absl::Time now) {
-  const uint64_t total = model.total_bytes();
-  const uint64_t done = std::min(model.done_bytes(), total);
+void ProgressDisplay::ShowBytes(uint64_t done, uint64_t total, absl::Time now) {
+  done = std::min(done, total);
   if (complete_ || (now < next_ && done < total)) return;
   complete_ = done == total;
   next_ = now + (columns_.has_value() ? kBarInterval : kLogInterval);
@@ -79,7 +78,7 @@ void ProgressDisplay::ShowBytes(const v1::Model& model, absl::Time now) {
                     FormatRate(static_cast<double>(done) / absl::ToDoubleSeconds(elapsed)), "  ",
                     complete_ ? "0s" : absl::FormatDuration(left), " left");
   }
-  if (!columns_.has_value()) return Say(absl::StrCat("loading: ", text));
+  if (!columns_.has_value()) return Say(absl::StrCat(doing_, ": ", text));
 
   const int width = std::clamp(*columns_ - 58, 5, 40);
   const int filled = static_cast<int>(share * width);

@@ -194,6 +194,10 @@ void PrintReport(const v1::Report& report, const ShardList& shards, bool json) {
   PrintSummary(report, loaded);
   if (!report.strategy_reason().empty()) Print(Printable(report.strategy_reason()) + "\n");
   if (HasTraffic(report)) PrintTraffic(report, loaded);
+  if (!report.resolved_checkpoint().empty()) {
+    Print(absl::StrCat("The commit is ", Printable(report.resolved_checkpoint()), "\n"));
+  }
+  if (!report.verification().empty()) Print(Printable(report.verification()) + "\n");
   if (!report.limited_by().empty()) PrintLimit(report);
   PrintFallbacks(report);
 }

@@ -34,6 +34,8 @@ absl::StatusOr<v1::LoadSpec> SpecFrom(const Flags& flags) {
   spec.set_allow_unversioned(flags.allow_unversioned);
   if (flags.files.has_value()) spec.set_files(*flags.files);
   spec.set_allow_overflow(flags.allow_overflow);
+  spec.set_no_verify(flags.no_verify);
+  spec.set_cache(flags.cache);
   spec.set_select(ForProto(flags.select));
   spec.set_mesh(ForProto(flags.mesh));
   spec.set_strategy(Printable(flags.strategy));

@@ -58,7 +58,12 @@ v1::ListResponse ListAll(const Coordinator& coordinator) {
   const Fleet& fleet = coordinator.fleet();
   v1::ListResponse list;
   std::map<std::string, uint64_t> reserved;
+  const LoadEntry* failed = nullptr;
   for (const auto& [id, entry] : coordinator.registry().all()) {
+    if (!entry->name().empty() && StateOf(entry->load, fleet) == v1::Model::FAILED &&
+        (failed == nullptr || entry->requested > failed->requested)) {
+      failed = entry.get();
+    }
     if (!entry->name().empty() && IsListed(*entry, fleet))
       *list.add_models() = ViewOf(*entry, fleet);
     entry->load.ForEachReservation([&](const v1::HostReport& host) {
@@ -68,6 +73,7 @@ v1::ListResponse ListAll(const Coordinator& coordinator) {
       }
     });
   }
+  if (failed != nullptr) *list.mutable_last_failure() = ViewOf(*failed, fleet);
   std::ranges::sort(*list.mutable_models(), {}, [](const v1::Model& model) {
     return std::tuple<std::string_view, uint64_t>(model.name(), model.version());
   });

@@ -16,7 +16,10 @@ cc_library(
         "worker.cc",
     ],
     hdrs = ["worker.h"],
-    deps = ["//worker/load:load_task"],
+    deps = [
+        "//loader/storage:server_wait",
+        "//worker/load:load_task",
+    ],
 )
 
 stand_in_cc_test(

@@ -8,6 +8,7 @@
 #include "base/machine.h"
 #include "base/text.h"
 #include "loader/plan/record.h"
+#include "loader/storage/server_wait.h"
 #include "transport/transport.h"
 #include "worker/load/load_task.h"
 #include "worker/load/peer_transfer.h"
@@ -161,8 +162,10 @@ internal::WorkerState Worker::State(absl::Time now) {
   }
   std::erase_if(load_tasks_, [&](const auto& entry) {
     std::optional<internal::LoadTaskState> task = entry.second->State();
-    if (task.has_value()) *state.add_load_tasks() = *task;
-    return !task.has_value();
+    if (!task.has_value()) return true;
+    task->set_steps(task->steps() + ServerWaitSteps());
+    *state.add_load_tasks() = *std::move(task);
+    return false;
   });
   std::erase_if(peer_transfers_, [&](const auto& entry) {
     std::optional<internal::PeerTransferState> peer_transfer = entry.second->State();

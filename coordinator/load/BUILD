@@ -11,6 +11,8 @@ cc_library(
     name = "load",
     srcs = [
         "digests.cc",
+        "file_report.cc",
+        "file_report.h",
         "load.cc",
         "load_advance.cc",
         "missing_ranks.cc",

@@ -14,6 +14,7 @@
 #include "loader/plan/record.h"
 #include "loader/plan/spec.h"
 #include "loader/plan/strategy.h"
+#include "coordinator/load/file_report.h"
 
 namespace weightlift {
 namespace {
@@ -98,6 +99,7 @@ void Load::Enter(Phase phase, absl::Time now) {
   if (phase < Phase::kCommitting) return;
   transfer_scheduler_.reset();
   source_selector_.reset();
+  manifest_.reset();
   prepare_.reset();
 }
 
@@ -154,6 +156,7 @@ void Load::Receive(const std::string& worker, const internal::WorkerMessage& ans
   } else if (answer.has_staged() && phase_ == Phase::kStaging && !rank.staged.has_value()) {
     rank.staged = answer.staged().report();
     rank.stage_times = answer.staged().stage_times();
+    rank.file_outcomes = answer.staged().file_outcomes();
     if (digests_ != nullptr) Fail(*host, digests_->Set(*host, answer.staged().digests()), now);
   }
 }
@@ -214,6 +217,9 @@ absl::Status Load::PlanFrom(const internal::WorkerMessage::Scanned& scanned) {
   report_.set_name(request().name());
   report_.set_version(record_.version());
   report_.clear_strategy();
+  report_.set_resolved_checkpoint(record_.resolved_checkpoint());
+  ReportVersions(*manifest, report_);
+  manifest_ = manifest;
   if (request().spec().digest()) digests_ = std::make_shared<Digests>(plan);
   source_selector_ = std::make_unique<SourceSelector>(fleet_, ranks_, std::move(manifest),
                                                       std::move(plan), scanner_, scanned.view());
@@ -285,13 +291,16 @@ void Load::Commit(absl::Time now) {
 
 void Load::AddMeasurements() {
   std::vector<internal::StageTimes> all_stage_times;
+  std::vector<internal::FileOutcomes> outcomes;
   if (transfer_scheduler_ != nullptr) all_stage_times = transfer_scheduler_->AddCounts(report_);
   for (int host = 0; host < report_.hosts_size(); ++host) {
     const Rank& rank = ranks_[host];
     if (rank.staged.has_value()) report_.mutable_hosts(host)->MergeFrom(*rank.staged);
     report_.mutable_hosts(host)->set_worker_id(rank.worker);
     if (transfer_scheduler_ == nullptr) all_stage_times.push_back(rank.stage_times);
+    outcomes.push_back(transfer_scheduler_ == nullptr ? rank.file_outcomes : ranks_.LoadTaskOf(host)->exchange().file_outcomes());
   }
+  ReportChecks(*manifest_, outcomes, report_);
   Diagnose(all_stage_times, report_);
   if (tracer_ == nullptr) return;
   if (std::string gap = tracer_->Close(TraceSources()); !gap.empty()) {

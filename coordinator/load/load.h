@@ -158,7 +158,8 @@ class Load {
   bool records_differ_ = false;
   // The command for all hosts: Scan, then Commit or Drop, which is kept for a host that was away.
   std::shared_ptr<const internal::Command> command_;
-  // These three last until the commit.
+  // These four last until the commit.
+  std::shared_ptr<const Manifest> manifest_;
   std::shared_ptr<internal::Command> prepare_;
   std::unique_ptr<SourceSelector> source_selector_;
   std::unique_ptr<TransferScheduler> transfer_scheduler_;

@@ -80,7 +80,13 @@ v1::Model ViewOf(const LoadEntry& entry, const Fleet& fleet) {
   v1::Model model;
   model.set_name(load.request().name());
   model.set_version(load.record().version());
-  model.set_checkpoint(load.request().spec().checkpoint());
+  const v1::LoadSpec& spec = load.request().spec();
+  model.set_checkpoint(spec.checkpoint());
+  model.set_resolved_checkpoint(load.record().resolved_checkpoint());
+  model.set_layout(spec.has_rules() ? "rules" : spec.preset());
+  if (model.layout().empty()) model.set_layout("replicate");
+  model.set_mesh(load.report().mesh().empty() ? spec.mesh() : load.report().mesh());
+  model.set_dtype(spec.dtype());
   model.set_state(StateOf(load, fleet));
   if (!load.outcome().ok()) *model.mutable_error() = ToError(load.outcome());
   for (const v1::HostReport& host : load.report().hosts()) {

@@ -26,6 +26,7 @@ std::vector<std::string_view> PathComponents(std::string_view checkpoint) {
   std::vector<std::string_view> components = absl::StrSplit(checkpoint, '/', absl::SkipEmpty());
   if (!IsAddress(checkpoint)) std::erase(components, std::string_view("."));
   if (SchemeOf(checkpoint) != "hf") return components;
+  if (components.size() > 1 && components[1] == "models") components.erase(components.begin() + 1);
   // After the scheme comes MODEL@REVISION, or ORG and then that.
   for (size_t i = 1; i < std::min<size_t>(components.size(), 3); ++i) {
     if (const size_t at = components[i].find('@'); at != std::string_view::npos) {

@@ -37,6 +37,7 @@ struct Rank {
   bool cleared = false;
   // What the host measured, once it has staged.
   std::optional<v1::HostReport> staged;
+  internal::FileOutcomes file_outcomes;
   // Set only without an exchange.
   internal::StageTimes stage_times;
 

@@ -10,6 +10,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "loader/plan/record.h"
+#include "loader/plan/read_assignments.h"
 
 namespace weightlift {
 namespace {
@@ -22,6 +23,7 @@ using Task = TaskBoard::Task;
 constexpr uint64_t kMarginBlocks = 2;
 constexpr size_t kTriesPerSender = 8;
 constexpr int kMostDoublings = 10;
+constexpr double kWorthAFile = 2;
 
 // In blocks a second. A sender that has finished none yet may be about to.
 double RateOf(const Sender& sender) {
@@ -121,6 +123,13 @@ class WorkStealer {
     uint64_t cut = spare.first();
     for (const auto& [file, runs] : spare.ByFile(board_.plan())) {
       if (!board_.CanSend(*helper, source_id, file)) cut = runs.limit();
+    }
+    // A file with two readers cannot be checked, which only a far quicker helper is worth.
+    if (own_rate < kWorthAFile * rate && cut < spare.limit() && WholeFileSlack(board_.plan().plan()) > 0) {
+      const Range file = board_.plan().BlocksOf(board_.plan().FileOf(cut));
+      const bool was_whole = slow.tasks[which].runs.first() <= file.begin && spare.limit() >= file.end;
+      if (was_whole && cut > file.begin) cut = file.end;
+      if (cut >= spare.limit()) return;
     }
     board_.Split(laggard, which, cut, *helper);
   }

@@ -87,11 +87,20 @@ cc_library(
 )
 
 cc_library(
+    name = "hash_cache",
+    srcs = ["hash_cache.cc"],
+    hdrs = ["hash_cache.h"],
+    visibility = ["//loader:__subpackages__"],
+    deps = [
+        "//base",
+        "@env//:xxhash",
+    ],
+)
+
+cc_library(
     name = "scan",
     srcs = [
         "content_hash.cc",
-        "hash_cache.cc",
-        "hash_cache.h",
         "scan.cc",
         "verify.cc",
     ],
@@ -102,9 +111,11 @@ cc_library(
     ],
     visibility = ["//loader:users"],
     deps = [
+        ":hash_cache",
         ":manifest",
         ":scan_steps",
         "//base",
+        "//loader/cache",
         "//loader/storage",
     ],
 )

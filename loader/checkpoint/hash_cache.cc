@@ -39,14 +39,9 @@ uint64_t CheckOf(std::string_view identity, uint64_t hash) {
 }
 
 Descriptor OpenCacheFile() {
-  std::string folder = EnvironmentVariable("XDG_CACHE_HOME");
-  if (!folder.starts_with('/')) {
-    const std::string home = EnvironmentVariable("HOME");
-    if (!home.starts_with('/')) return {};
-    folder = home + "/.cache";
-  }
-  mkdir(folder.c_str(), 0700);
-  folder += "/weightlift";
+  const std::string folder = OwnCacheFolder();
+  if (folder.empty()) return {};
+  mkdir(folder.substr(0, folder.rfind('/')).c_str(), 0700);
   mkdir(folder.c_str(), 0700);
   // Machines may share a home. The 1 stands for how contents are hashed.
   const std::string path = absl::StrCat(folder, "/hashes-1-", HostName());

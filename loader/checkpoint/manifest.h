@@ -25,6 +25,8 @@ struct StoredFile {
   uint64_t header_hash = 0;
   // As File::remote, where it was scanned.
   bool remote = false;
+  // It has a published hash, which it had not been seen to match.
+  bool awaits_check = false;
 };
 
 // A box of a tensor, stored row-major and contiguous. Never empty, and a whole number of bytes.

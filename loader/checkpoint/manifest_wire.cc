@@ -52,6 +52,7 @@ std::string EncodeManifest(const Manifest& manifest) {
     out.set_header_bytes(file.header_bytes);
     out.set_identity(file.identity);
     out.set_header_hash(file.header_hash);
+    out.set_awaits_check(file.awaits_check);
     out.set_remote(file.remote);
   }
   std::string encoded;
@@ -118,7 +119,8 @@ absl::StatusOr<Manifest> DecodeManifest(std::string_view encoded) {
                      .header_bytes = file.header_bytes(),
                      .identity = std::string(file.identity()),
                      .header_hash = file.header_hash(),
-                     .remote = file.remote()});
+                     .remote = file.remote(),
+.awaits_check = file.awaits_check()});
   }
   std::vector<StoredTensor> tensors;
   tensors.reserve(message.tensors());

@@ -18,6 +18,7 @@
 #include "loader/checkpoint/selection.h"
 #include "loader/checkpoint/verify.h"
 #include "loader/storage/cache_tally.h"
+#include "loader/cache/hashes.h"
 
 namespace weightlift {
 namespace {
@@ -66,6 +67,8 @@ absl::Status ScanFile(Storage& storage, const std::string& folder, const ScanOpt
   stored.identity = file->identity();
   stored.header_hash = header.hash;
   stored.remote = file->remote();
+  const PublishedHash hash = storage.HashOf(*file);
+  stored.awaits_check = !hash.empty() && !HasPassed(*file, hash);
   if (const auto path = file->RealPath(); path.ok() && !file->stamp().empty()) {
     sighting.version = absl::StrCat(path->size(), ":", *path, file->stamp());
   }

@@ -9,6 +9,7 @@ cc_library(
         "block_reader.cc",
         "block_router.cc",
         "digest.cc",
+        "file_checks.cc",
         "lane.cc",
         "lane.h",
         "pipeline.cc",
@@ -24,6 +25,7 @@ cc_library(
         "block_reader.h",
         "block_router.h",
         "digest.h",
+        "file_checks.h",
         "pipeline.h",
         "planes.h",
         "progress.h",
@@ -33,13 +35,14 @@ cc_library(
         "weights.h",
     ],
     deps = [
+        "//loader/cache",
         "//loader/device",
         "//loader/device:host_memory",
         "//loader/device:numa",
         "//loader/diagnosis:recorder",
         "//loader/plan",
         "//loader/storage",
-        "@env//:crypto",
+        "//proto:exchange",
     ],
 )
 

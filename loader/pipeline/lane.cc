@@ -19,16 +19,19 @@ constexpr Activity kReadAndCopyActivity{"read and copy", Cost::kStorage};
 constexpr Activity kTakePagesActivity{"take pages", Cost::kCpu};
 constexpr Activity kPinActivity{"pin", Cost::kCpu};
 constexpr Activity kStartReadActivity{"start read", Cost::kStorage};
+constexpr Activity kHashActivity{"hash", Cost::kCpu};
+constexpr Activity kAwaitHashActivity{"wait for hash", Cost::kNothing};
 constexpr Activity kAwaitReadActivity{"wait for storage", Cost::kStorage};
 
 }  // namespace
 
 Lane::Lane(const PipelineArgs& args, Track& track, StagingRing& ring, Range own_slots,
-           NextBlock next_block)
+           NextBlock next_block, std::stop_token ended)
     : args_(args),
       track_(track),
       ring_(ring),
       next_block_(std::move(next_block)),
+      ended_(std::move(ended)),
       reader_(args.storage, static_cast<int>(own_slots.size()), !args.through_cache, args.fallbacks,
               args.stop),
       copies_(args.weights.devices().size()) {
@@ -115,7 +118,12 @@ absl::Status Lane::FinishRead() {
   const auto took = std::chrono::steady_clock::now() - slots_[slot].submitted;
   const bool quick = took < (args_.weights.plan().plan().remote() ? kSlowRemoteRead : kSlowRead);
   depth_ = std::clamp(quick ? 2 * depth_ : depth_ - 1, 1, static_cast<int>(slots_.size()));
-  return StartCopies(slot);
+  WL_RETURN_IF_ERROR(StartCopies(slot));
+  const ScatterList& read = slots_[slot].scatter_list;
+  OrderedPass* const pass = slots_[slot].pass = args_.PassOf(read.block());
+  if (pass == nullptr) return absl::OkStatus();
+  return track_.Do(kHashActivity, read.window().size(),
+                   [&] { return pass->Offer(read.window(), read.scatter(), ended_); });
 }
 
 absl::Status Lane::StartCopies(int slot) {
@@ -167,6 +175,13 @@ absl::Status Lane::FreeSlots(bool wait) {
 }
 
 absl::StatusOr<bool> Lane::IsCopied(Slot& slot, bool wait) {
+  if (slot.pass != nullptr) {
+    std::optional<ScopedSpan> scoped_span;
+    if (wait) scoped_span.emplace(track_, kAwaitHashActivity);
+    WL_ASSIGN_OR_RETURN(const bool taken, slot.pass->HasTaken(slot.scatter_list.window().end, wait, ended_));
+    if (!taken) return false;
+    slot.pass = nullptr;
+  }
   for (size_t device = 0; device < copies_.size(); ++device) {
     std::optional<CopyQueue::Ticket>& ticket = slot.tickets[device];
     if (!ticket.has_value()) continue;

@@ -20,16 +20,18 @@ namespace weightlift {
 
 // One thread's read-and-copy loop. It takes blocks from the pass that all lanes share, and sees
 // each through a staging slot of its own: free, being read, being copied from, free again. Lanes
-// share nothing else, so none waits for another.
+// share nothing else. One waits for another only where a file is hashed on the way, and then for an
+// earlier block, with no read of its own in flight.
 class Lane {
  public:
   // Empty at the end of the pass, and from the moment that the load is to stop. Without `may_wait`,
   // it is also empty while a stream has no memory for the next tensor.
   using NextBlock = std::function<std::optional<Block>(bool may_wait)>;
 
-  // `own_slots` are the slots of `ring` that it may use. All arguments outlive the lane.
+  // `own_slots` are the slots of `ring` that it may use. `ended` stops when any lane has failed. All
+  // arguments outlive the lane.
   Lane(const PipelineArgs& args, Track& track, StagingRing& ring, Range own_slots,
-       NextBlock next_block);
+       NextBlock next_block, std::stop_token ended);
 
   // Returns when all the blocks that it took are on their devices, or at the first error.
   // Destruction then waits for whatever is still in flight.
@@ -46,6 +48,8 @@ class Lane {
     // them. So a file is checked for changes once a block.
     std::optional<Block> completes;
     std::chrono::steady_clock::time_point submitted;
+    // It has been offered the block, and has not been seen to take it.
+    OrderedPass* pass = nullptr;
     // By device: the copies from it are done when these are.
     std::vector<std::optional<CopyQueue::Ticket>> tickets;
   };
@@ -68,6 +72,7 @@ class Lane {
   Track& track_;
   StagingRing& ring_;
   NextBlock next_block_;
+  const std::stop_token ended_;
   std::vector<Address> regions_;
   std::vector<Slot> slots_;
   std::vector<int> free_;    // A stack, so that the slot reused is still in the CPU's cache.

@@ -26,7 +26,7 @@ class Pass {
   Pass(const PipelineArgs& args, std::vector<NumaNode> devices, std::span<const NumaNode> lanes)
       : args_(args),
         blocks_(args.weights.plan(), args.weights.placement()),
-        router_([this] { return blocks_.Next(); }, std::move(devices), lanes) {}
+        router_([this] { return NextInFiles(); }, std::move(devices), lanes) {}
 
   // As Lane::NextBlock.
   std::optional<Block> Next(NumaNode node, Track& track, bool may_wait) {
@@ -58,6 +58,9 @@ class Pass {
     counts_.overflowed.insert(counts.overflowed.begin(), counts.overflowed.end());
   }
 
+  // Stops on an error or a cancel.
+  std::stop_token ended() const { return ended_.get_token(); }
+
   // Once all lanes have ended.
   absl::StatusOr<PassCounts> Result() const {
     WL_RETURN_IF_ERROR(status_);
@@ -65,13 +68,20 @@ class Pass {
   }
 
  private:
+  std::optional<Block> NextInFiles() {
+    std::optional<Block> block = blocks_.Next();
+    if (!block.has_value()) return block;
+    if (OrderedPass* pass = args_.PassOf(*block)) pass->Expect(block->range);
+    return block;
+  }
+
   const PipelineArgs& args_;
   std::mutex mutex_;
   BlockStream blocks_;
   BlockRouter router_;
   absl::Status status_;
   PassCounts counts_;
-  // Wakes the lanes that wait for a stream's consumer, on an error or a cancel.
+  // Wakes the lanes that wait for a stream's consumer or for each other, on an error or a cancel.
   std::stop_source ended_;
   std::stop_callback<std::function<void()>> on_stop_{args_.stop, [this] { ended_.request_stop(); }};
 };
@@ -105,7 +115,7 @@ absl::StatusOr<PassCounts> RunPipeline(const PipelineArgs& args) {
     const ScopedAffinity affinity(cores.at(nodes[i]));
     Track track(args.progress.recorder, ThreadRole::kReading, absl::StrCat("lane ", i));
     Lane lane(args, track, *ring, {slots_before(i), slots_before(i + 1)},
-              [&](bool may_wait) { return pass.Next(nodes[i], track, may_wait); });
+              [&](bool may_wait) { return pass.Next(nodes[i], track, may_wait); }, pass.ended());
     const absl::Status status = lane.Run();
     pass.EndLane(status, lane.TakeCounts());
     return absl::OkStatus();

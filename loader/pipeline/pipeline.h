@@ -14,6 +14,7 @@
 #include "loader/pipeline/progress.h"
 #include "loader/pipeline/weights.h"
 #include "loader/storage/storage.h"
+#include "loader/pipeline/file_checks.h"
 
 namespace weightlift {
 
@@ -44,6 +45,12 @@ struct PipelineArgs {
   std::function<void(const absl::Status&)> on_error;
   // No direct reads, so that other processes that want the same bytes find them in the page cache.
   bool through_cache = false;
+  // If set, it has begun, and its passes are offered their files' blocks.
+  const FileChecks* checks = nullptr;
+
+  OrderedPass* PassOf(const Block& block) const {
+    return checks == nullptr ? nullptr : checks->PassOf(block.file);
+  }
 };
 
 // OK only if every byte is on its device, no file changed meanwhile, and the plan accepts any

@@ -43,6 +43,11 @@ struct PlanOptions {
   std::optional<std::vector<uint32_t>> selection;
   // No read runs across a tensor that is not loaded.
   bool exact_reads = false;
+  // As in LoadSpec. Both favour files that have one reader.
+  bool verify = false;
+  bool cache = false;
+  // Each host that reads some of a remote file takes a request that the store rations.
+  bool rationed_readers = false;
   // For a plan of only some hosts of a job: how many devices come before theirs, and after.
   uint32_t devices_before = 0;
   uint32_t devices_after = 0;

@@ -5,10 +5,14 @@
 #include <optional>
 #include <ranges>
 #include <utility>
+#include <functional>
+#include <tuple>
+#include <limits>
 
 #include "absl/log/check.h"
 #include "loader/plan/chunks.h"
 #include "loader/plan/wants.h"
+#include "absl/container/flat_hash_set.h"
 
 namespace weightlift {
 namespace {
@@ -47,6 +51,7 @@ class ReadAssigner {
         own_reads_(traffic.size()) {}
 
   std::vector<ReadAssignment> Divide() {
+    const bool may_read_apart = !NeedsFewReaders(plan_.plan());
     uint64_t total = 0;
     for (uint64_t block = plan_.NextWithSource(0); block < plan_.blocks();
          block = plan_.NextWithSource(block + 1)) {
@@ -54,7 +59,7 @@ class ReadAssigner {
       if (block_copies.empty()) continue;
       const uint64_t bytes = BytesToRead(plan_.plan(), block_copies);
       total += bytes;
-      if (ReadApart(block, block_copies, bytes)) {
+      if (may_read_apart && ReadApart(block, block_copies, bytes)) {
         apart_.push_back(block);
       } else {
         Choice& choice = choices_.emplace_back(block, bytes, FreedomOf(block, block_copies));
@@ -69,6 +74,10 @@ class ReadAssigner {
       }
     }
     const uint64_t quota = CeilDiv(total, std::max<uint64_t>(Readers(), 1));
+    const double most = WholeFileSlack(plan_.plan()) * static_cast<double>(quota);
+    if (most > 0 && apart_.empty() && GiveWholeFiles(most)) {
+      return AsReadAssignments();
+    }
     // Blocks with the fewest possible readers come first, so that the rest even out the shares.
     for (const Freedom freedom : {Freedom::kOneHost, Freedom::kSomeHosts, Freedom::kAnyHost}) {
       std::optional<uint32_t> current;
@@ -129,6 +138,43 @@ class ReadAssigner {
         traffic_[host].received_bytes -= WireBytes(block_copy.copy);
     }
     return true;
+  }
+
+  // Gives the files, the largest first, each to the idlest host that wants some of it, unless one
+  // would then read over `most` bytes. Returns whether it has.
+  bool GiveWholeFiles(double most) {
+    std::vector<std::pair<uint64_t, std::span<Choice>>> files;
+    for (std::span<Choice> rest = choices_; !rest.empty(); rest = rest.subspan(files.back().second.size())) {
+      const uint64_t end = plan_.BlocksOf(plan_.FileOf(rest.front().block)).end;
+      auto& [bytes, own] = files.emplace_back(0, std::span(rest.begin(), std::ranges::lower_bound(rest, end, {}, &Choice::block)));
+      for (const Choice& choice : own) bytes += choice.bytes;
+    }
+    std::ranges::stable_sort(files, std::greater(), [](const auto& file) { return file.first; });
+    std::vector<uint64_t> loads(traffic_.size());
+    for (const auto& [bytes, own] : files) {
+      const uint32_t reader = ReaderOfFile(own, loads);
+      loads[reader] += bytes;
+      if (static_cast<double>(loads[reader]) > most) return false;
+      for (Choice& choice : own) choice.host = reader;
+    }
+    for (const Choice& choice : choices_) {
+      traffic_[choice.host].storage_bytes += choice.bytes;
+      Count(choice.host, std::span(shares_).subspan(choice.shares.begin, choice.shares.size()));
+    }
+    return true;
+  }
+
+  uint32_t ReaderOfFile(std::span<const Choice> choices, std::span<const uint64_t> loads) const {
+    const uint32_t file = plan_.FileOf(choices.front().block);
+    std::vector<bool> takes(loads.size());
+    absl::flat_hash_set<const uint32_t*> seen;
+    for (size_t i = choices.front().shares.begin; i < choices.back().shares.end; ++i) {
+      if (!seen.insert(shares_[i].hosts.data()).second) continue;
+      for (const uint32_t host : shares_[i].hosts) takes[host] = true;
+    }
+    return std::ranges::min(std::views::iota(0U, static_cast<uint32_t>(loads.size())), {}, [&](uint32_t host) {
+      return std::tuple(!may_read_(host, file), !takes[host], loads[host]);
+    });
   }
 
   Freedom FreedomOf(uint64_t block, std::span<const BlockCopy> block_copies) const {
@@ -268,6 +314,17 @@ void AddPeerTransfers(const ExchangePlan& plan, uint32_t source_id,
 }
 
 }  // namespace
+
+bool NeedsFewReaders(const Plan& plan) {
+  return plan.remote() && (plan.options().cache || plan.options().rationed_readers);
+}
+
+double WholeFileSlack(const Plan& plan) {
+  if (plan.remote() && plan.options().cache) return std::numeric_limits<double>::infinity();
+  const bool checks = plan.options().verify && std::ranges::any_of(plan.manifest().files(), &StoredFile::awaits_check);
+  if (!checks) return 0;
+  return NeedsFewReaders(plan) ? 1.25 : 1.1;
+}
 
 ReadAssignments AssignReads(const ExchangePlan& plan, MayRead may_read) {
   const Wants stored(plan, kStorageSource, plan.AllDevices(), Wants::Detail::kHosts);

@@ -41,8 +41,15 @@ struct ReadAssignments {
 
 // Gives each block of each source id one sender. Senders get about the same bytes, in long runs,
 // and a host that wants some of a block is preferred. A block of long runs that each go to one host
-// is instead read by those hosts. For each file, `may_read` holds for some host.
+// is instead read by those hosts. The two functions below make exceptions. For each file, `may_read` holds for some host.
 ReadAssignments AssignReads(const ExchangePlan& plan,
                             absl::FunctionRef<bool(uint32_t host, uint32_t file)> may_read);
+
+// Whether each file had better have as few readers as can be, even where that makes bytes travel.
+bool NeedsFewReaders(const Plan& plan);
+
+// Each file gets one reader, which can then check it and cache it, if no host has to read more than
+// so many times an equal share. 0 where nothing is gained.
+double WholeFileSlack(const Plan& plan);
 
 }  // namespace weightlift

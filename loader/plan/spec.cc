@@ -71,6 +71,9 @@ PlanOptions OptionsOf(const v1::LoadSpec& spec, PlanOptions options) {
   if (spec.has_max_buffer_bytes()) options.max_buffer_bytes = spec.max_buffer_bytes();
   if (spec.has_alignment()) options.host_alignment = spec.alignment();
   options.allow_overflow = spec.allow_overflow();
+  options.verify = !spec.no_verify();
+  options.cache = spec.cache();
+  options.rationed_readers = SchemeOf(spec.checkpoint()) == "hf";
   return options;
 }
 

@@ -104,7 +104,7 @@ absl::StatusOr<std::vector<bool>> ThroughCache(const Plan& plan, const v1::Repor
 }
 
 // The best strategy if every host could be reached.
-StrategyChoice Prefer(std::string_view asked, size_t hosts, const std::vector<std::string>& lacking,
+StrategyChoice Prefer(const Plan& plan, std::string_view asked, size_t hosts, const std::vector<std::string>& lacking,
                       uint64_t peer_bytes, const LocalReads& reads) {
   if (asked == "local") return {.reason = "It was asked for."};
   if (peer_bytes > 0) {
@@ -119,6 +119,12 @@ StrategyChoice Prefer(std::string_view asked, size_t hosts, const std::vector<st
   }
   if (hosts == 1) return {.reason = "There is one host."};
   if (asked == "exchange") return {.exchange = true, .reason = "It was asked for."};
+  if (NeedsFewReaders(plan)) {
+    return {.exchange = true,
+            .reason = plan.options().cache
+                          ? "A file is cached only by a host that reads all of it."
+                          : "The Hub rations its links, and each reader of a file takes one."};
+  }
   if (reads.IsOnce(reads.all)) {
     return {.reason = absl::StrCat("The hosts' shards are disjoint: together they read ",
                                    reads.Describe(reads.all), ".")};
@@ -155,7 +161,7 @@ absl::StatusOr<StrategyChoice> ChooseStrategy(const Plan& plan, const v1::Report
     if (!host.reachable) unreachable.push_back(host.label);
   }
   const LocalReads reads = MeasureLocalReads(plan, measured, hosts);
-  StrategyChoice choice = Prefer(asked, hosts.size(), lacking, peer_bytes, reads);
+  StrategyChoice choice = Prefer(plan, asked, hosts.size(), lacking, peer_bytes, reads);
   if (plan.remote()) choice.goes_by_rates = false;  // Its bytes may be billed or rationed.
   if (choice.exchange && !unreachable.empty()) {
     const std::string obstacle =

@@ -9,18 +9,9 @@
 #include "absl/functional/function_ref.h"
 #include "loader/cast/cast.h"
 #include "loader/checkpoint/dims.h"
+#include "base/range.h"
 
 namespace weightlift {
-
-// A half-open range [begin, end), of bytes unless its user says otherwise.
-struct Range {
-  uint64_t begin = 0;
-  uint64_t end = 0;
-
-  uint64_t size() const { return end - begin; }
-  bool empty() const { return end <= begin; }
-  bool operator==(const Range&) const = default;
-};
 
 // One level of a copy: `count` repeats, `from` bytes apart in the source and `to` bytes apart in
 // the destination.

@@ -3,12 +3,14 @@ load("//bazel:cc.bzl", "cc_library")
 cc_library(
     name = "request",
     srcs = [
+        "fetch.cc",
         "inspect.cc",
         "layers.cc",
         "layers.h",
         "request.cc",
     ],
     hdrs = [
+        "fetch.h",
         "inspect.h",
         "request.h",
     ],
@@ -21,6 +23,7 @@ cc_library(
         "//worker:__subpackages__",
     ],
     deps = [
+        "//loader/cache",
         "//loader/checkpoint:scan",
         "//loader/device:devices",
         "//loader/family",

@@ -11,8 +11,11 @@ cc_library(
 
 cc_library(
     name = "storage",
+    srcs = ["published_hash.cc"],
     hdrs = [
+        "cache_place.h",
         "cache_tally.h",
+        "published_hash.h",
         "storage.h",
     ],
     deps = [
@@ -22,11 +25,19 @@ cc_library(
 )
 
 cc_library(
+    name = "server_wait",
+    srcs = ["server_wait.cc"],
+    hdrs = ["server_wait.h"],
+    deps = ["//base"],
+)
+
+cc_library(
     name = "registry",
     srcs = ["registry.cc"],
     hdrs = ["registry.h"],
     deps = [
         ":storage",
+        "//loader/cache",
         "//loader/storage/local:local_storage",
     ],
 )

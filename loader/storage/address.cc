@@ -4,6 +4,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 
 namespace weightlift {
 
@@ -32,6 +33,11 @@ std::string WithoutSecrets(std::string_view path) {
   }
   if (at != std::string_view::npos) rest.remove_prefix(at + 1);
   return absl::StrCat(scheme, "://", web ? rest.substr(0, rest.find_first_of("?#")) : rest);
+}
+
+std::string WithoutRepositoryType(std::string_view path) {
+  if (path == "hf://models") return "hf://";
+  return absl::ConsumePrefix(&path, "hf://models/") ? absl::StrCat("hf://", path) : std::string(path);
 }
 
 }  // namespace weightlift

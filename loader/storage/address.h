@@ -15,4 +15,7 @@ inline bool IsAddress(std::string_view path) { return !SchemeOf(path).empty(); }
 // this form may be shown, or sent to another process.
 std::string WithoutSecrets(std::string_view path);
 
+// "hf://org/name" for the Hub's long form, "hf://models/org/name". Any other path is unchanged.
+std::string WithoutRepositoryType(std::string_view path);
+
 }  // namespace weightlift

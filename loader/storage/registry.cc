@@ -11,6 +11,8 @@
 #include "base/text.h"
 #include "loader/storage/address.h"
 #include "loader/storage/local/local_storage.h"
+#include "loader/cache/hashes.h"
+#include "loader/cache/version_cache.h"
 
 namespace weightlift {
 namespace {
@@ -28,7 +30,9 @@ class AnyStorage final : public Storage {
   explicit AnyStorage(const std::string& given) {
     drivers_[""] = NewLocalStorage();
     for (const auto& [schemes, factory] : RegisteredDrivers()) {
-      const std::shared_ptr<Storage> driver = factory(given);
+      std::unique_ptr<Storage> made = factory(given);
+      // The Hub has a cache of its own.
+      const std::shared_ptr<Storage> driver = schemes.front() == std::string_view("hf") ? std::move(made) : WithVersionCache(std::move(made), given);
       for (const char* scheme : schemes) drivers_[scheme] = driver;
     }
     if (const std::string shown = WithoutSecrets(given);
@@ -56,7 +60,20 @@ class AnyStorage final : public Storage {
     return std::make_unique<Queue>(drivers_, depth, fallbacks);
   }
 
+  PublishedHash HashOf(const File& file) override {
+    return IsAddress(file.path()) ? DriverOf(file.path()).HashOf(file) : HashOfLinkedBlob(file.path());
+  }
+  absl::StatusOr<CachePlace> PlaceInCache(const File& file) override {
+    return DriverOf(file.path()).PlaceInCache(file);
+  }
+  absl::Status NoteFetched(const std::string& named, const std::string& resolved, bool replace) override {
+    return DriverOf(resolved).NoteFetched(named, resolved, replace);
+  }
+
  private:
+  // For a path that has been opened.
+  Storage& DriverOf(const std::string& path) { return *drivers_.find(SchemeOf(path))->second; }
+
   using Drivers = std::map<std::string, std::shared_ptr<Storage>, std::less<>>;
 
   // A ReadQueue that forwards to a queue of the driver whose file it is given.

@@ -10,6 +10,8 @@
 
 #include "absl/status/statusor.h"
 #include "base/fallbacks.h"
+#include "loader/storage/cache_place.h"
+#include "loader/storage/published_hash.h"
 
 namespace weightlift {
 
@@ -56,6 +58,10 @@ class File {
   // If the server names its version, `identity` is then its path, a newline and that, and no read
   // gets bytes of another version. If not, no other process has the same identity for it.
   virtual bool remote() const { return false; }
+
+  // The file on a mounted file system that has its bytes: itself, or a copy in a cache. Null if
+  // they come from a server.
+  virtual const File* local_copy() const { return remote() ? nullptr : this; }
 
   // An estimate of how much of the file is in this machine's memory, from 0 to 1.
   virtual double CachedShare() const { return 0; }
@@ -115,6 +121,19 @@ class Storage {
 
   // `fallbacks` outlives the queue.
   virtual std::unique_ptr<ReadQueue> NewQueue(int depth, Fallbacks& fallbacks) = 0;
+
+  // These two take a file that this storage has opened.
+  virtual PublishedHash HashOf(const File& /*file*/) { return {}; }
+  // An error if it can have no copy in the local cache.
+  virtual absl::StatusOr<CachePlace> PlaceInCache(const File& /*file*/) {
+    return absl::UnimplementedError("only a file at an address can be cached");
+  }
+
+  // Records in the local cache that `named` stands for `resolved`. An earlier record stays, but
+  // with `replace`.
+  virtual absl::Status NoteFetched(const std::string& /*named*/, const std::string& /*resolved*/, bool /*replace*/) {
+    return absl::OkStatus();
+  }
 };
 
 }  // namespace weightlift

@@ -62,16 +62,20 @@ PyObject* NewCheckpoint(PyObject* arguments) {
   int accept_doubt = 0;
   const char* shared = nullptr;
   Py_ssize_t shared_bytes = 0;
-  if (PyArg_ParseTuple(arguments, "O&O&pO&|ppO&py#", PathArgument, &path, TextArgument,
+  int verify = 1;
+  int cache = 0;
+  if (PyArg_ParseTuple(arguments, "O&O&pO&|ppO&py#pp", PathArgument, &path, TextArgument,
                        spec.mutable_variant(), &allow_trailing_bytes, TextArgument,
                        spec.mutable_dtype(), &allow_unversioned, &allow_overflow,
                        OptionalNumberArgument, &files, &accept_doubt, &shared,
-                       &shared_bytes) == 0) {
+                       &shared_bytes, &verify, &cache) == 0) {
     return nullptr;
   }
   spec.set_allow_trailing_bytes(allow_trailing_bytes != 0);
   spec.set_allow_unversioned(allow_unversioned != 0);
   spec.set_allow_overflow(allow_overflow != 0);
+  spec.set_no_verify(verify == 0);
+  spec.set_cache(cache != 0);
   if (files.has_value()) spec.set_files(std::min<uint64_t>(*files, UINT32_MAX));
   if (shared_bytes > 0) {
     return NewCheckpointObject(Checkpoint::Receive(path, spec, std::string(shared, shared_bytes)));

@@ -31,6 +31,8 @@ class Reading(NamedTuple):
     allow_unversioned: bool = False
     allow_overflow: bool = False
     files: int | None = None
+    verify: bool = True
+    cache: bool = False
 
     def fields(self) -> dict[str, Any]:
         """As those of a v1.LoadSpec."""
@@ -43,6 +45,8 @@ class Reading(NamedTuple):
             "allow_unversioned": bool(self.allow_unversioned),
             "allow_overflow": bool(self.allow_overflow),
             "files": files,
+            "no_verify": not self.verify,
+            "cache": bool(self.cache),
         }
 
     def scan(
@@ -59,6 +63,8 @@ class Reading(NamedTuple):
             self.fields()["files"],
             accept_doubt,
             shared,
+            self.verify,
+            self.cache,
         )
 
 

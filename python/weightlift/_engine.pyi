@@ -68,6 +68,8 @@ class Checkpoint:
         files: int | None = None,
         accept_doubt: bool = False,
         shared: bytes = b"",
+        verify: bool = True,
+        cache: bool = False,
         /,
     ) -> Checkpoint: ...
     def doubt(self) -> str:

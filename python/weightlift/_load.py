@@ -39,6 +39,8 @@ def load(
     allow_unversioned: bool = False,
     allow_overflow: bool = False,
     files: int | None = None,
+    verify: bool = True,
+    cache: bool = False,
     staging_bytes: Size | None = None,
 ) -> dict[str, Any]:
     """Every tensor of a checkpoint by name, in file order, as `safetensors.torch.load_file` has it.
@@ -64,6 +66,8 @@ def load(
         allow_unversioned: Accept a web server that gives no ETag or time for a file.
         allow_overflow: Accept a cast that makes finite values infinite, with a warning.
         files: How many weight files there are, where nothing else proves that none is missing.
+        verify: Check the files that are read whole against their store's hashes, if it gives any.
+        cache: Keep the remote files that are read whole in the local cache.
         staging_bytes: The most host memory for blocks in flight, 256 MiB by default.
 
     Raises:
@@ -80,7 +84,7 @@ def load(
     assert path is not None
     (target,), (convert,) = targets_of([device], framework)
     staging = _arguments.size(staging_bytes)
-    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files)
+    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files, verify, cache)
     checkpoint, tensors = _open(path, reading, dtype, framework, select)
     meter = None if progress is None else Meter(progress, _most_bytes(tensors, len(tensors)))
     watch = None if meter is None else meter.reach, report is not None
@@ -117,6 +121,8 @@ def stream(
     allow_unversioned: bool = False,
     allow_overflow: bool = False,
     files: int | None = None,
+    verify: bool = True,
+    cache: bool = False,
     staging_bytes: Size | None = None,
 ) -> Generator[tuple[str, Any], None, None]:
     """Yields (name, tensor) in file order, while the next tensors are on their way.
@@ -137,7 +143,7 @@ def stream(
     framework = _frameworks.named(framework)
     targets = targets_of(devices, framework)
     staging = _arguments.size(staging_bytes)
-    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files)
+    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files, verify, cache)
     checkpoint, tensors = _open(path, reading, dtype, framework, select)
     return stream_of(
         checkpoint, tensors, framework, targets, staging, prefetch, replicated, progress, report

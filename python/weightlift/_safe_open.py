@@ -52,11 +52,12 @@ class safe_open:  # noqa: N801
         allow_trailing_bytes: bool = False,
         allow_unversioned: bool = False,
         files: int | None = None,
+        verify: bool = True,
         staging_bytes: Size | None = None,
     ) -> None:
         self._framework = _frameworks.named(framework)
         self._where = _load.targets_of([device], self._framework)
-        reading = Reading(variant, allow_trailing_bytes, allow_unversioned, False, files)
+        reading = Reading(variant, allow_trailing_bytes, allow_unversioned, False, files, verify)
         self._scan = _fill.scan(
             Alone(), _fill.Source(filename, reading, staging_bytes=staging_bytes)
         )

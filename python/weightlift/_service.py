@@ -38,6 +38,8 @@ def plan(
     allow_unversioned: bool = False,
     allow_overflow: bool = False,
     files: int | None = None,
+    verify: bool = True,
+    cache: bool = False,
     staging_bytes: Size | None = None,
     max_buffer_bytes: Size | None = None,
     alignment: int | None = None,
@@ -57,7 +59,7 @@ def plan(
         max_buffer_bytes: The largest single buffer on a device, 4 GiB by default.
         alignment: Of shards in host memory. JAX attaches without a copy only if it is 64 or more.
     """
-    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files)
+    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files, verify, cache)
     spec = _spec(layout, mesh, dtype, strategy, reading) | {"select": select}
     spec |= _sizes(staging_bytes, max_buffer_bytes, alignment)
     report = _engine.plan(os.fspath(path), json.dumps(spec), hosts, devices or "")
@@ -133,6 +135,8 @@ class Client:
         allow_unversioned: bool = False,
         allow_overflow: bool = False,
         files: int | None = None,
+        verify: bool = True,
+        cache: bool = False,
         staging_bytes: Size | None = None,
         max_buffer_bytes: Size | None = None,
         alignment: int | None = None,
@@ -142,7 +146,7 @@ class Client:
 
         With `devices`, such as "8xcuda", it is for imagined hosts, not for the registered workers.
         """
-        reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files)
+        reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files, verify, cache)
         spec = _spec(layout, mesh, dtype, strategy, reading) | {"select": select}
         spec |= _sizes(staging_bytes, max_buffer_bytes, alignment)
         request = _request(path, spec, hosts, workers, wait)
@@ -168,6 +172,8 @@ class Client:
         allow_unversioned: bool = False,
         allow_overflow: bool = False,
         files: int | None = None,
+        verify: bool = True,
+        cache: bool = False,
         staging_bytes: Size | None = None,
         max_buffer_bytes: Size | None = None,
         alignment: int | None = None,
@@ -199,7 +205,7 @@ class Client:
             TimeoutError: Workers stayed missing, or one stalled.
             RuntimeError: The load was cancelled, or lost a worker.
         """
-        reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files)
+        reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files, verify, cache)
         spec = _spec(layout, mesh, dtype, strategy, reading) | {"select": select}
         spec |= _sizes(staging_bytes, max_buffer_bytes, alignment)
         request = _request(path, spec | {"digest": digest}, hosts, workers, wait)

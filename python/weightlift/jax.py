@@ -39,6 +39,8 @@ def load(
     allow_unversioned: bool = False,
     allow_overflow: bool = False,
     files: int | None = None,
+    verify: bool = True,
+    cache: bool = False,
     strategy: str = "auto",
     staging_bytes: int | str | None = None,
     wait: float = 300,
@@ -57,7 +59,7 @@ def load(
     """
     entries, structure = jax.tree_util.tree_flatten_with_path(abstract_tree)
     group = _jax_group.owners(_jax_leaves.mesh_devices(value for _, value in entries), wait)
-    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files)
+    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files, verify, cache)
     source = _fill.Source(path, reading, strategy, staging_bytes)
     with _interrupts.deferred(group.size):
         _group.meet(group)

@@ -76,6 +76,8 @@ def load_into(
     allow_unversioned: bool = False,
     allow_overflow: bool = False,
     files: int | None = None,
+    verify: bool = True,
+    cache: bool = False,
     strategy: str = "auto",
     staging_bytes: int | str | None = None,
 ) -> Loaded:
@@ -101,11 +103,11 @@ def load_into(
             there are any, else on torch's default device.
         init: Called as `init(name, tensor)` for each meta tensor that the checkpoint does not
             fill. It writes into `tensor` or returns the values; doing neither is an error.
-        variant, the three allow_ options, files, strategy, staging_bytes: As the flags of
+        variant, the three allow_ options, files, verify, cache, strategy, staging_bytes: As the flags of
             `weightlift load`.
     """
     ranks = _group.Alone() if group is None else _torch_group.OfProcesses(group)
-    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files)
+    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files, verify, cache)
     source = _fill.Source(path, reading, strategy, staging_bytes)
     writes = _torch_writes.Writes()
     session = _fill.Session(ranks)
@@ -200,6 +202,8 @@ def load_with(
     allow_unversioned: bool = False,
     allow_overflow: bool = False,
     files: int | None = None,
+    verify: bool = True,
+    cache: bool = False,
     strategy: str = "auto",
     staging_bytes: int | str | None = None,
 ) -> T:
@@ -215,7 +219,7 @@ def load_with(
         The others: As those of `load_into`.
     """
     ranks = _group.Alone() if group is None else _torch_group.OfProcesses(group)
-    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files)
+    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files, verify, cache)
 
     source = _fill.Source(path, reading, strategy, staging_bytes)
     result, summary = _lazy_load.load(ranks, [source], lambda one: load_weights(one.of(one.only())))
@@ -235,6 +239,8 @@ def from_pretrained(
     allow_unversioned: bool = False,
     allow_overflow: bool = False,
     files: int | None = None,
+    verify: bool = True,
+    cache: bool = False,
     strategy: str = "auto",
     staging_bytes: int | str | None = None,
     **kwargs: Any,
@@ -245,7 +251,7 @@ def from_pretrained(
     is a folder, a Hub id or an address. The named arguments are those of `load_with`.
     """
     ranks = _group.Alone() if group is None else _torch_group.OfProcesses(group)
-    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files)
+    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files, verify, cache)
     place = _group.agree(ranks, lambda: _pretrained.locate(os.fspath(path), variant, kwargs))
     source = _fill.Source(place.weights, reading, strategy, staging_bytes)
     model, summary = _lazy_load.load(

@@ -122,15 +122,26 @@ def test_an_unreadable_file_is_a_permission_error(large_file):
     assert result.stderr.splitlines()[-1].startswith("PermissionError: no permission to read")
 
 
-def test_more_files_than_the_soft_limit_allows(tmp_path):
+def test_more_files_than_the_limit_allows(tmp_path):
     write_folder(tmp_path, [Tensor(f"t{i}", "U8", (8,)) for i in range(300)], files=300)
     code = """
         import resource
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, int(sys.argv[2])))
         print(len(weightlift.load(sys.argv[1], framework="numpy")))
     """
-    assert run(program(code, tmp_path, 1024)).report() == 300
-    assert re.match("OSError: .*ulimit", run(program(code, tmp_path, 128)).stderr.splitlines()[-1])
+    for hard_limit in (1024, 128):
+        assert run(program(code, tmp_path, hard_limit)).report() == 300
+
+
+def test_running_out_of_descriptors_is_an_os_error(large_file):
+    code = """
+        import resource
+        weightlift.load(sys.argv[1], framework="numpy")
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+        weightlift.load(sys.argv[1], framework="numpy")
+    """
+    error = run(program(code, large_file)).stderr.splitlines()[-1]
+    assert re.match("(?i)OSError: .*too many open files", error)
 
 
 def test_fork_and_exit_with_live_tensors_and_streams(large_file):

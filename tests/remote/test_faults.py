@@ -112,6 +112,41 @@ def test_a_retry_waits_for_as_long_as_it_was_told(behind, file):
     assert times[1] - times[0] >= 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("header", [{"retry-after": 3}, {"ratelimit": '"api";r=0;t=3'}], ids=min)
+def test_a_wait_that_was_asked_for_is_no_stall(behind, file, header):
+    """The first request is the scan's, and the other a read."""
+    busy = answer(429, header)
+    scanning, reading = first(1, busy, among=bool), first(1, busy)
+    proxy, address = behind(lambda seen: scanning(seen) or reading(seen))
+    oracle.assert_shards(load(address, "--stall-timeout=1.5").report(), file)
+    assert proxy.faults.total() == 2
+
+
+@pytest.mark.slow
+def test_waits_while_hosts_open_and_exchange_are_no_stall(behind, file):
+    busy = answer(429, {"retry-after": 4})
+
+    def after_the_scan(seen):
+        """Whether it opens the file, whose header has been read already."""
+        opens = seen.target.endswith(file.name) and seen.stop == 1
+        return opens and any(earlier.stop > 8 for earlier in proxy.requests)
+
+    opening, reading = first(1, busy, among=after_the_scan), first(1, busy)
+    proxy, address = behind(lambda seen: opening(seen) or reading(seen))
+    report = load(address, "--stall-timeout=2.5", "--strategy=exchange", ranks=2).report()
+    oracle.assert_shards(report, file, mesh={"replicate": 2})
+    assert proxy.faults.total() == 2
+
+
+@pytest.mark.slow
+def test_a_stall_after_such_a_wait_is_still_one(behind):
+    busy = first(1, answer(429, {"retry-after": 1}))
+    proxy, address = behind(lambda seen: busy(seen) or for_data(stall)(seen))
+    load(address, "--stall-timeout=1.5").failed("has stalled")
+    assert proxy.faults.keys() == {"429", "stall"}
+
+
 def test_a_straggler_is_hedged(behind, file):
     open_at_retry = []
 

@@ -11,7 +11,7 @@ from tests.support import checkpoints
 from tests.support.checkpoints import MIB
 from tests.support.command import load, plan, run
 from tests.support.gcs import Gcs
-from tests.support.loopback_service import Service, refused_in_secrecy
+from tests.support.loopback_service import Service, dead_host, failing_at_first, refused_in_secrecy
 from tests.support.oracle import assert_shards
 from tests.support.waiting import eventually
 
@@ -184,6 +184,35 @@ def test_the_metadata_server_can_be_off_or_have_no_account(google, address):
     assert not google.requests
     google.answer = lambda request: (404, "")
     plan(address, env=google.metadata_env()).refused("no credentials", "no service account")
+
+
+@pytest.mark.parametrize(
+    ("kind", "error"),
+    [
+        ("key", {"error": "internal_failure"}),
+        ("user", {"error": "invalid_request", "error_description": "server_error"}),
+        ("external", {"error": "temporarily_unavailable"}),
+    ],
+)
+def test_an_issuers_transient_fault_is_retried(google, address, kind, error):
+    failing_at_first(google, 2, (400, error))
+    plan(address, env=google.env(kind)).succeeded()
+    assert len(google.requests) == 3
+
+
+@pytest.mark.slow
+def test_a_metadata_server_that_starts_late_is_waited_for(google, address):
+    failing_at_first(google, 10, (503, ""))
+    plan(address, env=google.metadata_env()).succeeded()
+    assert len(google.requests) == 11
+
+
+@pytest.mark.slow
+def test_a_silent_metadata_server_fails_only_private_data(google, address, model):
+    with dead_host() as host:
+        env = google.metadata_env() | {"GCE_METADATA_HOST": host}
+        assert_shards(load(google.gcs.upload(model), env=env).report(), model)
+        plan(address, env=env).failed("not public", "metadata server")
 
 
 @pytest.mark.parametrize("override", ["", "other"])

@@ -1,35 +1,23 @@
 """hf:// addresses: one model on the Hub, and all else on a stand-in."""
 
+import configparser
 import itertools
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 
 from tests.support import conformance, published
-from tests.support.checkpoints import SMALL_MODEL, write_file, write_folder
-from tests.support.command import load, plan
+from tests.support.checkpoints import SMALL_MODEL, Tensor, write_file, write_folder
+from tests.support.command import load, plan, run
 from tests.support.families import write_model
-from tests.support.hub import OTHER_TOKEN, TOKEN, Hub
+from tests.support.hub import OTHER_TOKEN, TOKEN
 from tests.support.oracle import FSDP, assert_shards
 
 NAME = "org/model"
 ADDRESS = f"hf://{NAME}"
 FIRST, SECOND = (f"model-0000{i}-of-00002.safetensors" for i in (1, 2))
-
-
-@pytest.fixture
-def hub(tmp_path):
-    with Hub(tmp_path / "home") as stand_in:
-        yield stand_in
-
-
-def download(hub, **how):
-    """Fills the cache with huggingface_hub, and returns the snapshot's folder."""
-    snapshot = snapshot_download(NAME, endpoint=hub.endpoint, cache_dir=hub.cache, **how)
-    hub.seen.clear()
-    return Path(snapshot)
 
 
 def forget_listing(snapshot):
@@ -55,7 +43,7 @@ def test_conformance(hub, tmp_path, cached):
     (tmp_path / "repository/other.safetensors").write_text("other")
     commit = hub.push(NAME, tmp_path / "repository")
     if cached != "nothing":
-        download(hub, allow_patterns=["*" if cached == "all" else "files/*"])
+        hub.download(NAME, allow_patterns=["*" if cached == "all" else "files/*"])
     conformance.check(f"{ADDRESS}@{commit}/files", hub.env)
     assert bool(hub.paths("resolve")) == (cached == "nothing")
 
@@ -72,10 +60,75 @@ def test_revisions_and_paths(hub, model, tuned, tmp_path):
         (f"{ADDRESS}@refs/pr/1/model.safetensors.index.json", tuned),
         (f"{ADDRESS}@my%2Fbranch/tuned", tuned),
         (f"{ADDRESS}/{FIRST}", model / FIRST),
+        (f"hf://models/{NAME}", model),
         ("hf://lone", tuned),
         ("hf://old", model),
     ]:
         assert_shards(load(address, env=hub.env).report(), expected)
+
+
+def test_the_report_gives_a_commit_that_repeats_the_load(hub, model, tuned):
+    hub.commit_digits = 64
+    commit = hub.push(NAME, model)
+    resolved = load(ADDRESS, env=hub.env).report()["resolved_checkpoint"]
+    assert resolved == f"{ADDRESS}@{commit}"
+    hub.push(NAME, tuned)
+    assert_shards(load(resolved, env=hub.env).report(), model)
+
+
+def test_variables_in_the_settings_are_expanded(hub, model):
+    hub.push(NAME, model)
+    hub.download(NAME)
+    env = offline(hub) | {"SCRATCH": str(hub.cache.parent), "HF_HUB_CACHE": "${SCRATCH}/hub"}
+    assert_shards(load(ADDRESS, env=env).report(), model)
+
+
+@pytest.mark.parametrize("layout", ["replicate", "fsdp"])
+def test_a_job_resolves_each_file_for_its_header_and_for_one_reader(hub, tmp_path, layout):
+    tensors = [Tensor(f"t{i}", "U8", (4, 512 << 10)) for i in range(8)]
+    hub.push(NAME, folder := write_folder(tmp_path / "model", tensors, files=8))
+    report = load(ADDRESS, f"--layout={layout}", ranks=4, env=hub.env).report()
+    assert_shards(report, folder, FSDP if layout == "fsdp" else None, {layout: 4})
+    # A slow reader may be relieved of part of a file.
+    assert len([p for p in hub.paths("resolve") if p.endswith(".safetensors")]) <= 2 * 8 + 4
+
+
+def log_in(hub, refresh_token):
+    """As from a browser, long ago. Returns the file of stored tokens."""
+    token = Path(hub.env["HF_TOKEN_PATH"])
+    token.write_text("hf_expired")
+    stored = configparser.ConfigParser()
+    stored["a"] = stored["z"] = {"hf_token": OTHER_TOKEN}
+    stored["login"] = {"hf_token": "hf_expired", "refresh_token": refresh_token, "expires_at": "1"}
+    stored["last"] = stored["a"]
+    with token.with_name("stored_tokens").open("w") as file:
+        stored.write(file)
+    return Path(file.name)
+
+
+def test_an_expired_login_is_renewed_once_for_all(hub, model):
+    hub.push(NAME, model, access="private")
+    path = log_in(hub, "good")
+    assert_shards(load(ADDRESS, ranks=3, env=hub.env).report(), model, mesh={"replicate": 3})
+    assert len(hub.renewals) == 1
+    stored = configparser.ConfigParser()
+    stored.read(path)
+    assert {name: stored[name]["hf_token"] for name in stored.sections()} == {
+        "login": TOKEN,
+        **dict.fromkeys(["a", "z", "last"], OTHER_TOKEN),
+    }
+    assert stored["login"]["refresh_token"] == "next"
+    assert {path.stat().st_mode & 0o777, path.with_name("token").stat().st_mode & 0o777} == {0o600}
+    code = "import huggingface_hub; print(huggingface_hub.get_token())"
+    assert run([sys.executable, "-c", code], hub.env).stdout.strip() == TOKEN
+    assert len(hub.renewals) == 1
+
+
+def test_a_login_that_cannot_be_renewed_is_left_as_it_is(hub, model):
+    hub.push(NAME, model, access="private")
+    before = (path := log_in(hub, "revoked")).read_text()
+    plan(ADDRESS, env=hub.env).refused("expired", "hf auth login")
+    assert path.read_text() == before
 
 
 def test_a_branch_that_moves_in_mid_job(hub, model, tuned):
@@ -137,7 +190,7 @@ def test_a_hub_that_does_not_redirect(hub, tmp_path, large_file):
 def test_a_rate_limit_that_lasts_names_its_cures(hub, tmp_path, large_file):
     hub.push(NAME, tmp_path)
     hub.limited = ["resolve"]
-    plan(ADDRESS, env=hub.env).failed("HTTP 429", "HF_TOKEN", "--stall-timeout")
+    plan(ADDRESS, env=hub.env).failed("HTTP 429", "HF_TOKEN", "weightlift fetch")
 
 
 @pytest.mark.parametrize("source", ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "file"])
@@ -167,7 +220,7 @@ def test_the_layout_tp_reads_the_config(hub, tmp_path):
     hub.push(NAME, write_model(tmp_path))
     expected = load(tmp_path, "--layout=tp", devices="2xcpu").report()["shards"]
     assert load(ADDRESS, "--layout=tp", ranks=2, env=hub.env).report()["shards"] == expected
-    download(hub, allow_patterns=["*.safetensors"])
+    hub.download(NAME, allow_patterns=["*.safetensors"])
     assert load(ADDRESS, "--layout=tp", ranks=2, env=hub.env).report()["shards"] == expected
     assert {Path(path).name for path in hub.paths("resolve")} == {"config.json"}
 
@@ -198,10 +251,10 @@ def test_each_refusal_names_its_cause(hub, model, access, address, token, mentio
 
 
 @pytest.mark.parametrize("has_listing", [True, False])
-def test_a_complete_cache_needs_no_download(hub, model, has_listing):
+def test_a_complete_cache_needs_no_hub.download(NAME, model, has_listing):
     (model / "pytorch_model.bin").write_text("not fetched")
     hub.push(NAME, model, "refs/pr/1")
-    snapshot = download(hub, revision="refs/pr/1", ignore_patterns=["*.bin"])
+    snapshot = hub.download(NAME, revision="refs/pr/1", ignore_patterns=["*.bin"])
     if not has_listing:
         forget_listing(snapshot)
     assert_shards(load(f"{ADDRESS}@refs/pr/1", env=offline(hub)).report(), model)
@@ -214,7 +267,7 @@ def test_a_complete_cache_needs_no_download(hub, model, has_listing):
 def test_other_weights_need_not_be_cached(hub, model):
     hub.push(NAME, write_file(model / "consolidated.safetensors", SMALL_MODEL, seed=7).parent)
     (model / "consolidated.safetensors").unlink()
-    download(hub, allow_patterns=["model*"])
+    hub.download(NAME, allow_patterns=["model*"])
     for env in hub.env, offline(hub):
         report = load(ADDRESS, "--layout=fsdp", ranks=2, env=env).report()
         assert_shards(report, model, FSDP, {"fsdp": 2})
@@ -223,7 +276,7 @@ def test_other_weights_need_not_be_cached(hub, model):
 
 def test_the_cache_of_an_older_commit_serves_only_offline(hub, model, tuned):
     hub.push(NAME, model)
-    download(hub)
+    hub.download(NAME)
     hub.push(NAME, tuned)
     assert_shards(load(ADDRESS, env=hub.env).report(), tuned)
     assert_shards(load(ADDRESS, env=offline(hub)).report(), model)
@@ -240,7 +293,7 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_what_the_cache_lacks_is_fetched_or_refused(hub, model, damage, has_listing):
     hub.push(NAME, model)
-    snapshot = download(hub)
+    snapshot = hub.download(NAME)
     DAMAGE[damage](snapshot / SECOND)
     if not has_listing:
         forget_listing(snapshot)
@@ -254,7 +307,7 @@ def test_offline_with_part_of_a_folder_that_has_no_index(hub, tmp_path):
     text = write_file(tmp_path / "parts/text.safetensors", SMALL_MODEL[:2])
     write_file(tmp_path / "parts/vision.safetensors", SMALL_MODEL[2:])
     hub.push(NAME, text.parent)
-    snapshot = download(hub, allow_patterns=[text.name])
+    snapshot = hub.download(NAME, allow_patterns=[text.name])
     load(ADDRESS, env=offline(hub)).refused("vision.safetensors", "HF_HUB_OFFLINE")
     forget_listing(snapshot)
     load(ADDRESS, env=offline(hub)).refused("all weights", "HF_HUB_OFFLINE")
@@ -271,7 +324,7 @@ def test_offline_and_not_cached(hub, model):
 @pytest.mark.slow
 def test_a_worker_allowed_the_address_may_use_its_cache(cluster, hub, model):
     hub.push(NAME, model)
-    download(hub)
+    hub.download(NAME)
     cluster.add_workers(2, allow=[ADDRESS], env=hub.env)
     reports = [
         cluster.cli("load", ADDRESS, f"--name={n}", f"--workers={n}", "--digest", "--json").report()

@@ -121,17 +121,58 @@ def test_only_an_errors_code_is_shown(front, status, code, cause):
     refused_in_secrecy(result, ["s3cret", "Signature="], cause)
 
 
-@pytest.mark.parametrize("status", [301, 400])
-def test_a_region_is_discovered_unless_a_wrong_one_was_given(s3, front, model, status):
-    def in_ireland(request):
-        if "/eu-west-1/s3/" in request.headers["Authorization"]:
-            return request.forward(s3.port)
-        return status, "", {"x-amz-bucket-region": "eu-west-1"}
+def error(code, more=""):
+    return f"<Error><Code>{code}</Code>{more}</Error>"
 
-    front.answer, address = in_ireland, s3.upload(model)
-    assert_shards(load(address, env=front.env | {"AWS_REGION": ""}).report(), model)
-    assert sum("/us-east-1/" in r.headers["Authorization"] for r in front.requests) in (1, 2)
-    load(address, env=front.env).refused("wrong region", "in eu-west-1, not us-east-1")
+
+IRELAND = {"x-amz-bucket-region": "eu-west-1"}
+MISDIRECTED = {
+    "permanent": (301, error("PermanentRedirect"), IRELAND),
+    "temporary": (307, error("TemporaryRedirect"), IRELAND),
+    "in the header": (400, "", IRELAND),
+    "in the body": (400, error("AuthorizationHeaderMalformed", "<Region>eu-west-1</Region>")),
+    "not named": (400, error("IllegalLocationConstraintException")),
+}
+
+
+@pytest.mark.parametrize("given", ["", "us-west-2"])
+@pytest.mark.parametrize("refusal", MISDIRECTED)
+def test_a_region_is_a_first_guess(s3, front, model, given, refusal):
+    def region_of(request):
+        return request.headers["Authorization"].split("/")[2]
+
+    def in_ireland(request):
+        if region_of(request) == "eu-west-1":
+            return request.forward(s3.port)
+        if (request.method, request.target, refusal) == ("HEAD", "/private/", "not named"):
+            return 403, "", IRELAND
+        return MISDIRECTED[refusal]
+
+    front.answer = in_ireland
+    assert_shards(load(s3.upload(model), env=front.env | {"AWS_REGION": given}).report(), model)
+    regions = [region_of(request) for request in front.requests]
+    assert regions[0] == (given or "us-east-1")
+    assert set(regions[3:]) == {"eu-west-1"}
+
+
+def test_an_endpoint_that_does_not_serve_the_buckets_region(front):
+    front.answer = lambda request: MISDIRECTED["permanent"]
+    load("s3://private/model", env=front.env).refused("in eu-west-1", "AWS_ENDPOINT_URL_S3")
+
+
+def test_a_transient_code_is_retried_for_every_kind_of_request(s3, front, large_file):
+    spoilt, lock = set(), threading.Lock()
+
+    def spoil_the_first(request):
+        kind = request.method, "list-type" in request.query, min(request.start, 1)
+        with lock:
+            is_first = kind not in spoilt
+            spoilt.add(kind)
+        return (400, error("RequestTimeout")) if is_first else request.forward(s3.port)
+
+    front.answer = spoil_the_first
+    assert_shards(load(s3.upload(large_file), env=front.env).report(), large_file)
+    assert spoilt >= {("HEAD", False, -1), ("GET", True, -1), ("GET", False, 1)}
 
 
 def test_an_object_replaced_in_mid_load_fails_it(s3, front, large_file):

@@ -1,16 +1,20 @@
 """AWS's sources of credentials. MinIO issues and checks the keys; stand-ins hand them over."""
 
 import contextlib
+import hashlib
 import json
 import shlex
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import boto3
 import pytest
 from botocore.config import Config
 
 from tests.support.checkpoints import MIB
-from tests.support.command import load, plan
-from tests.support.loopback_service import Service, refused_in_secrecy
+from tests.support.command import load, plan, run
+from tests.support.loopback_service import Service, dead_host, failing_at_first, refused_in_secrecy
 from tests.support.oracle import assert_shards
 
 ROLE = "arn:aws:iam::123456789012:role/reader"
@@ -183,10 +187,83 @@ def test_a_credential_process(aws, address):
     plan(address, env=aws.env).succeeded()
 
 
+class Sso(Service):
+    """The portal and the token service of IAM Identity Center, and a home that has signed in."""
+
+    def __init__(self, aws, session):
+        super().__init__(self.serve)
+        self.aws = aws
+        start = {"sso_start_url": "https://work/start", "sso_region": "eu-west-1"}
+        role = {"sso_account_id": "123", "sso_role_name": "a reader"}
+        profile = {"sso_session": "work"} if session else start
+        aws.write("config", {"default": role | profile, "sso-session work": start})
+        name = hashlib.sha1(b"work" if session else b"https://work/start").hexdigest()
+        self.file = aws.folder / f".aws/sso/cache/{name}.json"
+        self.file.parent.mkdir(parents=True)
+        self.env = aws.env | {f"AWS_ENDPOINT_URL_{s}": self.url for s in ("SSO", "SSO_OIDC")}
+        self.env["HOME"] = str(aws.folder)
+
+    def sign_in(self, token, year, **more):
+        fields = {"accessToken": token, "expiresAt": f"{year}-01-01T00:00:00Z"}
+        self.file.write_text(json.dumps(fields | more))
+
+    def serve(self, request):
+        if request.path == "/token":
+            if json.loads(request.body)["refreshToken"] != "s3cret-r":
+                return 400, {"error": "invalid_grant"}
+            return 200, {"accessToken": "s3cret", "expiresIn": 3600, "refreshToken": "s3cret-r2"}
+        if request.headers["x-amz-sso_bearer_token"] != "s3cret":
+            return 401, {"message": str(request.headers)}
+        keys = {name[0].lower() + name[1:]: value for name, value in self.aws.issue().items()}
+        return 200, {"roleCredentials": keys | {"expiration": int(time.time() + 3600) * 1000}}
+
+    def calls(self):
+        """Those since it was last asked."""
+        requests, self.requests[:] = self.requests[:], []
+        return [(r.method, r.path, r.query, json.loads(r.body or "{}")) for r in requests]
+
+
+RENEWABLE = {"clientId": "c", "clientSecret": "s3cret-c", "refreshToken": "s3cret-r"}
+RENEWABLE["registrationExpiresAt"] = "2100-01-01T00:00:00Z"
+
+
+@pytest.mark.parametrize("state", ["legacy", "fresh", "renewable"])
+def test_sso_asks_what_botocore_asks(aws, address, state):
+    def calls_of(action):
+        sso.sign_in(*(("old", 2000) if state == "renewable" else ("s3cret", 2100)), **RENEWABLE)
+        action().succeeded()
+        return sso.calls()
+
+    code = "import boto3; boto3.Session().get_credentials().get_frozen_credentials()"
+    with Sso(aws, session=state != "legacy") as sso:
+        theirs = calls_of(lambda: run([sys.executable, "-c", code], sso.env))
+        assert calls_of(lambda: plan(address, env=sso.env)) == theirs
+        assert len(theirs) == 1 + (state == "renewable")
+        run([sys.executable, "-c", code], sso.env).succeeded()
+        assert sso.calls() == theirs[-1:]
+        if state == "renewable":
+            assert json.loads(sso.file.read_text())["refreshToken"] == "s3cret-r2"
+            assert sso.file.stat().st_mode & 0o777 == 0o600
+
+
+def test_sso_that_needs_a_new_sign_in(aws, address):
+    with Sso(aws, session=True) as sso:
+        plan(address, env=sso.env).refused("no token", "aws sso login")
+        for token, year, more in [
+            ("s3cret", 2000, {}),
+            ("s3cret-revoked", 2100, {}),
+            ("s3cret", 2000, RENEWABLE | {"refreshToken": "s3cret-revoked"}),
+        ]:
+            sso.sign_in(token, year, **more)
+            refused_in_secrecy(plan(address, env=sso.env), ["s3cret"], "aws sso login")
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"sso_session": "work"}, "SSO"),
+        ({"sso_session": "work"}, "[sso-session work]"),
+        ({"sso_start_url": "https://work"}, "sso_region"),
+        ({"login_session": "work"}, "export-credentials"),
         ({"role_arn": ROLE, "source_profile": "default", "mfa_serial": "x"}, "mfa_serial"),
         ({"role_arn": ROLE, "source_profile": "default"}, "loops"),
         ({"role_arn": ROLE, "source_profile": "absent"}, "'absent'"),
@@ -218,6 +295,68 @@ def test_instance_metadata_can_be_off_or_have_no_role(aws, address):
     assert not aws.requests
     aws.answer = lambda request: (404, "") if request.path == ROLES else aws.serve(request)
     plan(address, env=env).refused("no credentials", "has no role")
+    aws.answer = lambda request: (403, "")
+    plan(address, env=env).refused("no credentials", "no IMDSv2 token")
+
+
+def sts_error(code):
+    return 400, f"<ErrorResponse><Error><Code>{code}</Code></Error></ErrorResponse>"
+
+
+@pytest.mark.parametrize(
+    ("source", "answer"),
+    [
+        ("web_identity", sts_error("Throttling")),
+        ("web_identity", sts_error("IDPCommunicationError")),
+        ("container", (400, {"code": "ThrottlingException"})),
+        ("instance", (503, "")),
+    ],
+)
+def test_an_issuers_transient_fault_is_retried(aws, address, source, answer):
+    failing_at_first(aws, 3, answer)
+    plan(address, env=aws.env | getattr(aws, source)).succeeded()
+    assert len(aws.issued) == 1
+
+
+def test_a_bad_web_identity_is_not_retried(aws, address):
+    aws.answer = lambda request: sts_error("InvalidIdentityToken")
+    plan(address, env=aws.env | aws.web_identity).refused("InvalidIdentityToken")
+    assert len(aws.requests) == 1
+
+
+@pytest.mark.slow
+def test_an_issuer_that_stays_away_is_a_failure_and_no_refusal(aws, address):
+    """The cases run side by side, since each spends its time waiting."""
+    aws.answer = lambda request: sts_error("Throttling")
+    role = {"role_arn": ROLE, "credential_source": "Ec2InstanceMetadata"}
+    aws.write("config", {"profile role": role})
+    with dead_host() as host, ThreadPoolExecutor(4) as pool:
+        silent = aws.instance | {"AWS_EC2_METADATA_SERVICE_ENDPOINT": f"http://{host}"}
+        cases = [
+            (aws.web_identity, ["web identity", "Throttling", "gave up"]),
+            (aws.container, ["container endpoint", "Throttling"]),
+            (silent, ["not public", "hop limit"]),
+            (silent | {"AWS_PROFILE": "role"}, ["instance's role", "hop limit"]),
+        ]
+        results = pool.map(lambda case: plan(address, env=aws.env | case[0]), cases)
+        for result, (_, mentions) in zip(results, cases, strict=True):
+            result.failed(*mentions)
+
+
+@pytest.mark.parametrize("state", ["no role", "off", "busy", "silent"])
+def test_public_data_needs_no_keys_from_the_instance(s3, aws, model, state):
+    def unlistable(request):
+        return (403, "") if "list-type" in request.query else request.forward(s3.port)
+
+    status = {"no role": 404, "off": 403}.get(state, 503)
+    aws.answer = lambda r: (status, "") if r.path == ROLES or state == "off" else aws.serve(r)
+    address, env = s3.upload(model, public=True), aws.env | aws.instance
+    with dead_host() as host, Service(unlistable) as front:
+        if state == "silent":
+            env["AWS_EC2_METADATA_SERVICE_ENDPOINT"] = f"http://{host}"
+        assert_shards(load(address, env=env).report(), model)
+        env["AWS_ENDPOINT_URL_S3"] = front.url
+        plan(f"{address}/model.safetensors.index.json", env=env).succeeded()
 
 
 def test_keys_that_expire_in_mid_load_are_renewed_once_with_the_new_token(s3, aws, large_file):

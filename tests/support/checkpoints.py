@@ -117,3 +117,10 @@ def make_cold(checkpoint):
             page_cache.evict(path)
         except RuntimeError as error:
             pytest.skip(str(error))
+
+
+def flipped(data, at=-1):
+    """`data` with one bit of one byte changed."""
+    spoilt = bytearray(data)
+    spoilt[at] ^= 1
+    return bytes(spoilt)

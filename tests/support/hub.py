@@ -7,7 +7,10 @@ import re
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import parse_qs, quote, unquote, urlsplit
+
+from huggingface_hub import snapshot_download
 
 TOKEN, OTHER_TOKEN = "hf_theOwnersSecret", "hf_aStrangersSecret"
 API = re.compile(r"/api/models/(?P<model>.+?)/(?P<kind>revision|tree)/(?P<revision>[^/]+)")
@@ -32,12 +35,16 @@ def sha256(data):
     return hashlib.sha256(data).hexdigest()
 
 
+def git_id(data):
+    return hashlib.sha1(b"blob %d\0%b" % (len(data), data)).hexdigest()
+
+
 def is_large(path):
     return path.endswith((".safetensors", "data"))
 
 
 def entry_of(path, data):
-    entry = {"type": "file", "path": path, "size": len(data), "oid": sha256(data)[:40]}
+    entry = {"type": "file", "path": path, "size": len(data), "oid": git_id(data)}
     lfs = {"oid": sha256(data), "size": len(data), "pointerSize": 133}
     return entry | {"lfs": lfs} if is_large(path) else entry
 
@@ -72,8 +79,12 @@ def listening(answer):
             for name, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(name, value)
             self.end_headers()
-            if self.command == "GET":
+            if self.command != "HEAD":
                 self.wfile.write(body)
+
+        def do_POST(self):
+            self.path += "?" + self.rfile.read(int(self.headers["Content-Length"])).decode()
+            self.do_GET()
 
         def do_HEAD(self):
             self.do_GET()
@@ -109,23 +120,35 @@ class Hub(contextlib.ExitStack):
             "HF_HUB_CACHE": str(self.cache),
             "HF_HUB_OFFLINE": "0",
             "HF_TOKEN_PATH": str(home / "token"),
+            "XDG_CACHE_HOME": str(home),
         }
         self.repositories, self.renamed, self.seen = {}, {}, []
         self.page_size = 1000
         self.limited = ()  # The kinds of request that are over their rate limit.
         self.paging_origin = self.endpoint
         self.before = lambda kind: None  # Called for each request that is understood.
+        self.before_range = lambda start: None  # Called for each range that the CDN is asked for.
         self.redirects = is_large  # Whether a path is served by the CDN.
+        self.spoil = lambda path, data: data  # What is sent for a file, which is listed unspoilt.
+        self.commit_digits = 40
+        self.sent = []  # The sizes of the CDN's responses.
+        self.renewals = []  # The forms that asked for a new token.
         self._links, self._expired_links = [], 0
 
     def push(self, model, folder, ref="main", access="public"):
         """Makes the folder's files a commit, and returns its hash."""
         repository = self.repositories.setdefault(model, Repository(access))
         paths = sorted(path for path in folder.rglob("*") if path.is_file())
-        commit = sha256(f"{model} {len(repository.commits)}".encode())[:40]
+        commit = sha256(f"{model} {len(repository.commits)}".encode())[: self.commit_digits]
         repository.commits[commit] = {str(p.relative_to(folder)): p.read_bytes() for p in paths}
         repository.refs[ref] = commit
         return commit
+
+    def download(self, model, **how):
+        """Fills the cache with huggingface_hub, and returns the snapshot's folder."""
+        snapshot = snapshot_download(model, endpoint=self.endpoint, cache_dir=self.cache, **how)
+        self.seen.clear()
+        return Path(snapshot)
 
     def expire_redirects(self):
         self._expired_links = len(self._links)
@@ -133,7 +156,16 @@ class Hub(contextlib.ExitStack):
     def paths(self, *kinds):
         return [seen.path for seen in self.seen if seen.kind in kinds]
 
+    def _renew(self, form):
+        self.renewals.append(form)
+        if form["refresh_token"] != ["good"]:
+            return 400, {}, b'{"error": "invalid_grant"}'
+        answer = {"access_token": TOKEN, "refresh_token": "next", "expires_in": 30 * 86400}
+        return 200, {}, json.dumps(answer).encode()
+
     def _answer(self, url, headers):
+        if url.path == "/oauth/token":
+            return self._renew(parse_qs(url.query))
         match = API.fullmatch(url.path) or RESOLVE.fullmatch(url.path)
         kind = match["kind"] if match else "other"
         self.seen.append(Seen(kind, unquote(url.path), headers["Authorization"]))
@@ -188,14 +220,16 @@ class Hub(contextlib.ExitStack):
             return refusal(404, "EntryNotFound")
         headers = {"X-Repo-Commit": commit}
         if not self.redirects(path):
-            return ranged(data, wanted, headers | {"ETag": f'"{sha256(data)[:40]}"'})
-        self._links.append(link := [data, wanted])
+            return ranged(self.spoil(path, data), wanted, headers | {"ETag": f'"{git_id(data)}"'})
+        self._links.append(link := [self.spoil(path, data), wanted])
         number = next(i for i, other in enumerate(self._links) if other is link)
         headers |= {"X-Linked-ETag": f'"{sha256(data)}"', "X-Linked-Size": len(data)}
         return 302, headers | {"Location": f"{self.cdn}/{quote(path)}?Signature={number}"}, b""
 
     def _answer_at_cdn(self, url, headers):
         self.before("cdn")
+        if wanted := headers["Range"]:
+            self.before_range(int(re.search(r"\d+", wanted)[0]))
         number = int(parse_qs(url.query).get("Signature", [-1])[0])
         # As on the Hub, a link that was asked for with a range is good for no other.
         data, bound = self._links[number] if number >= 0 else (None, None)
@@ -204,4 +238,6 @@ class Hub(contextlib.ExitStack):
         self.seen.append(Seen(kind, unquote(url.path), headers["Authorization"]))
         if kind != "cdn":
             return refusal(403)
-        return ranged(data, headers["Range"], {"ETag": '"the-cdns-own"'})
+        answer = ranged(data, headers["Range"], {"ETag": '"the-cdns-own"'})
+        self.sent.append(len(answer[2]))
+        return answer

@@ -1,8 +1,10 @@
 """The frame of small HTTP stand-ins for the clouds' services."""
 
+import contextlib
 import http.client
 import http.server
 import json
+import socket
 import threading
 import traceback
 from dataclasses import dataclass
@@ -109,6 +111,20 @@ class Service(LoopbackServer):
         self.answer = answer
         self.host = f"127.0.0.1:{self.server_port}"
         self.url = f"{'https' if tls else 'http'}://{self.host}"
+
+
+def failing_at_first(service, count, answer):
+    """Makes `service` give this answer to its first few requests."""
+    serve = service.answer
+    service.answer = lambda request: answer if len(service.requests) <= count else serve(request)
+
+
+@contextlib.contextmanager
+def dead_host():
+    """A host and port on loopback that refuses connections."""
+    with socket.socket() as reservation:
+        reservation.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{reservation.getsockname()[1]}"
 
 
 def refused_in_secrecy(result, secrets, *mentions):

@@ -25,6 +25,7 @@ def seal_environment():
         "CLOUDSDK_CONFIG": nowhere,
         "HF_TOKEN_PATH": f"{nowhere}/token",
         "NO_GCE_CHECK": "true",
+        "WEIGHTLIFT_DOWNLOADS": f"{nowhere}/downloads",
     }
     if any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in os.environ):
         others = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")

@@ -54,11 +54,13 @@ absl::StatusOr<std::string> ParseAddressPrefix(std::string_view prefix) {
       MayClimb(prefix)) {
     return Refusal("--allow ", Quote(shown), ": a prefix has no password, query, revision or '..'");
   }
-  return std::string(absl::StripSuffix(prefix, "/"));
+  return std::string(absl::StripSuffix(WithoutRepositoryType(prefix), "/"));
 }
 
 bool IsUnderAddress(std::string_view address, std::string_view prefix) {
   if (MayClimb(address) || WithoutSecrets(address) != address) return false;
+  const std::string short_form = WithoutRepositoryType(address);
+  address = short_form;
   // A revision that has slashes could pass for the start of a path.
   if (SchemeOf(address) == "hf" && absl::StrContains(address, "@refs/")) {
     address = address.substr(0, address.find("@refs/") + 1);

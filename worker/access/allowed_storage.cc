@@ -65,6 +65,14 @@ class AllowedStorage final : public Storage {
     return inner_->NewQueue(depth, fallbacks);
   }
 
+  PublishedHash HashOf(const File& file) override { return inner_->HashOf(file); }
+  absl::StatusOr<CachePlace> PlaceInCache(const File& file) override {
+    return inner_->PlaceInCache(file);
+  }
+  absl::Status NoteFetched(const std::string& named, const std::string& resolved, bool replace) override {
+    return inner_->NoteFetched(named, resolved, replace);
+  }
+
  private:
   bool IsAllowed(const Path& real) const {
     return std::ranges::any_of(prefixes_,

@@ -48,6 +48,9 @@ TEST(AllowedAddresses, GoByWholeComponents) {
   EXPECT_TRUE(covers("gs://", "gs://any/thing"));
   EXPECT_TRUE(covers("hf://org/model/sub", "hf://org/model@refs%2Fpr%2F1/sub/file"));
   EXPECT_TRUE(covers("hf://org", "hf://org/model@main"));
+  EXPECT_TRUE(covers("hf://models/org", "hf://org/model@main"));
+  EXPECT_TRUE(covers("hf://org/model/sub", "hf://models/org/model@main/sub/file"));
+  EXPECT_FALSE(covers("hf://models/org", "hf://models/other/model"));
   EXPECT_FALSE(covers("s3://b/in", "s3://b/in2"));
   EXPECT_FALSE(covers("s3://b/in", "gs://b/in"));
   EXPECT_FALSE(covers("hf://org/model/sub", "hf://org/model/sub@x/file"));

@@ -26,6 +26,7 @@ cc_library(
         "resident_source.cc",
         "slots.cc",
         "storage_source.cc",
+        "whole_files.h",
     ],
     hdrs = [
         "block_ledger.h",

@@ -20,6 +20,11 @@ class BlockFetcher {
  public:
   virtual ~BlockFetcher() = default;
 
+  // Called for each block as it is started, by all fetchers of a source in turn, so it does not
+  // wait. Prepare or Skip follows.
+  virtual void Announce(const ExchangePlan& /*plan*/, const ReadTask& /*read_task*/) {}
+  virtual void Skip() {}
+
   // Chooses what Read gets: at least the bytes of these block copies, which are of the read task's
   // block and outlive the read. Returns about how many bytes that is.
   virtual absl::StatusOr<uint64_t> Prepare(const ExchangePlan& plan, const ReadTask& read_task,
@@ -55,7 +60,7 @@ class BlockSource {
   virtual std::unique_ptr<BlockFetcher> NewFetcher(const std::stop_token& stop) = 0;
 
   // Fills in what has been read from storage, and adds its fallbacks.
-  virtual void Count(v1::HostReport& counts) const = 0;
+  virtual void Count(internal::ExchangeState& state) const = 0;
 };
 
 }  // namespace weightlift

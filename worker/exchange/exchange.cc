@@ -216,7 +216,7 @@ internal::ExchangeState Exchange::State() const {
   relay_queue_->Report(state);
   outbox_->Report(state);
   v1::HostReport& counts = *state.mutable_counts();
-  options_.source->Count(counts);
+  options_.source->Count(state);
   overflows_.Report(options_.plan.plan(), counts);
   for (std::string& note : fallbacks_.notes()) counts.add_fallbacks(std::move(note));
   const std::scoped_lock lock(mutex_);

@@ -57,6 +57,7 @@ bool ReadSchedule::HasNext() const {
 
 ReadTask ReadSchedule::Start() {
   Entry& entry = *std::ranges::find_if(entries_, [](const Entry& e) { return !e.runs.empty(); });
+  entry.next.run_end = entry.runs.back().end;
   const ReadTask read_task = entry.next;
   entry.unfinished.insert(read_task.block);
   entry.reach = ++entry.next.block;

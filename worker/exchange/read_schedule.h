@@ -16,6 +16,8 @@ struct ReadTask {
   uint32_t source_id = 0;
   uint64_t block = 0;
   std::optional<uint32_t> only_for;
+  // Unless orders change, the blocks up to this one follow in turn.
+  uint64_t run_end = 0;
 };
 
 // A sender's tasks, and how far each has come. Not thread-safe.

@@ -131,7 +131,7 @@ class Readers::Shared : public std::enable_shared_from_this<Shared> {
     lock.unlock();
     ReadBlock block{.slot = options_.slots->Take(track, kAwaitSlotActivity, stop)};
     if (block.slot == nullptr) return Stopped();
-    const std::vector<BlockCopy> block_copies = StartReadTask(block.read_task);
+    const std::vector<BlockCopy> block_copies = StartReadTask(reader, block.read_task);
     block.block_copies = block_copies;
     if (!block_copies.empty()) WL_RETURN_IF_ERROR(Fetch(thread, track, reader, block));
     lock.lock();
@@ -165,16 +165,18 @@ class Readers::Shared : public std::enable_shared_from_this<Shared> {
   }
 
   // Starts the next block that any host wants bytes of. Returns no block copies if there is none.
-  std::vector<BlockCopy> StartReadTask(ReadTask& read_task) {
+  std::vector<BlockCopy> StartReadTask(BlockFetcher& reader, ReadTask& read_task) {
     while (!stop_.stop_requested()) {
       {
         const std::scoped_lock lock(mutex_);
         if (!read_schedule_.HasNext()) break;
         read_task = read_schedule_.Start();
+        reader.Announce(options_.plan, read_task);
         ++unfinished_;
       }
       std::vector<BlockCopy> block_copies = CopiesOf(read_task);
       if (!block_copies.empty()) return block_copies;
+      reader.Skip();
       Finish(read_task);
     }
     return {};

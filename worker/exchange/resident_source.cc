@@ -94,7 +94,7 @@ class ResidentSource final : public BlockSource {
   std::unique_ptr<BlockFetcher> NewFetcher(const std::stop_token& /*stop*/) override {
     return std::make_unique<ResidentReader>(source_peer_);
   }
-  void Count(v1::HostReport& /*counts*/) const override {}
+  void Count(internal::ExchangeState& /*state*/) const override {}
 
  private:
   const SourcePeer source_peer_;

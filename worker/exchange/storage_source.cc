@@ -5,9 +5,11 @@
 #include <optional>
 #include <utility>
 #include <vector>
+#include <array>
 
 #include "base/status.h"
 #include "loader/pipeline/block_reader.h"
+#include "worker/exchange/whole_files.h"
 
 namespace weightlift {
 namespace {
@@ -18,8 +20,8 @@ constexpr int kDepth = 8;
 // A BlockSource that reads the checkpoint's files.
 class StorageSource final : public BlockSource {
  public:
-  StorageSource(std::shared_ptr<Storage> storage, FileOpener open)
-      : storage_(std::move(storage)), open_(std::move(open)) {}
+  StorageSource(std::shared_ptr<Storage> storage, FileOpener open, FileChecks::Options checks)
+      : storage_(std::move(storage)), open_(std::move(open)), checks_(storage_, checks) {}
 
   bool may_hang() const override { return true; }
   const Activity& activity() const override { return kReadActivity; }
@@ -27,7 +29,9 @@ class StorageSource final : public BlockSource {
     return std::make_unique<Fetcher>(*this, stop);
   }
 
-  void Count(v1::HostReport& counts) const override {
+  void Count(internal::ExchangeState& state) const override {
+    *state.mutable_file_outcomes() = checks_.Outcomes();
+    v1::HostReport& counts = *state.mutable_counts();
     const std::scoped_lock lock(mutex_);
     counts_.Report(counts);
     counts.set_in_place_bytes(in_place_bytes_);
@@ -41,12 +45,24 @@ class StorageSource final : public BlockSource {
     Fetcher(StorageSource& source, std::stop_token stop)
         : source_(source), stop_(std::move(stop)) {}
 
+    void Announce(const ExchangePlan& plan, const ReadTask& read_task) override {
+      index_ = plan.FileOf(read_task.block);
+      turn_ = source_.whole_files_.Start(plan, read_task);
+    }
+
+    void Skip() override {
+      if (turn_ == WholeFiles::Turn::kNone) return;
+      source_.whole_files_.Break(index_);
+      if (OrderedPass* pass = source_.checks_.PassOf(index_)) pass->Abandon();
+    }
+
     absl::StatusOr<uint64_t> Prepare(const ExchangePlan& plan, const ReadTask& read_task,
                                      std::span<const BlockCopy> block_copies) override {
-      WL_ASSIGN_OR_RETURN(file_, source_.open_(plan.FileOf(read_task.block)));
+      WL_ASSIGN_OR_RETURN(file_, source_.open_(index_));
       direct_ = plan.staging().block_bytes >= kPageBytes;
       start_ = plan.RangeOf(read_task.block).begin;
       ranges_ = RangesToRead(block_copies, plan.plan());
+      JoinPass(plan.RangeOf(read_task.block));
       uint64_t bytes = 0;
       routes_.clear();
       for (const Range& range : ranges_) {
@@ -61,12 +77,17 @@ class StorageSource final : public BlockSource {
     }
 
     absl::Status Read(std::span<std::byte> slot) override {
-      return Conclude(ReadRanges(Reader(), slot), 0);
+      WL_RETURN_IF_ERROR(Conclude(ReadRanges(Reader(), slot), 0));
+      if (pass_ == nullptr) return absl::OkStatus();
+      const Range window{start_, start_ + ranges_.front().end};
+      absl::Status status = pass_->Offer(window, std::array{slot.first(window.size())}, stop_);
+      status.Update(pass_->HasTaken(window.end, /*wait=*/true, stop_).status());
+      return status;
     }
 
     absl::StatusOr<bool> ReadInPlace(std::span<const Spot> spots) override {
       // Even from the page cache, a read of a shared file may have to ask the server.
-      if (file_->shared() || !is_at_hand()) return false;
+      if (file_->shared() || !is_at_hand() || pass_ != nullptr) return false;
       absl::Status status;
       uint64_t bytes = 0;
       while (!spots.empty() && status.ok()) {
@@ -85,6 +106,17 @@ class StorageSource final : public BlockSource {
     }
 
    private:
+    // A file that is hashed on the way has its blocks read whole.
+    void JoinPass(Range block) {
+      const bool has_turn = turn_ != WholeFiles::Turn::kNone;
+      source_.checks_.NoteRead(index_, *file_, has_turn);
+      pass_ = has_turn ? source_.checks_.PassOf(index_) : nullptr;
+      if (pass_ == nullptr) return;
+      if (source_.whole_files_.IsBroken(index_)) return std::exchange(pass_, nullptr)->Abandon();
+      if (turn_ == WholeFiles::Turn::kFirst) pass_->Expect(block);
+      ranges_ = {{0, std::max(std::min(block.end, file_->size()) - start_, ranges_.back().end)}};
+    }
+
     BlockReader& Reader() {
       if (!reader_.has_value())
         reader_.emplace(*source_.storage_, kDepth, direct_, source_.fallbacks_, stop_);
@@ -120,7 +152,10 @@ class StorageSource final : public BlockSource {
 
     StorageSource& source_;
     const std::stop_token stop_;
+    uint32_t index_ = 0;  // Of the file.
+    WholeFiles::Turn turn_ = WholeFiles::Turn::kNone;
     const File* file_ = nullptr;
+    OrderedPass* pass_ = nullptr;
     bool direct_ = false;
     uint64_t start_ = 0;
     std::vector<Range> ranges_;
@@ -130,6 +165,8 @@ class StorageSource final : public BlockSource {
 
   const std::shared_ptr<Storage> storage_;
   const FileOpener open_;
+  WholeFiles whole_files_;
+  FileChecks checks_;
   Fallbacks fallbacks_;
   mutable std::mutex mutex_;
   ReadCounts counts_;
@@ -138,8 +175,8 @@ class StorageSource final : public BlockSource {
 
 }  // namespace
 
-std::shared_ptr<BlockSource> NewStorageSource(std::shared_ptr<Storage> storage, FileOpener open) {
-  return std::make_shared<StorageSource>(std::move(storage), std::move(open));
+std::shared_ptr<BlockSource> NewStorageSource(std::shared_ptr<Storage> storage, FileOpener open, FileChecks::Options checks) {
+  return std::make_shared<StorageSource>(std::move(storage), std::move(open), checks);
 }
 
 }  // namespace weightlift

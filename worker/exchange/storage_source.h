@@ -7,6 +7,7 @@
 #include "absl/status/statusor.h"
 #include "loader/storage/storage.h"
 #include "worker/exchange/block_source.h"
+#include "loader/pipeline/file_checks.h"
 
 namespace weightlift {
 
@@ -14,7 +15,7 @@ namespace weightlift {
 using FileOpener = std::function<absl::StatusOr<const File*>(uint32_t file)>;
 
 // Blocks from the checkpoint's files. A block is given only if its file was unchanged after the
-// read.
-std::shared_ptr<BlockSource> NewStorageSource(std::shared_ptr<Storage> storage, FileOpener open);
+// read. A file that is read whole and in order is checked, before its last block is given.
+std::shared_ptr<BlockSource> NewStorageSource(std::shared_ptr<Storage> storage, FileOpener open, FileChecks::Options checks = {});
 
 }  // namespace weightlift

@@ -62,7 +62,9 @@ absl::StatusOr<std::unique_ptr<HostShards>> HostShards::Prepare(
       host, std::move(io), record.id(), index, std::move(plan), std::move(host_plan), progress));
   host_shards->files_ = std::make_shared<HostFiles>(
       host_shards->storage(), host_shards->io_.source.PathFor(record), manifest, progress);
-  const bool may_lack = record.workers_size() > 1 && record.request().spec().strategy() != "local";
+  const v1::LoadSpec& spec = record.request().spec();
+  host_shards->check_options_ = {.verify = !spec.no_verify(), .cache = spec.cache()};
+  const bool may_lack = record.workers_size() > 1 && spec.strategy() != "local";
   WL_RETURN_IF_ERROR(host_shards->files_->Open(host_shards->host_plan_.files(), may_lack));
   return host_shards;
 }
@@ -81,7 +83,7 @@ absl::StatusOr<std::unique_ptr<Exchange>> HostShards::JoinExchange(
        .host = index_,
        .topology = stage.topology(),
        .transport = *host_.transport,
-       .source = NewStorageSource(io_.source.storage, std::bind_front(&HostFiles::Get, files_)),
+       .source = NewStorageSource(io_.source.storage, std::bind_front(&HostFiles::Get, files_), check_options_),
        .progress = progress_,
        .changed = std::move(changed),
        .devices = host_.devices});
@@ -112,9 +114,13 @@ absl::StatusOr<Footprint> HostShards::Allocate(const std::stop_token& stop) {
 absl::StatusOr<v1::HostReport> HostShards::Read(bool through_cache, const std::stop_token& stop,
                                                 std::function<void(const absl::Status&)> on_error) {
   for (const uint32_t file : host_plan_.files()) WL_RETURN_IF_ERROR(files_->Get(file).status());
+  FileChecks checks(io_.source.storage, check_options_);
+  WL_RETURN_IF_ERROR(checks.Begin(*weights_, files_->all(), progress_));
   WL_ASSIGN_OR_RETURN(const PassCounts counts,
                       RunPipeline({storage(), files_->all(), *weights_, progress_, fallbacks_, stop,
-                                   std::move(on_error), through_cache}));
+                                   std::move(on_error), through_cache || checks.reads_beside(), &checks}));
+  WL_RETURN_IF_ERROR(checks.reads_beside() ? progress_.recorder->SetUp("verify", 0, [&] { return checks.Finish(stop); }) : checks.Finish(stop));
+  file_outcomes_ = checks.Outcomes();
   v1::HostReport report = Conclude();
   counts.reads.Report(report);
   report.set_in_place_bytes(counts.in_place);

@@ -19,6 +19,7 @@
 #include "worker/load/destination.h"
 #include "worker/load/host_files.h"
 #include "worker/load/source.h"
+#include "loader/pipeline/file_checks.h"
 
 namespace weightlift {
 
@@ -78,6 +79,9 @@ class HostShards {
                                       std::function<void(const absl::Status&)> on_error);
   absl::StatusOr<v1::HostReport> Receive(Exchange& exchange, const std::stop_token& stop);
 
+  // After Read.
+  const internal::FileOutcomes& file_outcomes() const { return file_outcomes_; }
+
   const Weights& weights() const { return *weights_; }
 
   std::unique_ptr<Region> TakeRegion(uint32_t device) { return weights_->TakeRegion(device); }
@@ -117,6 +121,8 @@ class HostShards {
   Progress& progress_;
   Fallbacks fallbacks_;
   std::shared_ptr<HostFiles> files_;
+  FileChecks::Options check_options_;
+  internal::FileOutcomes file_outcomes_;
   FileOrigins origins_;
   std::optional<uint64_t> exchange_staging_bytes_;
   std::unique_ptr<Weights> weights_;

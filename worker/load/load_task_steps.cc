@@ -192,7 +192,10 @@ absl::Status LoadTask::Stage(const Command::Stage& stage, const std::stop_token&
                       stage.exchange()
                           ? host_shards_->Receive(*exchange_, stop)
                           : host_shards_->Read(stage.through_cache(), stop, tell_early));
-  if (!stage.exchange()) progress_.recorder->Report(*staged.mutable_stage_times());
+  if (!stage.exchange()) {
+    progress_.recorder->Report(*staged.mutable_stage_times());
+    *staged.mutable_file_outcomes() = host_shards_->file_outcomes();
+  }
   if (record().request().spec().digest()) {
     const auto step = TraceStep(progress_, "digest");
     Enter(internal::LoadTaskState::DIGESTING);

@@ -7,6 +7,8 @@
 #include "base/text.h"
 #include "loader/family/precision.h"
 #include "loader/request/request.h"
+#include "loader/request/fetch.h"
+#include "absl/strings/str_cat.h"
 
 namespace weightlift {
 
@@ -25,6 +27,9 @@ absl::StatusOr<std::shared_ptr<const ScannedCheckpoint>> ScannedCheckpoint::Of(
   message.mutable_keep_f32()->Assign(keep_f32.begin(), keep_f32.end());
   if (path == spec.checkpoint() && scan.checkpoint != path) {
     message.set_resolved_checkpoint(scan.checkpoint);
+  }
+  if (const absl::Status kept = spec.cache() ? FetchCompanions(storage, path, scan.checkpoint) : absl::OkStatus(); !kept.ok()) {
+    scan.warnings.push_back(absl::StrCat("--cache has not kept the files beside the weights: ", kept.message()));
   }
   for (const std::string& warning : scan.warnings) message.add_warnings(Printable(warning));
   message.set_fingerprint(scan.fingerprint);

@@ -1,11 +1,14 @@
 #include "loader/storage/cloud/bucket_store.h"
 
+#include <mutex>
 #include <set>
 #include <utility>
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "absl/time/clock.h"
+#include "base/clock.h"
 #include "base/static_pattern.h"
 #include "base/status.h"
 #include "loader/checkpoint/messages.h"
@@ -19,6 +22,8 @@ using ObjectPointer = std::shared_ptr<const RemoteObject>;
 constexpr int kPageKeys = 1000;
 // A server may send short or empty pages, so they have a bound of their own.
 constexpr size_t kNamesForEachPage = 50;
+// How long a denied call waits for a metadata service. A new pod's may need a few seconds.
+constexpr absl::Duration kCredentialsPatience = absl::Seconds(10);
 
 BucketKey AsPrefix(BucketKey folder) {
   if (!folder.key.empty() && !folder.key.ends_with('/')) folder.key += '/';
@@ -35,17 +40,43 @@ class BucketStore final : public ObjectStore {
   explicit BucketStore(std::shared_ptr<BucketApi> api) : api_(std::move(api)) {}
 
   absl::StatusOr<EntryKind> Stat(const std::string& address) override {
-    WL_ASSIGN_OR_RETURN(const ObjectPointer object, ObjectOrFolder(address));
+    WL_ASSIGN_OR_RETURN(const ObjectPointer object, Call(&BucketStore::ObjectOrFolder, address));
     return object == nullptr ? EntryKind::kFolder : EntryKind::kFile;
   }
 
   absl::StatusOr<ObjectPointer> Find(const std::string& address) override {
-    WL_ASSIGN_OR_RETURN(ObjectPointer object, ObjectOrFolder(address));
+    WL_ASSIGN_OR_RETURN(ObjectPointer object, Call(&BucketStore::ObjectOrFolder, address));
     if (object == nullptr) return Refusal(Printable(address), " is a folder, not a file");
     return object;
   }
 
   absl::StatusOr<std::vector<std::string>> List(const std::string& folder) override {
+    return Call(&BucketStore::Names, folder);
+  }
+
+ private:
+  // Repeats a call that is denied while a metadata service does not answer. A bucket that has served
+  // an anonymous call is public, so its denials stand: it may well refuse to be listed.
+  template <typename T>
+  absl::StatusOr<T> Call(absl::StatusOr<T> (BucketStore::*call)(const std::string&),
+                         const std::string& address) {
+    WL_ASSIGN_OR_RETURN(const BucketKey where, ParseBucketAddress(address));
+    const absl::Time deadline = SteadyNow() + kCredentialsPatience;
+    for (absl::Duration pause = absl::Milliseconds(250);; pause *= 2) {
+      absl::StatusOr<T> result = (this->*call)(address);
+      if (!api_->AwaitsCredentials()) return result;
+      {
+        const std::scoped_lock lock(mutex_);
+        if (result.ok()) public_buckets_.insert(where.bucket);
+        if (public_buckets_.contains(where.bucket)) return result;
+      }
+      if (!absl::IsPermissionDenied(result.status())) return result;
+      if (SteadyNow() + pause > deadline) return DenialAsTransient(result.status());
+      absl::SleepFor(pause);
+    }
+  }
+
+  absl::StatusOr<std::vector<std::string>> Names(const std::string& folder) {
     WL_ASSIGN_OR_RETURN(const BucketKey where, ParseBucketAddress(folder));
     const BucketKey prefix = AsPrefix(where);
     const size_t most = folder.ends_with('/') ? kMaxSiblingNames : kMaxFolderNames;
@@ -75,7 +106,6 @@ class BucketStore final : public ObjectStore {
     return EndlessListing(where);
   }
 
- private:
   // Null for a folder.
   absl::StatusOr<ObjectPointer> ObjectOrFolder(const std::string& address) {
     WL_ASSIGN_OR_RETURN(const BucketKey where, ParseBucketAddress(address));
@@ -114,6 +144,8 @@ class BucketStore final : public ObjectStore {
   }
 
   const std::shared_ptr<BucketApi> api_;
+  std::mutex mutex_;
+  std::set<std::string> public_buckets_;
 };
 
 }  // namespace
@@ -172,6 +204,10 @@ absl::Status UnexpectedAnswer(const BucketKey& where, int status, std::string_vi
                                            "); check the address and the endpoint");
   return status >= 300 && status < 500 ? absl::InvalidArgumentError(message)
                                        : absl::UnavailableError(message);
+}
+
+absl::Status DenialAsTransient(const absl::Status& status) {
+  return absl::IsPermissionDenied(status) ? absl::UnavailableError(status.message()) : status;
 }
 
 }  // namespace weightlift

@@ -43,6 +43,10 @@ class BucketApi {
   // Up to `most` entries that begin with the prefix's key. NOT_FOUND only if the bucket is missing.
   virtual absl::StatusOr<KeyPage> ListPage(const BucketKey& prefix, const std::string& token,
                                            int most) = 0;
+
+  // Whether requests are anonymous for now because a metadata service has not answered. A call that
+  // is denied then asks that service once more.
+  virtual bool AwaitsCredentials() = 0;
 };
 
 // A folder of more names is refused. The second limit is for one written with a final slash, as
@@ -60,5 +64,9 @@ absl::Status NoPermission(const BucketKey& where, const Credential& used, std::s
 absl::Status BadCredentials(const BucketKey& where, const Credential& used,
                             std::string_view answer);
 absl::Status UnexpectedAnswer(const BucketKey& where, int status, std::string_view answer);
+
+// Makes a denial UNAVAILABLE, for a request that had no credentials only because a metadata service
+// did not answer. Any other status stays as it is.
+absl::Status DenialAsTransient(const absl::Status& status);
 
 }  // namespace weightlift

@@ -10,6 +10,7 @@
 #include "base/small_file.h"
 #include "base/status.h"
 #include "loader/checkpoint/messages.h"
+#include "loader/storage/http/retry_state.h"
 #include "re2/re2.h"
 
 namespace weightlift {
@@ -36,9 +37,13 @@ absl::StatusOr<HttpResponse> FetchMetadata(HttpRequest request, absl::Duration t
   request.follow_redirects = false;
   for (int tried = 1;; ++tried) {
     absl::StatusOr<HttpResponse> response = Fetch(request);
-    const bool answered = response.ok() && response->status != 429 && response->status < 500;
-    if (answered || tried >= tries) return response;
-    absl::SleepFor(absl::Milliseconds(100) * tried);
+    if (response.ok()) {
+      const std::optional<std::string> fault = TransientAnswer(request, *response);
+      if (!fault.has_value()) return response;
+      response = absl::UnavailableError("the service answers " + *fault);
+    }
+    if (tried >= tries) return response;
+    absl::SleepFor(absl::Milliseconds(50) * (1 << tried));
   }
 }
 

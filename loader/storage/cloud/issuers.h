@@ -21,7 +21,7 @@ std::string EncodeForm(const FormFields& fields);
 HttpRequest PostForm(std::string url, const FormFields& fields);
 
 // Fetches from a metadata service of this machine or its host, with no proxy and `timeout` for each
-// try.
+// try. UNAVAILABLE if all tries meet silence or a transient fault.
 absl::StatusOr<HttpResponse> FetchMetadata(HttpRequest request, absl::Duration timeout, int tries);
 
 // "HTTP 403, AccessDenied". Servers echo secrets, so `code` is left out unless it looks like one.

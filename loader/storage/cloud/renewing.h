@@ -21,6 +21,8 @@ struct Credential {
   std::string origin;
   // If none were found: where else they were looked for in vain, or empty.
   std::string remark;
+  // Whether none were found only because a metadata service was silent or busy.
+  bool unanswered = false;
   absl::Time expires = absl::InfiniteFuture();
 
   bool anonymous() const { return origin.empty(); }

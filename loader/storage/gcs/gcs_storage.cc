@@ -53,6 +53,7 @@ class GcsApi final : public BucketApi, public std::enable_shared_from_this<GcsAp
       return UnexpectedAnswer(object, 200, "no size or no generation");
     }
     facts.version = absl::StrCat(generation);
+    facts.hash = PublishedHash::FromBase64(HashAlgorithm::kCrc32c, json["crc32c"].text);
     return std::make_shared<Object>(std::move(facts), shared_from_this(), object);
   }
 
@@ -68,6 +69,11 @@ class GcsApi final : public BucketApi, public std::enable_shared_from_this<GcsAp
     for (const JsonTree& item : json["items"].items) page.keys.push_back(item["name"].text);
     for (const JsonTree& item : json["prefixes"].items) page.keys.push_back(item.text);
     return page;
+  }
+
+  bool AwaitsCredentials() override {
+    const Held access = access_.latest();
+    return access != nullptr && access->unanswered;
   }
 
  private:
@@ -88,7 +94,9 @@ class GcsApi final : public BucketApi, public std::enable_shared_from_this<GcsAp
     }
 
     absl::Status Explain(const HttpResponse& response) const override {
-      return api_->access_.latest()->Failure(where_, response);
+      const Held access = api_->access_.latest();
+      const absl::Status failure = access->Failure(where_, response);
+      return access->unanswered ? DenialAsTransient(failure) : failure;
     }
 
    private:
@@ -122,7 +130,8 @@ class GcsApi final : public BucketApi, public std::enable_shared_from_this<GcsAp
         return UnexpectedAnswer(where, response->status, json.status().message());
       }
       if (response->status == 404) return missing(where);
-      if (response->status == 401 && !std::exchange(renewed, true)) {
+      if ((response->status == 401 || (response->status == 403 && access->unanswered)) &&
+          !std::exchange(renewed, true)) {
         held = access_.Replace(access);
         if (!held.ok() || (*held)->token != access->token) continue;
       }

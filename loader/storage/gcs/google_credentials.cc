@@ -33,6 +33,20 @@ std::string TokenUrl(const JsonTree& file) {
                                      : "https://oauth2.googleapis.com/token";
 }
 
+// A token service may give these with any status, as its error or as that error's description.
+std::string TransientOauthCode(const HttpResponse& response) {
+  const JsonTree json = ParseJsonTree(response.body).value_or(JsonTree());
+  for (const char* code : {"internal_failure", "server_error", "temporarily_unavailable"}) {
+    if (json["error"].text == code || json["error_description"].text == code) return code;
+  }
+  return "";
+}
+
+absl::StatusOr<HttpResponse> AskIssuer(HttpRequest request) {
+  request.transient_code = TransientOauthCode;
+  return Fetch(request);
+}
+
 // The token in an OAuth token response.
 absl::StatusOr<GoogleToken> TokenIn(const absl::StatusOr<HttpResponse>& response) {
   WL_RETURN_IF_ERROR(response.status());
@@ -58,14 +72,14 @@ absl::StatusOr<GoogleToken> OfServiceAccount(const JsonTree& file, const std::st
   WL_ASSIGN_OR_RETURN(const std::string jwt,
                       SignJwt(claims, file["private_key"].text, file["private_key_id"].text));
   return TokenIn(
-      Fetch(PostForm(TokenUrl(file), {{"grant_type", "urn:ietf:params:oauth:grant-type:jwt-bearer"},
+      AskIssuer(PostForm(TokenUrl(file), {{"grant_type", "urn:ietf:params:oauth:grant-type:jwt-bearer"},
                                       {"assertion", jwt}})));
 }
 
 absl::StatusOr<GoogleToken> OfUser(const JsonTree& file) {
   WL_RETURN_IF_ERROR(Require(file, {"client_id", "client_secret", "refresh_token"}));
   absl::StatusOr<GoogleToken> token =
-      TokenIn(Fetch(PostForm(TokenUrl(file), {{"grant_type", "refresh_token"},
+      TokenIn(AskIssuer(PostForm(TokenUrl(file), {{"grant_type", "refresh_token"},
                                               {"client_id", file["client_id"].text},
                                               {"client_secret", file["client_secret"].text},
                                               {"refresh_token", file["refresh_token"].text}})));
@@ -106,7 +120,7 @@ absl::StatusOr<GoogleToken> OfExternalAccount(const JsonTree& file) {
     request.headers.emplace_back(
         "Authorization", "Basic " + absl::Base64Escape(client + ":" + file["client_secret"].text));
   }
-  return TokenIn(Fetch(request));
+  return TokenIn(AskIssuer(std::move(request)));
 }
 
 absl::StatusOr<GoogleToken> Impersonate(const JsonTree& file, const GoogleToken& source,
@@ -114,7 +128,7 @@ absl::StatusOr<GoogleToken> Impersonate(const JsonTree& file, const GoogleToken&
   const auto quoted = [](std::string* out, const JsonTree& item) { *out += JsonString(item.text); };
   WL_ASSIGN_OR_RETURN(
       const HttpResponse response,
-      Fetch({.method = "POST",
+      AskIssuer({.method = "POST",
              .url = file["service_account_impersonation_url"].text,
              .headers = {{"Authorization", "Bearer " + source.token},
                          {"Content-Type", "application/json"}},
@@ -174,12 +188,15 @@ absl::StatusOr<GoogleToken> FromFile(const std::string& path) {
 absl::StatusOr<GoogleToken> FromMetadataServer(const std::string& url) {
   const absl::StatusOr<HttpResponse> response =
       FetchMetadata({.url = url + "/computeMetadata/v1/instance/service-accounts/default/token",
-                     .headers = {{"Metadata-Flavor", "Google"}}},
+                     .headers = {{"Metadata-Flavor", "Google"}},
+                     .transient_code = TransientOauthCode},
                     absl::Seconds(3), 3);
   if (!response.ok() || response->status == 404) {
     GoogleToken none;
+    none.unanswered = !response.ok();
     none.remark = response.ok() ? "this machine has no service account"
-                                : "the metadata server did not answer";
+                                : absl::StrCat("the metadata server gave no token: ",
+                                               response.status().message());
     return none;
   }
   absl::StatusOr<GoogleToken> token = TokenIn(response);

@@ -28,6 +28,7 @@ cc_library(
     deps = [
         "//base",
         "//loader/storage:address",
+        "//loader/storage:server_wait",
         "@env//:curl",
     ],
 )

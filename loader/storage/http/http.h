@@ -23,6 +23,8 @@ struct AwsSigning {
   std::string service = "s3";
 };
 
+struct HttpResponse;
+
 // An HTTP request, with its rules for redirects, retries and the size of the response.
 struct HttpRequest {
   std::string method = "GET";
@@ -47,6 +49,10 @@ struct HttpRequest {
   bool cut_body = false;
   // Appended to the error if the request is given up because of a rate limit (HTTP 429).
   std::string advice_if_limited;
+  // For a service that reports some transient faults with a status such as 400. It is given each
+  // error response, and returns the fault's code if the request is to be retried, or else nothing.
+  // The code goes into messages.
+  std::string (*transient_code)(const HttpResponse&) = nullptr;
 };
 
 // An HTTP response.

@@ -26,6 +26,7 @@ class RemoteObject {
     std::string last_modified;
     // Whether to expect a redirect, so that one request finds the target for all.
     bool redirects = false;
+    PublishedHash hash;
   };
 
   explicit RemoteObject(Facts facts) : facts_(std::move(facts)) {}

@@ -264,6 +264,10 @@ class RemoteStorage final : public Storage {
     return std::make_unique<RemoteQueue>(pacer_);
   }
 
+  PublishedHash HashOf(const File& file) override {
+    return dynamic_cast<const RemoteFile&>(file).open().object().facts().hash;
+  }
+
  private:
   const std::unique_ptr<ObjectStore> store_;
   const std::shared_ptr<ReadPacer> pacer_ = std::make_shared<ReadPacer>();

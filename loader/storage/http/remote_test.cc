@@ -65,6 +65,18 @@ TEST(RetryStateTest, BacksOffWithJitterAndGivesUpWithTheCause) {
   EXPECT_LE(*firsts.rbegin(), Milliseconds(50));
 }
 
+TEST(RetryStateTest, RetriesAnErrorThatTheRequestKnowsAsTransient) {
+  HttpTry attempt = {.request = {.transient_code = [](const HttpResponse& r) { return r.body; }},
+                     .response = {.status = 400}};
+  RetryState retry(1);
+  EXPECT_EQ(retry.After(attempt)->kind, RetryState::Step::kAnswered);
+  attempt.response = {.status = 200, .body = "Busy"};
+  EXPECT_EQ(retry.After(attempt)->kind, RetryState::Step::kAnswered);
+  attempt.response.status = 400;
+  for (int i = 0; i < 10; ++i) EXPECT_EQ(retry.After(attempt)->kind, RetryState::Step::kRetry);
+  EXPECT_THAT(retry.After(attempt), IsError(StatusCode::kUnavailable, "HTTP 400, Busy; gave up"));
+}
+
 TEST(RetryStateTest, ProgressResetsTheCountButNotForEver) {
   const HttpTry cut = {.fault = HttpFault::kBroken, .error = absl::UnavailableError("cut")};
   RetryState retry(1);

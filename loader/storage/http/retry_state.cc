@@ -15,6 +15,7 @@
 #include "base/totals.h"
 #include "loader/storage/http/redirect_policy.h"
 #include "loader/storage/http/url.h"
+#include "loader/storage/server_wait.h"
 
 namespace weightlift {
 namespace {
@@ -80,6 +81,14 @@ std::optional<absl::Duration> RetryAfter(const HttpResponse& response, absl::Tim
   return *date - ParseDate(response.Header("date")).value_or(today);
 }
 
+std::optional<std::string> TransientAnswer(const HttpRequest& request,
+                                           const HttpResponse& response) {
+  const bool has_code = response.status >= 400 && request.transient_code != nullptr;
+  const std::string code = has_code ? request.transient_code(response) : "";
+  if (code.empty() && !MayPass(response.status)) return std::nullopt;
+  return absl::StrCat("HTTP ", response.status, code.empty() ? "" : ", ", code);
+}
+
 absl::StatusOr<RetryState::Step> RetryState::After(const HttpTry& attempt) {
   const HttpResponse& response = attempt.response;
   const bool one_try = attempt.request.probe.has_value();
@@ -87,8 +96,8 @@ absl::StatusOr<RetryState::Step> RetryState::After(const HttpTry& attempt) {
     if (attempt.fault == HttpFault::kPermanent || one_try) return attempt.error;
     return AfterFailure(attempt, attempt.error.message());
   }
-  if (MayPass(response.status) && !one_try) {
-    return AfterFailure(attempt, absl::StrCat(attempt.origin, " answers HTTP ", response.status));
+  if (const auto answer = TransientAnswer(attempt.request, response); answer && !one_try) {
+    return AfterFailure(attempt, absl::StrCat(attempt.origin, " answers ", *answer));
   }
   if (!IsRedirect(response.status) || !attempt.request.follow_redirects ||
       !response.headers.contains("location")) {
@@ -126,6 +135,7 @@ absl::StatusOr<RetryState::Step> RetryState::AfterFailure(const HttpTry& attempt
                  absl::ZeroDuration(), kLongestRetryAfter);
   failing_since_ += asked;  // A Retry-After wait does not count towards the timeout.
   ++Totals().request_retries;
+  if (asked > absl::ZeroDuration()) NoteServerWait(asked + backoff);
   // The backoff is added, so that clients that were told the same time do not all return at once.
   return Step{.kind = Step::kRetry, .wait = asked + backoff};
 }

@@ -22,6 +22,10 @@ absl::StatusOr<std::shared_ptr<HttpTry>> NewTry(HttpRequest request, const Redir
 // or else to `today`.
 std::optional<absl::Duration> RetryAfter(const HttpResponse& response, absl::Time today);
 
+// Says what the server answered, if that is a fault that a retry may mend.
+std::optional<std::string> TransientAnswer(const HttpRequest& request,
+                                           const HttpResponse& response);
+
 // The retry state of one request: its redirects, failures and backoff.
 class RetryState {
  public:

@@ -9,6 +9,8 @@ cc_library(
         "documents.cc",
         "hub_address.cc",
         "hub_storage.cc",
+        "login.cc",
+        "login.h",
         "settings.cc",
     ],
     hdrs = [
@@ -23,10 +25,12 @@ cc_library(
     deps = [
         "//base",
         "//base:json_tree",
+        "//loader/cache",
         "//loader/checkpoint:scan_steps",
         "//loader/storage",
         "//loader/storage:address",
         "//loader/storage:registry",
+        "//loader/storage/cloud",
         "//loader/storage/http:remote",
         "//loader/storage/local:local_storage",
         "@env//:simdjson",

@@ -9,10 +9,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "base/json_tree.h"
-#include "base/small_file.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "loader/storage/address.h"
+#include "loader/storage/hub/login.h"
 
 namespace weightlift {
 namespace {
@@ -85,12 +85,6 @@ absl::StatusOr<HubFiles> HubApi::ListCommit(const HubAddress& address) const {
   return files;
 }
 
-std::string HubApi::Token() const {
-  if (!settings_.token.empty() || settings_.token_source.empty()) return settings_.token;
-  const std::string text = ReadSmallFile(settings_.token_source).value_or("");
-  return std::string(absl::StripAsciiWhitespace(text));
-}
-
 absl::StatusOr<HttpRequest> HubApi::NewGet(std::string url) const {
   if (!url.starts_with("https://") && !url.starts_with("http://")) {
     return absl::InvalidArgumentError("HF_ENDPOINT must start with https:// or http://");
@@ -98,9 +92,9 @@ absl::StatusOr<HttpRequest> HubApi::NewGet(std::string url) const {
   HttpRequest request = {.url = std::move(url),
                          .to_store = true,
                          .advice_if_limited =
-                             "the Hub allows more requests with a token in HF_TOKEN, and a job "
-                             "needs a --stall-timeout above 300 to wait out its limit"};
-  const std::string token = Token();
+                             "the Hub allows more requests with a token in HF_TOKEN, and a "
+                             "model that `weightlift fetch` has cached needs hardly any"};
+  WL_ASSIGN_OR_RETURN(const std::string token, CurrentHubToken(settings_));
   if (!std::ranges::all_of(token, absl::ascii_isgraph)) {
     return absl::InvalidArgumentError(absl::StrCat("the token in ",
                                                    Printable(settings_.token_source),
@@ -131,7 +125,7 @@ absl::Status HubApi::Malformed(std::string_view what) const {
 absl::Status HubApi::Explain(const HttpResponse& response, const HubAddress& address) const {
   const std::string code = response.Header("x-error-code");
   const std::string model = Quote(address.model);
-  const bool has_token = !Token().empty();
+  const bool has_token = !CurrentHubToken(settings_).value_or("").empty();
   const std::string token = "the token in " + Printable(settings_.token_source);
   constexpr std::string_view kLogIn = "set HF_TOKEN or run `hf auth login`";
   const auto missing = [&](const auto&... parts) {
@@ -155,7 +149,8 @@ absl::Status HubApi::Explain(const HttpResponse& response, const HubAddress& add
     return missing("revision ", Quote(address.revision), " of the model ", model);
   }
   if (response.status == 401 && has_token && code != "RepoNotFound") {
-    return denied(Shown(), " rejected ", token, " as invalid or expired; replace or remove it");
+    return denied(Shown(), " rejected ", token, " as invalid or expired; replace or remove it",
+                  settings_.token.empty() ? ", as with `hf auth login --force`" : "");
   }
   // The Hub does not let on whether a private model exists.
   if (response.status == 401 || code == "RepoNotFound") {

@@ -31,9 +31,6 @@ class HubApi {
  private:
   class Object;
 
-  // The Hub token. Its file is read each time, since a worker outlives its tokens. Empty if there
-  // is none.
-  std::string Token() const;
   absl::StatusOr<HttpRequest> NewGet(std::string url) const;
   absl::StatusOr<HttpResponse> Get(std::string url, const HubAddress& address) const;
   absl::Status Explain(const HttpResponse& response, const HubAddress& address) const;

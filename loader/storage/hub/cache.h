@@ -9,8 +9,7 @@
 
 namespace weightlift {
 
-// A view of huggingface_hub's cache for one model at one revision. It is only ever read, and what
-// cannot be read counts as absent.
+// A view of huggingface_hub's cache for one model at one revision. What cannot be read counts as absent.
 class HubCache {
  public:
   // `root` may be empty, for no cache. Of `address`, the path is ignored.
@@ -18,6 +17,8 @@ class HubCache {
 
   // The commit that the revision stood for when it was last downloaded.
   std::optional<std::string> Commit() const;
+
+  absl::Status SetCommit(const std::string& commit) const;
 
   // The methods below require that the revision is a commit.
 
@@ -27,7 +28,10 @@ class HubCache {
   HubFiles Fetched() const;
 
   std::string PathOf(const std::string& file) const;
+  // A path that has the file at its listed size, or empty. Another commit may have left its blob.
+  std::string CopyOf(const std::string& file, const HubFile& listed) const;
   std::optional<uint64_t> SizeOf(const std::string& file) const;
+  CachePlace PlaceOf(const std::string& file, const PublishedHash& hash) const;
 
  private:
   std::string folder_;

@@ -42,7 +42,7 @@ const HubSettings& HubCatalogue::settings() {
 absl::Status HubCatalogue::NotCached(const std::string& address, std::string_view how) {
   return absl::NotFoundError(
       absl::StrCat(Printable(address), " ", how, " the cache at ", Quote(settings().cache),
-                   ", and HF_HUB_OFFLINE is on; turn that off, or fetch it with `hf download`"));
+                   ", and HF_HUB_OFFLINE is on; turn that off, and keep it with `weightlift fetch` or `hf download`"));
 }
 
 absl::StatusOr<HubAddress> HubCatalogue::ResolveVersion(const std::string& address) {
@@ -102,7 +102,7 @@ absl::StatusOr<HubCatalogue::Entry> HubCatalogue::Look(const std::string& addres
   const std::string& path = entry.address.path;
   if (const auto file = entry.files->find(path); file != entry.files->end()) {
     entry.kind = EntryKind::kFile;
-    entry.size = file->second;
+    entry.file = file->second;
     return entry;
   }
   const auto inside = entry.files->lower_bound(AsFolder(path));
@@ -147,7 +147,7 @@ absl::StatusOr<std::vector<std::string>> HubCatalogue::List(const std::string& f
 absl::StatusOr<std::shared_ptr<const RemoteObject>> HubCatalogue::Find(const std::string& address) {
   WL_ASSIGN_OR_RETURN(const Entry entry, LookForFile(address));
   if (settings().offline) return NotCached(address, "is not in");
-  return HubApi(settings()).NewObject(entry.address, entry.size);
+  return HubApi(settings()).NewObject(entry.address, entry.file.size);
 }
 
 bool HubCatalogue::IsComplete(const Entry& entry) {
@@ -156,9 +156,9 @@ bool HubCatalogue::IsComplete(const Entry& entry) {
   const std::scoped_lock lock(commit.mutex);
   if (std::chrono::steady_clock::now() < commit.complete_until) return commit.complete;
   commit.complete = std::ranges::all_of(*entry.files, [&](const auto& file) {
-    const auto& [path, size] = file;
+    const auto& [path, listed] = file;
     const auto weights = ParseWeightsName(path.substr(path.rfind('/') + 1), "");
-    return !weights || weights->is_index || cache.SizeOf(path) == size;
+    return !weights || weights->is_index || !cache.CopyOf(path, listed).empty();
   });
   commit.complete_until = std::chrono::steady_clock::now() + kCacheStaysFor;
   return commit.complete;
@@ -167,16 +167,42 @@ bool HubCatalogue::IsComplete(const Entry& entry) {
 absl::StatusOr<HubCatalogue::Copy> HubCatalogue::FindCopy(const std::string& address) {
   WL_ASSIGN_OR_RETURN(const Entry entry, LookForFile(address));
   const HubCache cache(settings().cache, entry.address);
-  const std::optional<uint64_t> size = cache.SizeOf(entry.address.path);
-  if (size == entry.size) {
-    return Copy{.path = cache.PathOf(entry.address.path),
-                .size = entry.size,
+  if (std::string path = cache.CopyOf(entry.address.path, entry.file); !path.empty()) {
+    return Copy{.path = std::move(path),
+                .size = entry.file.size,
                 .commit = entry.address.revision,
+                .hash = entry.file.hash,
                 .complete = settings().offline || IsComplete(entry)};
   }
   if (!settings().offline) return Copy();
+  const std::optional<uint64_t> size = cache.SizeOf(entry.address.path);
   if (!size) return NotCached(address, "is not in");
-  return NotCached(address, absl::StrCat("has ", entry.size, " bytes, but ", *size, " in"));
+  return NotCached(address, absl::StrCat("has ", entry.file.size, " bytes, but ", *size, " in"));
+}
+
+PublishedHash HubCatalogue::HashOf(const std::string& address) {
+  const absl::StatusOr<Entry> entry = LookForFile(address);
+  return entry.ok() ? entry->file.hash : PublishedHash();
+}
+
+absl::StatusOr<CachePlace> HubCatalogue::PlaceInCache(const std::string& address) {
+  WL_ASSIGN_OR_RETURN(const Entry entry, LookForFile(address));
+  if (settings().cache.empty()) {
+    return absl::FailedPreconditionError("there is no home folder; set HF_HUB_CACHE");
+  }
+  if (entry.file.hash.empty()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        Printable(address), " cannot be cached, as the Hub's listing gives no hash to name it by"));
+  }
+  return HubCache(settings().cache, entry.address).PlaceOf(entry.address.path, entry.file.hash);
+}
+
+absl::Status HubCatalogue::NoteFetched(const std::string& named, const std::string& resolved, bool replace) {
+  WL_ASSIGN_OR_RETURN(const HubAddress revision, ParseHubAddress(named));
+  WL_ASSIGN_OR_RETURN(const HubAddress commit, ParseHubAddress(resolved));
+  const HubCache cache(settings().cache, revision);
+  if (revision.resolved() || (!replace && cache.Commit().has_value())) return absl::OkStatus();
+  return cache.SetCommit(commit.revision);
 }
 
 }  // namespace weightlift

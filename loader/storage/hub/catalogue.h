@@ -34,10 +34,16 @@ class HubCatalogue final : public ObjectStore {
     std::string path;
     uint64_t size = 0;
     std::string commit;
+    PublishedHash hash;
     // Whether no other weights of the commit would come from the Hub.
     bool complete = false;
   };
   absl::StatusOr<Copy> FindCopy(const std::string& address);
+
+  // As in Storage.
+  PublishedHash HashOf(const std::string& address);
+  absl::StatusOr<CachePlace> PlaceInCache(const std::string& address);
+  absl::Status NoteFetched(const std::string& named, const std::string& resolved, bool replace);
 
  private:
   // What is remembered of one commit: its listing, and whether the cache has all its weights.
@@ -55,7 +61,7 @@ class HubCatalogue final : public ObjectStore {
     // Whether `files` are only those that were fetched, for want of a listing.
     bool only_fetched = false;
     EntryKind kind = EntryKind::kFolder;
-    uint64_t size = 0;
+    HubFile file;
   };
 
   const HubSettings& settings();

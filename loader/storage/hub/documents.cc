@@ -4,7 +4,8 @@
 
 #include <string_view>
 
-#include "loader/storage/hub/hub_address.h"
+#include "loader/cache/hashes.h"
+#include "absl/strings/str_cat.h"
 
 namespace weightlift {
 namespace {
@@ -14,12 +15,21 @@ bool Take(const Found& found, T& value) {
   return found.get(value) == simdjson::SUCCESS;
 }
 
+// A large file's id is that of its pointer, not of its contents. The Hub masks the hashes of gated
+// models for those who have no access.
+template <typename Found>
+PublishedHash HashAmong(bool is_large, const Found& sha256, const Found& git_id) {
+  std::string_view hex;
+  if (!Take(is_large ? sha256 : git_id, hex)) return {};
+  return PublishedHash::Parse(absl::StrCat(is_large ? "sha256:" : "git:", hex));
+}
+
 }  // namespace
 
 std::optional<std::string> ParseHubCommit(const std::string& json) {
   simdjson::dom::parser parser;
   std::string_view commit;
-  if (!Take(parser.parse(json)["sha"], commit) || !IsCommitHash(commit)) return std::nullopt;
+  if (!Take(parser.parse(json)["sha"], commit) || !IsHexHash(commit)) return std::nullopt;
   return std::string(commit);
 }
 
@@ -34,8 +44,9 @@ std::optional<HubFiles> ParseHubPage(const std::string& json) {
     uint64_t size = 0;
     if (!Take(entry["type"], type) || !Take(entry["path"], path)) return std::nullopt;
     if (type != "file") continue;
-    if (!Take(entry["lfs"]["size"], size) && !Take(entry["size"], size)) return std::nullopt;
-    files.emplace(path, size);
+    const bool is_large = Take(entry["lfs"]["size"], size);
+    if (!is_large && !Take(entry["size"], size)) return std::nullopt;
+    files.emplace(path, HubFile{size, HashAmong(is_large, entry["lfs"]["oid"], entry["oid"])});
   }
   return files;
 }
@@ -52,8 +63,9 @@ std::optional<HubFiles> ParseHubCachedListing(const std::string& json) {
   HubFiles files;
   for (const auto [path, entry] : entries) {
     uint64_t size = 0;
-    if (!Take(entry["lfs_size"], size) && !Take(entry["size"], size)) return std::nullopt;
-    files.emplace(path, size);
+    const bool is_large = Take(entry["lfs_size"], size);
+    if (!is_large && !Take(entry["size"], size)) return std::nullopt;
+    files.emplace(path, HubFile{size, HashAmong(is_large, entry["lfs_sha256"], entry["blob_id"])});
   }
   return files;
 }

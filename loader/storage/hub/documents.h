@@ -7,10 +7,20 @@
 #include <optional>
 #include <string>
 
+#include "loader/storage/storage.h"
+
 namespace weightlift {
 
-// The files of a commit, with their sizes.
-using HubFiles = std::map<std::string, uint64_t, std::less<>>;
+// What a listing says of a file. The hash also names its blob in the cache.
+struct HubFile {
+  uint64_t size = 0;
+  PublishedHash hash;
+
+  bool operator==(const HubFile&) const = default;
+};
+
+// The files of a commit, by path.
+using HubFiles = std::map<std::string, HubFile, std::less<>>;
 
 // The commit that a model's description is of.
 std::optional<std::string> ParseHubCommit(const std::string& json);

@@ -11,6 +11,8 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "base/text.h"
+#include "loader/cache/hashes.h"
+#include "loader/storage/address.h"
 
 namespace weightlift {
 namespace {
@@ -30,11 +32,7 @@ bool IsName(std::string_view name) {
 
 }  // namespace
 
-bool IsCommitHash(std::string_view text) {
-  return text.size() == 40 && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
-}
-
-bool HubAddress::resolved() const { return IsCommitHash(revision); }
+bool HubAddress::resolved() const { return IsHexHash(revision); }
 
 std::string HubAddress::Text() const {
   return absl::StrCat("hf://", model, "@", revision, path.empty() ? "" : "/", path);
@@ -45,10 +43,11 @@ absl::StatusOr<HubAddress> ParseHubAddress(std::string_view address) {
     return absl::InvalidArgumentError(absl::StrCat(
         Printable(address), " ", cause, "; the form is hf://org/model[@revision][/path]"));
   };
-  Parts parts = absl::StrSplit(absl::StripPrefix(address, "hf://"), '/', absl::SkipEmpty());
-  if (parts.empty()) return refuse("names no model");
+  const std::string short_form = WithoutRepositoryType(address);
+  Parts parts = absl::StrSplit(absl::StripPrefix(short_form, "hf://"), '/', absl::SkipEmpty());
+  if (parts.empty() || parts[0] == "models") return refuse("names no model");
   if (parts.size() > 2 &&
-      std::ranges::count(Parts{"datasets", "spaces", "buckets"}, parts[0]) > 0) {
+      std::ranges::count(Parts{"datasets", "spaces", "kernels", "buckets"}, parts[0]) > 0) {
     return refuse("is not in a model's repository, and only those can be read");
   }
   auto rest = parts.begin() + (parts.size() == 1 || absl::StrContains(parts[0], '@') ? 1 : 2);

@@ -1,4 +1,4 @@
-// Addresses of the form "hf://[org/]model[@revision][/path]".
+// Addresses of the form "hf://[models/][org/]model[@revision][/path]".
 #pragma once
 
 #include <string>
@@ -27,7 +27,5 @@ struct HubAddress {
 // before it. A revision ends at a slash, except in "refs/KIND/NAME"; "%2F" stands for any other.
 // INVALID_ARGUMENT if it is malformed.
 absl::StatusOr<HubAddress> ParseHubAddress(std::string_view address);
-
-bool IsCommitHash(std::string_view text);
 
 }  // namespace weightlift

@@ -19,6 +19,8 @@ HubSettings SettingsOf(const Variables::Map& variables) {
 TEST(HubAddressTest, SplitsModelRevisionAndPath) {
   const auto parse = [](std::string_view text) { return ParseHubAddress(text).value(); };
   EXPECT_THAT(parse("hf://org/model"), FieldsAre("org/model", "main", ""));
+  EXPECT_THAT(parse("hf://models/org/model/a"), FieldsAre("org/model", "main", "a"));
+  EXPECT_TRUE(parse("hf://org/model@" + std::string(64, 'a')).resolved());
   EXPECT_THAT(parse("hf://gpt2/"), FieldsAre("gpt2", "main", ""));
   EXPECT_THAT(parse("hf://gpt2@v1.0/a/b"), FieldsAre("gpt2", "v1.0", "a/b"));
   EXPECT_THAT(parse("hf://org/model/a@b/./c/"), FieldsAre("org/model", "main", "a@b/c"));
@@ -30,7 +32,7 @@ TEST(HubAddressTest, SplitsModelRevisionAndPath) {
 TEST(HubAddressTest, RefusesWhatCouldLeaveTheModel) {
   for (const char* text :
        {"hf://", "hf://../x", "hf://a--b", "hf://a/b?c", "hf://a/b@", "hf://@x", "hf://a/b@..",
-        "hf://a/b@x%2F..%2F..", "hf://a/b@refs/../..", "hf://a/b/../c", "hf://datasets/a/b"}) {
+        "hf://a/b@x%2F..%2F..", "hf://a/b@refs/../..", "hf://a/b/../c", "hf://datasets/a/b", "hf://models/models/a", "hf://models/datasets/a/b"}) {
     EXPECT_THAT(ParseHubAddress(text), IsError(absl::StatusCode::kInvalidArgument, text));
   }
 }
@@ -54,6 +56,11 @@ TEST(HubSettingsTest, TheMostSpecificVariableWins) {
   EXPECT_THAT(SettingsOf(variables), FieldsAre("http://m", true, "/c", "", ""));
 }
 
+TEST(HubSettingsTest, ExpandsVariablesThatAreSet) {
+  EXPECT_EQ(SettingsOf({{"HF_HUB_CACHE", "$A/${B}c/$C/${/$"}, {"A", "/a"}, {"B", "$A"}}).cache,
+            "/a/$Ac/$C/${/$");
+}
+
 TEST(HubPagingTest, NeverLeavesTheOrigin) {
   const auto next = [](std::string_view links) { return NextHubPage("https://hub/t?a", links); };
   EXPECT_EQ(next(""), "");
@@ -72,11 +79,11 @@ TEST(HubDocumentsTest, TakesOnlyWhatIsWellFormed) {
   EXPECT_FALSE(ParseHubCommit(R"({"sha": "../x"})"));
   EXPECT_THAT(ParseHubPage(R"([{"type": "directory", "path": "d"},
       {"type": "file", "path": "d/f", "size": 133, "lfs": {"size": 9}}])"),
-              Optional(HubFiles{{"d/f", 9}}));
+              Optional(HubFiles{{"d/f", {9}}}));
   EXPECT_FALSE(ParseHubPage(R"([{"type": "file", "path": "f", "size": -1}])"));
   EXPECT_FALSE(ParseHubPage("<html>"));
   EXPECT_THAT(ParseHubCachedListing(R"({"format_version": 1, "files": {"f": {"size": 2}}})"),
-              Optional(HubFiles{{"f", 2}}));
+              Optional(HubFiles{{"f", {2}}}));
   EXPECT_FALSE(ParseHubCachedListing(R"({"format_version": 2, "files": {}})"));
 }
 

@@ -4,6 +4,8 @@ cc_library(
     name = "local_file",
     srcs = [
         "cache_probe.cc",
+        "file_handle.cc",
+        "handle_keeper.cc",
         "huge_fetch.cc",
         "local_file.cc",
         "medium.cc",
@@ -14,11 +16,14 @@ cc_library(
     ],
     hdrs = [
         "cache_probe.h",
+        "file_handle.h",
+        "handle_keeper.h",
         "huge_fetch.h",
         "local_file.h",
         "local_queues.h",
         "medium.h",
     ],
+    implementation_deps = ["//base:fork_lock"],
     deps = [
         "//loader/storage",
         "@env//:uring",
@@ -36,7 +41,10 @@ cc_library(
 cc_test(
     name = "storage_test",
     size = "small",
-    srcs = ["storage_test.cc"],
+    srcs = [
+        "many_files_test.cc",
+        "storage_test.cc",
+    ],
     tags = ["concurrent"],
     deps = [
         ":local_storage",

@@ -24,6 +24,33 @@ std::string SizeAndTimes(const struct stat& file) {
                       file.st_ctim.tv_sec, ".", file.st_ctim.tv_nsec);
 }
 
+std::string StampOf(const struct stat& file) {
+  return file.st_ctim.tv_sec < kEarliestTrueTime ? "" : SizeAndTimes(file);
+}
+
+absl::Status ChangedError(const std::string& path, bool truncated) {
+  return absl::DataLossError(
+      absl::StrCat(Printable(path), truncated ? " was truncated" : " changed",
+                   " while it was being read; load it when nothing is writing to it"));
+}
+
+absl::Status ReplacedError(const std::string& path) {
+  return absl::DataLossError(absl::StrCat(
+      Printable(path),
+      " was replaced, moved or removed while it was being read; load it again, or raise "
+      "`ulimit -n` so that all of the checkpoint's files can stay open"));
+}
+
+absl::Status ReopenError(const std::string& path, int error) {
+  if (error == ENOENT || error == ENOTDIR || error == ELOOP || error == EACCES) {
+    return ReplacedError(path);
+  }
+  const std::string failed = absl::StrCat("cannot open ", Printable(path), " again: ");
+  return error == EMFILE
+             ? absl::ResourceExhaustedError(failed + "too many open files; raise `ulimit -n`")
+             : absl::UnavailableError(failed + ErrnoText(error));
+}
+
 std::vector<iovec> ToIovecs(Scatter scatter) {
   std::vector<iovec> iovecs;
   iovecs.reserve(scatter.size());
@@ -48,54 +75,88 @@ void DropFront(std::span<iovec>& iovecs, uint64_t bytes) {
 
 }  // namespace
 
-LocalFile::LocalFile(std::string path, Descriptor fd, const struct stat& opened)
-    : path_(std::move(path)), fd_(std::move(fd)), opened_(opened), medium_(MediumOf(fd_.get())) {
+LocalFile::LocalFile(std::string path, const std::string& location, const Handle& first,
+                     const struct stat& opened)
+    : path_(std::move(path)),
+      keeper_(first),
+      opened_(opened),
+      medium_(MediumOf(first->fd())),
+      identity_(IdentityOf(opened)) {
+  if (keeper_.stays_open()) return;
+  // Neither a new working folder nor a link that comes to lead elsewhere may lose the file.
+  std::error_code ignored;
+  location_ = LocalFile::RealPath().value_or(std::filesystem::absolute(location, ignored));
+}
+
+std::string LocalFile::IdentityOf(const struct stat& file) const {
   // No writer can choose a ctime. With a number that its server gives the file, that holds on any
   // machine. FUSE numbers files per mount, so there the name will do if the time is a fine one.
   // What comes before a newline names the file in any version.
-  const std::string version = stamp();
+  const std::string version = StampOf(file);
   if (medium_ == Medium::kNetwork && !version.empty()) {
-    identity_ = absl::StrCat(opened.st_ino, "\n", version);
-  } else if (medium_ == Medium::kFuse && !version.empty() && opened.st_ctim.tv_nsec != 0) {
-    identity_ = absl::StrCat(path_.substr(path_.rfind('/') + 1), ":", version);
-  } else {
-    identity_ = absl::StrCat(MachineId(), ":", opened.st_dev, ":", opened.st_ino, "\n",
-                             SizeAndTimes(opened));
+    return absl::StrCat(file.st_ino, "\n", version);
   }
-  // We keep our own reads in flight. The kernel's read-ahead would fetch other hosts' ranges.
-  posix_fadvise(fd_.get(), 0, 0, POSIX_FADV_RANDOM);
+  if (medium_ == Medium::kFuse && !version.empty() && file.st_ctim.tv_nsec != 0) {
+    return absl::StrCat(path_.substr(path_.rfind('/') + 1), ":", version);
+  }
+  return absl::StrCat(MachineId(), ":", file.st_dev, ":", file.st_ino, "\n", SizeAndTimes(file));
+}
+
+absl::StatusOr<LocalFile::Handle> LocalFile::Acquire() const {
+  return keeper_.Get([this] { return Reopen(); });
+}
+
+absl::StatusOr<LocalFile::Handle> LocalFile::Reopen() const {
+  // First by name, so that no device or pipe that has taken the file's place is opened.
+  struct stat found{};
+  if (stat(location_.c_str(), &found) != 0) return ReopenError(path_, errno);
+  WL_RETURN_IF_ERROR(CheckSameVersion(found));
+  Descriptor fd(open(location_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  if (!fd.valid() || fstat(fd.get(), &found) != 0) return ReopenError(path_, errno);
+  WL_RETURN_IF_ERROR(CheckSameVersion(found));
+  fcntl(fd.get(), F_SETFL, 0);
+  return std::make_shared<const FileHandle>(std::move(fd), size());
+}
+
+// Unlike CheckUnchanged, this excuses no new ctime: a closed file's number can pass to another.
+absl::Status LocalFile::CheckSameVersion(const struct stat& found) const {
+  if (!S_ISREG(found.st_mode)) return ReplacedError(path_);
+  if (IdentityOf(found) == identity_) return absl::OkStatus();
+  if (found.st_dev != opened_.st_dev || found.st_ino != opened_.st_ino) return ReplacedError(path_);
+  return ChangedError(path_, found.st_size < opened_.st_size);
 }
 
 absl::Status LocalFile::Settle() {
-  const Writers writers = WritersOf(fd_.get(), medium_);
+  WL_ASSIGN_OR_RETURN(const Handle handle, Acquire());
+  const int fd = handle->fd();
+  const Writers writers = WritersOf(fd, medium_);
   if (writers == Writers::kNone) {
     watch_mappings_ = medium_ == Medium::kMemory;
     // A mapping holds only the file beneath an overlay, so once its descriptor is closed no lease
     // tells.
-    return IsOnOverlay(fd_.get()) ? CheckNotMapped() : absl::OkStatus();
+    return IsOnOverlay(fd) ? CheckNotMapped(fd) : absl::OkStatus();
   }
   // Nothing tells whether such a writer is done, or has only paused.
-  if (writers == Writers::kSome) WL_RETURN_IF_ERROR(CheckNotMapped());
-  AwaitWriters(fd_.get(), opened_, medium_, writers);
+  if (writers == Writers::kSome) WL_RETURN_IF_ERROR(CheckNotMapped(fd));
+  AwaitWriters(fd, opened_, medium_, writers);
   return CheckUnchanged();
 }
 
-absl::Status LocalFile::CheckNotMapped() const {
-  if (!IsMappedForWriting(fd_.get(), opened_)) return absl::OkStatus();
+absl::Status LocalFile::CheckNotMapped(int fd) const {
+  if (!IsMappedForWriting(fd, opened_)) return absl::OkStatus();
   return absl::DataLossError(
       absl::StrCat(Printable(path_),
                    " is mapped for writing, so it could be changed while it is being read; "
                    "load it when that program has unmapped it, or maps it read-only"));
 }
 
-std::string LocalFile::stamp() const {
-  return opened_.st_ctim.tv_sec < kEarliestTrueTime ? "" : SizeAndTimes(opened_);
-}
+std::string LocalFile::stamp() const { return StampOf(opened_); }
 
 absl::StatusOr<std::string> LocalFile::RealPath() const {
+  WL_ASSIGN_OR_RETURN(const Handle handle, Acquire());
   std::error_code error;
   std::string real =
-      std::filesystem::read_symlink(absl::StrCat("/proc/self/fd/", fd_.get()), error);
+      std::filesystem::read_symlink(absl::StrCat("/proc/self/fd/", handle->fd()), error);
   // The kernel also has a name for a file that was removed, or is in another mount namespace.
   struct stat named{};
   if (!error && lstat(real.c_str(), &named) == 0 && named.st_dev == opened_.st_dev &&
@@ -115,11 +176,13 @@ absl::Status LocalFile::Read(uint64_t offset, Scatter into) const {
 
 absl::Status LocalFile::ReadRest(uint64_t offset, std::vector<iovec> into, uint64_t done,
                                  uint64_t end) const {
+  if (offset + done >= end) return absl::OkStatus();
+  WL_ASSIGN_OR_RETURN(const Handle handle, Acquire());
   std::span<iovec> rest = into;
   DropFront(rest, done);
   for (offset += done; offset < end;) {
     const ssize_t got =
-        preadv(fd_.get(), rest.data(), static_cast<int>(rest.size()), static_cast<off_t>(offset));
+        preadv(handle->fd(), rest.data(), static_cast<int>(rest.size()), static_cast<off_t>(offset));
     if (got < 0 && errno == EINTR) continue;
     if (got < 0) return ReadError(offset, errno);
     if (got == 0) {
@@ -138,51 +201,48 @@ absl::Status LocalFile::ReadError(uint64_t offset, int error) const {
                                           ": ", ErrnoText(error)));
 }
 
-double LocalFile::CachedShare() const { return CachedShare(0, size()); }
-
-double LocalFile::CachedShare(uint64_t offset, uint64_t bytes) const {
+double LocalFile::CachedShare() const {
   if (medium_ == Medium::kMemory) return 1;
-  std::call_once(probe_once_, [&] { probe_.emplace(fd_.get(), size()); });
-  return probe_->CachedShare(offset, bytes);
+  const absl::StatusOr<Handle> handle = Acquire();
+  return handle.ok() ? (*handle)->probe().CachedShare(0, size()) : 0;
 }
 
 Route LocalFile::RouteFor(uint64_t offset, uint64_t bytes, Fallbacks& fallbacks) const {
   if (medium_ == Medium::kMemory) {
     fallbacks.Add("direct I/O does not apply (tmpfs keeps files in memory); copying from there");
+    return Route::kCached;
   }
-  const double cached = CachedShare(offset, bytes);
+  const absl::StatusOr<Handle> handle = Acquire();
+  if (!handle.ok()) return Route::kBuffered;  // The read will report the error.
+  const double cached = (*handle)->probe().CachedShare(offset, bytes);
   if (cached == 1) return Route::kCached;
-  if (cached > 0.5) return Route::kBuffered;
-  std::call_once(direct_once_, [&] { OpenDirect(fallbacks); });
-  return direct_works_ ? Route::kDirect : Route::kBuffered;
-}
-
-void LocalFile::OpenDirect(Fallbacks& fallbacks) const {
-  // Through the descriptor, since the path may name another file by now.
-  const std::string same_file = absl::StrCat("/proc/self/fd/", fd_.get());
-  direct_fd_ = Descriptor(open(same_file.c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT));
-  direct_works_ = direct_fd_.valid();
-  if (!direct_fd_.valid()) GiveUpDirect(errno, fallbacks);
+  if (cached > 0.5 || direct_refused_) return Route::kBuffered;
+  const FileHandle::Direct& direct = (*handle)->direct();
+  if (direct.descriptor != nullptr) return Route::kDirect;
+  GiveUpDirect(direct.error, fallbacks);
+  return Route::kBuffered;
 }
 
 void LocalFile::GiveUpDirect(int error, Fallbacks& fallbacks) const {
-  direct_works_ = false;
+  direct_refused_ = true;
   fallbacks.Add(
       absl::StrCat("direct I/O refused (", ErrnoText(error), "); reading through the page cache"));
 }
 
 absl::Status LocalFile::CheckUnchanged() const {
+  WL_ASSIGN_OR_RETURN(const Handle handle, Acquire());
+  const int fd = handle->fd();
   if (watch_mappings_) {
     const std::scoped_lock lock(lease_mutex_);
-    if (WritersOf(fd_.get(), medium_) == Writers::kSome) WL_RETURN_IF_ERROR(CheckNotMapped());
+    if (WritersOf(fd, medium_) == Writers::kSome) WL_RETURN_IF_ERROR(CheckNotMapped(fd));
   }
   if (medium_ == Medium::kNetwork) {
     // Else fstat may give times that this machine has cached for up to a minute.
     struct statx fresh{};
-    statx(fd_.get(), "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_BASIC_STATS, &fresh);
+    statx(fd, "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_BASIC_STATS, &fresh);
   }
   struct stat now{};
-  if (fstat(fd_.get(), &now) != 0) return ReadError(0, errno);
+  if (fstat(fd, &now) != 0) return ReadError(0, errno);
   const auto same = [](const timespec& a, const timespec& b) {
     return a.tv_sec == b.tv_sec && a.tv_nsec == b.tv_nsec;
   };
@@ -192,19 +252,24 @@ absl::Status LocalFile::CheckUnchanged() const {
       (same(now.st_ctim, opened_.st_ctim) || now.st_nlink != opened_.st_nlink)) {
     return absl::OkStatus();
   }
-  return absl::DataLossError(
-      absl::StrCat(Printable(path_), now.st_size < opened_.st_size ? " was truncated" : " changed",
-                   " while it was being read; load it when nothing is writing to it"));
+  return ChangedError(path_, now.st_size < opened_.st_size);
 }
 
-LocalRead::LocalRead(const File& file, Route route, uint64_t offset, Scatter into)
-    : file_(&dynamic_cast<const LocalFile&>(file)),
-      direct_(route == Route::kDirect),
-      offset_(offset),
-      into_(ToIovecs(into)) {
-  if (!direct_ && file_->medium_ == Medium::kDisk) {
-    fetch_ = HugeFetch(fd(), offset, TotalBytes(into_));
+absl::StatusOr<LocalRead> LocalRead::Of(const File& file, Route route, uint64_t offset,
+                                        Scatter into) {
+  LocalRead read;
+  read.file_ = &dynamic_cast<const LocalFile&>(file);
+  read.direct_ = route == Route::kDirect;
+  read.offset_ = offset;
+  read.into_ = ToIovecs(into);
+  WL_ASSIGN_OR_RETURN(const LocalFile::Handle handle, read.file_->Acquire());
+  if (read.direct_) read.descriptor_ = handle->direct().descriptor;
+  // Also for a direct read whose file has been opened again, and this time refused direct I/O.
+  if (read.descriptor_ == nullptr) read.descriptor_ = handle->buffered();
+  if (!read.direct_ && read.file_->medium_ == Medium::kDisk) {
+    read.fetch_ = HugeFetch(read.fd(), offset, TotalBytes(read.into_));
   }
+  return read;
 }
 
 absl::Status LocalRead::Complete(int64_t result, Fallbacks& fallbacks) const {

@@ -102,7 +102,8 @@ absl::StatusOr<std::unique_ptr<File>> OpenLocalFile(const std::string& path,
   if (!fd.valid() || fstat(fd.get(), &opened) != 0) return PathError(path, errno);
   if (!S_ISREG(opened.st_mode)) return NotAFile(path);
   fcntl(fd.get(), F_SETFL, 0);
-  auto file = std::make_unique<LocalFile>(name, std::move(fd), opened);
+  const auto handle = std::make_shared<const FileHandle>(std::move(fd), opened.st_size);
+  auto file = std::make_unique<LocalFile>(name, path, handle, opened);
   WL_RETURN_IF_ERROR(file->Settle());
   return file;
 }

@@ -24,8 +24,9 @@ class ThreadQueue final : public ReadQueue {
 
   absl::Status Submit(int tag, const File& file, Route route, uint64_t offset,
                       Scatter into) override {
+    WL_ASSIGN_OR_RETURN(LocalRead prepared, LocalRead::Of(file, route, offset, into));
     // A thread costs microseconds to start, and a cold read takes milliseconds.
-    const auto work = [this, tag, read = LocalRead(file, route, offset, into)] {
+    const auto work = [this, tag, read = std::move(prepared)] {
       madvise(read.fetch().address(), read.fetch().length(), HugeFetch::kAdvice);
       const ssize_t got =
           preadv(read.fd(), read.into().data(), static_cast<int>(read.into().size()),

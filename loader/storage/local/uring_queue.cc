@@ -1,6 +1,7 @@
 #include <liburing.h>
 
 #include <cerrno>
+#include <utility>
 #include <vector>
 
 #include "absl/log/check.h"
@@ -40,7 +41,8 @@ class UringQueue final : public ReadQueue {
 
   absl::Status Submit(int tag, const File& file, Route route, uint64_t offset,
                       Scatter into) override {
-    const LocalRead& read = reads_[tag] = LocalRead(file, route, offset, into);
+    WL_ASSIGN_OR_RETURN(reads_[tag], LocalRead::Of(file, route, offset, into));
+    const LocalRead& read = reads_[tag];
     if (const HugeFetch& fetch = read.fetch(); fetch.length() > 0) {
       io_uring_sqe* first = NewEntry(kFetchTag);
       io_uring_prep_madvise(first, fetch.address(), fetch.length(), HugeFetch::kAdvice);
@@ -60,7 +62,7 @@ class UringQueue final : public ReadQueue {
   absl::StatusOr<int> Wait() override {
     Completion done = Reap();
     while (done.tag == kFetchTag) done = Reap();
-    WL_RETURN_IF_ERROR(reads_[done.tag].Complete(done.result, fallbacks_));
+    WL_RETURN_IF_ERROR(std::exchange(reads_[done.tag], {}).Complete(done.result, fallbacks_));
     return done.tag;
   }
 

@@ -6,8 +6,12 @@ cc_library(
     name = "s3",
     srcs = [
         "aws_chain.cc",
+        "aws_errors.cc",
+        "aws_errors.h",
         "aws_issuers.cc",
         "aws_settings.cc",
+        "aws_sso.cc",
+        "aws_sso.h",
         "s3_storage.cc",
     ],
     hdrs = [
@@ -18,6 +22,7 @@ cc_library(
     deps = [
         "//base:encoding",
         "//base:json_tree",
+        "//loader/cache",
         "//loader/storage:registry",
         "//loader/storage/cloud",
         "@env//:pugixml",

@@ -6,6 +6,7 @@
 #include "base/status.h"
 #include "loader/checkpoint/messages.h"
 #include "loader/storage/cloud/issuers.h"
+#include "loader/storage/s3/aws_sso.h"
 
 namespace weightlift {
 namespace {
@@ -47,7 +48,7 @@ class KeyChain {
   absl::StatusOr<AwsKeys> Find() const {
     absl::StatusOr<AwsKeys> keys;
     for (const auto source : {&KeyChain::FromVariables, &KeyChain::FromChosenProfile,
-                              &KeyChain::FromContainer, &KeyChain::FromInstance}) {
+                              &KeyChain::FromContainer, &KeyChain::FromInstanceIfAny}) {
       keys = (this->*source)();
       if (!keys.ok() || !keys->anonymous()) break;
     }
@@ -94,10 +95,11 @@ class KeyChain {
       return From("the keys from credential_process" + Of(profile),
                   KeysFromProcess(variables_, command));
     }
-    for (const std::string_view key : {"sso_session", "sso_start_url", "login_session"}) {
-      if (profile[key].empty()) continue;
-      return Refusal("the ", key, Of(profile), " is not supported (SSO or console sign-in)",
-                     kExportCure);
+    if (!profile["sso_session"].empty() || !profile["sso_start_url"].empty()) {
+      return From("the SSO keys" + Of(profile), KeysFromSso(settings_, profile));
+    }
+    if (!profile["login_session"].empty()) {
+      return Refusal("the login_session", Of(profile), " is not supported", kExportCure);
     }
     return AwsKeys();
   }
@@ -131,7 +133,7 @@ class KeyChain {
     const std::string source = profile["credential_source"];
     if (absl::EqualsIgnoreCase(source, "Environment")) return FromVariables();
     if (absl::EqualsIgnoreCase(source, "EcsContainer")) return FromContainer();
-    if (absl::EqualsIgnoreCase(source, "Ec2InstanceMetadata")) return FromInstance();
+    if (absl::EqualsIgnoreCase(source, "Ec2InstanceMetadata")) return FromInstance(/*needed=*/true);
     return AwsKeys();
   }
 
@@ -141,13 +143,22 @@ class KeyChain {
     return From("the keys from the container endpoint", KeysFromContainer(variables_, url));
   }
 
-  absl::StatusOr<AwsKeys> FromInstance() const {
+  absl::StatusOr<AwsKeys> FromInstanceIfAny() const {
+    absl::StatusOr<AwsKeys> keys = FromInstance(/*needed=*/false);
+    if (!absl::IsUnavailable(keys.status())) return keys;
+    AwsKeys none;
+    none.remark = keys.status().message();
+    none.unanswered = true;
+    return none;
+  }
+
+  absl::StatusOr<AwsKeys> FromInstance(bool needed) const {
     // The second is how the older, Xen machines tell.
     const bool on_ec2 = FirmwareFact("sys_vendor") == "Amazon EC2" ||
                         absl::StrContains(FirmwareFact("bios_version"), "amazon");
     WL_ASSIGN_OR_RETURN(const std::string url, settings_.InstanceMetadataUrl(on_ec2));
     if (url.empty()) return AwsKeys();
-    absl::StatusOr<AwsKeys> keys = KeysFromInstance(url);
+    absl::StatusOr<AwsKeys> keys = KeysFromInstance(url, needed);
     if (!absl::IsNotFound(keys.status())) {
       return From("the keys of the EC2 instance's role", std::move(keys));
     }

@@ -9,11 +9,14 @@
 #include "loader/checkpoint/messages.h"
 #include "loader/storage/cloud/issuers.h"
 #include "loader/storage/cloud/program_output.h"
+#include "loader/storage/s3/aws_errors.h"
 
 namespace weightlift {
 namespace {
 
 constexpr absl::Duration kNearbyTimeout = absl::Seconds(2);
+// For a service of this machine without whose keys the load fails. The pauses add up to 6 s.
+constexpr int kPatientTries = 7;
 
 absl::StatusOr<AwsKeys> Issued(AwsKeys keys, const std::string& expiry) {
   if (keys.key_id.empty() || keys.secret.empty()) return Refusal("the answer holds no keys");
@@ -33,6 +36,7 @@ absl::StatusOr<AwsKeys> KeysInJson(const JsonTree& json, std::string_view token)
 absl::StatusOr<AwsKeys> KeysInResponse(const HttpResponse& response) {
   const JsonTree json = ParseJsonTree(response.body).value_or(JsonTree());
   if (response.status != 200) return IssuerRefused("the service", response, json["Code"].text);
+  if (!json.present()) return absl::UnavailableError("the answer is not JSON");
   return KeysInJson(json, "Token");
 }
 
@@ -50,6 +54,7 @@ absl::StatusOr<AwsKeys> CallSts(const AwsSettings& settings, const std::string& 
                 {"DurationSeconds", role.seconds},
                 {"WebIdentityToken", web_token}});
   request.ca_file = settings.ca_file();
+  request.transient_code = TransientAwsCode;
   signer.Sign(request, settings.region().empty() ? "us-east-1" : settings.region(), "sts");
   WL_ASSIGN_OR_RETURN(const HttpResponse response, Fetch(request));
   pugi::xml_document xml;
@@ -100,31 +105,36 @@ absl::StatusOr<AwsKeys> KeysFromContainer(const Variables& variables, const std:
     WL_ASSIGN_OR_RETURN(token, ReadTokenFile(path));
   }
   if (!FitsInHeader(token)) return Refusal("its authorization token has control characters");
-  HttpRequest request = {.url = url};
+  HttpRequest request = {.url = url, .transient_code = TransientAwsCode};
   if (!token.empty()) request.headers = {{"Authorization", token}};
   WL_ASSIGN_OR_RETURN(const HttpResponse response,
-                      FetchMetadata(std::move(request), absl::Seconds(5), 3));
+                      FetchMetadata(std::move(request), absl::Seconds(5), kPatientTries));
   return KeysInResponse(response);
 }
 
-absl::StatusOr<AwsKeys> KeysFromInstance(const std::string& url) {
+absl::StatusOr<AwsKeys> KeysFromInstance(const std::string& url, bool needed) {
   const absl::StatusOr<HttpResponse> session =
       FetchMetadata({.method = "PUT",
                      .url = url + "/latest/api/token",
                      .headers = {{"X-aws-ec2-metadata-token-ttl-seconds", "300"}}},
-                    absl::Seconds(1), 2);
-  if (!session.ok() || session->status != 200 || !FitsInHeader(session->body)) {
-    return absl::NotFoundError(
-        "the instance metadata service gave no IMDSv2 token; a container needs a hop limit of 2");
+                    absl::Seconds(1), needed ? kPatientTries : 2);
+  if (!session.ok()) {
+    return absl::UnavailableError(absl::StrCat("no IMDSv2 token: ", session.status().message(),
+                                               "; a container needs a hop limit of 2"));
   }
+  if (session->status != 200 || !FitsInHeader(session->body)) {
+    return absl::NotFoundError(absl::StrCat("the instance metadata service gives no IMDSv2 token: ",
+                                            DescribeAnswer(*session, "")));
+  }
+  const int tries = needed ? kPatientTries : 3;
   HttpRequest request = {.url = url + "/latest/meta-data/iam/security-credentials/",
                          .headers = {{"X-aws-ec2-metadata-token", session->body}}};
-  WL_ASSIGN_OR_RETURN(const HttpResponse roles, FetchMetadata(request, kNearbyTimeout, 3));
+  WL_ASSIGN_OR_RETURN(const HttpResponse roles, FetchMetadata(request, kNearbyTimeout, tries));
   if (roles.status == 404) return absl::NotFoundError("this EC2 instance has no role");
   if (roles.status != 200) return IssuerRefused("the service", roles, "");
   const std::string role = roles.body.substr(0, roles.body.find('\n'));
   request.url += PercentEncode(absl::StripAsciiWhitespace(role), false);
-  WL_ASSIGN_OR_RETURN(const HttpResponse response, FetchMetadata(request, kNearbyTimeout, 3));
+  WL_ASSIGN_OR_RETURN(const HttpResponse response, FetchMetadata(request, kNearbyTimeout, tries));
   return KeysInResponse(response);
 }
 

@@ -40,7 +40,8 @@ absl::StatusOr<AwsKeys> AssumeRoleWithWebIdentity(const AwsSettings& settings, c
                                                   const std::string& token_file);
 absl::StatusOr<AwsKeys> KeysFromProcess(const Variables& variables, const std::string& command);
 absl::StatusOr<AwsKeys> KeysFromContainer(const Variables& variables, const std::string& url);
-// By IMDSv2. NOT_FOUND if the service is out of reach or turned off, or the machine has no role.
-absl::StatusOr<AwsKeys> KeysFromInstance(const std::string& url);
+// By IMDSv2. NOT_FOUND if the service is turned off or the machine has no role, and UNAVAILABLE if
+// it is silent or busy. Unless the keys are `needed`, it soon gives up: the data may be public.
+absl::StatusOr<AwsKeys> KeysFromInstance(const std::string& url, bool needed);
 
 }  // namespace weightlift

@@ -111,6 +111,12 @@ absl::StatusOr<AwsProfile> AwsSettings::Profile(const std::string& name) const {
   return AwsProfile{.name = name, .values = found->second.values};
 }
 
+absl::StatusOr<AwsProfile> AwsSettings::SsoSession(const std::string& name) const {
+  const auto found = sections_.find("sso-session " + name);
+  if (found != sections_.end()) return found->second;
+  return Refusal("the AWS config file has no section [sso-session ", Printable(name), "]");
+}
+
 std::string AwsSettings::Get(std::string_view variable, std::string_view key) const {
   const std::string value = variables_[variable];
   return value.empty() ? profile_[key] : value;
@@ -149,11 +155,16 @@ std::string AwsSettings::BucketUrl(const std::string& bucket, const std::string&
   return url.insert(url.find("://") + 3, bucket + ".");
 }
 
+absl::StatusOr<std::string> AwsSettings::ServiceUrl(std::string_view service, std::string_view host,
+                                                    const std::string& region) const {
+  WL_ASSIGN_OR_RETURN(std::string url, Endpoint(service));
+  if (!url.empty()) return url;
+  return absl::StrCat("https://", host, ".", region, region.empty() ? "" : ".", DomainOf(region));
+}
+
 absl::StatusOr<std::string> AwsSettings::StsUrl() const {
-  WL_ASSIGN_OR_RETURN(const std::string url, Endpoint("sts"));
-  if (!url.empty()) return url + "/";
-  if (region_.empty()) return "https://sts.amazonaws.com/";
-  return absl::StrCat("https://sts.", region_, ".", DomainOf(region_), "/");
+  WL_ASSIGN_OR_RETURN(const std::string url, ServiceUrl("sts", "sts", region_));
+  return url + "/";
 }
 
 absl::StatusOr<std::string> AwsSettings::ContainerUrl() const {

@@ -30,6 +30,7 @@ class AwsSettings {
   // The chosen profile, which is empty if there is none.
   const AwsProfile& profile() const { return profile_; }
   absl::StatusOr<AwsProfile> Profile(const std::string& name) const;
+  absl::StatusOr<AwsProfile> SsoSession(const std::string& name) const;
 
   // The variable, or else the profile's setting.
   std::string Get(std::string_view variable, std::string_view key) const;
@@ -41,6 +42,9 @@ class AwsSettings {
 
   // The bucket's URL, with no final slash.
   std::string BucketUrl(const std::string& bucket, const std::string& region) const;
+  // With no final slash. `service` names it in settings, and `host` starts its name on AWS.
+  absl::StatusOr<std::string> ServiceUrl(std::string_view service, std::string_view host,
+                                         const std::string& region) const;
   absl::StatusOr<std::string> StsUrl() const;
   // The container credentials endpoint. Empty if no variable names one. Plain HTTP is refused
   // unless it stays on this machine.
@@ -57,7 +61,7 @@ class AwsSettings {
   absl::StatusOr<std::string> Endpoint(std::string_view service) const;
 
   Variables variables_;
-  // By "profile NAME" or "services NAME".
+  // By "profile NAME", "services NAME" or "sso-session NAME".
   std::map<std::string, AwsProfile> sections_;
   AwsProfile profile_;
   std::string region_;

@@ -16,6 +16,7 @@
 #include "loader/storage/http/url.h"
 #include "loader/storage/registry.h"
 #include "loader/storage/s3/aws_chain.h"
+#include "loader/storage/s3/aws_errors.h"
 
 namespace weightlift {
 namespace {
@@ -30,6 +31,8 @@ struct S3Fault {
   std::string code;
   // Where the bucket is, if the server refuses and says so.
   std::string region;
+  // Whether the error is one that a request to the wrong region gets.
+  bool misdirected = false;
 
   explicit S3Fault(const HttpResponse& response) {
     if (response.status < 300) return;
@@ -40,6 +43,9 @@ struct S3Fault {
     region = response.Header("x-amz-bucket-region");
     if (region.empty()) region = xml.child("Error").child_value("Region");
     if (!IsRegionName(region)) region.clear();
+    misdirected = response.status == 301 || response.status == 302 || response.status == 307 ||
+                  code == "AuthorizationHeaderMalformed" ||
+                  code == "IllegalLocationConstraintException";
   }
 
   bool blames_keys() const {
@@ -55,6 +61,17 @@ std::string DecodeKey(std::string_view text) {
   return UnescapeUrl(absl::StrReplaceAll(text, {{"+", " "}}));
 }
 
+// The checksum of the whole object. One that is made of its parts' checksums is of no use.
+PublishedHash ChecksumOf(const HttpResponse& head) {
+  using enum HashAlgorithm;
+  if (head.Header("x-amz-checksum-type") == "COMPOSITE") return {};
+  for (const HashAlgorithm algorithm : {kCrc64Nvme, kCrc32c, kCrc32, kSha256, kSha1}) {
+    const std::string value = head.Header(absl::StrCat("x-amz-checksum-", NameOf(algorithm)));
+    if (!value.empty()) return PublishedHash::FromBase64(algorithm, value);
+  }
+  return {};
+}
+
 // The BucketApi of S3 and of stores that are compatible with it.
 class S3Api final : public BucketApi, public std::enable_shared_from_this<S3Api> {
  public:
@@ -62,7 +79,8 @@ class S3Api final : public BucketApi, public std::enable_shared_from_this<S3Api>
     WL_ASSIGN_OR_RETURN(const HttpResponse response, Call(object, "HEAD", PathOf(object)));
     WL_RETURN_IF_ERROR(Annotate(CheckNotEncoded(response), object.shown));
     RemoteObject::Facts facts = {.version = response.Header("etag"),
-                                 .etag = response.Header("etag")};
+                                 .etag = response.Header("etag"),
+ .hash = ChecksumOf(response)};
     if (!absl::SimpleAtoi(response.Header("content-length"), &facts.size) || facts.etag.empty()) {
       return UnexpectedAnswer(object, response.status, "no size or no ETag");
     }
@@ -97,6 +115,11 @@ class S3Api final : public BucketApi, public std::enable_shared_from_this<S3Api>
     return page;
   }
 
+  bool AwaitsCredentials() override {
+    const Held access = access_.latest();
+    return access != nullptr && access->unanswered;
+  }
+
  private:
   using Held = Renewing<S3Access>::Held;
 
@@ -117,7 +140,8 @@ class S3Api final : public BucketApi, public std::enable_shared_from_this<S3Api>
 
     absl::Status Explain(const HttpResponse& response) const override {
       const Held access = api_->access_.latest();
-      return Failure(*access, where_, api_->RegionOf(*access, where_.bucket), response);
+      const absl::Status failure = Failure(*access, where_, response);
+      return access->unanswered ? DenialAsTransient(failure) : failure;
     }
 
    private:
@@ -130,12 +154,13 @@ class S3Api final : public BucketApi, public std::enable_shared_from_this<S3Api>
   }
 
   static absl::Status Failure(const S3Access& access, const BucketKey& where,
-                              const std::string& region, const HttpResponse& response) {
+                              const HttpResponse& response) {
     const S3Fault fault(response);
     const std::string answer = DescribeAnswer(response, fault.code);
-    if (!fault.region.empty() && fault.region != region) {
-      return Refusal(where.shown, ": wrong region: the bucket is in ", fault.region, ", not ",
-                     region, "; set AWS_REGION=", fault.region);
+    if (fault.misdirected && !fault.region.empty()) {
+      return Refusal(where.shown, ": the bucket is in ", fault.region,
+                     ", which the endpoint does not serve (", answer,
+                     "); set AWS_ENDPOINT_URL_S3 to that region's endpoint");
     }
     if (fault.code == "NoSuchBucket") return NoSuchBucket(where);
     if (response.status == 404) return NoSuchObject(where);
@@ -160,11 +185,24 @@ class S3Api final : public BucketApi, public std::enable_shared_from_this<S3Api>
     return S3Access{std::move(keys), std::move(settings)};
   }
 
+  // The configured region is only a first guess, as one process may read buckets in several.
   std::string RegionOf(const S3Access& access, const std::string& bucket) {
-    if (!access.settings.region().empty()) return access.settings.region();
     const std::scoped_lock lock(mutex_);
-    const auto found = regions_.find(bucket);
-    return found == regions_.end() ? "us-east-1" : found->second;
+    if (const auto found = regions_.find(bucket); found != regions_.end()) return found->second;
+    return access.settings.region().empty() ? "us-east-1" : access.settings.region();
+  }
+
+  // The bucket's region by what `fault` says, or else by a HEAD of the bucket, whose answer names it
+  // even if it is a denial. Empty if the fault is not about regions, or none is named.
+  absl::StatusOr<std::string> RegionAfter(const S3Fault& fault, const S3Access& access,
+                                          const BucketKey& where) {
+    if (!fault.region.empty() || !fault.misdirected) return fault.region;
+    HttpRequest request = NewRequest(access, where, "/");
+    request.method = "HEAD";
+    const absl::StatusOr<HttpResponse> response = Fetch(request);
+    if (!response.ok()) return Annotate(response.status(), where.shown);
+    const std::string region = response->Header("x-amz-bucket-region");
+    return IsRegionName(region) ? region : "";
   }
 
   HttpRequest NewRequest(const S3Access& access, const BucketKey& where, const std::string& target,
@@ -174,7 +212,8 @@ class S3Api final : public BucketApi, public std::enable_shared_from_this<S3Api>
     HttpRequest request = {.url = access.settings.BucketUrl(where.bucket, region) + target,
                            .follow_redirects = access.settings.has_s3_endpoint(),
                            .to_store = true,
-                           .ca_file = access.settings.ca_file()};
+                           .ca_file = access.settings.ca_file(),
+                           .transient_code = TransientAwsCode};
     access.Sign(request, region, "s3");
     return request;
   }
@@ -182,12 +221,17 @@ class S3Api final : public BucketApi, public std::enable_shared_from_this<S3Api>
   // The refusal of a HEAD has no body, so a GET is made to learn its reason.
   static absl::StatusOr<HttpResponse> Send(HttpRequest request, const std::string& method) {
     request.method = method;
+    if (method == "HEAD") request.headers.emplace_back("x-amz-checksum-mode", "ENABLED");
     WL_ASSIGN_OR_RETURN(HttpResponse response, Fetch(request));
     if (method != "HEAD" || response.status == 200 || response.status == 404) return response;
-    request.method = "GET";
-    request.headers.emplace_back("Range", "bytes=0-0");
-    const absl::StatusOr<HttpResponse> told = Fetch(request);
-    if (told.ok() && told->status >= 300) response.body = told->body;
+    HttpRequest get = request;
+    get.method = "GET";
+    get.headers.emplace_back("Range", "bytes=0-0");
+    const absl::StatusOr<HttpResponse> told = Fetch(get);
+    if (absl::IsUnavailable(told.status())) return told.status();
+    if (!told.ok()) return response;
+    if (told->status < 300) return Fetch(request);  // The fault has passed.
+    response.body = told->body;
     return response;
   }
 
@@ -205,10 +249,10 @@ class S3Api final : public BucketApi, public std::enable_shared_from_this<S3Api>
       if (!response.ok()) return Annotate(response.status(), where.shown);
       if (response->status == 200) return response;
       const S3Fault fault(*response);
-      if (access->settings.region().empty() && !fault.region.empty() && fault.region != region &&
-          !std::exchange(moved, true)) {
+      WL_ASSIGN_OR_RETURN(const std::string home, RegionAfter(fault, *access, where));
+      if (!home.empty() && home != region && !std::exchange(moved, true)) {
         const std::scoped_lock lock(mutex_);
-        regions_[where.bucket] = fault.region;
+        regions_[where.bucket] = home;
         continue;
       }
       // A mere denial is worth a look at the files, but not a call to an issuer.
@@ -217,7 +261,7 @@ class S3Api final : public BucketApi, public std::enable_shared_from_this<S3Api>
         held = access_.Replace(access);
         if (!held.ok() || !(*held)->SameAs(*access)) continue;
       }
-      return Failure(*access, where, region, *response);
+      return Failure(*access, where, *response);
     }
     return Annotate(held.status(), where.shown);
   }
