@@ -9,6 +9,7 @@
 #include "absl/base/no_destructor.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 #include "base/encoding.h"
 #include "base/limits.h"
@@ -163,6 +164,18 @@ absl::StatusOr<JsonTree> ParseJsonTree(std::string_view bytes) {
 
 absl::Status CheckJsonSyntax(std::string_view text, uint64_t depth) {
   return JsonWalker(text, /*keep_items=*/false).Walk(depth).status();
+}
+
+std::string JsonString(std::string_view text) {
+  std::string out = "\"";
+  for (const char c : text) {
+    if (c == '"' || c == '\\' || absl::ascii_iscntrl(c)) {
+      absl::StrAppendFormat(&out, "\\u%04x", c);
+    } else {
+      out += c;
+    }
+  }
+  return out + '"';
 }
 
 }  // namespace weightlift

@@ -35,6 +35,9 @@ struct JsonTree {
 // too long for 64 bits become strings. An error is INVALID_ARGUMENT, and gives only the cause.
 absl::StatusOr<JsonTree> ParseJsonTree(std::string_view bytes);
 
+// `text`, which is UTF-8, as a JSON string with its quotes.
+std::string JsonString(std::string_view text);
+
 // "it is not valid JSON at line 3, column 14: CAUSE" for the first mistake in UTF-8 `text`, which
 // is never quoted. Also checks the limit on nesting, for a value that lies `depth` levels down.
 absl::Status CheckJsonSyntax(std::string_view text, uint64_t depth = 0);

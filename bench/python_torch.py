@@ -9,17 +9,14 @@ import itertools
 import json
 import random
 import statistics
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from bench import checkpoints, free_memory, page_cache, report
+from bench import checkpoints, free_memory, page_cache, ranks, report
 from bench.checkpoints import Checkpoint
-from bench.settings import ROOT, Settings
+from bench.settings import Settings
 
 RANKS, FILES, TARGET = 4, 4, 2
 WEIGHTLIFT, READER = "load_into", "HuggingFaceStorageReader"
@@ -56,31 +53,12 @@ def generate(folder: Path, shapes: checkpoints.Shapes) -> list[Checkpoint]:
 
 @contextlib.contextmanager
 def started_ranks() -> Iterator[Callable[[Path, Case], Run]]:
-    with contextlib.ExitStack() as stack:
-        store = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "store"
-        ranks = []
-        for rank in range(RANKS):
-            words = [sys.executable, "-m", "bench.python_torch_rank", store, rank, RANKS]
-            popen = subprocess.Popen(
-                list(map(str, words)),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-                cwd=ROOT,
-            )
-            ranks.append(stack.enter_context(popen))
-            stack.callback(popen.kill)
-
-        def answer(rank: subprocess.Popen[str]) -> Any:
-            if not (line := rank.stdout and rank.stdout.readline()):
-                raise RuntimeError("a rank failed: see its message above")
-            return json.loads(line)
+    with ranks.started("bench.python_torch_rank", RANKS) as ask:
 
         def measure(folder: Path, case: Case) -> Run:
-            order = {"folder": str(folder), "meta": case.start == "meta", "threads": case.threads}
-            for rank in ranks:
-                print(json.dumps(order), file=rank.stdin, flush=True)
-            answers = list(map(answer, ranks))
+            answers = ask(
+                {"folder": str(folder), "meta": case.start == "meta", "threads": case.threads}
+            )
             if not all(one["right"] for one in answers):
                 raise RuntimeError(f"{case.contender} loaded wrong bytes")
             return Run(max(a["seconds"] for a in answers), sum(a["peak_bytes"] for a in answers))

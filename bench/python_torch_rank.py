@@ -1,14 +1,6 @@
-"""One rank of python_torch.py. For each line of JSON on stdin, it loads and answers with one.
+"""One rank of python_torch.py."""
 
-Usage: python -m bench.python_torch_rank STORE RANK RANKS
-"""
-
-import ctypes
 import functools
-import gc
-import json
-import os
-import sys
 import time
 import zlib
 from pathlib import Path
@@ -18,10 +10,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors import safe_open
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from bench import report
+from bench import ranks
 from weightlift.torch import load_into
 
 
@@ -58,17 +49,13 @@ def sharded_model(folder: Path, mesh: Any) -> torch.nn.Module:
     return root
 
 
-def memory(field: str) -> int:
-    return 1024 * int(report.find(rf"{field}:\s*(\d+)", "/proc/self/status"))
-
-
 def measure(mesh: Any, folder: Path, meta: bool, threads: int) -> dict[str, Any]:
     """With no threads, the contender is load_into."""
-    model, idle = sharded_model(folder, mesh), memory("VmRSS")
+    model, idle = sharded_model(folder, mesh), ranks.memory("VmRSS")
     if not meta:
         for parameter in model.to_empty(device="cpu").parameters():
             parameter.detach().to_local().zero_()
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    ranks.reset_peak_memory()
 
     dist.barrier()
     start = time.perf_counter()
@@ -80,26 +67,14 @@ def measure(mesh: Any, folder: Path, meta: bool, threads: int) -> dict[str, Any]
     else:
         load_into(model, folder, dist.group.WORLD)
     dist.barrier()
-    seconds, peak = time.perf_counter() - start, memory("VmHWM")
+    seconds, peak = time.perf_counter() - start, ranks.memory("VmHWM")
 
     loaded = {name: checksum(tensor.to_local()) for name, tensor in model.state_dict().items()}
     right = loaded == {name: expected for name, (_, expected) in contents(folder).items()}
     return {"seconds": seconds, "peak_bytes": peak - idle, "right": right}
 
 
-def main(store: str, rank: str, ranks: str) -> None:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(max(1, report.cores() // int(ranks)))
-    dist.init_process_group("gloo", f"file://{store}", rank=int(rank), world_size=int(ranks))
-    mesh = init_device_mesh("cpu", (int(ranks),))
-    for line in sys.stdin:
-        order = json.loads(line)
-        answer = measure(mesh, Path(order["folder"]), order["meta"], order["threads"])
-        # Or the next contender would get memory that this one has faulted in.
-        gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)
-        print(json.dumps(answer), flush=True)
-
-
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    ranks.serve(
+        lambda mesh, order: measure(mesh, Path(order["folder"]), order["meta"], order["threads"])
+    )

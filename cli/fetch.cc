@@ -28,7 +28,8 @@ absl::StatusOr<v1::FileReport> GoThroughFiles(const Flags& flags, const char* do
       [](const std::string& name) {
         Say(absl::StrCat("waiting for another process that is fetching ", Printable(name)));
       }};
-  WL_ASSIGN_OR_RETURN(v1::FileReport report, operation(*NewAnyStorage(flags.given_checkpoint), flags.checkpoint, spec, progress));
+  WL_ASSIGN_OR_RETURN(v1::FileReport report, operation(*NewAnyStorage(flags.given_checkpoint),
+                                                       flags.checkpoint, spec, progress));
   for (const std::string& warning : report.warnings()) Warn(warning);
   if (flags.json) PrintJson(report);
   return report;
@@ -37,7 +38,8 @@ absl::StatusOr<v1::FileReport> GoThroughFiles(const Flags& flags, const char* do
 }  // namespace
 
 absl::Status RunFetch(const Flags& flags) {
-  WL_ASSIGN_OR_RETURN(const v1::FileReport report, GoThroughFiles(flags, "fetching", FetchCheckpoint));
+  WL_ASSIGN_OR_RETURN(const v1::FileReport report,
+                      GoThroughFiles(flags, "fetching", FetchCheckpoint));
   if (flags.json) return absl::OkStatus();
   uint64_t bytes = 0;
   uint64_t fetched = 0;
@@ -45,13 +47,15 @@ absl::Status RunFetch(const Flags& flags) {
     bytes += file.bytes();
     fetched += file.fetched_bytes();
   }
-  Print(absl::StrCat(Printable(report.checkpoint()), " is in the cache: ", FormatBytes(bytes), " in ",
-                     Count(report.files_size(), "file"), ", of which ", FormatBytes(fetched), " was fetched now.\n"));
+  Print(absl::StrCat(Printable(report.checkpoint()), " is in the cache: ", FormatBytes(bytes),
+                     " in ", Count(report.files_size(), "file"), ", of which ",
+                     FormatBytes(fetched), " was fetched now.\n"));
   return absl::OkStatus();
 }
 
 absl::Status RunVerify(const Flags& flags) {
-  WL_ASSIGN_OR_RETURN(const v1::FileReport report, GoThroughFiles(flags, "checking", VerifyCheckpoint));
+  WL_ASSIGN_OR_RETURN(const v1::FileReport report,
+                      GoThroughFiles(flags, "checking", VerifyCheckpoint));
   std::vector<Row> rows = {{"FILE", "SIZE", "RESULT"}};
   std::vector<std::string> unknown;
   absl::Status mismatch;
@@ -67,9 +71,10 @@ absl::Status RunVerify(const Flags& flags) {
   }
   if (!flags.json) PrintTable(rows, "lrl");
   if (!mismatch.ok() || unknown.empty()) return mismatch;
-  return absl::FailedPreconditionError(absl::StrCat(
-      "no hash is known for ", ListSome(unknown),
-      "; there is one for a model on the Hub or in its cache, for an object that S3 or GCS has a checksum of, and for what has been fetched"));
+  return absl::FailedPreconditionError(
+      absl::StrCat("no hash is known for ", ListSome(unknown),
+                   "; there is one for a model on the Hub or in its cache, for an object that S3 "
+                   "or GCS has a checksum of, and for what weightlift has fetched or saved"));
 }
 
 }  // namespace weightlift

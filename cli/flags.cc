@@ -97,8 +97,14 @@ void DefineLoading(CLI::App& app, Flags& flags) {
                                     "Check a checkpoint and list its tensors");
   AddCheckpointFlags(inspect, flags);
 
-  AddCheckpointFlags(AddSubcommand(app, flags, Subcommand::kFetch, "fetch", "Download a checkpoint into the local cache, which loads then use"), flags);
-  AddCheckpointFlags(AddSubcommand(app, flags, Subcommand::kVerify, "verify", "Check a checkpoint's files against the hashes that its store gives"), flags);
+  AddCheckpointFlags(
+      AddSubcommand(app, flags, Subcommand::kFetch, "fetch",
+                    "Download a checkpoint into the local cache, which loads then use"),
+      flags);
+  AddCheckpointFlags(
+      AddSubcommand(app, flags, Subcommand::kVerify, "verify",
+                    "Check a checkpoint's files against the hashes that its store gives"),
+      flags);
 
   CLI::App& plan = AddSubcommand(app, flags, Subcommand::kPlan, "plan",
                                  "Work out a load's memory and reads from the headers alone");

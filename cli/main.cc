@@ -11,11 +11,11 @@
 
 #include "cli/console.h"
 #include "cli/dry_run.h"
+#include "cli/fetch.h"
 #include "cli/flags.h"
 #include "cli/launch.h"
 #include "cli/network.h"
 #include "cli/signals.h"
-#include "cli/fetch.h"
 
 namespace weightlift {
 namespace {

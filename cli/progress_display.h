@@ -12,8 +12,9 @@ namespace weightlift {
 // Shows a load's progress on stderr: a bar on a terminal, a line every few seconds in a log.
 class ProgressDisplay {
  public:
+  ProgressDisplay() : ProgressDisplay("loading") {}
   // `doing` begins its lines in a log, and is a literal.
-  explicit ProgressDisplay(const char* doing = "loading");
+  explicit ProgressDisplay(const char* doing);
 
   // Call it as often as you like. Each of the report's warnings is printed once.
   void Show(const v1::Model& model, const v1::Report& report, absl::Time now);

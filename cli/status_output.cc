@@ -18,7 +18,8 @@ Row ModelRow(const v1::Model& model) {
     absl::StrAppend(&state, " ", model.done_bytes() * 100 / model.total_bytes(), "%");
   }
   if (held.dirty) absl::StrAppend(&state, ", dirty");
-  const std::string& checkpoint = model.resolved_checkpoint().empty() ? model.checkpoint() : model.resolved_checkpoint();
+  const std::string& checkpoint =
+      model.resolved_checkpoint().empty() ? model.checkpoint() : model.resolved_checkpoint();
   return {model.name(),
           model.version() == 0 ? "-" : absl::StrCat(model.version()),
           state,
@@ -65,11 +66,13 @@ Holdings HoldingsOf(const v1::Model& model) {
 }
 
 void PrintStatus(const v1::ListResponse& list) {
-  std::vector<Row> models = {{"NAME", "VERSION", "STATE", "HOSTS", "MEMORY", "ATTACHED", "LAYOUT", "MESH", "DTYPE", "DETAIL"}};
+  std::vector<Row> models = {{"NAME", "VERSION", "STATE", "HOSTS", "MEMORY", "ATTACHED", "LAYOUT",
+                              "MESH", "DTYPE", "DETAIL"}};
   for (const v1::Model& model : list.models()) models.push_back(ModelRow(model));
   list.models().empty() ? Print("No models.\n") : PrintTable(models, "lrlrrrllll");
   if (const v1::Model& failed = list.last_failure(); list.has_last_failure()) {
-    Print(absl::StrCat("Last failed load: ", Printable(failed.name()), ": ", Printable(failed.error().message()), "\n"));
+    Print(absl::StrCat("Last failed load: ", Printable(failed.name()), ": ",
+                       Printable(failed.error().message()), "\n"));
   }
   Print("\n");
   std::vector<Row> workers = {

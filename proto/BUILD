@@ -55,6 +55,11 @@ cc_proto(
 )
 
 cc_proto(
+    name = "save",
+    src = "weightlift/internal/save.proto",
+)
+
+cc_proto(
     name = "attach",
     src = "weightlift/v1/attach.proto",
     deps = [":load"],

@@ -9,6 +9,7 @@ filegroup(
         ":frozen_client",
         ":liblate_departure.so",
         ":libread_gate.so",
+        ":libwrite_fault.so",
         ":restrict",
         "//examples:attach",
         "//loader/cast:kernel.ptx",
@@ -55,6 +56,13 @@ cc_binary(
     name = "libread_gate.so",
     testonly = True,
     srcs = ["support/read_gate.cc"],
+    linkshared = True,
+)
+
+cc_binary(
+    name = "libwrite_fault.so",
+    testonly = True,
+    srcs = ["support/write_fault.cc"],
     linkshared = True,
 )
 

@@ -73,7 +73,9 @@ class Race:
             medians.append(statistics.median(seconds))
             cells.append(f"{name}: {medians[-1]:.3f} ({report.spread(seconds)}; {cpu:.2f})")
         ratio = medians[0] / medians[1]
-        verdict = f"{ratio:.2f}" if target is None else f"{report.at_most(ratio, target)}, of {target}"
+        verdict = (
+            f"{ratio:.2f}" if target is None else f"{report.at_most(ratio, target)}, of {target}"
+        )
         report.print_row([*cells, verdict])
 
 

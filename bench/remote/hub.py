@@ -55,6 +55,9 @@ def hub(folder: Path, checkpoint: Checkpoint) -> Iterator[int]:
         (folder / "nginx.conf").write_text(config)
         command = [program("sbin/nginx"), "-p", str(folder), "-c", "nginx.conf", "-e", "stderr"]
         with serving(
-            command, {}, folder / "log", lambda: socket.create_connection(("127.0.0.1", port)).close()
+            command,
+            {},
+            folder / "log",
+            lambda: socket.create_connection(("127.0.0.1", port)).close(),
         ):
             yield port

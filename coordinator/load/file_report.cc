@@ -16,7 +16,8 @@ constexpr int kMaxListedFiles = 4096;
 
 std::string Verification(size_t files, const std::vector<std::string>& unchecked) {
   if (unchecked.empty()) {
-    return absl::StrCat("Checked ", Count(files, "file"), files == 1 ? " against its hash." : " against their hashes.");
+    return absl::StrCat("Checked ", Count(files, "file"),
+                        files == 1 ? " against its hash." : " against their hashes.");
   }
   return absl::StrCat("Checked ", files - unchecked.size(), " of ", Count(files, "file"),
                       " against their hashes, and not ", ListSome(unchecked),
@@ -32,7 +33,8 @@ void ReportVersions(const Manifest& manifest, v1::Report& report) {
         SchemeOf(file.identity) == "hf" || report.file_versions_size() == kMaxListedFiles) {
       continue;
     }
-    (*report.mutable_file_versions())[Printable(file.name)] = Printable(file.identity.substr(end + 1));
+    (*report.mutable_file_versions())[Printable(file.name)] =
+        Printable(file.identity.substr(end + 1));
   }
 }
 
@@ -55,14 +57,16 @@ void ReportChecks(const Manifest& manifest, std::span<const internal::FileOutcom
   for (uint32_t file = 0; file < manifest.files().size(); ++file) {
     const std::string name = Printable(manifest.files()[file].name);
     if (!checked.contains(file)) unchecked.push_back(name);
-    auto& names = checked.contains(file) ? *report.mutable_checked_files() : *report.mutable_unchecked_files();
+    auto& names = checked.contains(file) ? *report.mutable_checked_files()
+                                         : *report.mutable_unchecked_files();
     if (names.size() < kMaxListedFiles) *names.Add() = name;
   }
   if (any_hash) report.set_verification(Verification(manifest.files().size(), unchecked));
   if (uncached.empty()) return;
   report.add_warnings(absl::StrCat(
       "--cache has not kept ", Count(uncached.size(), "file"), ": ",
-      cache_error.empty() ? "a host keeps only those that it reads whole; run `weightlift fetch`" : cache_error));
+      cache_error.empty() ? "a host keeps only those that it reads whole; run `weightlift fetch`"
+                          : cache_error));
 }
 
 }  // namespace weightlift

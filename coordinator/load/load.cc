@@ -6,6 +6,7 @@
 
 #include "absl/log/check.h"
 #include "base/status.h"
+#include "coordinator/load/file_report.h"
 #include "coordinator/transfer/source_selector.h"
 #include "coordinator/transfer/transfer_scheduler.h"
 #include "loader/checkpoint/manifest_wire.h"
@@ -14,7 +15,6 @@
 #include "loader/plan/record.h"
 #include "loader/plan/spec.h"
 #include "loader/plan/strategy.h"
-#include "coordinator/load/file_report.h"
 
 namespace weightlift {
 namespace {
@@ -298,7 +298,9 @@ void Load::AddMeasurements() {
     if (rank.staged.has_value()) report_.mutable_hosts(host)->MergeFrom(*rank.staged);
     report_.mutable_hosts(host)->set_worker_id(rank.worker);
     if (transfer_scheduler_ == nullptr) all_stage_times.push_back(rank.stage_times);
-    outcomes.push_back(transfer_scheduler_ == nullptr ? rank.file_outcomes : ranks_.LoadTaskOf(host)->exchange().file_outcomes());
+    outcomes.push_back(transfer_scheduler_ == nullptr
+                           ? rank.file_outcomes
+                           : ranks_.LoadTaskOf(host)->exchange().file_outcomes());
   }
   ReportChecks(*manifest_, outcomes, report_);
   Diagnose(all_stage_times, report_);

@@ -49,14 +49,19 @@ void FileProofs::Forget(uint32_t host) {
   }
 }
 
+bool FileProofs::Vouches(uint32_t host, uint32_t file) const {
+  const std::optional<uint32_t>& holder = manifest_.files()[file].holder;
+  return (holder.has_value() ? holder : scanner_) == host;
+}
+
 bool FileProofs::MayRead(uint32_t host, uint32_t file) const {
   const Copy& copy = copies_[host];
-  return copy.view.has_value() && (scanner_ == host || copy.files[file] == Standing::kProven);
+  return copy.view.has_value() && (Vouches(host, file) || copy.files[file] == Standing::kProven);
 }
 
 bool FileProofs::Has(uint32_t host, uint32_t file) const {
   const Copy& copy = copies_[host];
-  return copy.view.has_value() && (scanner_ == host || copy.files[file] != Standing::kLacking);
+  return copy.view.has_value() && (Vouches(host, file) || copy.files[file] != Standing::kLacking);
 }
 
 absl::Status FileProofs::CheckReadsAll(uint32_t host) const {

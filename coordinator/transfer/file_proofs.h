@@ -76,6 +76,8 @@ class FileProofs {
     std::optional<uint32_t> uncompared;
   };
 
+  // Whether the host has the file even if its view does not list it.
+  bool Vouches(uint32_t host, uint32_t file) const;
   // The file's name and the host's checkpoint path, for messages.
   std::string PathOn(const internal::StorageView& view, uint32_t file) const;
   absl::Status Uncompared(uint32_t file) const;

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "loader/plan/record.h"
 #include "loader/plan/read_assignments.h"
+#include "loader/plan/record.h"
 
 namespace weightlift {
 namespace {
@@ -125,9 +125,11 @@ class WorkStealer {
       if (!board_.CanSend(*helper, source_id, file)) cut = runs.limit();
     }
     // A file with two readers cannot be checked, which only a far quicker helper is worth.
-    if (own_rate < kWorthAFile * rate && cut < spare.limit() && WholeFileSlack(board_.plan().plan()) > 0) {
+    if (own_rate < kWorthAFile * rate && cut < spare.limit() &&
+        WholeFileSlack(board_.plan().plan()) > 0) {
       const Range file = board_.plan().BlocksOf(board_.plan().FileOf(cut));
-      const bool was_whole = slow.tasks[which].runs.first() <= file.begin && spare.limit() >= file.end;
+      const bool was_whole =
+          slow.tasks[which].runs.first() <= file.begin && spare.limit() >= file.end;
       if (was_whole && cut > file.begin) cut = file.end;
       if (cut >= spare.limit()) return;
     }

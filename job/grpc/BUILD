@@ -2,6 +2,7 @@ load("//bazel:cc.bzl", "cc_library")
 
 package(default_visibility = [
     "//cli:__subpackages__",
+    "//job:__subpackages__",
     "//python:__subpackages__",
 ])
 

@@ -4,6 +4,7 @@
 #include <iterator>
 #include <map>
 #include <optional>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -25,6 +26,7 @@ namespace {
 
 // The ranks have only just agreed to connect.
 constexpr absl::Duration kConnectTimeout = absl::Seconds(20);
+constexpr absl::Duration kLeaveTimeout = absl::Seconds(5);
 
 // A GroupSession that is its own Channel.
 class GrpcGroupSession final : public GroupSession, private Channel {
@@ -81,6 +83,9 @@ class GrpcGroupSession final : public GroupSession, private Channel {
     } else if (absl::Status gathered = GatherWanted(all, stop); gathered.ok()) {
       *job.record.mutable_boxes() = JoinBoxes(*job.scanned->offered.manifest(), all);
     } else {
+      internal::Outcome outcome;
+      *outcome.mutable_error() = ToError(gathered);
+      if (!stop.stop_requested()) TellOutcome(outcome);
       return {.status = std::move(gathered)};
     }
     if (options_.ranks == 1) return RunLocalJob(std::move(job), std::move(devices), stop);
@@ -100,6 +105,37 @@ class GrpcGroupSession final : public GroupSession, private Channel {
     if (stop.stop_requested()) HangUp();
     return result;
   }
+
+  absl::StatusOr<std::string> Consult(const absl::StatusOr<std::string>& says, Decide decide,
+                                      const std::stop_token& stop) override {
+    const std::stop_callback on_stop(stop, [&] { waker_.Wake(); });
+    if (!leads()) return AskLeader(says, stop);
+    absl::StatusOr<std::vector<std::string>> answers = GatherQuestions(says, stop);
+    if (answers.ok()) answers = decide(*std::move(answers));
+    if (stop.stop_requested() && !answers.ok()) return answers.status();
+    std::vector<Outgoing> commands;
+    for (uint32_t rank = 1; rank < options_.ranks; ++rank) {
+      auto command = std::make_shared<internal::Command>();
+      *command->mutable_answer()->mutable_error() = ToError(answers.status());
+      if (answers.ok()) command->mutable_answer()->set_text(std::move((*answers)[rank]));
+      commands.push_back({absl::StrCat(rank), std::move(command)});
+    }
+    if (leader_ != nullptr) leader_->Send(commands);
+    WL_RETURN_IF_ERROR(answers.status());
+    return std::move(answers->front());
+  }
+
+  void Leave(const std::stop_token& stop) override {
+    const absl::Time deadline = SteadyNow() + kLeaveTimeout;
+    while (leader_ != nullptr && !stop.stop_requested() && SteadyNow() < deadline) {
+      TakeReceived();
+      if (gone_.size() + 1 == options_.ranks) break;
+      waker_.Wait(Worker::kPollInterval);
+    }
+    HangUp();
+  }
+
+  uint32_t rank() const override { return options_.rank; }
 
   bool failed_elsewhere() const override { return !leads() || !lost_.ok(); }
 
@@ -161,11 +197,65 @@ class GrpcGroupSession final : public GroupSession, private Channel {
     return absl::OkStatus();
   }
 
+  absl::StatusOr<std::string> AskLeader(const absl::StatusOr<std::string>& says,
+                                        const std::stop_token& stop) {
+    if (follower_ == nullptr) return absl::CancelledError("interrupted");
+    internal::WorkerMessage message;
+    *message.mutable_question()->mutable_error() = ToError(says.status());
+    if (says.ok()) message.mutable_question()->set_text(*says);
+    follower_->Send(message);
+    for (; !stop.stop_requested(); waker_.Wait(Worker::kPollInterval)) {
+      Commands more;
+      const bool has_ended = follower_->Receive(more).has_value();
+      early_.insert(early_.end(), more.begin(), more.end());
+      const auto found = std::ranges::find_if(early_, &internal::Command::has_answer);
+      if (found != early_.end()) {
+        const internal::Word answer = (*found)->answer();
+        early_.erase(early_.begin(), found + 1);
+        WL_RETURN_IF_ERROR(FromError(answer.error()));
+        return answer.text();
+      }
+      if (has_ended) return absl::UnavailableError("rank 0 has left");
+    }
+    return absl::CancelledError("interrupted");
+  }
+
+  // Waits for every rank that is still there, also after an error. A rank's own error comes before
+  // the loss of one.
+  absl::StatusOr<std::vector<std::string>> GatherQuestions(const absl::StatusOr<std::string>& own,
+                                                           const std::stop_token& stop) {
+    std::vector<std::string> texts = {own.value_or("")};
+    absl::Status error = own.status();
+    while (texts.size() < options_.ranks) {
+      TakeReceived();
+      if (stop.stop_requested()) return absl::CancelledError("interrupted");
+      const std::string rank = absl::StrCat(texts.size());
+      std::vector<Delivery::FromWorker>& backlog = backlogs_[rank];
+      const auto found = std::ranges::find_if(backlog, [](const auto& one) {
+        return one.message.has_value() && one.message->has_question();
+      });
+      if (found != backlog.end()) {
+        const internal::Word& question = found->message.value().question();
+        error.Update(Annotate(FromError(question.error()), "rank " + rank));
+        texts.push_back(question.text());
+        backlog.erase(backlog.begin(), found + 1);
+      } else if (gone_.contains(rank)) {
+        texts.emplace_back();
+      } else {
+        waker_.Wait(Worker::kPollInterval);
+      }
+    }
+    WL_RETURN_IF_ERROR(error);
+    WL_RETURN_IF_ERROR(lost_);
+    return texts;
+  }
+
   void TakeReceived() {
     for (Delivery::FromWorker& one : leader_->Take()) {
       if (!one.message.has_value()) {
         lost_.Update(
-            absl::UnavailableError(absl::StrCat("rank ", one.worker, " has left the load")));
+            absl::UnavailableError(absl::StrCat("rank ", one.worker, " has left the job")));
+        gone_.insert(one.worker);
       }
       backlogs_[one.worker].push_back(std::move(one));
     }
@@ -182,13 +272,17 @@ class GrpcGroupSession final : public GroupSession, private Channel {
 
   void Announce(internal::Outcome outcome) override {
     outcome.clear_record();
+    TellOutcome(outcome);
+    announced_ = std::move(outcome);
+  }
+
+  void TellOutcome(const internal::Outcome& outcome) {
     auto command = std::make_shared<internal::Command>();
     *command->mutable_outcome() = outcome;
     std::vector<Outgoing> commands;
     for (uint32_t rank = 1; rank < options_.ranks; ++rank)
       commands.push_back({absl::StrCat(rank), command});
     leader_->Send(commands);
-    announced_ = std::move(outcome);
   }
 
   Delivery Poll() override {
@@ -201,11 +295,16 @@ class GrpcGroupSession final : public GroupSession, private Channel {
       }
       // A load that has not begun would wait for that rank to come back.
       delivery.cancel = lost_;
-    } else if (follower_->Receive(delivery.commands).has_value()) {
-      *delivery.outcome.emplace().mutable_error() =
-          ToError(absl::UnavailableError("rank 0 has left the load"));
-    } else if (!delivery.commands.empty() && delivery.commands.back()->has_outcome()) {
+      return delivery;
+    }
+    const bool has_ended = follower_->Receive(delivery.commands).has_value();
+    delivery.commands.insert(delivery.commands.begin(), early_.begin(), early_.end());
+    early_.clear();
+    if (!delivery.commands.empty() && delivery.commands.back()->has_outcome()) {
       delivery.outcome = delivery.commands.back()->outcome();
+    } else if (has_ended) {
+      *delivery.outcome.emplace().mutable_error() =
+          ToError(absl::UnavailableError("rank 0 has left the job"));
     }
     return delivery;
   }
@@ -217,11 +316,13 @@ class GrpcGroupSession final : public GroupSession, private Channel {
   std::shared_ptr<Transport> transport_;
   uint64_t jobs_ = 0;
   std::unique_ptr<FollowerEnd> follower_;
+  Commands early_;  // They came behind an answer.
 
   // On rank 0.
   std::unique_ptr<LeaderEnd> leader_;
   std::map<std::string, std::vector<Delivery::FromWorker>> backlogs_;  // By worker.
   std::optional<internal::Outcome> announced_;
+  std::set<std::string> gone_;
   absl::Status lost_;  // Names the first rank that has left.
 };
 

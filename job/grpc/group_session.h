@@ -6,7 +6,9 @@
 #include <stop_token>
 #include <string>
 #include <string_view>
+#include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "job/job.h"
 
@@ -46,6 +48,20 @@ class GroupSession {
   // what each rank has `wanted`. All ranks get the report. Nothing is written after the return.
   virtual JobResult Run(Job job, internal::Boxes wanted, Devices devices,
                         const std::stop_token& stop) = 0;
+
+  // On rank 0: from what all ranks have said, by rank, what each is told.
+  using Decide =
+      absl::FunctionRef<absl::StatusOr<std::vector<std::string>>(std::vector<std::string>)>;
+
+  // A step of all ranks between jobs. Returns what this rank is told. If one `says` an error or has
+  // left, or `decide` fails, all that are still there get that error.
+  virtual absl::StatusOr<std::string> Consult(const absl::StatusOr<std::string>& says,
+                                              Decide decide, const std::stop_token& stop) = 0;
+
+  // After the last step: hangs up, once the others have what they were told.
+  virtual void Leave(const std::stop_token& stop) = 0;
+
+  virtual uint32_t rank() const = 0;
 
   // After a failed Run: whether another rank knows the cause better.
   virtual bool failed_elsewhere() const = 0;

@@ -26,6 +26,7 @@ cc_library(
         "//base:fork_lock",
         "//loader/checkpoint:hash_cache",
         "//loader/storage",
+        "//loader/storage:address",
         "//loader/storage/local:local_storage",
         "@env//:crypto",
         "@env//:isal",

@@ -35,7 +35,8 @@ class OrderedPassTest : public testing::Test {
   // In two spans.
   absl::Status Offer(OrderedPass& pass, Range range) {
     const auto all = std::as_writable_bytes(std::span(bytes_)).subspan(range.begin, range.size());
-    return pass.Offer(range, std::array{all.first(all.size() / 2), all.subspan(all.size() / 2)}, {});
+    return pass.Offer(range, std::array{all.first(all.size() / 2), all.subspan(all.size() / 2)},
+                      {});
   }
 
   std::mt19937 random_{1};  // NOLINT(bugprone-random-generator-seed): a test repeats.
@@ -102,7 +103,8 @@ TEST(HasherTest, GivesTheStandardCheckValues) {
   for (const char* text : {"crc32:cbf43926", "crc32c:e3069283", "crc64nvme:ae8b14860a799888",
                            "sha1:f7c3bc1d808e04732adf679965ccc34ca7ae3441"}) {
     Hasher hasher(PublishedHash::Parse(text).algorithm);
-    for (const std::string_view part : {"1234", "", "56789"}) hasher.Add(std::as_bytes(std::span(part)));
+    for (const std::string_view part : {"1234", "", "56789"})
+      hasher.Add(std::as_bytes(std::span(part)));
     EXPECT_EQ(hasher.FinishAsHex()->Text(), text);
   }
 }
@@ -130,7 +132,8 @@ TEST(HashOfLinkedBlobTest, TakesTheFirstLinkIntoBlobs) {
   EXPECT_EQ(link("m/blobs/" + sha256, "../../blobs/bb/" + xet), PublishedHash{});
   EXPECT_EQ(link("m/snapshots/c/w", "../../blobs/" + sha256), PublishedHash{sha256});
   EXPECT_EQ(link("mine", "m/snapshots/c/w"), PublishedHash{sha256});
-  EXPECT_EQ(link("m/snapshots/c/d/w", "../../../blobs/" + sha256.substr(24)).algorithm, HashAlgorithm::kGitBlob);
+  EXPECT_EQ(link("m/snapshots/c/d/w", "../../../blobs/" + sha256.substr(24)).algorithm,
+            HashAlgorithm::kGitBlob);
   EXPECT_EQ(link("other", "blobs/" + sha256), PublishedHash{});
   EXPECT_EQ(link("loop", "loop"), PublishedHash{});
 }

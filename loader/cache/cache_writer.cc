@@ -66,7 +66,8 @@ absl::Status CacheWriter::ReadBack(uint64_t offset, std::span<std::byte> into) c
 absl::Status CacheWriter::Append(std::span<const std::byte> bytes) {
   const auto begin = static_cast<off_t>(size_);
   while (!bytes.empty()) {
-    const ssize_t put = pwrite(partial_.get(), bytes.data(), bytes.size(), static_cast<off_t>(size_));
+    const ssize_t put =
+        pwrite(partial_.get(), bytes.data(), bytes.size(), static_cast<off_t>(size_));
     if (put < 0 && errno == EINTR) continue;
     if (put < 0) return CannotWrite(PartialPath());
     size_ += put;
@@ -78,7 +79,8 @@ absl::Status CacheWriter::Append(std::span<const std::byte> bytes) {
 }
 
 absl::StatusOr<std::string> CacheWriter::Commit(const PublishedHash& hash) {
-  std::string path = absl::StrCat(place_.folder, "/", place_.name.empty() ? hash.Text() : place_.name);
+  std::string path =
+      absl::StrCat(place_.folder, "/", place_.name.empty() ? hash.Text() : place_.name);
   if (fsync(partial_.get()) != 0) {
     const absl::Status error = CannotWrite(PartialPath());
     Discard();
@@ -112,8 +114,10 @@ absl::Status CacheWriter::Link(bool replace) const {
 absl::Status WriteAtomically(const std::string& path, const std::string& contents, mode_t mode) {
   WL_RETURN_IF_ERROR(MakeFolderOf(path));
   const std::string fresh = absl::StrCat(path, ".", HostName(), ".", syscall(SYS_gettid), ".tmp");
-  const Descriptor file(open(fresh.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NOFOLLOW, mode));
-  if (file.valid() && std::cmp_equal(write(file.get(), contents.data(), contents.size()), contents.size()) &&
+  const Descriptor file(
+      open(fresh.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NOFOLLOW, mode));
+  if (file.valid() &&
+      std::cmp_equal(write(file.get(), contents.data(), contents.size()), contents.size()) &&
       fsync(file.get()) == 0 && rename(fresh.c_str(), path.c_str()) == 0) {
     return absl::OkStatus();
   }

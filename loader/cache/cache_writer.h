@@ -1,12 +1,12 @@
 #pragma once
 
+#include <sys/types.h>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
 #include <utility>
-#include <sys/types.h>
 
 #include "absl/status/statusor.h"
 #include "base/descriptor.h"
@@ -29,7 +29,8 @@ class CacheWriter {
   absl::Status ReadBack(uint64_t offset, std::span<std::byte> into) const;
   absl::Status Append(std::span<const std::byte> bytes);
 
-  // Syncs the file and gives it its name, which is `hash` unless the place has one. Returns its path.
+  // Syncs the file and gives it its name, which is `hash` unless the place has one. Returns its
+  // path.
   absl::StatusOr<std::string> Commit(const PublishedHash& hash);
   void Discard();
 
@@ -49,6 +50,7 @@ class CacheWriter {
 };
 
 // Replaces a small file at once, making its folder if need be.
-absl::Status WriteAtomically(const std::string& path, const std::string& contents, mode_t mode = 0666);
+absl::Status WriteAtomically(const std::string& path, const std::string& contents,
+                             mode_t mode = 0666);
 
 }  // namespace weightlift

@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "base/units.h"
 #include "loader/cache/hashes.h"
+#include "loader/storage/address.h"
 #include "loader/storage/local/local_storage.h"
 
 namespace weightlift {
@@ -77,13 +78,17 @@ absl::Status FilePass::Keep(const PublishedHash& found) {
 
 absl::Status FilePass::Mismatch(const std::string& found) const {
   const File* local = file_.local_copy();
-  return absl::DataLossError(absl::StrCat(
-      Printable(file_.path()), " does not match its hash, ", hash_.Text(), ": its bytes give ", found,
-      local == nullptr
-          ? "; the store holds other bytes, or a mirror or a proxy has sent them"
-          : absl::StrCat("; remove ", Printable(local->RealPath().value_or(file_.path())),
-                         " and fetch it again, or if it was changed on purpose, pass --no-verify "
-                         "(verify=False in Python)")));
+  std::string cure = "the store holds other bytes, or a mirror or a proxy has sent them";
+  if (local != nullptr && (IsAddress(file_.path()) || !HashOfLinkedBlob(file_.path()).empty())) {
+    cure = absl::StrCat("remove ", Printable(local->RealPath().value_or(file_.path())),
+                        " and fetch it again");
+  } else if (local != nullptr) {
+    cure = "it has changed since it was saved, so copy it again";
+  }
+  return absl::DataLossError(
+      absl::StrCat(Printable(file_.path()), " does not match its hash, ", hash_.Text(),
+                   ": its bytes give ", found, "; ", cure,
+                   ". If it was changed on purpose, pass --no-verify (verify=False in Python)"));
 }
 
 absl::Status ReadInOrder(Storage& storage, const File& file, Range range,
@@ -121,7 +126,8 @@ absl::Status ReadInOrder(Storage& storage, const File& file, Range range,
 }
 
 absl::Status CheckWholeFile(Storage& storage, const File& file, const PublishedHash& hash,
-                            const std::stop_token& stop, absl::FunctionRef<void(uint64_t)> on_bytes) {
+                            const std::stop_token& stop,
+                            absl::FunctionRef<void(uint64_t)> on_bytes) {
   FilePass pass(file, hash);
   WL_RETURN_IF_ERROR(
       ReadInOrder(storage, file, {0, file.size()}, stop, [&](std::span<const std::byte> bytes) {

@@ -9,9 +9,9 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "base/range.h"
 #include "loader/cache/cache_writer.h"
 #include "loader/cache/hasher.h"
-#include "base/range.h"
 #include "loader/storage/storage.h"
 
 namespace weightlift {
@@ -52,6 +52,7 @@ absl::Status ReadInOrder(Storage& storage, const File& file, Range range,
 
 // Reads a whole file and checks it. `on_bytes` hears of each piece.
 absl::Status CheckWholeFile(Storage& storage, const File& file, const PublishedHash& hash,
-                            const std::stop_token& stop, absl::FunctionRef<void(uint64_t)> on_bytes);
+                            const std::stop_token& stop,
+                            absl::FunctionRef<void(uint64_t)> on_bytes);
 
 }  // namespace weightlift

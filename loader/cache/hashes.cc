@@ -38,11 +38,17 @@ PublishedHash HashOfLinkedBlob(const std::string& path) {
     int ups = 0;
     while (absl::ConsumePrefix(&rest, "../")) ++ups;
     if (ups >= 2 && absl::ConsumePrefix(&rest, "blobs/") && IsHexHash(rest)) {
-      return {std::string(rest), rest.size() == 40 ? HashAlgorithm::kGitBlob : HashAlgorithm::kSha256};
+      return {std::string(rest),
+              rest.size() == 40 ? HashAlgorithm::kGitBlob : HashAlgorithm::kSha256};
     }
     at = at.parent_path() / target;
   }
   return {};
+}
+
+PublishedHash HashToCheck(Storage& storage, const File& file, std::string_view recorded) {
+  const PublishedHash hash = storage.HashOf(file);
+  return hash.empty() ? PublishedHash::Parse(recorded) : hash;
 }
 
 bool HasPassed(const File& file, const PublishedHash& hash) {

@@ -37,7 +37,8 @@ std::vector<std::string> NamesIn(const std::string& folder) {
 // The name of the whole file in a version's folder, or empty.
 std::string WholeFileIn(const std::string& folder) {
   const std::vector<std::string> names = NamesIn(folder);
-  const auto whole = std::ranges::find_if(names, [](const std::string& name) { return !PublishedHash::Parse(name).empty(); });
+  const auto whole = std::ranges::find_if(
+      names, [](const std::string& name) { return !PublishedHash::Parse(name).empty(); });
   return whole == names.end() ? "" : *whole;
 }
 
@@ -87,7 +88,8 @@ class VersionCache final : public Storage {
     const absl::StatusOr<std::string> folder = FolderOf(*file);
     const std::string name = folder.ok() ? WholeFileIn(*folder) : "";
     if (name.empty()) return file;
-    absl::StatusOr<std::unique_ptr<File>> copy = OpenLocalFile(absl::StrCat(*folder, "/", name), path);
+    absl::StatusOr<std::unique_ptr<File>> copy =
+        OpenLocalFile(absl::StrCat(*folder, "/", name), path);
     if (!copy.ok() || (*copy)->size() != file->size()) return file;
     utimensat(AT_FDCWD, folder->c_str(), nullptr, 0);
     return NewCachedFile(*std::move(copy), file->identity(), file->stamp());
@@ -97,7 +99,8 @@ class VersionCache final : public Storage {
     return NewCacheQueue(remote_->NewQueue(depth, fallbacks), depth, fallbacks);
   }
 
-  // For a copy, the hash that was taken as it was fetched, by the algorithm of its store if it has one.
+  // For a copy, the hash that was taken as it was fetched, by the algorithm of its store if it has
+  // one.
   PublishedHash HashOf(const File& file) override {
     if (file.local_copy() == nullptr) return remote_->HashOf(file);
     const std::string path = file.local_copy()->RealPath().value_or("");
@@ -155,7 +158,8 @@ class VersionCache final : public Storage {
 
 }  // namespace
 
-std::unique_ptr<Storage> WithVersionCache(std::unique_ptr<Storage> remote, const std::string& given) {
+std::unique_ptr<Storage> WithVersionCache(std::unique_ptr<Storage> remote,
+                                          const std::string& given) {
   return std::make_unique<VersionCache>(std::move(remote), given);
 }
 

@@ -53,6 +53,7 @@ cc_library(
         "names.cc",
         "no_weights.cc",
         "place.cc",
+        "save_record.cc",
         "selection.cc",
     ],
     hdrs = [
@@ -65,6 +66,7 @@ cc_library(
         "names.h",
         "no_weights.h",
         "place.h",
+        "save_record.h",
         "selection.h",
     ],
     implementation_deps = [
@@ -74,6 +76,7 @@ cc_library(
     ],
     visibility = [
         "//loader/family:__pkg__",
+        "//loader/save:__pkg__",
         "//loader/storage/hub:__pkg__",
     ],
     deps = [

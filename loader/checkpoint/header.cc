@@ -170,7 +170,7 @@ absl::StatusOr<Header> ReadHeader(const File& file, bool keep_metadata) {
   WL_ASSIGN_OR_RETURN(std::string json, ReadText(file, kLengthBytes, length));
   Header header = {.bytes = kLengthBytes + length, .hash = ExtendHash(length, json)};
   absl::StatusOr<std::vector<Entry>> entries =
-      ParseHeaderJson(std::move(json), keep_metadata ? &header.metadata : nullptr);
+      ParseHeaderJson(std::move(json), keep_metadata ? &header.metadata : nullptr, &header.save_id);
   if (IsOverLimit(entries.status())) return Annotate(entries.status(), Printable(file.path()));
   if (!entries.ok()) {
     return RefuseUnparsed(

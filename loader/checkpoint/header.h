@@ -28,6 +28,8 @@ struct Header {
   std::vector<std::string> redeclared;
   // The header's __metadata__, if ReadHeader was asked to keep it.
   std::map<std::string, std::string> metadata;
+  // The id of the save of ours that wrote it, or empty.
+  std::string save_id;
 };
 
 // A good file takes two reads. A bad one is INVALID_ARGUMENT, with its path, cause and cure.

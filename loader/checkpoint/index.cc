@@ -86,6 +86,7 @@ absl::StatusOr<Index> ReadIndex(Storage& storage, const std::string& path) {
   if (IsOverLimit(json.status())) return Annotate(json.status(), Printable(path));
   if (json.ok() && json->weight_map) {
     Index index = {.path = path, .total_size = json->total_size};
+    if (!json->record.empty()) index.record = SaveRecord::FromJson(json->record);
     WL_RETURN_IF_ERROR(Fill(index, *std::move(json->weight_map)));
     return index;
   }

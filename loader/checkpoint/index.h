@@ -9,6 +9,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
+#include "loader/checkpoint/save_record.h"
 #include "loader/storage/storage.h"
 
 namespace weightlift {
@@ -22,6 +23,8 @@ struct Index {
   absl::flat_hash_map<std::string, uint32_t> file_of;
   // The size that the index claims. Writers disagree on what this counts.
   std::optional<uint64_t> total_size;
+  // Empty unless weightlift has saved it.
+  SaveRecord record;
 };
 
 // `name` without "." and doubled slashes. Unset unless it names something below a folder.

@@ -13,6 +13,7 @@
 #include "base/limits.h"
 #include "base/status.h"
 #include "loader/checkpoint/messages.h"
+#include "loader/checkpoint/save_record.h"
 
 namespace weightlift {
 namespace {
@@ -161,7 +162,7 @@ class EntryReader {
 constexpr std::string_view kShardingKey = "DCP_SHARDING_INFO";
 
 absl::Status ReadMetadata(od::value metadata, std::optional<std::string>& sharding,
-                          std::map<std::string, std::string>* kept) {
+                          std::map<std::string, std::string>* kept, std::string* save_id) {
   if (IsNull(metadata)) return absl::OkStatus();
   return ForEachField(metadata, "__metadata__", [&](std::string_view key, od::value value) {
     std::string_view text;
@@ -169,6 +170,7 @@ absl::Status ReadMetadata(od::value metadata, std::optional<std::string>& shardi
       return Refusal("the __metadata__ value ", Quote(key), " is not a string");
     }
     if (key == kShardingKey) sharding = text;
+    if (key == kSaveIdKey && save_id != nullptr) *save_id = text;
     if (kept != nullptr) (*kept)[std::string(key)] = text;
     return absl::OkStatus();
   });
@@ -194,13 +196,14 @@ absl::Status ReadOrigins(std::string& sharding, std::vector<Entry>& entries) {
 }  // namespace
 
 absl::StatusOr<std::vector<Entry>> ParseHeaderJson(std::string text,
-                                                   std::map<std::string, std::string>* metadata) {
+                                                   std::map<std::string, std::string>* metadata,
+                                                   std::string* save_id) {
   std::vector<Entry> entries;
   // Few entries take less text than this. The cap keeps a header of padding from costing memory.
   entries.reserve(std::min<size_t>(text.size() / 96, 100'000));
   std::optional<std::string> sharding;
   WL_RETURN_IF_ERROR(ForEachRootField(text, [&](std::string_view key, od::value value) {
-    if (key == "__metadata__") return ReadMetadata(value, sharding, metadata);
+    if (key == "__metadata__") return ReadMetadata(value, sharding, metadata, save_id);
     WL_RETURN_IF_ERROR(CheckRoomFor(key, entries.size()));
     Entry& entry = entries.emplace_back();
     entry.name = key;
@@ -223,6 +226,11 @@ absl::StatusOr<IndexJson> ParseIndexJson(std::string text) {
         index.total_size = size;
         return absl::OkStatus();
       });
+    }
+    if (std::string_view json; key == kRecordKey && value.raw_json_token().starts_with('{')) {
+      WL_RETURN_IF_ERROR(Check(value.raw_json().get(json)));
+      index.record = json;
+      return CheckJsonSyntax(json, 1);
     }
     if (key != "weight_map") return Ignore(value, 1);
     if (index.weight_map) return Refusal("it gives weight_map twice");

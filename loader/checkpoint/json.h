@@ -33,15 +33,18 @@ struct Entry {
 // Both parsers take UTF-8, check syntax, types and limits, and keep the text's order and any
 // repeated keys. Errors are INVALID_ARGUMENT and give only the cause.
 
-// Adds the header's __metadata__ to `metadata`, unless that is null.
+// Adds the header's __metadata__ to `metadata`, unless that is null, and likewise sets `save_id`.
 absl::StatusOr<std::vector<Entry>> ParseHeaderJson(std::string text,
-                                                   std::map<std::string, std::string>* metadata);
+                                                   std::map<std::string, std::string>* metadata,
+                                                   std::string* save_id = nullptr);
 
 // The fields of an index that a scan uses.
 struct IndexJson {
   // Each tensor's name and its file. Unset if the document has no weight_map.
   std::optional<std::vector<std::pair<std::string, std::string>>> weight_map;
   std::optional<uint64_t> total_size;
+  // The object under kRecordKey, as JSON, or empty.
+  std::string record;
 };
 
 absl::StatusOr<IndexJson> ParseIndexJson(std::string text);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,10 @@ struct StoredFile {
   bool remote = false;
   // It has a published hash, which it had not been seen to match.
   bool awaits_check = false;
+  // The hash that the index records, as PublishedHash::Text, or empty.
+  std::string recorded_hash;
+  // For the live tensors of one host, which no other has: that host.
+  std::optional<uint32_t> holder;
 };
 
 // A box of a tensor, stored row-major and contiguous. Never empty, and a whole number of bytes.

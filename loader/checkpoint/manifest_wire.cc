@@ -53,6 +53,8 @@ std::string EncodeManifest(const Manifest& manifest) {
     out.set_identity(file.identity);
     out.set_header_hash(file.header_hash);
     out.set_awaits_check(file.awaits_check);
+    out.set_recorded_hash(file.recorded_hash);
+    if (file.holder.has_value()) out.set_holder(*file.holder);
     out.set_remote(file.remote);
   }
   std::string encoded;
@@ -120,7 +122,9 @@ absl::StatusOr<Manifest> DecodeManifest(std::string_view encoded) {
                      .identity = std::string(file.identity()),
                      .header_hash = file.header_hash(),
                      .remote = file.remote(),
-.awaits_check = file.awaits_check()});
+                     .awaits_check = file.awaits_check(),
+                     .recorded_hash = file.recorded_hash(),
+                     .holder = file.has_holder() ? std::optional(file.holder()) : std::nullopt});
   }
   std::vector<StoredTensor> tensors;
   tensors.reserve(message.tensors());

@@ -10,6 +10,7 @@
 #include "base/limits.h"
 #include "base/parallel.h"
 #include "base/status.h"
+#include "loader/cache/hashes.h"
 #include "loader/checkpoint/assembly.h"
 #include "loader/checkpoint/header.h"
 #include "loader/checkpoint/messages.h"
@@ -18,7 +19,6 @@
 #include "loader/checkpoint/selection.h"
 #include "loader/checkpoint/verify.h"
 #include "loader/storage/cache_tally.h"
-#include "loader/cache/hashes.h"
 
 namespace weightlift {
 namespace {
@@ -48,9 +48,24 @@ class HeaderTally {
   std::atomic<uint64_t> bytes_ = 0;
 };
 
-absl::Status ScanFile(Storage& storage, const std::string& folder, const ScanOptions& options,
+// A file that another program has written anew has no id, and its recorded hash no longer counts.
+absl::Status TakeRecordedHash(const SaveRecord& record, const File& file, const Header& header,
+                              StoredFile& stored) {
+  const auto hash = record.hashes.find(stored.name);
+  if (hash == record.hashes.end() || header.save_id.empty()) return absl::OkStatus();
+  if (header.save_id != record.id) {
+    return Refusal(Printable(file.path()),
+                   " is from another save than its index; let the save or the copy finish, or copy "
+                   "the checkpoint again");
+  }
+  stored.recorded_hash = hash->second;
+  return absl::OkStatus();
+}
+
+absl::Status ScanFile(Storage& storage, const Selection& selection, const ScanOptions& options,
                       StoredFile& stored, Header& header, Sighting& sighting) {
-  WL_ASSIGN_OR_RETURN(const auto file, OpenWithCure(storage, JoinPath(folder, stored.name)));
+  WL_ASSIGN_OR_RETURN(const auto file,
+                      OpenWithCure(storage, JoinPath(selection.folder, stored.name)));
   absl::StatusOr<Header> read = ReadHeader(*file, options.keep_metadata);
   // A file that is being rewritten can look bad in any way.
   if (!read.ok()) WL_RETURN_IF_ERROR(file->CheckUnchanged());
@@ -62,12 +77,14 @@ absl::Status ScanFile(Storage& storage, const std::string& folder, const ScanOpt
                    " after its last tensor, which a badly resumed download can cause; download it "
                    "again, or pass --allow-trailing-bytes if its writer appends them");
   }
+  if (selection.index.has_value())
+    WL_RETURN_IF_ERROR(TakeRecordedHash(selection.index->record, *file, header, stored));
   stored.size = file->size();
   stored.header_bytes = header.bytes;
   stored.identity = file->identity();
   stored.header_hash = header.hash;
   stored.remote = file->remote();
-  const PublishedHash hash = storage.HashOf(*file);
+  const PublishedHash hash = HashToCheck(storage, *file, stored.recorded_hash);
   stored.awaits_check = !hash.empty() && !HasPassed(*file, hash);
   if (const auto path = file->RealPath(); path.ok() && !file->stamp().empty()) {
     sighting.version = absl::StrCat(path->size(), ":", *path, file->stamp());
@@ -143,8 +160,7 @@ absl::StatusOr<Scan> ScanCheckpoint(Storage& storage, const std::string& named,
   HeaderTally tally;
   WL_RETURN_IF_ERROR(ParallelFor(files.size(), kConcurrentReads, [&](size_t i) {
     files[i].name = selection.files[i];
-    WL_RETURN_IF_ERROR(
-        ScanFile(storage, selection.folder, options, files[i], headers[i], sightings[i]));
+    WL_RETURN_IF_ERROR(ScanFile(storage, selection, options, files[i], headers[i], sightings[i]));
     return Annotate(tally.Add(headers[i]), Printable(checkpoint));
   }));
   WarnOfHeaders(selection, headers, warnings);

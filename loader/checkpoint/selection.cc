@@ -152,6 +152,11 @@ class Selector {
     const Standing best = standing(*std::ranges::min_element(sets, {}, standing));
     std::erase_if(sets, [&](const Set& set) { return standing(set) != best; });
     if (sets.size() == 1 && sets[0][0].is_index) return TakeIndexOrSingleFile(sets[0][0]);
+    if (sets[0][0].parts.has_value() && std::ranges::any_of(place_.listing, IsJournal)) {
+      return Refusal(Folder(),
+                     " holds shards and no index, from a save that has not finished; wait for it, "
+                     "or save again");
+    }
     WL_RETURN_IF_ERROR(TakeSets(sets, best));
     WarnOfLeftOut();
     return absl::OkStatus();
@@ -174,14 +179,18 @@ class Selector {
       WarnOfLeftOut();
       return absl::OkStatus();
     }
-    if (std::ranges::any_of(names_, indexed) ||
-        std::ranges::any_of(index.files, [&](const std::string& file) { return Exists(file); })) {
+    // A save of ours that replaces a single file takes effect when it removes that.
+    const bool unfinished = index.files[0].starts_with(kSavePrefix);
+    if (!unfinished &&
+        (std::ranges::any_of(names_, indexed) ||
+         std::ranges::any_of(index.files, [&](const std::string& file) { return Exists(file); }))) {
       return Refusal(Folder(), " holds both ", Quote(single->name), " and shards of ",
                      Quote(name.name),
                      ", and one may be left from an earlier save; give the path of the one to "
                      "load, or remove the other");
     }
-    Warn(Printable(index.path), " is ignored, as all of its files are gone; remove it");
+    if (!unfinished)
+      Warn(Printable(index.path), " is ignored, as all of its files are gone; remove it");
     std::erase_if(names_, [&](const WeightsName& other) { return other.name == name.name; });
     return TakeByNames();
   }
@@ -284,6 +293,9 @@ class Selector {
                        ": ", QuoteSome(missing),
                        "; the checkpoint is incomplete, so finish the download or copy (or "
                        "remove the index, if it is left from another save)"));
+    }
+    if (!index.record.problem.empty()) {
+      Warn("the hashes in ", Printable(index.path), " are not used: ", index.record.problem);
     }
     selection_.files = index.files;
     AddOtherRanks();

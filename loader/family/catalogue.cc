@@ -153,7 +153,8 @@ absl::StatusOr<JsonTree> FindWeightSettings(const JsonTree& quantization, const 
     const JsonTree& first = settings[name.text];
     for (const auto& [path, group] : groups) {
       if (AreEqual((*group)[name.text], first)) continue;
-      return Refusal("mixes formats: ", name.text, " differs between ", settings.key, " and ", path);
+      return Refusal("mixes formats: ", name.text, " differs between ", settings.key, " and ",
+                     path);
     }
   }
   return settings;

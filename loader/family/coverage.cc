@@ -201,7 +201,8 @@ absl::Status CheckCoverage(const std::vector<DraftUse>& uses, const JsonTree& fa
   WL_ASSIGN_OR_RETURN(const uint64_t layers, model.Size(family["layers"].text));
   WL_RETURN_IF_ERROR(CheckLayersAlike(uses, layers));
   for (const JsonTree& part : format["tensors"].items) {
-    if (part["required"].is_true() && HasPart(part, quantization)) WL_RETURN_IF_ERROR(CheckScales(uses, part));
+    if (part["required"].is_true() && HasPart(part, quantization))
+      WL_RETURN_IF_ERROR(CheckScales(uses, part));
   }
   return absl::OkStatus();
 }

@@ -75,15 +75,15 @@ void RuleDrafter::AddGroup(const JsonTree& group, Stage stage, const std::string
 
 void RuleDrafter::AddLayers(Stage stage, const std::string& before, const std::string& numbers,
                             std::vector<RuleDraft>& drafts) const {
-  const std::string start =
-      absl::StrCat(before, "(", numbers, R"()\.)");
+  const std::string start = absl::StrCat(before, "(", numbers, R"()\.)");
   for (const JsonTree& group : family_["groups"].items) {
     if (!group["at"].present()) AddGroup(group, stage, start, drafts);
   }
   drafts.push_back({Kind::kUnknown, stage, start + ".*"});
 }
 
-absl::StatusOr<std::vector<RuleDraft>> RuleDrafter::Drafts(const std::vector<LayerKind>& kinds) const {
+absl::StatusOr<std::vector<RuleDraft>> RuleDrafter::Drafts(
+    const std::vector<LayerKind>& kinds) const {
   std::vector<RuleDraft> drafts;
   for (const JsonTree& group : family_["groups"].items) {
     if (!group["at"].present()) continue;
@@ -163,7 +163,8 @@ absl::StatusOr<v1::Rule> RuleDrafter::Finish(const RuleDraft& draft, DraftFacts 
     WL_ASSIGN_OR_RETURN(const uint64_t layers, model_.Size(family_["layers"].text));
     AddPlace(rule, "pp", R"(\1)").set_of(layers);
   } else if (draft.stage != Stage::kAll) {
-    v1::Place& place = AddPlace(rule, "pp", facts.both_ends || draft.stage == Stage::kFirst ? "0" : "-1");
+    v1::Place& place =
+        AddPlace(rule, "pp", facts.both_ends || draft.stage == Stage::kFirst ? "0" : "-1");
     if (facts.both_ends) place.add_at("-1");
   }
   if (draft.group != nullptr && (*draft.group)["experts"].present()) {

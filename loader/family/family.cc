@@ -198,8 +198,7 @@ absl::StatusOr<v1::Layout> LayoutFor(const JsonTree& config, const Manifest& man
         .quantised = quantised.contains(module),
         .both_ends = one_for_both && module != nullptr && (*module)["role"].present(),
         .scalars = std::ranges::all_of(use.tensors, is_scalar)};
-    WL_ASSIGN_OR_RETURN(*layout.add_rules(),
-                        drafter.Finish(*use.draft, facts));
+    WL_ASSIGN_OR_RETURN(*layout.add_rules(), drafter.Finish(*use.draft, facts));
     WL_RETURN_IF_ERROR(CheckShapes(use, *layout.rules().rbegin(), facts.quantised));
   }
   return layout;

@@ -29,7 +29,7 @@ absl::StatusOr<std::vector<std::string>> NamesKeptInF32(Storage& storage,
                                                         std::string_view dtype) {
   std::vector<std::string> none;
   WL_ASSIGN_OR_RETURN(const std::optional<DType> target, ParseCastType(dtype));
-  if (target.value_or(DType::kF32) == DType::kF32 ||
+  if (!target.has_value() || target == DType::kF32 ||
       std::ranges::count(manifest.tensors(), DType::kF32, &StoredTensor::dtype) == 0 ||
       IsMostlyNarrower(manifest)) {
     return none;
@@ -48,8 +48,12 @@ absl::StatusOr<std::vector<std::string>> NamesKeptInF32(Storage& storage,
                    " cannot be read: ", config.status().message(), "; mend it, or move it away");
   }
 
+  return NamesKeptInF32(*config, *target);
+}
+
+std::vector<std::string> NamesKeptInF32(const JsonTree& config, DType target) {
   std::set<std::string_view> types;
-  AddModelTypes(*config, types);
+  AddModelTypes(config, types);
   const JsonTree table = KeepF32Table();
   std::set<std::string> names;
   for (const std::string_view type : types) {

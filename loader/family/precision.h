@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/json_tree.h"
 #include "loader/checkpoint/manifest.h"
 #include "loader/storage/storage.h"
 
@@ -18,5 +19,8 @@ absl::StatusOr<std::vector<std::string>> NamesKeptInF32(Storage& storage,
                                                         const std::string& checkpoint,
                                                         const Manifest& manifest,
                                                         std::string_view dtype);
+
+// The same by a config that is at hand, for a cast to a type narrower than F32.
+std::vector<std::string> NamesKeptInF32(const JsonTree& config, DType target);
 
 }  // namespace weightlift

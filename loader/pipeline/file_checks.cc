@@ -23,7 +23,8 @@ constexpr int kMostHashThreads = 32;
 std::map<uint32_t, uint64_t> BytesByFile(const Weights& weights) {
   std::map<uint32_t, uint64_t> bytes;
   BlockStream blocks(weights.plan(), weights.placement());
-  while (const std::optional<Block> block = blocks.Next()) bytes[block->file] += block->range.size();
+  while (const std::optional<Block> block = blocks.Next())
+    bytes[block->file] += block->range.size();
   return bytes;
 }
 
@@ -32,7 +33,10 @@ std::map<uint32_t, uint64_t> BytesByFile(const Weights& weights) {
 FileChecks::Entry& FileChecks::Add(uint32_t index, const File& file) {
   Entry& entry = entries_[index];
   entry.file = &file;
-  entry.hash = storage_->HashOf(file);
+  entry.hash =
+      HashToCheck(*storage_, file,
+                  options_.manifest == nullptr ? std::string_view()
+                                               : options_.manifest->files()[index].recorded_hash);
   entry.checked = HasPassed(file, entry.hash);
   entry.uncached = options_.cache && file.local_copy() == nullptr;
   return entry;
@@ -96,7 +100,8 @@ absl::Status FileChecks::Finish(const std::stop_token& stop) {
   for (auto& [index, entry] : entries_) {
     if (entry.pass != nullptr) WL_RETURN_IF_ERROR(entry.pass->Complete(stop));
   }
-  const std::stop_callback forward(stop, [source = thread_.get_stop_source()]() mutable { source.request_stop(); });
+  const std::stop_callback forward(
+      stop, [source = thread_.get_stop_source()]() mutable { source.request_stop(); });
   if (thread_.joinable()) thread_.join();
   return local_verdict_;
 }
@@ -152,7 +157,8 @@ internal::FileOutcomes FileChecks::Outcomes() const {
   const std::scoped_lock lock(mutex_);
   internal::FileOutcomes outcomes;
   for (const auto& [index, entry] : entries_) {
-    entry.checked && !entry.fetched_again ? outcomes.add_checked(index) : outcomes.add_unchecked(index);
+    entry.checked && !entry.fetched_again ? outcomes.add_checked(index)
+                                          : outcomes.add_unchecked(index);
     if (!entry.hash.empty()) outcomes.set_any_hash(true);
     if (entry.uncached) outcomes.add_uncached(index);
   }

@@ -20,14 +20,16 @@ namespace weightlift {
 // Thread-safe. The files that it is given outlive it.
 class FileChecks {
  public:
-  // What the request asks for.
+  // What the load asks for.
   struct Options {
     bool verify = true;
     bool cache = false;
+    // If set, its files' recorded hashes count.
+    std::shared_ptr<const Manifest> manifest;
   };
 
   FileChecks(std::shared_ptr<Storage> storage, Options options)
-      : storage_(std::move(storage)), options_(options) {}
+      : storage_(std::move(storage)), options_(std::move(options)) {}
 
   // For a pass of the pipeline. Remote files get an OrderedPass. Local ones are hashed side by side
   // by threads of their own, since one hash is far slower than the page cache or a good disk.

@@ -178,7 +178,8 @@ absl::StatusOr<bool> Lane::IsCopied(Slot& slot, bool wait) {
   if (slot.pass != nullptr) {
     std::optional<ScopedSpan> scoped_span;
     if (wait) scoped_span.emplace(track_, kAwaitHashActivity);
-    WL_ASSIGN_OR_RETURN(const bool taken, slot.pass->HasTaken(slot.scatter_list.window().end, wait, ended_));
+    WL_ASSIGN_OR_RETURN(const bool taken,
+                        slot.pass->HasTaken(slot.scatter_list.window().end, wait, ended_));
     if (!taken) return false;
     slot.pass = nullptr;
   }

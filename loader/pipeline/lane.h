@@ -28,8 +28,8 @@ class Lane {
   // it is also empty while a stream has no memory for the next tensor.
   using NextBlock = std::function<std::optional<Block>(bool may_wait)>;
 
-  // `own_slots` are the slots of `ring` that it may use. `ended` stops when any lane has failed. All
-  // arguments outlive the lane.
+  // `own_slots` are the slots of `ring` that it may use. `ended` stops when any lane has failed.
+  // All arguments outlive the lane.
   Lane(const PipelineArgs& args, Track& track, StagingRing& ring, Range own_slots,
        NextBlock next_block, std::stop_token ended);
 

@@ -114,8 +114,9 @@ absl::StatusOr<PassCounts> RunPipeline(const PipelineArgs& args) {
   CHECK_OK(ParallelFor(lanes, lanes, [&](size_t i) {
     const ScopedAffinity affinity(cores.at(nodes[i]));
     Track track(args.progress.recorder, ThreadRole::kReading, absl::StrCat("lane ", i));
-    Lane lane(args, track, *ring, {slots_before(i), slots_before(i + 1)},
-              [&](bool may_wait) { return pass.Next(nodes[i], track, may_wait); }, pass.ended());
+    Lane lane(
+        args, track, *ring, {slots_before(i), slots_before(i + 1)},
+        [&](bool may_wait) { return pass.Next(nodes[i], track, may_wait); }, pass.ended());
     const absl::Status status = lane.Run();
     pass.EndLane(status, lane.TakeCounts());
     return absl::OkStatus();

@@ -11,10 +11,10 @@
 #include "absl/status/statusor.h"
 #include "base/fallbacks.h"
 #include "loader/pipeline/block_reader.h"
+#include "loader/pipeline/file_checks.h"
 #include "loader/pipeline/progress.h"
 #include "loader/pipeline/weights.h"
 #include "loader/storage/storage.h"
-#include "loader/pipeline/file_checks.h"
 
 namespace weightlift {
 

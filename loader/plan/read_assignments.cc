@@ -1,18 +1,18 @@
 #include "loader/plan/read_assignments.h"
 
 #include <algorithm>
+#include <functional>
+#include <limits>
 #include <map>
 #include <optional>
 #include <ranges>
-#include <utility>
-#include <functional>
 #include <tuple>
-#include <limits>
+#include <utility>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/log/check.h"
 #include "loader/plan/chunks.h"
 #include "loader/plan/wants.h"
-#include "absl/container/flat_hash_set.h"
 
 namespace weightlift {
 namespace {
@@ -144,9 +144,11 @@ class ReadAssigner {
   // would then read over `most` bytes. Returns whether it has.
   bool GiveWholeFiles(double most) {
     std::vector<std::pair<uint64_t, std::span<Choice>>> files;
-    for (std::span<Choice> rest = choices_; !rest.empty(); rest = rest.subspan(files.back().second.size())) {
+    for (std::span<Choice> rest = choices_; !rest.empty();
+         rest = rest.subspan(files.back().second.size())) {
       const uint64_t end = plan_.BlocksOf(plan_.FileOf(rest.front().block)).end;
-      auto& [bytes, own] = files.emplace_back(0, std::span(rest.begin(), std::ranges::lower_bound(rest, end, {}, &Choice::block)));
+      auto& [bytes, own] = files.emplace_back(
+          0, std::span(rest.begin(), std::ranges::lower_bound(rest, end, {}, &Choice::block)));
       for (const Choice& choice : own) bytes += choice.bytes;
     }
     std::ranges::stable_sort(files, std::greater(), [](const auto& file) { return file.first; });
@@ -172,9 +174,10 @@ class ReadAssigner {
       if (!seen.insert(shares_[i].hosts.data()).second) continue;
       for (const uint32_t host : shares_[i].hosts) takes[host] = true;
     }
-    return std::ranges::min(std::views::iota(0U, static_cast<uint32_t>(loads.size())), {}, [&](uint32_t host) {
-      return std::tuple(!may_read_(host, file), !takes[host], loads[host]);
-    });
+    return std::ranges::min(std::views::iota(0U, static_cast<uint32_t>(loads.size())), {},
+                            [&](uint32_t host) {
+                              return std::tuple(!may_read_(host, file), !takes[host], loads[host]);
+                            });
   }
 
   Freedom FreedomOf(uint64_t block, std::span<const BlockCopy> block_copies) const {
@@ -321,7 +324,8 @@ bool NeedsFewReaders(const Plan& plan) {
 
 double WholeFileSlack(const Plan& plan) {
   if (plan.remote() && plan.options().cache) return std::numeric_limits<double>::infinity();
-  const bool checks = plan.options().verify && std::ranges::any_of(plan.manifest().files(), &StoredFile::awaits_check);
+  const bool checks = plan.options().verify &&
+                      std::ranges::any_of(plan.manifest().files(), &StoredFile::awaits_check);
   if (!checks) return 0;
   return NeedsFewReaders(plan) ? 1.25 : 1.1;
 }

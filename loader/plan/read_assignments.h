@@ -41,7 +41,8 @@ struct ReadAssignments {
 
 // Gives each block of each source id one sender. Senders get about the same bytes, in long runs,
 // and a host that wants some of a block is preferred. A block of long runs that each go to one host
-// is instead read by those hosts. The two functions below make exceptions. For each file, `may_read` holds for some host.
+// is instead read by those hosts. The two functions below make exceptions. For each file,
+// `may_read` holds for some host.
 ReadAssignments AssignReads(const ExchangePlan& plan,
                             absl::FunctionRef<bool(uint32_t host, uint32_t file)> may_read);
 

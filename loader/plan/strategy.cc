@@ -104,8 +104,9 @@ absl::StatusOr<std::vector<bool>> ThroughCache(const Plan& plan, const v1::Repor
 }
 
 // The best strategy if every host could be reached.
-StrategyChoice Prefer(const Plan& plan, std::string_view asked, size_t hosts, const std::vector<std::string>& lacking,
-                      uint64_t peer_bytes, const LocalReads& reads) {
+StrategyChoice Prefer(const Plan& plan, std::string_view asked, size_t hosts,
+                      const std::vector<std::string>& lacking, uint64_t peer_bytes,
+                      const LocalReads& reads) {
   if (asked == "local") return {.reason = "It was asked for."};
   if (peer_bytes > 0) {
     return {.exchange = true,

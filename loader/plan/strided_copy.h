@@ -7,9 +7,9 @@
 
 #include "absl/container/inlined_vector.h"
 #include "absl/functional/function_ref.h"
+#include "base/range.h"
 #include "loader/cast/cast.h"
 #include "loader/checkpoint/dims.h"
-#include "base/range.h"
 
 namespace weightlift {
 

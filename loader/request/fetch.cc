@@ -33,7 +33,8 @@ using FileEntry = v1::FileReport::File;
 // A checkpoint's files, and the count of the bytes that have been dealt with.
 class FileList {
  public:
-  FileList(Storage& storage, const FileProgress& progress) : storage_(storage), progress_(progress) {}
+  FileList(Storage& storage, const FileProgress& progress)
+      : storage_(storage), progress_(progress) {}
 
   absl::Status Locate(const std::string& resolved) {
     WL_ASSIGN_OR_RETURN(place_, FindPlace(storage_, resolved));
@@ -49,6 +50,7 @@ class FileList {
     for (const std::string& warning : scan.warnings) report_.add_warnings(Printable(warning));
     for (const StoredFile& file : scan.manifest.files()) {
       Add(file.name, file.size);
+      recorded_hashes_.push_back(file.recorded_hash);
       // Hosts that share a cache may be filling it, which changes what a Hub file is known by.
       if (SchemeOf(checkpoint) != "hf") identities_.push_back(file.identity);
     }
@@ -71,9 +73,18 @@ class FileList {
 
   // DATA_LOSS if it is not the version that was scanned.
   absl::StatusOr<std::unique_ptr<File>> Open(size_t index) const {
-    WL_ASSIGN_OR_RETURN(std::unique_ptr<File> file, storage_.Open(JoinPath(place_.folder, names_[index])));
+    WL_ASSIGN_OR_RETURN(std::unique_ptr<File> file,
+                        storage_.Open(JoinPath(place_.folder, names_[index])));
     if (index >= identities_.size() || file->identity() == identities_[index]) return file;
-    return absl::DataLossError(absl::StrCat(Printable(file->path()), " changed after its header was read; try again when nothing is writing to it"));
+    return absl::DataLossError(absl::StrCat(
+        Printable(file->path()),
+        " changed after its header was read; try again when nothing is writing to it"));
+  }
+
+  PublishedHash HashOf(size_t index, const File& file) const {
+    return HashToCheck(
+        storage_, file,
+        index < recorded_hashes_.size() ? std::string_view(recorded_hashes_[index]) : "");
   }
 
   // Negative for what has to be done again.
@@ -106,6 +117,7 @@ class FileList {
   Place place_;
   std::vector<std::string> names_;
   std::vector<std::string> identities_;
+  std::vector<std::string> recorded_hashes_;
   v1::FileReport report_;
   uint64_t total_ = 0;
   std::mutex mutex_;
@@ -113,15 +125,17 @@ class FileList {
 };
 
 absl::Status Check(FileList& files, const File& file, const PublishedHash& hash) {
-  return CheckWholeFile(files.storage(), file, hash, {}, [&](uint64_t bytes) { files.Count(static_cast<int64_t>(bytes)); });
+  return CheckWholeFile(files.storage(), file, hash, {},
+                        [&](uint64_t bytes) { files.Count(static_cast<int64_t>(bytes)); });
 }
 
 absl::StatusOr<std::unique_ptr<CacheWriter>> AwaitLock(FileList& files, size_t index) {
   WL_ASSIGN_OR_RETURN(const std::unique_ptr<File> file, files.Open(index));
   WL_ASSIGN_OR_RETURN(const CachePlace place, files.storage().PlaceInCache(*file));
   if (files.total() > place.limit) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        "the checkpoint has ", FormatBytes(files.total()), ", and the cache holds ", FormatBytes(place.limit), "; raise WEIGHTLIFT_DOWNLOADS_LIMIT"));
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the checkpoint has ", FormatBytes(files.total()), ", and the cache holds ",
+                     FormatBytes(place.limit), "; raise WEIGHTLIFT_DOWNLOADS_LIMIT"));
   }
   for (bool told = false;; absl::SleepFor(kLockPoll)) {
     WL_ASSIGN_OR_RETURN(std::unique_ptr<CacheWriter> writer, CacheWriter::TryLock(place));
@@ -134,7 +148,7 @@ absl::Status FetchFile(FileList& files, size_t index) {
   WL_ASSIGN_OR_RETURN(std::unique_ptr<CacheWriter> writer, AwaitLock(files, index));
   // Again, since whoever had the lock may have fetched it.
   WL_ASSIGN_OR_RETURN(const std::unique_ptr<File> file, files.Open(index));
-  const PublishedHash hash = files.storage().HashOf(*file);
+  const PublishedHash hash = files.HashOf(index, *file);
   FileEntry& entry = files.entry(index);
   entry.set_hash(hash.Text());
   if (file->local_copy() != nullptr) {
@@ -149,16 +163,19 @@ absl::Status FetchFile(FileList& files, size_t index) {
   FilePass pass(*file, hash, std::move(writer));
   WL_ASSIGN_OR_RETURN(const uint64_t kept, pass.Resume());
   files.Count(static_cast<int64_t>(kept));
-  WL_RETURN_IF_ERROR(ReadInOrder(files.storage(), *file, {kept, file->size()}, {}, [&](std::span<const std::byte> bytes) {
-    pass.Add(bytes);
-    files.Count(static_cast<int64_t>(bytes.size()));
-    return pass.cache_error();
-  }));
+  WL_RETURN_IF_ERROR(ReadInOrder(files.storage(), *file, {kept, file->size()}, {},
+                                 [&](std::span<const std::byte> bytes) {
+                                   pass.Add(bytes);
+                                   files.Count(static_cast<int64_t>(bytes.size()));
+                                   return pass.cache_error();
+                                 }));
   entry.set_fetched_bytes(entry.fetched_bytes() + file->size() - kept);
   const absl::Status verdict = pass.Finish();
   if (verdict.ok()) return pass.cache_error();
   // The fault may lie in the part that was kept, which is now gone.
-  return kept == 0 || !absl::IsDataLoss(verdict) ? verdict : absl::Status(absl::StatusCode::kOutOfRange, verdict.message());
+  return kept == 0 || !absl::IsDataLoss(verdict)
+             ? verdict
+             : absl::Status(absl::StatusCode::kOutOfRange, verdict.message());
 }
 
 absl::Status FetchFiles(FileList& files) {
@@ -172,7 +189,8 @@ absl::Status FetchFiles(FileList& files) {
 
 }  // namespace
 
-absl::Status FetchCompanions(Storage& storage, const std::string& named, const std::string& resolved) {
+absl::Status FetchCompanions(Storage& storage, const std::string& named,
+                             const std::string& resolved) {
   if (SchemeOf(resolved) != "hf") return absl::OkStatus();
   const FileProgress untold{[](uint64_t, uint64_t) {}, [](const std::string&) {}};
   FileList files(storage, untold);
@@ -193,7 +211,8 @@ absl::StatusOr<v1::FileReport> FetchCheckpoint(Storage& storage, const std::stri
   if (SchemeOf(checkpoint) == "hf") WL_RETURN_IF_ERROR(files.AddCompanions());
   WL_RETURN_IF_ERROR(FetchFiles(files));
   // Last, so that the revision leads to the last whole snapshot until now.
-  WL_RETURN_IF_ERROR(storage.NoteFetched(checkpoint, files.report().checkpoint(), /*replace=*/true));
+  WL_RETURN_IF_ERROR(
+      storage.NoteFetched(checkpoint, files.report().checkpoint(), /*replace=*/true));
   return std::move(files.report());
 }
 
@@ -205,7 +224,7 @@ absl::StatusOr<v1::FileReport> VerifyCheckpoint(Storage& storage, const std::str
   const int threads = IsAddress(checkpoint) ? kRemoteFilesAtOnce : UsableCores();
   WL_RETURN_IF_ERROR(ParallelFor(files.size(), threads, [&](size_t index) -> absl::Status {
     WL_ASSIGN_OR_RETURN(const std::unique_ptr<File> file, files.Open(index));
-    const PublishedHash hash = storage.HashOf(*file);
+    const PublishedHash hash = files.HashOf(index, *file);
     FileEntry& entry = files.entry(index);
     entry.set_hash(hash.Text());
     if (hash.empty()) {

@@ -28,7 +28,8 @@ absl::StatusOr<v1::FileReport> FetchCheckpoint(Storage& storage, const std::stri
 
 // For a load that caches its weights: fetches those other files. A revision that the cache knows
 // goes on leading to its commit there, since the weights of this one may never come.
-absl::Status FetchCompanions(Storage& storage, const std::string& named, const std::string& resolved);
+absl::Status FetchCompanions(Storage& storage, const std::string& named,
+                             const std::string& resolved);
 
 // Reads every weight file that has a published hash, whatever is remembered of it. One that does
 // not match is an entry of the report, and no error.

@@ -25,6 +25,12 @@ cc_library(
 )
 
 cc_library(
+    name = "writable_folder",
+    hdrs = ["writable_folder.h"],
+    deps = ["//base"],
+)
+
+cc_library(
     name = "server_wait",
     srcs = ["server_wait.cc"],
     hdrs = ["server_wait.h"],

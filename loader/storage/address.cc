@@ -37,7 +37,8 @@ std::string WithoutSecrets(std::string_view path) {
 
 std::string WithoutRepositoryType(std::string_view path) {
   if (path == "hf://models") return "hf://";
-  return absl::ConsumePrefix(&path, "hf://models/") ? absl::StrCat("hf://", path) : std::string(path);
+  return absl::ConsumePrefix(&path, "hf://models/") ? absl::StrCat("hf://", path)
+                                                    : std::string(path);
 }
 
 }  // namespace weightlift

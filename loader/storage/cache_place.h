@@ -17,7 +17,8 @@ struct CachePlace {
   std::string lock;
   // If set, a link is made here that leads to the whole file.
   std::string link;
-  // The most that the cache holds. If set, `make_room` is called with the lock held, before a write.
+  // The most that the cache holds. If set, `make_room` is called with the lock held, before a
+  // write.
   uint64_t limit = UINT64_MAX;
   std::function<void()> make_room;
 };

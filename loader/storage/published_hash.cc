@@ -21,7 +21,8 @@ std::string_view NameOf(HashAlgorithm algorithm) {
 }
 
 PublishedHash PublishedHash::Parse(std::string_view text) {
-  const std::pair<std::string_view, std::string> parts = absl::StrSplit(text, absl::MaxSplits(':', 1));
+  const std::pair<std::string_view, std::string> parts =
+      absl::StrSplit(text, absl::MaxSplits(':', 1));
   if (parts.second.find_first_not_of("0123456789abcdef") != std::string::npos) return {};
   for (size_t i = 0; i < kAlgorithms.size(); ++i) {
     if (kAlgorithms[i] == std::pair(parts.first, parts.second.size())) {

@@ -9,10 +9,10 @@
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "loader/storage/address.h"
-#include "loader/storage/local/local_storage.h"
 #include "loader/cache/hashes.h"
 #include "loader/cache/version_cache.h"
+#include "loader/storage/address.h"
+#include "loader/storage/local/local_storage.h"
 
 namespace weightlift {
 namespace {
@@ -32,7 +32,9 @@ class AnyStorage final : public Storage {
     for (const auto& [schemes, factory] : RegisteredDrivers()) {
       std::unique_ptr<Storage> made = factory(given);
       // The Hub has a cache of its own.
-      const std::shared_ptr<Storage> driver = schemes.front() == std::string_view("hf") ? std::move(made) : WithVersionCache(std::move(made), given);
+      const std::shared_ptr<Storage> driver = schemes.front() == std::string_view("hf")
+                                                  ? std::move(made)
+                                                  : WithVersionCache(std::move(made), given);
       for (const char* scheme : schemes) drivers_[scheme] = driver;
     }
     if (const std::string shown = WithoutSecrets(given);
@@ -61,12 +63,14 @@ class AnyStorage final : public Storage {
   }
 
   PublishedHash HashOf(const File& file) override {
-    return IsAddress(file.path()) ? DriverOf(file.path()).HashOf(file) : HashOfLinkedBlob(file.path());
+    return IsAddress(file.path()) ? DriverOf(file.path()).HashOf(file)
+                                  : HashOfLinkedBlob(file.path());
   }
   absl::StatusOr<CachePlace> PlaceInCache(const File& file) override {
     return DriverOf(file.path()).PlaceInCache(file);
   }
-  absl::Status NoteFetched(const std::string& named, const std::string& resolved, bool replace) override {
+  absl::Status NoteFetched(const std::string& named, const std::string& resolved,
+                           bool replace) override {
     return DriverOf(resolved).NoteFetched(named, resolved, replace);
   }
 

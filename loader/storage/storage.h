@@ -131,7 +131,8 @@ class Storage {
 
   // Records in the local cache that `named` stands for `resolved`. An earlier record stays, but
   // with `replace`.
-  virtual absl::Status NoteFetched(const std::string& /*named*/, const std::string& /*resolved*/, bool /*replace*/) {
+  virtual absl::Status NoteFetched(const std::string& /*named*/, const std::string& /*resolved*/,
+                                   bool /*replace*/) {
     return absl::OkStatus();
   }
 };

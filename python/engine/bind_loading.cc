@@ -67,8 +67,8 @@ PyObject* NewCheckpoint(PyObject* arguments) {
   if (PyArg_ParseTuple(arguments, "O&O&pO&|ppO&py#pp", PathArgument, &path, TextArgument,
                        spec.mutable_variant(), &allow_trailing_bytes, TextArgument,
                        spec.mutable_dtype(), &allow_unversioned, &allow_overflow,
-                       OptionalNumberArgument, &files, &accept_doubt, &shared,
-                       &shared_bytes, &verify, &cache) == 0) {
+                       OptionalNumberArgument, &files, &accept_doubt, &shared, &shared_bytes,
+                       &verify, &cache) == 0) {
     return nullptr;
   }
   spec.set_allow_trailing_bytes(allow_trailing_bytes != 0);

@@ -190,6 +190,7 @@ bool AddBuffer(PyObject* module);
 bool AddLoading(PyObject* module);
 bool AddStream(PyObject* module);
 bool AddFillJob(PyObject* module);
+bool AddSave(PyObject* module);
 bool AddAttach(PyObject* module);
 bool AddRequests(PyObject* module);
 

@@ -153,6 +153,31 @@ class FillJob:
 
     def close(self) -> None: ...
 
+# Origin, shape, strides, address, the GPU or "", and the mesh. See job/save/save_job.h.
+_Held = tuple[_Dims, _Dims, _Dims, int, str, int]
+
+@final
+class Save:
+    """Making one is a step of all ranks, and so is `finish`, which gives the report."""
+
+    def __new__(
+        cls,
+        job: FillJob,
+        path: str,
+        max_file_bytes: int,
+        staging_bytes: int,
+        dtype: str,
+        allow_overflow: bool,
+        overwrite: bool,
+        format: str,
+        companion_names: Sequence[str],
+        companion_texts: Sequence[str],
+        tensors: Sequence[tuple[str, str, Sequence[int], Sequence[_Held], bool]],
+        snapshot: bool,
+        /,
+    ) -> Save: ...
+    def finish(self) -> str: ...
+
 def check_host_room(size: int, /) -> None:
     """MemoryError unless that much more host memory can be written to."""
 

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 from weightlift import _arguments, _engine, _frameworks, _network
 from weightlift._group import Attached, Group, mark_secondary, share
 
+DEFAULT_STAGING_BYTES = 256 << 20
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -50,7 +52,7 @@ class Source:
     @property
     def staging_budget(self) -> int:
         """In bytes, and by default the engine's."""
-        return _arguments.size(self.staging_bytes) or 256 << 20
+        return _arguments.size(self.staging_bytes) or DEFAULT_STAGING_BYTES
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,12 +130,12 @@ class Session:
         self._job: _engine.FillJob | None = None
         self._error: Exception | None = None
 
-    def open(self, scan: Scan) -> str:
+    def open(self, networks: Sequence[_network.View]) -> str:
         group, ip, label, tls = self._group, "", "", False
         if group.size > 1:
-            ip = _network.choose(scan.networks, group.rank, group.landmark)
+            ip = _network.choose(networks, group.rank, group.landmark)
             label = f"rank {group.rank} on {socket.gethostname()}"
-            tls = _network.needs_tls(scan.networks)
+            tls = _network.needs_tls(networks)
         self._job = _engine.FillJob(group.rank, group.size, ip, tls, label)
         return self._job.introduction()
 
@@ -151,6 +153,12 @@ class Session:
         if self._error is not None:
             raise self._error
 
+    @property
+    def job(self) -> _engine.FillJob:
+        self.check()
+        assert self._job is not None
+        return self._job
+
     def fill(
         self, scan: Scan, devices: Sequence[str], shards: Mapping[str, Sequence[Shard]]
     ) -> dict[str, Any]:
@@ -160,8 +168,7 @@ class Session:
         want different names, and a device any number of boxes of one. Nothing may use that memory
         meanwhile. After an error its contents are undefined.
         """
-        self.check()
-        assert self._job is not None
+        job = self.job
         listed = [
             (index, one.device, one.offsets, one.shape, one.strides, one.dtype, one.address)
             for index, name in enumerate(scan.tensors)
@@ -169,9 +176,9 @@ class Session:
         ]
         strategy, staging = scan.source.strategy, _arguments.size(scan.source.staging_bytes)
         try:
-            text = self._job.run(scan.checkpoint, scan.scanner, strategy, staging, devices, listed)
+            text = job.run(scan.checkpoint, scan.scanner, strategy, staging, devices, listed)
         except ConnectionError as error:
-            if self._job.failed_elsewhere():
+            if job.failed_elsewhere():
                 mark_secondary(error)
             raise
         report: dict[str, Any] = json.loads(text)
@@ -189,7 +196,7 @@ def fill(
     session = Session(group)
     reports: list[dict[str, Any]] = []
     try:
-        session.connect(share(group, lambda: session.open(scan)))
+        session.connect(share(group, lambda: session.open(scan.networks)))
         share(group, lambda: reports.append(session.fill(scan, devices, shards)), session.close)
     finally:
         session.close()

@@ -44,6 +44,16 @@ def mesh_devices(values: Iterable[Any]) -> set[jax.Device]:
     return {device for sharding in meshed for device in sharding.device_set}
 
 
+def named(entries: Sequence[tuple[Any, Any]], names: Names) -> list[tuple[str, str]]:
+    """Each leaf's path, and the name of its tensor."""
+    paths = [jax.tree_util.keystr(keys, simple=True, separator=".") for keys, _ in entries]
+    if isinstance(names, Mapping) and (unused := sorted(names.keys() - set(paths))):
+        raise ValueError(f"`names` maps paths that the tree does not have: {unused}")
+    return [
+        (path, names(path) if callable(names) else (names or {}).get(path, path)) for path in paths
+    ]
+
+
 def examine(
     entries: Sequence[tuple[Any, Any]], names: Names, stored: Mapping[str, _fill.Stored]
 ) -> list[Leaf]:
@@ -51,11 +61,7 @@ def examine(
     leaves: list[Leaf] = []
     problems: list[Exception] = []
     boxes = functools.cache(_local_boxes)
-    paths = [jax.tree_util.keystr(keys, simple=True, separator=".") for keys, _ in entries]
-    if isinstance(names, Mapping) and (unused := sorted(names.keys() - set(paths))):
-        raise ValueError(f"`names` maps paths that the tree does not have: {unused}")
-    for path, (_, value) in zip(paths, entries, strict=True):
-        name = names(path) if callable(names) else (names or {}).get(path, path)
+    for (path, name), (_, value) in zip(named(entries, names), entries, strict=True):
         try:
             if not (hasattr(value, "shape") and hasattr(value, "dtype")):
                 raise TypeError(f"expected a ShapeDtypeStruct or array, not {type(value).__name__}")

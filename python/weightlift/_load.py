@@ -84,7 +84,9 @@ def load(
     assert path is not None
     (target,), (convert,) = targets_of([device], framework)
     staging = _arguments.size(staging_bytes)
-    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files, verify, cache)
+    reading = Reading(
+        variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files, verify, cache
+    )
     checkpoint, tensors = _open(path, reading, dtype, framework, select)
     meter = None if progress is None else Meter(progress, _most_bytes(tensors, len(tensors)))
     watch = None if meter is None else meter.reach, report is not None
@@ -143,7 +145,9 @@ def stream(
     framework = _frameworks.named(framework)
     targets = targets_of(devices, framework)
     staging = _arguments.size(staging_bytes)
-    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files, verify, cache)
+    reading = Reading(
+        variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files, verify, cache
+    )
     checkpoint, tensors = _open(path, reading, dtype, framework, select)
     return stream_of(
         checkpoint, tensors, framework, targets, staging, prefetch, replicated, progress, report

@@ -59,7 +59,9 @@ def plan(
         max_buffer_bytes: The largest single buffer on a device, 4 GiB by default.
         alignment: Of shards in host memory. JAX attaches without a copy only if it is 64 or more.
     """
-    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files, verify, cache)
+    reading = Reading(
+        variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files, verify, cache
+    )
     spec = _spec(layout, mesh, dtype, strategy, reading) | {"select": select}
     spec |= _sizes(staging_bytes, max_buffer_bytes, alignment)
     report = _engine.plan(os.fspath(path), json.dumps(spec), hosts, devices or "")
@@ -146,7 +148,9 @@ class Client:
 
         With `devices`, such as "8xcuda", it is for imagined hosts, not for the registered workers.
         """
-        reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files, verify, cache)
+        reading = Reading(
+            variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files, verify, cache
+        )
         spec = _spec(layout, mesh, dtype, strategy, reading) | {"select": select}
         spec |= _sizes(staging_bytes, max_buffer_bytes, alignment)
         request = _request(path, spec, hosts, workers, wait)
@@ -205,7 +209,9 @@ class Client:
             TimeoutError: Workers stayed missing, or one stalled.
             RuntimeError: The load was cancelled, or lost a worker.
         """
-        reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files, verify, cache)
+        reading = Reading(
+            variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files, verify, cache
+        )
         spec = _spec(layout, mesh, dtype, strategy, reading) | {"select": select}
         spec |= _sizes(staging_bytes, max_buffer_bytes, alignment)
         request = _request(path, spec | {"digest": digest}, hosts, workers, wait)

@@ -135,7 +135,7 @@ def _match(
     entries = whole if isinstance(whole, Mapping) else whole.state_dict(keep_vars=True)
     slots, counters = _survey(whole)
     owned = {storage_key(slot.tensor) for slot in slots}
-    wanted = {key: name for key in entries if (name := _stored_name(key, names)) is not None}
+    wanted = {key: name for key in entries if (name := stored_name(key, names)) is not None}
     sources = {key: name for key, name in wanted.items() if name in stored}
     views = {key: view_key(value) for key, value in entries.items() if torch.is_tensor(value)}
     problems = [
@@ -308,7 +308,7 @@ def _slots(prefix: str, holder: Mapping[str, Any]) -> Iterator[Slot]:
             yield Slot(f"{prefix}{key}", value, holder, key)
 
 
-def _stored_name(key: str, names: Names | None) -> str | None:
+def stored_name(key: str, names: Names | None) -> str | None:
     if names is None:
         return key
     return names.get(key, key) if isinstance(names, Mapping) else names(key)

@@ -20,13 +20,15 @@ from weightlift import (
     _jax_memory,
     _jax_pool,
     _jax_resident,
+    _jax_save,
+    _save,
 )
 from weightlift._arguments import Reading
 
 if TYPE_CHECKING:
     from weightlift import Attachment
 
-__all__ = ["load", "to_global"]
+__all__ = ["load", "save", "to_global"]
 
 
 def load(
@@ -59,7 +61,9 @@ def load(
     """
     entries, structure = jax.tree_util.tree_flatten_with_path(abstract_tree)
     group = _jax_group.owners(_jax_leaves.mesh_devices(value for _, value in entries), wait)
-    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files, verify, cache)
+    reading = Reading(
+        variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files, verify, cache
+    )
     source = _fill.Source(path, reading, strategy, staging_bytes)
     with _interrupts.deferred(group.size):
         _group.meet(group)
@@ -76,6 +80,31 @@ def load(
         arrays = _group.agree(group, memory.take_arrays)
     _fill.warn(group, reports)
     return structure.unflatten(arrays)
+
+
+def save(
+    tree: Any,
+    path: str | os.PathLike[str],
+    max_shard_size: int | str = "5GB",
+    dtype: Any = None,
+    overwrite: bool = False,
+    *,
+    names: Mapping[str, str] | Callable[[str], str] | None = None,
+    allow_overflow: bool = False,
+    staging_bytes: int | str | None = None,
+    timeout: float = 300,
+) -> dict[str, Any]:
+    """Writes a tree's arrays whole, as safetensors files with an index, from their shards.
+
+    Leaves are named as in `load`, and every process that has a device in their meshes must make
+    this call within `timeout` seconds. The other arguments, the result and what an error leaves
+    are those of `weightlift.torch.save`.
+    """
+    entries, _ = jax.tree_util.tree_flatten_with_path(tree)
+    group = _jax_group.owners(_jax_leaves.mesh_devices(value for _, value in entries), timeout)
+    options = _save.Options(path, max_shard_size, dtype, allow_overflow, overwrite, staging_bytes)
+    _group.meet(group)
+    return _save.save(group, lambda: _jax_save.contents_of(entries, names), options)
 
 
 def to_global(

@@ -1,9 +1,9 @@
-"""Fills torch modules and state dicts, sharded or not, and presents attached shards as DTensors."""
+"""Fills and saves torch modules and state dicts, sharded or not, and presents attached shards."""
 
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, overload
 
 from weightlift import _imports
 
@@ -16,17 +16,21 @@ from weightlift import (
     _group,
     _interrupts,
     _pretrained,
+    _save,
     _torch_contents,
     _torch_group,
     _torch_hooks,
     _torch_meta,
     _torch_own_load,
+    _torch_save,
+    _torch_state,
     _torch_targets,
     _torch_writes,
     _transformers,
 )
-from weightlift._arguments import Reading
+from weightlift._arguments import Reading, dtype_text
 from weightlift._lazy import load as _lazy_load
+from weightlift._save import Saving
 from weightlift._torch_meta import Init
 from weightlift._torch_targets import Names
 from weightlift._torch_writes import Pass
@@ -37,7 +41,7 @@ if TYPE_CHECKING:
 
     from weightlift import Attachment
 
-__all__ = ["Loaded", "from_pretrained", "load_into", "load_with", "to_dtensors"]
+__all__ = ["Loaded", "Saving", "from_pretrained", "load_into", "load_with", "save", "to_dtensors"]
 
 T = TypeVar("T")
 
@@ -63,7 +67,7 @@ class Loaded(_Keys):
 
 
 def load_into(
-    module_or_state_dict: torch.nn.Module | Mapping[str, Any],
+    module_or_state_dict: torch.nn.Module | torch.optim.Optimizer | Mapping[str, Any],
     path: str | os.PathLike[str],
     group: "torch.distributed.ProcessGroup | None" = None,
     *,
@@ -90,7 +94,8 @@ def load_into(
 
     Tied tensors that are stored under several names must have the same values there. A module's
     load hooks have the effect that they have in `load_state_dict`. A model of transformers gets
-    what `from_pretrained` would give it, unless there are `names`.
+    what `from_pretrained` would give it, unless there are `names`. Nested state, with optimisers
+    and plain values, is restored as `save` has written it.
 
     Args:
         group: All its ranks make this call and load as one job, which reads shared storage once.
@@ -103,23 +108,29 @@ def load_into(
             there are any, else on torch's default device.
         init: Called as `init(name, tensor)` for each meta tensor that the checkpoint does not
             fill. It writes into `tensor` or returns the values; doing neither is an error.
-        variant, the three allow_ options, files, verify, cache, strategy, staging_bytes: As the flags of
-            `weightlift load`.
+        variant, the three allow_ options, files, verify, cache, strategy, staging_bytes: As the
+            flags of `weightlift load`.
     """
     ranks = _group.Alone() if group is None else _torch_group.OfProcesses(group)
-    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files, verify, cache)
+    reading = Reading(
+        variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files, verify, cache
+    )
     source = _fill.Source(path, reading, strategy, staging_bytes)
     writes = _torch_writes.Writes()
     session = _fill.Session(ranks)
     meta: _torch_meta.Materialiser | None  # None if the module must load by its own code.
     contents: _torch_contents.Contents
+    nested: _torch_state.Restoration | None = None
     result = Loaded([], [])
     writing = False
 
     def prepare() -> tuple[str, list[Pass]]:
         """Changes nothing that the caller can see."""
-        nonlocal meta, contents
+        nonlocal meta, contents, nested, module_or_state_dict
         contents = _torch_contents.Contents(scan)
+        if _torch_state.is_nested(module_or_state_dict, scan.tensors):
+            nested = _torch_state.Restoration(module_or_state_dict, scan.tensors, names)
+            module_or_state_dict = nested.flat
         try:
             match = _transformers.match(
                 module_or_state_dict, contents, names, strict, init is not None
@@ -127,14 +138,14 @@ def load_into(
         except _torch_hooks.HookError:
             _torch_own_load.check(module_or_state_dict, contents)
             meta = None
-            return session.open(scan), []
+            return session.open(scan.networks), []
         scan.check_whole(match.unproven)
         result.missing_keys.extend(match.missing)
         result.unexpected_keys.extend(match.unexpected)
         meta = _torch_meta.Materialiser(match, device)
         meta.allocate()
         writes.add(match, meta.memory_of, contents)
-        return session.open(scan), writes.passes
+        return session.open(scan.networks), writes.passes
 
     def run(ahead: bool) -> list[dict[str, Any]]:
         chosen = sorted((one for one in passes if one.ahead == ahead), reverse=True)  # GPUs first.
@@ -158,6 +169,8 @@ def load_into(
             writes.mark_changed()
             writes.finish()
             meta.install()
+            if nested is not None:
+                nested.finish()
             if isinstance(module_or_state_dict, torch.nn.Module):
                 _run_post_hooks(module_or_state_dict, result, set())
                 if strict and (problems := _torch_targets.key_problems(*result)):  # A hook's own.
@@ -191,6 +204,75 @@ def load_into(
     return result
 
 
+@overload
+def save(
+    module_or_state_dict: torch.nn.Module | torch.optim.Optimizer | Mapping[str, Any],
+    path: str | os.PathLike[str],
+    group: "torch.distributed.ProcessGroup | None" = None,
+    max_shard_size: int | str = "5GB",
+    dtype: torch.dtype | str | None = None,
+    overwrite: bool = False,
+    wait: Literal[True] = True,
+    *,
+    allow_overflow: bool = False,
+    staging_bytes: int | str | None = None,
+) -> dict[str, Any]: ...
+
+
+@overload
+def save(
+    module_or_state_dict: torch.nn.Module | torch.optim.Optimizer | Mapping[str, Any],
+    path: str | os.PathLike[str],
+    group: "torch.distributed.ProcessGroup | None" = None,
+    max_shard_size: int | str = "5GB",
+    dtype: torch.dtype | str | None = None,
+    overwrite: bool = False,
+    *,
+    wait: Literal[False],
+    allow_overflow: bool = False,
+    staging_bytes: int | str | None = None,
+) -> Saving: ...
+
+
+def save(
+    module_or_state_dict: torch.nn.Module | torch.optim.Optimizer | Mapping[str, Any],
+    path: str | os.PathLike[str],
+    group: "torch.distributed.ProcessGroup | None" = None,
+    max_shard_size: int | str = "5GB",
+    dtype: torch.dtype | str | None = None,
+    overwrite: bool = False,
+    wait: bool = True,
+    *,
+    allow_overflow: bool = False,
+    staging_bytes: int | str | None = None,
+) -> dict[str, Any] | Saving:
+    """Writes whole tensors as safetensors files with an index, from the shards where they are.
+
+    The checkpoint appears at once, after it is synced. After an error, which is raised on every
+    rank, the folder holds what it held before. A model of transformers gets its config and the
+    names that `save_pretrained` gives. A state dict may be nested, and hold modules, optimisers,
+    schedulers and plain values, which `load_into` restores. Returns a report of the files.
+
+    Args:
+        path: A folder, or s3://BUCKET/PREFIX.
+        group: All its ranks make this call, and between them hold all of each tensor.
+        max_shard_size: The most bytes of tensors in one file, unless a tensor is larger.
+        dtype: float32, float16 or bfloat16, to cast weights as a load would.
+        overwrite: Replace a checkpoint that is there. Other files are never touched.
+        wait: If False, returns a `Saving` once the shards are copied to host memory.
+        allow_overflow: Accept a cast that makes finite values infinite.
+        staging_bytes: The most host memory for bytes in flight on each rank, 256 MiB by default.
+    """
+    ranks = _group.Alone() if group is None else _torch_group.OfProcesses(group)
+    options = _save.Options(path, max_shard_size, dtype, allow_overflow, overwrite, staging_bytes)
+
+    def collect() -> _save.Contents:
+        with torch.no_grad():
+            return _torch_save.contents_of(module_or_state_dict, dtype_text(dtype), ranks.rank == 0)
+
+    return (_save.save if wait else _save.start)(ranks, collect, options)
+
+
 def load_with(
     load_weights: Callable[[Iterator[tuple[str, torch.Tensor]]], T],
     path: str | os.PathLike[str],
@@ -219,7 +301,9 @@ def load_with(
         The others: As those of `load_into`.
     """
     ranks = _group.Alone() if group is None else _torch_group.OfProcesses(group)
-    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files, verify, cache)
+    reading = Reading(
+        variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files, verify, cache
+    )
 
     source = _fill.Source(path, reading, strategy, staging_bytes)
     result, summary = _lazy_load.load(ranks, [source], lambda one: load_weights(one.of(one.only())))
@@ -251,7 +335,9 @@ def from_pretrained(
     is a folder, a Hub id or an address. The named arguments are those of `load_with`.
     """
     ranks = _group.Alone() if group is None else _torch_group.OfProcesses(group)
-    reading = Reading(variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files, verify, cache)
+    reading = Reading(
+        variant, allow_trailing_bytes, allow_unversioned, allow_overflow, files, verify, cache
+    )
     place = _group.agree(ranks, lambda: _pretrained.locate(os.fspath(path), variant, kwargs))
     source = _fill.Source(place.weights, reading, strategy, staging_bytes)
     model, summary = _lazy_load.load(

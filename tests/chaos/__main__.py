@@ -1,10 +1,12 @@
-"""Runs seeded loads with faults. Each must end with exact digests or an error that names its cause,
-and leave nothing behind. Prints a table of the outcomes; progress goes to stderr."""
+"""Runs seeded loads and saves with faults. Each must end with exact bytes or an error that names
+its cause, and leave nothing behind. Prints tables of the outcomes; progress goes to stderr."""
 
 import argparse
+import subprocess
 import sys
 
 from bench import report
+from tests.chaos import programs
 from tests.chaos.faults import KINDS
 from tests.chaos.pool import outcomes
 from tests.chaos.trial import CLEAR_ERROR, EXACT, WRONG
@@ -29,15 +31,7 @@ def table(ended):
     return report.table(["fault", "loads", "faults", "fired in mid-load", *VERDICTS], rows)
 
 
-def main():
-    parser = argparse.ArgumentParser(prog="./run chaos", description=__doc__)
-    parser.add_argument("--seeds", type=int, default=200, help="how many (default: %(default)s)")
-    parser.add_argument("--first", type=int, default=0, metavar="SEED", help="default: 0")
-    parser.add_argument("--jobs", type=int, default=6, help="at once (default: %(default)s)")
-    args = parser.parse_args()
-    if min(args.seeds, args.jobs) < 1 or args.first < 0:
-        parser.error("--seeds and --jobs must be at least 1, and --first at least 0")
-    seal_environment()
+def loads(args):
     ended = []
     for outcome in outcomes(range(args.first, args.first + args.seeds), args.jobs):
         ended.append(outcome)
@@ -48,6 +42,24 @@ def main():
     for seed in wrong:
         print(f"Went wrong: ./run chaos --first {seed} --seeds 1")
     return 1 if wrong else 0
+
+
+def main():
+    parts = {
+        "loads": loads,
+        "saves": lambda args: subprocess.call(programs.saves(args.first, args.seeds)),
+    }
+    parser = argparse.ArgumentParser(prog="./run chaos", description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    parser.add_argument("--seeds", type=int, default=200, help="of each (default: %(default)s)")
+    parser.add_argument("--first", type=int, default=0, metavar="SEED", help="default: 0")
+    parser.add_argument("--jobs", type=int, default=6, help="loads at once (default: %(default)s)")
+    args = parser.parse_args()
+    if min(args.seeds, args.jobs) < 1 or args.first < 0:
+        parser.error("--seeds and --jobs must be at least 1, and --first at least 0")
+    seal_environment()
+    statuses = [part(args) for name, part in parts.items() if args.only in (None, name)]
+    return int(any(statuses))
 
 
 if __name__ == "__main__":

@@ -7,13 +7,13 @@ import signal
 import grpc
 import pytest
 
-from tests.chaos import machines
+from tests.chaos import machines, programs
 from tests.chaos.faults import KINDS, MPIRUN, ONE_SHOT, SERVICE
 from tests.chaos.pool import outcomes
 from tests.chaos.scenario import scenario_of
 from tests.chaos.trial import CLEAR_ERROR, EXACT
 from tests.support.checkpoints import MIB
-from tests.support.command import started
+from tests.support.command import run, started
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
@@ -30,6 +30,12 @@ def test_each_kind_of_fault_ends_with_exact_digests_or_a_clear_error():
     assert fired == {kind.name for kind in KINDS}
     assert any(scenario_of(seed).relays for seed in SEEDS) == machines.are_available()
     assert {scenario_of(seed).mode for seed in SEEDS} == {SERVICE, MPIRUN, ONE_SHOT}
+
+
+def test_saves_leave_the_old_checkpoint_or_the_new():
+    result = run(programs.saves(0, 12)).succeeded()
+    assert ": old after" in result.stderr
+    assert ": new after" in result.stderr
 
 
 @pytest.mark.parametrize("one_shot", [False, True])

@@ -252,7 +252,10 @@ def test_a_layer_of_gemma4_that_lacks_a_module(tmp_path, lost, mention):
         ({"per_layer_config": {"1 ": {}}}, "'1 ' in per_layer_config"),
         ({"per_layer_config": {"01": {"head_dim": 0}}}, "per_layer_config.01.head_dim as 0"),
         (
-            {"num_hidden_layers": 9, "per_layer_config": {n: {"head_dim": n + 1} for n in range(9)}},
+            {
+                "num_hidden_layers": 9,
+                "per_layer_config": {n: {"head_dim": n + 1} for n in range(9)},
+            },
             "9 kinds of layer",
         ),
     ],

@@ -1,8 +1,6 @@
 """`weightlift fetch` and `load --cache`, and the loads that follow them."""
 
-import itertools
 import threading
-from pathlib import Path
 
 import pytest
 from filelock import FileLock
@@ -10,7 +8,7 @@ from huggingface_hub import scan_cache_dir
 
 from tests.support import published
 from tests.support.checkpoints import MIB, SMALL_MODEL, Tensor, files_of, flipped, write_file
-from tests.support.command import TIMEOUT, load, run, started, weightlift
+from tests.support.command import TIMEOUT, load, started, weightlift
 from tests.support.hub import sha256
 from tests.support.loopback_service import Service
 from tests.support.oracle import FSDP, assert_shards
@@ -189,7 +187,9 @@ def ranges_of(front, action):
 @pytest.mark.parametrize("by", ["fetch", "load"])
 def test_an_object_is_cached_by_its_version(s3, front, model, tuned, by):
     address = s3.upload(model)
-    (fetch(address, front.env) if by == "fetch" else load(address, "--cache", env=front.env)).report()
+    (
+        fetch(address, front.env) if by == "fetch" else load(address, "--cache", env=front.env)
+    ).report()
     assert not ranges_of(front, lambda: assert_shards(load(address, env=front.env).report(), model))
     assert all(folder.stat().st_mode & 0o077 == 0 for folder in front.cache.iterdir())
     load(address, env=front.env | {"AWS_SECRET_ACCESS_KEY": "wrong"}).refused("does not accept")
@@ -198,7 +198,9 @@ def test_an_object_is_cached_by_its_version(s3, front, model, tuned, by):
     s3.put(f"{address}/{new.name}", new.read_bytes())
     (model / new.name).write_bytes(new.read_bytes())
     assert_shards(load(address, env=front.env).report(), model)
-    assert_shards(load(address, "--layout=fsdp", ranks=2, env=front.env).report(), model, FSDP, {"fsdp": 2})
+    assert_shards(
+        load(address, "--layout=fsdp", ranks=2, env=front.env).report(), model, FSDP, {"fsdp": 2}
+    )
 
 
 def test_a_copy_from_a_web_server_is_checked_against_what_was_fetched(nginx, tmp_path, large_file):

@@ -251,7 +251,7 @@ def test_each_refusal_names_its_cause(hub, model, access, address, token, mentio
 
 
 @pytest.mark.parametrize("has_listing", [True, False])
-def test_a_complete_cache_needs_no_hub.download(NAME, model, has_listing):
+def test_a_complete_cache_needs_no_hub(hub, model, has_listing):
     (model / "pytorch_model.bin").write_text("not fetched")
     hub.push(NAME, model, "refs/pr/1")
     snapshot = hub.download(NAME, revision="refs/pr/1", ignore_patterns=["*.bin"])

@@ -61,8 +61,7 @@ def with_stored_names(model_type, names):
 def of_transformers():
     models = Path(transformers.__file__).parent / "models"
     found = {
-        name: lists_in(models / model_type_to_module_name(name))
-        for name in CONFIG_MAPPING_NAMES
+        name: lists_in(models / model_type_to_module_name(name)) for name in CONFIG_MAPPING_NAMES
     }
     table = {
         model_type: {kind: with_stored_names(model_type, names) for kind, names in lists.items()}

@@ -73,7 +73,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(body)
 
-    do_GET = do_HEAD = do_POST = do_PUT = respond  # noqa: N815
+    do_DELETE = do_GET = do_HEAD = do_POST = do_PUT = respond  # noqa: N815
 
     def log_message(self, *_):
         pass

@@ -1,13 +1,16 @@
-"""Compares from_pretrained and load_into with transformers' own load, for each model type."""
+"""Compares from_pretrained, load_into and save with transformers' own, for each model type."""
 
 import argparse
 import functools
 import sys
 import tempfile
+from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 
 import weightlift.torch
+from tests.support import saved
 from tests.sweeps import tiny_models
 from tests.sweeps.tally import Tally, one_line
 from tests.sweeps.tiny_models import differing, tensors_of
@@ -34,7 +37,16 @@ def compare(kind, folder, reference, reports):
         if name in expected and tensor.dtype != expected[name].dtype:
             tensor.data = tensor.data.to(expected[name].dtype)
     seeded(lambda: weightlift.torch.load_into(empty, folder))
-    return problems + [f"load_into: {name}" for name in differing(tensors_of(empty), expected)]
+    problems += [f"load_into: {name}" for name in differing(tensors_of(empty), expected)]
+    return problems + [f"save: {name}" for name in differing(*both_saves(reference))]
+
+
+def both_saves(model):
+    with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
+        weightlift.torch.save(model, ours)
+        model.save_pretrained(theirs)
+        stored = load_file(f"{theirs}/model.safetensors")
+        return saved.read(Path(ours)), stored
 
 
 def sweep(names, prepare):

@@ -59,6 +59,10 @@ def loads(task: Task) -> dict[str, Mapping[str, jax.Array]]:
 def check_calls(task: Task) -> None:
     for call, arrays in (loads(task) | {"attach": weightlift.attach(framework="jax")}).items():
         check(call, arrays, jax.devices(task.kind)[0])
+    folder = f"{task.checkpoint}.saved"
+    weightlift.jax.save(dict(loads(task)["jax.load"]), folder, overwrite=True)
+    saved = weightlift.load(folder, device=task.kind, framework="jax")
+    check("jax.save", saved, jax.devices(task.kind)[0])
 
 
 def donate(array: jax.Array) -> bytes:

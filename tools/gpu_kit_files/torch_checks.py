@@ -95,6 +95,31 @@ def check_load_with(checkpoint: Path, device: torch.device) -> None:
     check("load_with, kept", kept, device)
 
 
+def check_save(checkpoint: Path, device: torch.device) -> None:
+    """Of a strided tensor too, behind queued writes. Without waiting, the tensors then change."""
+    values = weightlift.load(checkpoint, device=str(device))
+    for wait in True, False:
+        tensors, folder = blanks(device), f"{checkpoint}.saved"
+        tensors["matrix.tall"] = tensors["matrix.tall"].t().contiguous().t()
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                torch.cuda._sleep(1_000_000_000)
+        for name, tensor in tensors.items():
+            tensor.copy_(values[name])
+        if wait:
+            weightlift.torch.save(tensors, folder, overwrite=True, staging_bytes=SMALL_STAGING)
+        else:
+            saving = weightlift.torch.save(tensors, folder, overwrite=True, wait=False)
+            for tensor in tensors.values():
+                tensor.fill_(1)
+            saving.result()
+        check(
+            "save" if wait else "save without waiting",
+            weightlift.load(folder, device=str(device)),
+            device,
+        )
+
+
 def check_from_pretrained(folder: Path, device: torch.device) -> None:
     """A mixture of experts, which are stored one by one and stacked on the way."""
     if importlib.util.find_spec("transformers") is None:
@@ -126,6 +151,9 @@ def check_fsdp(checkpoint: Path, device: torch.device) -> None:
     names = {"weight": "matrix.large"}
     weightlift.torch.load_into(model, checkpoint, group, names=names, strict=False)
     loaded = model.weight.full_tensor()
+    weightlift.torch.save(model, f"{checkpoint}.fsdp", group, overwrite=True)
+    saved = weightlift.load(f"{checkpoint}.fsdp", device=str(device))["weight"]
+    torch.testing.assert_close(saved, loaded, rtol=0, atol=0, equal_nan=True)
     torch.distributed.destroy_process_group()
     stored = torch.frombuffer(bytearray(STORED["matrix.large"].data), dtype=torch.bfloat16)
     expected = stored.to(device).float().view_as(loaded)
@@ -155,6 +183,7 @@ def check_calls(task: Task) -> None:
         check("stream", dict(stream), device)
         check_load_into(checkpoint, device)
         check_load_with(checkpoint, device)
+        check_save(checkpoint, device)
     names = [str(device) for device in devices]
     replicas = dict(weightlift.stream(checkpoint, device=names, staging_bytes=SMALL_STAGING))
     for index, device in enumerate(devices):

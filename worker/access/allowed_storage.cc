@@ -69,7 +69,8 @@ class AllowedStorage final : public Storage {
   absl::StatusOr<CachePlace> PlaceInCache(const File& file) override {
     return inner_->PlaceInCache(file);
   }
-  absl::Status NoteFetched(const std::string& named, const std::string& resolved, bool replace) override {
+  absl::Status NoteFetched(const std::string& named, const std::string& resolved,
+                           bool replace) override {
     return inner_->NoteFetched(named, resolved, replace);
   }
 

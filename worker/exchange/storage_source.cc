@@ -1,11 +1,11 @@
 #include "worker/exchange/storage_source.h"
 
 #include <algorithm>
+#include <array>
 #include <mutex>
 #include <optional>
 #include <utility>
 #include <vector>
-#include <array>
 
 #include "base/status.h"
 #include "loader/pipeline/block_reader.h"
@@ -21,7 +21,9 @@ constexpr int kDepth = 8;
 class StorageSource final : public BlockSource {
  public:
   StorageSource(std::shared_ptr<Storage> storage, FileOpener open, FileChecks::Options checks)
-      : storage_(std::move(storage)), open_(std::move(open)), checks_(storage_, checks) {}
+      : storage_(std::move(storage)),
+        open_(std::move(open)),
+        checks_(storage_, std::move(checks)) {}
 
   bool may_hang() const override { return true; }
   const Activity& activity() const override { return kReadActivity; }
@@ -175,8 +177,9 @@ class StorageSource final : public BlockSource {
 
 }  // namespace
 
-std::shared_ptr<BlockSource> NewStorageSource(std::shared_ptr<Storage> storage, FileOpener open, FileChecks::Options checks) {
-  return std::make_shared<StorageSource>(std::move(storage), std::move(open), checks);
+std::shared_ptr<BlockSource> NewStorageSource(std::shared_ptr<Storage> storage, FileOpener open,
+                                              FileChecks::Options checks) {
+  return std::make_shared<StorageSource>(std::move(storage), std::move(open), std::move(checks));
 }
 
 }  // namespace weightlift

@@ -23,7 +23,8 @@ class WholeFiles {
     const uint32_t file = plan.FileOf(read_task.block);
     const std::scoped_lock lock(mutex_);
     const auto [next, is_new] = next_blocks_.try_emplace(file);
-    const bool fits = is_new ? plan.RangeOf(read_task.block).begin <= plan.plan().manifest().files()[file].header_bytes &&
+    const bool fits = is_new ? plan.RangeOf(read_task.block).begin <=
+                                       plan.plan().manifest().files()[file].header_bytes &&
                                    read_task.run_end >= plan.BlocksOf(file).end
                              : next->second == read_task.block;
     if (!fits || read_task.only_for.has_value()) return Turn::kNone;

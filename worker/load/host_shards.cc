@@ -63,7 +63,8 @@ absl::StatusOr<std::unique_ptr<HostShards>> HostShards::Prepare(
   host_shards->files_ = std::make_shared<HostFiles>(
       host_shards->storage(), host_shards->io_.source.PathFor(record), manifest, progress);
   const v1::LoadSpec& spec = record.request().spec();
-  host_shards->check_options_ = {.verify = !spec.no_verify(), .cache = spec.cache()};
+  host_shards->check_options_ = {
+      .verify = !spec.no_verify(), .cache = spec.cache(), .manifest = manifest};
   const bool may_lack = record.workers_size() > 1 && spec.strategy() != "local";
   WL_RETURN_IF_ERROR(host_shards->files_->Open(host_shards->host_plan_.files(), may_lack));
   return host_shards;
@@ -83,7 +84,8 @@ absl::StatusOr<std::unique_ptr<Exchange>> HostShards::JoinExchange(
        .host = index_,
        .topology = stage.topology(),
        .transport = *host_.transport,
-       .source = NewStorageSource(io_.source.storage, std::bind_front(&HostFiles::Get, files_), check_options_),
+       .source = NewStorageSource(io_.source.storage, std::bind_front(&HostFiles::Get, files_),
+                                  check_options_),
        .progress = progress_,
        .changed = std::move(changed),
        .devices = host_.devices});
@@ -116,10 +118,13 @@ absl::StatusOr<v1::HostReport> HostShards::Read(bool through_cache, const std::s
   for (const uint32_t file : host_plan_.files()) WL_RETURN_IF_ERROR(files_->Get(file).status());
   FileChecks checks(io_.source.storage, check_options_);
   WL_RETURN_IF_ERROR(checks.Begin(*weights_, files_->all(), progress_));
-  WL_ASSIGN_OR_RETURN(const PassCounts counts,
-                      RunPipeline({storage(), files_->all(), *weights_, progress_, fallbacks_, stop,
-                                   std::move(on_error), through_cache || checks.reads_beside(), &checks}));
-  WL_RETURN_IF_ERROR(checks.reads_beside() ? progress_.recorder->SetUp("verify", 0, [&] { return checks.Finish(stop); }) : checks.Finish(stop));
+  WL_ASSIGN_OR_RETURN(
+      const PassCounts counts,
+      RunPipeline({storage(), files_->all(), *weights_, progress_, fallbacks_, stop,
+                   std::move(on_error), through_cache || checks.reads_beside(), &checks}));
+  WL_RETURN_IF_ERROR(checks.reads_beside() ? progress_.recorder->SetUp(
+                                                 "verify", 0, [&] { return checks.Finish(stop); })
+                                           : checks.Finish(stop));
   file_outcomes_ = checks.Outcomes();
   v1::HostReport report = Conclude();
   counts.reads.Report(report);

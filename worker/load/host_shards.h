@@ -12,6 +12,7 @@
 
 #include "absl/status/statusor.h"
 #include "loader/device/device.h"
+#include "loader/pipeline/file_checks.h"
 #include "loader/pipeline/progress.h"
 #include "loader/pipeline/weights.h"
 #include "loader/storage/storage.h"
@@ -19,7 +20,6 @@
 #include "worker/load/destination.h"
 #include "worker/load/host_files.h"
 #include "worker/load/source.h"
-#include "loader/pipeline/file_checks.h"
 
 namespace weightlift {
 

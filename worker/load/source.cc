@@ -3,12 +3,12 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "loader/family/precision.h"
-#include "loader/request/request.h"
 #include "loader/request/fetch.h"
-#include "absl/strings/str_cat.h"
+#include "loader/request/request.h"
 
 namespace weightlift {
 
@@ -28,8 +28,11 @@ absl::StatusOr<std::shared_ptr<const ScannedCheckpoint>> ScannedCheckpoint::Of(
   if (path == spec.checkpoint() && scan.checkpoint != path) {
     message.set_resolved_checkpoint(scan.checkpoint);
   }
-  if (const absl::Status kept = spec.cache() ? FetchCompanions(storage, path, scan.checkpoint) : absl::OkStatus(); !kept.ok()) {
-    scan.warnings.push_back(absl::StrCat("--cache has not kept the files beside the weights: ", kept.message()));
+  if (const absl::Status kept =
+          spec.cache() ? FetchCompanions(storage, path, scan.checkpoint) : absl::OkStatus();
+      !kept.ok()) {
+    scan.warnings.push_back(
+        absl::StrCat("--cache has not kept the files beside the weights: ", kept.message()));
   }
   for (const std::string& warning : scan.warnings) message.add_warnings(Printable(warning));
   message.set_fingerprint(scan.fingerprint);

@@ -20,6 +20,7 @@ cc_library(
     ],
     implementation_deps = [
         "//base:fork_lock",
+        "//base:json_tree",
         "//base:static_pattern",
     ],
     deps = [

@@ -55,8 +55,8 @@ class BucketStore final : public ObjectStore {
   }
 
  private:
-  // Repeats a call that is denied while a metadata service does not answer. A bucket that has served
-  // an anonymous call is public, so its denials stand: it may well refuse to be listed.
+  // Repeats a call that is denied while a metadata service does not answer. A bucket that has
+  // served an anonymous call is public, so its denials stand: it may well refuse to be listed.
   template <typename T>
   absl::StatusOr<T> Call(absl::StatusOr<T> (BucketStore::*call)(const std::string&),
                          const std::string& address) {

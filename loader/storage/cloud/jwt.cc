@@ -6,25 +6,12 @@
 
 #include <memory>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "base/fork_lock.h"
+#include "base/json_tree.h"
 
 namespace weightlift {
-
-std::string JsonString(std::string_view text) {
-  std::string out = "\"";
-  for (const char c : text) {
-    if (c == '"' || c == '\\' || absl::ascii_iscntrl(c)) {
-      absl::StrAppendFormat(&out, "\\u%04x", c);
-    } else {
-      out += c;
-    }
-  }
-  return out + '"';
-}
 
 absl::StatusOr<std::string> SignJwt(std::string_view claims, std::string_view key,
                                     std::string_view key_id) {

@@ -7,9 +7,6 @@
 
 namespace weightlift {
 
-// `text` as a JSON string, with its quotes.
-std::string JsonString(std::string_view text);
-
 // A JSON Web Token, signed with RS256. `claims` is a JSON object, `key` is in PEM, and `key_id` may
 // be empty.
 absl::StatusOr<std::string> SignJwt(std::string_view claims, std::string_view key,

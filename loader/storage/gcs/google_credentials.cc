@@ -71,18 +71,18 @@ absl::StatusOr<GoogleToken> OfServiceAccount(const JsonTree& file, const std::st
       R"(,"aud":)", JsonString(TokenUrl(file)), R"(,"iat":)", now, R"(,"exp":)", now + 3600, "}");
   WL_ASSIGN_OR_RETURN(const std::string jwt,
                       SignJwt(claims, file["private_key"].text, file["private_key_id"].text));
-  return TokenIn(
-      AskIssuer(PostForm(TokenUrl(file), {{"grant_type", "urn:ietf:params:oauth:grant-type:jwt-bearer"},
-                                      {"assertion", jwt}})));
+  return TokenIn(AskIssuer(PostForm(
+      TokenUrl(file),
+      {{"grant_type", "urn:ietf:params:oauth:grant-type:jwt-bearer"}, {"assertion", jwt}})));
 }
 
 absl::StatusOr<GoogleToken> OfUser(const JsonTree& file) {
   WL_RETURN_IF_ERROR(Require(file, {"client_id", "client_secret", "refresh_token"}));
   absl::StatusOr<GoogleToken> token =
       TokenIn(AskIssuer(PostForm(TokenUrl(file), {{"grant_type", "refresh_token"},
-                                              {"client_id", file["client_id"].text},
-                                              {"client_secret", file["client_secret"].text},
-                                              {"refresh_token", file["refresh_token"].text}})));
+                                                  {"client_id", file["client_id"].text},
+                                                  {"client_secret", file["client_secret"].text},
+                                                  {"refresh_token", file["refresh_token"].text}})));
   if (!absl::IsPermissionDenied(token.status())) return token;
   return absl::PermissionDeniedError(
       absl::StrCat(token.status().message(), "; run `gcloud auth application-default login`"));
@@ -129,12 +129,12 @@ absl::StatusOr<GoogleToken> Impersonate(const JsonTree& file, const GoogleToken&
   WL_ASSIGN_OR_RETURN(
       const HttpResponse response,
       AskIssuer({.method = "POST",
-             .url = file["service_account_impersonation_url"].text,
-             .headers = {{"Authorization", "Bearer " + source.token},
-                         {"Content-Type", "application/json"}},
-             .body = absl::StrCat(R"({"scope":[)", JsonString(scope), R"(],"delegates":[)",
-                                  absl::StrJoin(file["delegates"].items, ",", quoted), "]}"),
-             .follow_redirects = false}));
+                 .url = file["service_account_impersonation_url"].text,
+                 .headers = {{"Authorization", "Bearer " + source.token},
+                             {"Content-Type", "application/json"}},
+                 .body = absl::StrCat(R"({"scope":[)", JsonString(scope), R"(],"delegates":[)",
+                                      absl::StrJoin(file["delegates"].items, ",", quoted), "]}"),
+                 .follow_redirects = false}));
   if (response.status != 200) return IssuerRefused("the impersonation service", response, "");
   const JsonTree json = ParseJsonTree(response.body).value_or(JsonTree());
   GoogleToken token = {.token = json["accessToken"].text};

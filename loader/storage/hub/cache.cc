@@ -8,8 +8,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "base/small_file.h"
-#include "loader/cache/hashes.h"
 #include "loader/cache/cache_writer.h"
+#include "loader/cache/hashes.h"
 
 namespace weightlift {
 namespace {

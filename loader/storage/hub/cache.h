@@ -9,7 +9,8 @@
 
 namespace weightlift {
 
-// A view of huggingface_hub's cache for one model at one revision. What cannot be read counts as absent.
+// A view of huggingface_hub's cache for one model at one revision. What cannot be read counts as
+// absent.
 class HubCache {
  public:
   // `root` may be empty, for no cache. Of `address`, the path is ignored.

@@ -40,9 +40,10 @@ const HubSettings& HubCatalogue::settings() {
 }
 
 absl::Status HubCatalogue::NotCached(const std::string& address, std::string_view how) {
-  return absl::NotFoundError(
-      absl::StrCat(Printable(address), " ", how, " the cache at ", Quote(settings().cache),
-                   ", and HF_HUB_OFFLINE is on; turn that off, and keep it with `weightlift fetch` or `hf download`"));
+  return absl::NotFoundError(absl::StrCat(Printable(address), " ", how, " the cache at ",
+                                          Quote(settings().cache),
+                                          ", and HF_HUB_OFFLINE is on; turn that off, and keep it "
+                                          "with `weightlift fetch` or `hf download`"));
 }
 
 absl::StatusOr<HubAddress> HubCatalogue::ResolveVersion(const std::string& address) {
@@ -197,7 +198,8 @@ absl::StatusOr<CachePlace> HubCatalogue::PlaceInCache(const std::string& address
   return HubCache(settings().cache, entry.address).PlaceOf(entry.address.path, entry.file.hash);
 }
 
-absl::Status HubCatalogue::NoteFetched(const std::string& named, const std::string& resolved, bool replace) {
+absl::Status HubCatalogue::NoteFetched(const std::string& named, const std::string& resolved,
+                                       bool replace) {
   WL_ASSIGN_OR_RETURN(const HubAddress revision, ParseHubAddress(named));
   WL_ASSIGN_OR_RETURN(const HubAddress commit, ParseHubAddress(resolved));
   const HubCache cache(settings().cache, revision);

@@ -4,8 +4,8 @@
 
 #include <string_view>
 
-#include "loader/cache/hashes.h"
 #include "absl/strings/str_cat.h"
+#include "loader/cache/hashes.h"
 
 namespace weightlift {
 namespace {

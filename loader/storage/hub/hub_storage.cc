@@ -3,11 +3,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
+#include "loader/cache/cached_file.h"
+#include "loader/cache/hashes.h"
 #include "loader/storage/hub/catalogue.h"
 #include "loader/storage/local/local_storage.h"
 #include "loader/storage/registry.h"
-#include "loader/cache/cached_file.h"
-#include "loader/cache/hashes.h"
 
 namespace weightlift {
 namespace {
@@ -38,7 +38,8 @@ class HubStorage final : public Storage {
     if (file->size() != copy.size) return remote_->Open(path);
     if (copy.complete) return file;
     // Until it has been checked, it may differ from the Hub's file and from another host's copy.
-    std::string identity = HasPassed(*file, copy.hash) ? absl::StrCat(path, "\n", copy.commit) : file->identity();
+    std::string identity =
+        HasPassed(*file, copy.hash) ? absl::StrCat(path, "\n", copy.commit) : file->identity();
     std::string stamp = absl::StrCat(copy.commit, " ", file->identity());
     return NewCachedFile(std::move(file), std::move(identity), std::move(stamp));
   }
@@ -51,7 +52,8 @@ class HubStorage final : public Storage {
   absl::StatusOr<CachePlace> PlaceInCache(const File& file) override {
     return catalogue_.PlaceInCache(file.path());
   }
-  absl::Status NoteFetched(const std::string& named, const std::string& resolved, bool replace) override {
+  absl::Status NoteFetched(const std::string& named, const std::string& resolved,
+                           bool replace) override {
     return catalogue_.NoteFetched(named, resolved, replace);
   }
 

@@ -32,7 +32,8 @@ TEST(HubAddressTest, SplitsModelRevisionAndPath) {
 TEST(HubAddressTest, RefusesWhatCouldLeaveTheModel) {
   for (const char* text :
        {"hf://", "hf://../x", "hf://a--b", "hf://a/b?c", "hf://a/b@", "hf://@x", "hf://a/b@..",
-        "hf://a/b@x%2F..%2F..", "hf://a/b@refs/../..", "hf://a/b/../c", "hf://datasets/a/b", "hf://models/models/a", "hf://models/datasets/a/b"}) {
+        "hf://a/b@x%2F..%2F..", "hf://a/b@refs/../..", "hf://a/b/../c", "hf://datasets/a/b",
+        "hf://models/models/a", "hf://models/datasets/a/b"}) {
     EXPECT_THAT(ParseHubAddress(text), IsError(absl::StatusCode::kInvalidArgument, text));
   }
 }

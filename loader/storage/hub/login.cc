@@ -32,7 +32,8 @@ std::string TokenIn(const std::string& path) {
 
 // A setting in a section of the stored tokens, as huggingface_hub writes them.
 std::string SettingOf(std::string_view section, std::string_view name) {
-  const std::vector<std::string_view> parts = absl::StrSplit(section, absl::StrCat("\n", name, " = "));
+  const std::vector<std::string_view> parts =
+      absl::StrSplit(section, absl::StrCat("\n", name, " = "));
   return parts.size() < 2 ? "" : std::string(parts[1].substr(0, parts[1].find('\n')));
 }
 
@@ -65,12 +66,14 @@ absl::Status RenewLogin(const HubSettings& settings, const std::string& stored_p
   const std::string& token = answer["access_token"].text;
   const std::string& next = answer["refresh_token"].text;
   if (token.empty() || !FitsInHeader(token + next)) return absl::OkStatus();
-  std::string renewed = absl::StrCat(login->substr(0, login->find('\n')), "\nhf_token = ", token,
-                                     "\nrefresh_token = ", next.empty() ? refresh_token : next, "\n");
+  std::string renewed =
+      absl::StrCat(login->substr(0, login->find('\n')), "\nhf_token = ", token,
+                   "\nrefresh_token = ", next.empty() ? refresh_token : next, "\n");
   if (int seconds = 0; absl::SimpleAtoi(answer["expires_in"].text, &seconds)) {
     absl::StrAppend(&renewed, "expires_at = ", absl::ToUnixSeconds(absl::Now()) + seconds, "\n");
   }
-  WL_RETURN_IF_ERROR(WriteAtomically(stored_path, absl::StrReplaceAll(stored, {{*login, renewed}}), 0600));
+  WL_RETURN_IF_ERROR(
+      WriteAtomically(stored_path, absl::StrReplaceAll(stored, {{*login, renewed}}), 0600));
   return WriteAtomically(settings.token_source, token, 0600);
 }
 
@@ -78,7 +81,8 @@ absl::Status RenewLogin(const HubSettings& settings, const std::string& stored_p
 
 absl::StatusOr<std::string> CurrentHubToken(const HubSettings& settings) {
   if (!settings.token.empty() || settings.token_source.empty()) return settings.token;
-  const std::string stored_path = std::filesystem::path(settings.token_source).replace_filename("stored_tokens");
+  const std::string stored_path =
+      std::filesystem::path(settings.token_source).replace_filename("stored_tokens");
   const absl::Time deadline = absl::Now() + kLockPatience;
   for (;; absl::SleepFor(absl::Milliseconds(20))) {
     std::string token = TokenIn(settings.token_source);

@@ -16,8 +16,9 @@ std::string WithVariables(std::string_view text, const Variables& variables) {
     text.remove_prefix(at + 1);
     const bool braced = text.starts_with('{') && absl::StrContains(text, '}');
     const auto in_name = [](char c) { return absl::ascii_isalnum(c) || c == '_'; };
-    const std::string_view name = braced ? text.substr(1, text.find('}') - 1)
-                                         : text.substr(0, std::ranges::find_if_not(text, in_name) - text.begin());
+    const std::string_view name =
+        braced ? text.substr(1, text.find('}') - 1)
+               : text.substr(0, std::ranges::find_if_not(text, in_name) - text.begin());
     const auto found = variables.all().find(name);
     if (found == variables.all().end()) {
       result += '$';

@@ -38,6 +38,14 @@ cc_library(
     deps = [":local_file"],
 )
 
+cc_library(
+    name = "local_folder",
+    srcs = ["local_folder.cc"],
+    hdrs = ["local_folder.h"],
+    visibility = ["//loader:users"],
+    deps = ["//loader/storage:writable_folder"],
+)
+
 cc_test(
     name = "storage_test",
     size = "small",

@@ -181,8 +181,8 @@ absl::Status LocalFile::ReadRest(uint64_t offset, std::vector<iovec> into, uint6
   std::span<iovec> rest = into;
   DropFront(rest, done);
   for (offset += done; offset < end;) {
-    const ssize_t got =
-        preadv(handle->fd(), rest.data(), static_cast<int>(rest.size()), static_cast<off_t>(offset));
+    const ssize_t got = preadv(handle->fd(), rest.data(), static_cast<int>(rest.size()),
+                               static_cast<off_t>(offset));
     if (got < 0 && errno == EINTR) continue;
     if (got < 0) return ReadError(offset, errno);
     if (got == 0) {

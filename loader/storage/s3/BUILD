@@ -18,6 +18,7 @@ cc_library(
         "aws_chain.h",
         "aws_issuers.h",
         "aws_settings.h",
+        "s3_client.h",
     ],
     deps = [
         "//base:encoding",
@@ -28,4 +29,15 @@ cc_library(
         "@env//:pugixml",
     ],
     alwayslink = True,
+)
+
+cc_library(
+    name = "s3_folder",
+    srcs = ["s3_folder.cc"],
+    hdrs = ["s3_folder.h"],
+    visibility = ["//loader:users"],
+    deps = [
+        ":s3",
+        "//loader/storage:writable_folder",
+    ],
 )

@@ -13,7 +13,6 @@
 #include "loader/cache/hasher.h"
 #include "loader/checkpoint/messages.h"
 #include "loader/storage/cloud/issuers.h"
-#include "loader/storage/cloud/jwt.h"
 #include "loader/storage/s3/aws_errors.h"
 
 namespace weightlift {
@@ -89,7 +88,8 @@ class SsoSession {
     for (const char* name : {"accessToken", "refreshToken"}) {
       if (answer[name].present()) token[name] = answer[name].text;
     }
-    token["expiresAt"] = absl::FormatTime("%Y-%m-%dT%H:%M:%SZ", absl::Now() + absl::Seconds(seconds), absl::UTCTimeZone());
+    token["expiresAt"] = absl::FormatTime(
+        "%Y-%m-%dT%H:%M:%SZ", absl::Now() + absl::Seconds(seconds), absl::UTCTimeZone());
     // The folder may be mounted read-only, and the new token serves this process all the same.
     WriteAtomically(path_, ToJson(token), 0600).IgnoreError();
     return absl::OkStatus();
@@ -107,7 +107,8 @@ absl::StatusOr<AwsKeys> KeysFromSso(const AwsSettings& settings, const AwsProfil
   WL_ASSIGN_OR_RETURN(const AwsProfile sign_in, name.empty() ? profile : settings.SsoSession(name));
   if (!IsRegionName(sign_in["sso_region"]) || profile["sso_account_id"].empty() ||
       profile["sso_role_name"].empty()) {
-    return Refusal("it needs sso_region, sso_account_id and sso_role_name; run `aws configure sso`");
+    return Refusal(
+        "it needs sso_region, sso_account_id and sso_role_name; run `aws configure sso`");
   }
   Hasher hasher(HashAlgorithm::kSha1);
   const std::string key = name.empty() ? profile["sso_start_url"] : name;

@@ -17,6 +17,7 @@
 #include "loader/storage/registry.h"
 #include "loader/storage/s3/aws_chain.h"
 #include "loader/storage/s3/aws_errors.h"
+#include "loader/storage/s3/s3_client.h"
 
 namespace weightlift {
 namespace {
@@ -73,14 +74,17 @@ PublishedHash ChecksumOf(const HttpResponse& head) {
 }
 
 // The BucketApi of S3 and of stores that are compatible with it.
-class S3Api final : public BucketApi, public std::enable_shared_from_this<S3Api> {
+class S3Api final : public BucketApi, public S3Client, public std::enable_shared_from_this<S3Api> {
  public:
   absl::StatusOr<std::shared_ptr<const RemoteObject>> Look(const BucketKey& object) override {
-    WL_ASSIGN_OR_RETURN(const HttpResponse response, Call(object, "HEAD", PathOf(object)));
+    WL_ASSIGN_OR_RETURN(const HttpResponse response,
+                        Call(object, {.method = "HEAD",
+                                      .url = PathOf(object),
+                                      .headers = {{"x-amz-checksum-mode", "ENABLED"}}}));
     WL_RETURN_IF_ERROR(Annotate(CheckNotEncoded(response), object.shown));
     RemoteObject::Facts facts = {.version = response.Header("etag"),
                                  .etag = response.Header("etag"),
- .hash = ChecksumOf(response)};
+                                 .hash = ChecksumOf(response)};
     if (!absl::SimpleAtoi(response.Header("content-length"), &facts.size) || facts.etag.empty()) {
       return UnexpectedAnswer(object, response.status, "no size or no ETag");
     }
@@ -95,7 +99,7 @@ class S3Api final : public BucketApi, public std::enable_shared_from_this<S3Api>
                                           {"list-type", "2"},
                                           {"max-keys", absl::StrCat(most)},
                                           {"prefix", prefix.key}});
-    WL_ASSIGN_OR_RETURN(const HttpResponse response, Call(prefix, "GET", "/?" + query));
+    WL_ASSIGN_OR_RETURN(const HttpResponse response, Call(prefix, {.url = "/?" + query}));
     pugi::xml_document xml;
     const bool parsed = xml.load_buffer(response.body.data(), response.body.size(),
                                         pugi::parse_default | pugi::parse_ws_pcdata_single);
@@ -192,8 +196,8 @@ class S3Api final : public BucketApi, public std::enable_shared_from_this<S3Api>
     return access.settings.region().empty() ? "us-east-1" : access.settings.region();
   }
 
-  // The bucket's region by what `fault` says, or else by a HEAD of the bucket, whose answer names it
-  // even if it is a denial. Empty if the fault is not about regions, or none is named.
+  // The bucket's region by what `fault` says, or else by a HEAD of the bucket, whose answer names
+  // it even if it is a denial. Empty if the fault is not about regions, or none is named.
   absl::StatusOr<std::string> RegionAfter(const S3Fault& fault, const S3Access& access,
                                           const BucketKey& where) {
     if (!fault.region.empty() || !fault.misdirected) return fault.region;
@@ -219,11 +223,13 @@ class S3Api final : public BucketApi, public std::enable_shared_from_this<S3Api>
   }
 
   // The refusal of a HEAD has no body, so a GET is made to learn its reason.
-  static absl::StatusOr<HttpResponse> Send(HttpRequest request, const std::string& method) {
-    request.method = method;
-    if (method == "HEAD") request.headers.emplace_back("x-amz-checksum-mode", "ENABLED");
+  static absl::StatusOr<HttpResponse> Send(HttpRequest request, const HttpRequest& change) {
+    request.method = change.method;
+    request.headers.insert(request.headers.end(), change.headers.begin(), change.headers.end());
+    request.body = change.body;
     WL_ASSIGN_OR_RETURN(HttpResponse response, Fetch(request));
-    if (method != "HEAD" || response.status == 200 || response.status == 404) return response;
+    if (change.method != "HEAD" || response.status == 200 || response.status == 404)
+      return response;
     HttpRequest get = request;
     get.method = "GET";
     get.headers.emplace_back("Range", "bytes=0-0");
@@ -235,9 +241,8 @@ class S3Api final : public BucketApi, public std::enable_shared_from_this<S3Api>
     return response;
   }
 
-  // A response with status 200, after at most one change of region and one of keys.
-  absl::StatusOr<HttpResponse> Call(const BucketKey& where, const std::string& method,
-                                    const std::string& target) {
+  // With at most one change of region and one of keys.
+  absl::StatusOr<HttpResponse> Call(const BucketKey& where, const HttpRequest& change) override {
     absl::StatusOr<Held> held = access_.Get();
     bool moved = false;
     bool renewed = false;
@@ -245,9 +250,9 @@ class S3Api final : public BucketApi, public std::enable_shared_from_this<S3Api>
       const Held access = *held;
       const std::string region = RegionOf(*access, where.bucket);
       absl::StatusOr<HttpResponse> response =
-          Send(NewRequest(*access, where, target, region), method);
+          Send(NewRequest(*access, where, change.url, region), change);
       if (!response.ok()) return Annotate(response.status(), where.shown);
-      if (response->status == 200) return response;
+      if (response->status == 200 || response->status == 204) return response;
       const S3Fault fault(*response);
       WL_ASSIGN_OR_RETURN(const std::string home, RegionAfter(fault, *access, where));
       if (!home.empty() && home != region && !std::exchange(moved, true)) {
@@ -282,4 +287,7 @@ std::unique_ptr<Storage> NewS3Storage(const std::string& /*given*/) {
 const DriverRegistration s3_driver({"s3"}, NewS3Storage);
 
 }  // namespace
+
+std::shared_ptr<S3Client> NewS3Client() { return std::make_shared<S3Api>(); }
+
 }  // namespace weightlift

@@ -103,7 +103,7 @@ def load(
         puts.extend(weights.recorder.close(collect=not keeps))
         planned.update(jobs.plan(puts + weights.recorder.reader.witnesses()))
         wanted = [(scans.index(scan), kind, len(own)) for (scan, kind), own in planned.items()]
-        return session.open(scans[0]), wanted
+        return session.open(scans[0].networks), wanted
 
     def fill() -> None:
         session.check()
