@@ -45,7 +45,8 @@ def untied(state: Mapping[Any, Any]) -> dict[Any, Any]:
         key: value
         for key, value in state.items()
         if not (torch.is_tensor(value) and value.numel())
-        or first.setdefault((view_key(value), value.shape, value.is_conj(), value.is_neg()), key) == key
+        or first.setdefault((view_key(value), value.shape, value.is_conj(), value.is_neg()), key)
+        == key
     }
 
 

@@ -93,6 +93,7 @@ def _parameters(name, function):
     for i, parameter in enumerate(parameters):
         default = "" if parameter.name in required else f"={parameter.default!r}"
         place = "by keyword" if parameter.kind == parameter.KEYWORD_ONLY else f"at {i}"
+        place = "as other keywords" if parameter.kind == parameter.VAR_KEYWORD else place
         yield f"def {name} takes {parameter.name}{default} {place}"
 
 

@@ -3,15 +3,18 @@
 import json
 import math
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import save_file
 
 from tests.compatibility import surface
 from tests.support.command import BUILT, load, weightlift
 from tests.support.oracle import mesh_flag, reported_shards
+from weightlift.torch import load_into
 
 FOLDER = Path(surface.__file__).parent
 SHAPES = {
@@ -95,3 +98,15 @@ def test_the_public_surface_has_only_grown():
     frozen, current = set(surface.frozen()), set(surface.current())
     assert sorted(frozen - current) == []
     assert sorted(current - frozen) == [], "run ./run exec python -m tests.compatibility.surface"
+
+
+def test_a_frozen_save_loads_and_is_checked(tmp_path):
+    saved = shutil.copytree(FOLDER / "saved", tmp_path / "saved")
+    [file] = saved.glob("*.safetensors")
+    assert load(saved).report()["checked_files"] == [file.name]
+    state = {"weight": torch.zeros(2, 3), "settings": None}
+    load_into(state, saved)
+    assert state.pop("weight").tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert state == {"settings": {"betas": (0.9, 0.95), 1: [None, b"x", {2}, torch.bfloat16]}}
+    file.write_bytes(file.read_bytes()[:-1] + b"?")
+    assert weightlift("verify", saved).status == 1

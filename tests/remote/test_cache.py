@@ -145,6 +145,7 @@ def test_the_lock_of_huggingface_hub_is_waited_for(hub, tmp_path):
 
 @pytest.mark.parametrize("ranks", [None, 3])
 def test_a_load_fills_the_cache_on_the_way(hub, tmp_path, large_file, ranks):
+    large_file = large_file.rename(tmp_path / "model.safetensors")
     hub.push(NAME, tmp_path)
     result = load(ADDRESS, "--cache", "--layout=fsdp", ranks=ranks, env=hub.env)
     assert_shards(result.report(), large_file, FSDP, {"fsdp": ranks or 1})

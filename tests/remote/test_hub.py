@@ -13,7 +13,7 @@ from tests.support.checkpoints import SMALL_MODEL, Tensor, write_file, write_fol
 from tests.support.command import load, plan, run
 from tests.support.families import write_model
 from tests.support.hub import OTHER_TOKEN, TOKEN
-from tests.support.oracle import FSDP, assert_shards
+from tests.support.oracle import FSDP, REPLICATE, assert_shards
 
 NAME = "org/model"
 ADDRESS = f"hf://{NAME}"
@@ -88,7 +88,7 @@ def test_a_job_resolves_each_file_for_its_header_and_for_one_reader(hub, tmp_pat
     tensors = [Tensor(f"t{i}", "U8", (4, 512 << 10)) for i in range(8)]
     hub.push(NAME, folder := write_folder(tmp_path / "model", tensors, files=8))
     report = load(ADDRESS, f"--layout={layout}", ranks=4, env=hub.env).report()
-    assert_shards(report, folder, FSDP if layout == "fsdp" else None, {layout: 4})
+    assert_shards(report, folder, FSDP if layout == "fsdp" else REPLICATE, {layout: 4})
     # A slow reader may be relieved of part of a file.
     assert len([p for p in hub.paths("resolve") if p.endswith(".safetensors")]) <= 2 * 8 + 4
 
@@ -283,7 +283,7 @@ def test_the_cache_of_an_older_commit_serves_only_offline(hub, model, tuned):
 
 
 DAMAGE = {
-    "missing": lambda link: link.unlink(),
+    "missing": lambda link: (link.resolve().unlink(), link.unlink()),
     "dangling": lambda link: link.resolve().unlink(),
     "truncated": lambda link: link.write_bytes(link.read_bytes()[:-1]),
 }
@@ -301,6 +301,12 @@ def test_what_the_cache_lacks_is_fetched_or_refused(hub, model, damage, has_list
     assert not hub.seen
     assert_shards(load(ADDRESS, env=hub.env).report(), model)
     assert {Path(path).name for path in hub.paths("resolve")} == {SECOND}
+
+
+def test_a_blob_that_has_lost_its_link_is_used(hub, model):
+    hub.push(NAME, model)
+    (hub.download(NAME) / SECOND).unlink()
+    assert_shards(load(ADDRESS, env=offline(hub)).report(), model)
 
 
 def test_offline_with_part_of_a_folder_that_has_no_index(hub, tmp_path):

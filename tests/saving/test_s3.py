@@ -107,7 +107,7 @@ def test_a_part_that_is_garbled_on_the_way_is_not_stored(s3, prefix, front):
         return request.forward(s3.port)
 
     front.answer = garble
-    with pytest.raises((OSError, ValueError), match="SHA256"):
+    with pytest.raises(OSError, match="garbled"):
         save(weights(0), prefix.address)
     assert not prefix.names()
 

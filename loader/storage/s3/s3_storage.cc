@@ -173,6 +173,10 @@ class S3Api final : public BucketApi, public S3Client, public std::enable_shared
           absl::StrCat(where.shown, ": this machine's clock is too far from the server's (", answer,
                        "); set it right"));
     }
+    if (fault.code == "XAmzContentSHA256Mismatch") {
+      return absl::DataLossError(where.shown +
+                                 ": the bytes were garbled on their way, and fail their SHA256");
+    }
     if (fault.code == "InvalidObjectState") {
       return Refusal(where.shown, " is archived (", answer, "); restore it first");
     }
