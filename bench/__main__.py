@@ -1,6 +1,7 @@
 """Runs benchmarks and prints their results as Markdown. Progress goes to stderr."""
 
 import argparse
+import importlib
 import os
 import sys
 from collections.abc import Callable
@@ -42,6 +43,7 @@ ROUNDS = {
     "remote": 3,
     "fetch": 5,
     "save": 3,
+    "update": 3,
     "exchange": 3,
     "cluster": 1,
     "fleet": 3,
@@ -88,6 +90,8 @@ def main() -> None:
         "remote": remote.run,
         "fetch": fetch.run,
         "save": save.run,
+        # It imports torch, whose memory would count towards that of every process that we start.
+        "update": lambda settings: importlib.import_module("bench.update").run(settings),
         "exchange": exchange.run,
         "cluster": lambda settings: cluster.run(settings, args),
         "fleet": fleet.run,

@@ -98,6 +98,7 @@ cc_binary(
         ":main",
         "//coordinator/server",
         "//job/grpc",
+        "//job/update",
         "//loader/storage:drivers",
         "//monitor:server",
         "//transport/grpc:client",

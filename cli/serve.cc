@@ -2,8 +2,10 @@
 
 #include <xxhash.h>
 
+#include <algorithm>
 #include <csignal>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <utility>
 
@@ -20,6 +22,8 @@
 #include "cli/signals.h"
 #include "coordinator/load/requests.h"
 #include "coordinator/server/server.h"
+#include "job/update/published_source.h"
+#include "loader/storage/address.h"
 #include "loader/storage/http/redirect_policy.h"
 #include "loader/storage/registry.h"
 #include "monitor/start_monitor.h"
@@ -53,6 +57,21 @@ absl::Status KeepVersionNumbers(Worker& worker, const std::string& socket) {
     }
   }
   return worker.KeepHistoryIn(HistoryPathBeside(socket));
+}
+
+// Only the addresses among `allow` count.
+Source AllowedPublisher(std::vector<std::string> allow, const std::string& publisher) {
+  std::erase_if(allow, std::not_fn(IsAddress));
+  return PublishedSource(publisher, [allow = std::move(allow)](const std::string& path) {
+    const auto covers = [&](const std::string& prefix) {
+      return IsUnderAddress(path, ParseAddressPrefix(prefix).value());
+    };
+    if (std::ranges::any_of(allow, covers)) return absl::OkStatus();
+    return absl::PermissionDeniedError(
+        absl::StrCat(Printable(path),
+                     " is outside what this worker may read; start it with --allow published://, "
+                     "or --allow published://IP for one trainer"));
+  });
 }
 
 }  // namespace
@@ -106,13 +125,15 @@ absl::Status RunWorker(const Flags& flags) {
       const auto share_server,
       ShareServer::Start(runtime.worker(), {.path = flags.socket, .group = flags.socket_group}));
   WL_RETURN_IF_ERROR(KeepVersionNumbers(runtime.worker(), flags.socket));
-  ServeCoordinator(runtime.worker(), waker,
-                   {.coordinator = std::move(coordinator),
-                    .io = {.source = {std::move(storage)}},
-                    .worker_id = id,
-                    .log = Say,
-                    .should_stop = [] { return CaughtSignal() != 0; },
-                    .monitor = monitor.get()});
+  ServeCoordinator(
+      runtime.worker(), waker,
+      {.coordinator = std::move(coordinator),
+       .io = {.source = {.storage = std::move(storage),
+                         .of_publisher = std::bind_front(AllowedPublisher, flags.allow)}},
+       .worker_id = id,
+       .log = Say,
+       .should_stop = [] { return CaughtSignal() != 0; },
+       .monitor = monitor.get()});
   ExitSoonWhateverHappens(0);
   return absl::OkStatus();
 }

@@ -60,6 +60,12 @@ cc_proto(
 )
 
 cc_proto(
+    name = "update",
+    src = "weightlift/internal/update.proto",
+    deps = [":load"],
+)
+
+cc_proto(
     name = "attach",
     src = "weightlift/v1/attach.proto",
     deps = [":load"],

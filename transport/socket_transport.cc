@@ -89,7 +89,7 @@ class SocketTransport final : public Transport {
 
  private:
   absl::Status Listen(const NetworkAddress& address) {
-    WL_ASSIGN_OR_RETURN(listener_, TcpListener::Start(address, own_.token, tls_, ports_));
+    WL_ASSIGN_OR_RETURN(listener_, ListenForLinks(address, own_.token, tls_, ports_));
     return absl::OkStatus();
   }
 
@@ -157,7 +157,7 @@ class SocketTransport final : public Transport {
   PortTable ports_;
   std::optional<SharedMemoryTransport> shared_memory_;
   ThreadGroup link_threads_;
-  std::unique_ptr<TcpListener> listener_;
+  std::unique_ptr<Acceptor> listener_;
 
   mutable std::mutex mutex_;
   std::condition_variable_any changed_;

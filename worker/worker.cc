@@ -90,8 +90,12 @@ std::unique_ptr<LoadTask> Worker::NewLoadTask(const internal::Command& command, 
                                               " may be pinned to other weights; load again"));
   }
   if (refusal.ok()) refusal = history_.Add(HistoryAtStart(record));
+  LoadIo own = io;
+  if (!record.request().publisher().empty() && io.source.of_publisher) {
+    own.source = io.source.of_publisher(record.request().publisher());
+  }
   return std::make_unique<LoadTask>(
-      LoadTask::Context{options_.host, io, *catalog_, options_.timeouts, OnChange()},
+      LoadTask::Context{options_.host, std::move(own), *catalog_, options_.timeouts, OnChange()},
       command.load(), std::move(record), std::move(refusal));
 }
 

@@ -43,6 +43,13 @@ class Read(NamedTuple):
 
 
 class Rig(Network):
+    def cap_link(self, host: str, rate: float) -> None:
+        """In bytes a second, in each direction."""
+        for machine, device, side in (host, "eth0", "dst"), (SWITCH, host, "src"):
+            store = self.addresses[STORE]
+            script = LINK_CAP.format(device=device, bits=8 * rate, side=side, store=store)
+            self.run(["sh", "-ec", script], machine)
+
     def store_reads(self) -> list[Read]:
         """Every read that the store has served so far, by its own account."""
         names = {address: name for name, address in self.addresses.items()}
@@ -91,12 +98,9 @@ def started(
         if store_rate:
             cap = f"tc qdisc add dev eth0 root tbf rate {store_rate * 8:.0f}bit {BUCKET}"
             rig.run(cap.split(), STORE)
-        for host in rig.hosts if link_rate else []:
-            for machine, device, side in (host, "eth0", "dst"), (SWITCH, host, "src"):
-                script = LINK_CAP.format(
-                    device=device, bits=8 * (link_rate or 0), side=side, store=rig.addresses[STORE]
-                )
-                rig.run(["sh", "-ec", script], machine)
+        for host in rig.hosts:
+            if link_rate:
+                rig.cap_link(host, link_rate)
         address = rig.addresses[STORE], STORE_PORT
         rig.start(program("store.py", *address, folder, READ_LOG), STORE).wait_for("serving")
         rig.path(MOUNT).mkdir()

@@ -135,6 +135,10 @@ class Network:
         """How this process reaches a path under the machines' /run."""
         return Path(f"/proc/{self._switch.pid}/root{inside}")
 
+    def process_of(self, machine: str) -> Path:
+        """The folder under /proc that leads to its namespaces and its mounts."""
+        return self.path(f"/proc/{self.path(f'/run/pids/{machine}').read_text().strip()}")
+
     def popen(
         self, command: Sequence[str], on: str, stdout: IO[str] | int, stderr: IO[str] | int
     ) -> subprocess.Popen[str]:

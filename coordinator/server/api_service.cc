@@ -101,6 +101,31 @@ class UnaryCall final : public ApiCall<Unary> {
   Ticket ticket_;
 };
 
+// A call whose reply is the first version to be ready after a given one.
+class AwaitingCall final : public ApiCall<Unary> {
+ public:
+  AwaitingCall(Context& context, UnreadReplies& unread, const v1::ModelRequest& request,
+               v1::Model& reply)
+      : ApiCall(context, unread), request_(request), reply_(reply) {}
+
+ private:
+  void Step(Coordinator& coordinator, absl::Time /*now*/) override {
+    if (IsGone()) return End(Gone());
+    for (const auto& entry : coordinator.registry().Named(request_.name())) {
+      if (entry->load.phase() != Load::Phase::kResident ||
+          entry->load.record().version() <= request_.version())
+        continue;
+      reply_ = ViewWithReport(*entry, coordinator.fleet());
+      if (reply_.state() != v1::Model::READY) continue;
+      NoteUnread(reply_.ByteSizeLong());
+      return End(absl::OkStatus());
+    }
+  }
+
+  const v1::ModelRequest& request_;
+  v1::Model& reply_;
+};
+
 // The gRPC handlers of weightlift.v1.Coordinator.
 class ApiService final : public v1::Coordinator::CallbackService {
  public:
@@ -133,6 +158,11 @@ class ApiService final : public v1::Coordinator::CallbackService {
       *model = ViewWithReport(**ticket, c.fleet());
       return Ticket();
     });
+  }
+
+  Unary* Await(Context* call, const v1::ModelRequest* request, v1::Model* model) override {
+    return AwaitingCall::Start<AwaitingCall>(runtime_, port_.Authenticate(*call), *call, unread_,
+                                             *request, *model);
   }
 
   Unary* List(Context* call, const v1::ListRequest* /*request*/, v1::ListResponse* list) override {

@@ -11,25 +11,10 @@
 #include "job/grpc/group_session.h"
 #include "job/save/save_leader.h"
 #include "loader/live/live_storage.h"
+#include "loader/save/held_tensors.h"
 #include "loader/save/window_writer.h"
 
 namespace weightlift {
-
-// A tensor of which this rank holds any number of boxes.
-struct LiveTensor {
-  // A box and its memory.
-  struct Box {
-    Dims origin;
-    LiveView view;
-    // As in HeldTensors.
-    uint64_t mesh = 0;
-  };
-  std::string name;
-  std::string dtype;
-  Dims shape;
-  bool keeps_dtype = false;
-  std::vector<Box> boxes;
-};
 
 // One rank's side of a save, on a session that it then closes. All ranks get the same result. For
 // one thread at a time.

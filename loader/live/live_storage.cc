@@ -76,6 +76,18 @@ StoredFile LiveFileOf(uint32_t host, uint64_t bytes) {
   return {.name = name, .size = bytes, .identity = name, .holder = host};
 }
 
+absl::StatusOr<HostMemory> HostMemoryFor(std::string_view what, uint64_t bytes,
+                                         uint64_t used_bytes) {
+  for (const MemoryPool& pool : HostMemoryPools()) {
+    if (used_bytes <= pool.free_bytes) continue;
+    return absl::ResourceExhaustedError(
+        absl::StrCat(what, " does not fit in ", pool.description, ": it needs ",
+                     FormatBytes(used_bytes), " and ", FormatBytes(pool.free_bytes), " is free"));
+  }
+  Fallbacks unreported;
+  return HostMemory::Allocate(std::max<uint64_t>(bytes, 1), unreported);
+}
+
 uint64_t LiveStorage::Add(LiveView view) {
   const uint64_t offset = bytes_;
   bytes_ += Aligned(view.bytes());
@@ -100,15 +112,7 @@ absl::Status LiveStorage::Snapshot(std::span<const uint64_t> offsets) {
       steps.push_back({&view, done, total + done});
     total += Aligned(view.bytes());
   }
-  for (const MemoryPool& pool : HostMemoryPools()) {
-    if (total <= pool.free_bytes) continue;
-    return absl::ResourceExhaustedError(
-        absl::StrCat("a copy of the shards does not fit in ", pool.description, ": it needs ",
-                     FormatBytes(total), " and ", FormatBytes(pool.free_bytes), " is free"));
-  }
-  Fallbacks unreported;
-  WL_ASSIGN_OR_RETURN(HostMemory memory,
-                      HostMemory::Allocate(std::max<uint64_t>(total, 1), unreported));
+  WL_ASSIGN_OR_RETURN(HostMemory memory, HostMemoryFor("a copy of the shards", total, total));
   WL_RETURN_IF_ERROR(
       ParallelFor(steps.size(), std::min(UsableCores(), kMostSnapshotThreads), [&](size_t i) {
         const auto& [view, offset, at] = steps[i];

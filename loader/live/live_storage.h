@@ -22,6 +22,10 @@ inline constexpr std::string_view kLivePath = "the live tensors";
 // The manifest's entry for a host's file.
 StoredFile LiveFileOf(uint32_t host, uint64_t bytes);
 
+// RESOURCE_EXHAUSTED, which names `what`, unless `used_bytes` of it can be written to.
+absl::StatusOr<HostMemory> HostMemoryFor(std::string_view what, uint64_t bytes,
+                                         uint64_t used_bytes);
+
 // A Storage that has one host's file: its views end to end. They must not change while it is read.
 class LiveStorage final : public Storage {
  public:

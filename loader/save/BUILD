@@ -6,6 +6,7 @@ cc_library(
     name = "save",
     srcs = [
         "file_set.cc",
+        "held_tensors.cc",
         "merge.cc",
         "save_plan.cc",
         "transaction.cc",
@@ -13,6 +14,7 @@ cc_library(
     ],
     hdrs = [
         "file_set.h",
+        "held_tensors.h",
         "merge.h",
         "save_plan.h",
         "transaction.h",

@@ -120,25 +120,25 @@ StoredTensor SavedTensor::AsSource() const {
 }
 
 absl::StatusOr<MergedTensors> MergeHeld(std::span<const Held> ranks, const std::string& dtype,
-                                        const std::string& config) {
+                                        const std::string& config, std::string_view verb) {
   MergedTensors merged;
   Merger merger(merged.tensors);
-  const auto about = [](const absl::Status& status, const std::string& name) {
-    return status.ok() ? status : Annotate(status, "cannot save " + Quote(name));
+  const auto about = [verb](const absl::Status& status, const std::string& name) {
+    return status.ok() ? status : Annotate(status, absl::StrCat("cannot ", verb, " ", Quote(name)));
   };
   for (uint32_t rank = 0; rank < ranks.size(); ++rank) {
     merged.live_files.push_back(LiveFileOf(rank, ranks[rank].bytes()));
     for (const Held::Tensor& held : ranks[rank].tensors())
       WL_RETURN_IF_ERROR(about(merger.Add(rank, held), held.name()));
   }
-  if (merged.tensors.empty()) return Refusal("there are no tensors to save");
+  if (merged.tensors.empty()) return Refusal("there are no tensors to ", verb);
   WL_RETURN_IF_ERROR(CheckLimit("the save", merged.tensors.size(), kMaxTensors, "tensors"));
   for (const SavedTensor& tensor : merged.tensors) {
     const absl::Status tiled = CheckTiling(tensor.AsSource(), merged.live_files);
     if (tiled.ok()) continue;
-    return about(Refusal(tiled.message(),
-                         "; every rank that holds a shard of it must be in the group of the save"),
-                 tensor.name);
+    return about(
+        Refusal(tiled.message(), "; every rank that holds a shard of it must be in the group"),
+        tensor.name);
   }
   WL_RETURN_IF_ERROR(ChooseTypes(dtype, config, merged));
   return merged;

@@ -49,8 +49,9 @@ struct MergedTensors {
 };
 
 // INVALID_ARGUMENT unless the ranks agree on each tensor, and between them hold all of it. `dtype`
-// casts as it would in a load beside this `config`, which may be empty.
+// casts as it would in a load beside this `config`, which may be empty. `verb` is for errors.
 absl::StatusOr<MergedTensors> MergeHeld(std::span<const internal::HeldTensors> ranks,
-                                        const std::string& dtype, const std::string& config);
+                                        const std::string& dtype, const std::string& config,
+                                        std::string_view verb = "save");
 
 }  // namespace weightlift

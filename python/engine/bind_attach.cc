@@ -58,9 +58,9 @@ PyObject* AttachFunction(PyObject* /*module*/, PyObject* arguments) {
   AttachOptions options;
   int own = 0;
   double seconds = 0;
-  if (PyArg_ParseTuple(arguments, "O&O&O&pO&d", PathArgument, &options.socket, TextArgument,
+  if (PyArg_ParseTuple(arguments, "O&O&O&pO&d|O&", PathArgument, &options.socket, TextArgument,
                        &options.name, OptionalNumberArgument, &options.version, &own, TextArgument,
-                       &options.device, &seconds) == 0) {
+                       &options.device, &seconds, OptionalNumberArgument, &options.after) == 0) {
     return nullptr;
   }
   options.mode = own != 0 ? AttachMode::kOwn : AttachMode::kRead;
@@ -85,8 +85,9 @@ PyObject* AttachFunction(PyObject* /*module*/, PyObject* arguments) {
 
 PyObject* PinnedVersionFunction(PyObject* /*module*/, PyObject* arguments) {
   AttachOptions options;
-  if (PyArg_ParseTuple(arguments, "O&O&O&", PathArgument, &options.socket, TextArgument,
-                       &options.name, OptionalNumberArgument, &options.version) == 0) {
+  if (PyArg_ParseTuple(arguments, "O&O&O&|O&", PathArgument, &options.socket, TextArgument,
+                       &options.name, OptionalNumberArgument, &options.version,
+                       OptionalNumberArgument, &options.after) == 0) {
     return nullptr;
   }
   const absl::StatusOr<std::optional<uint64_t>> version = PinnedVersion(options);

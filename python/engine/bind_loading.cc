@@ -226,6 +226,8 @@ PyObject* NotesOf(const v1::Report& report, bool wants_json) {
                  wants_json ? ReportJson(report) : "");
 }
 
+PyObject* ToPython(Checkpoint checkpoint) { return NewCheckpointObject(std::move(checkpoint)); }
+
 int CheckpointArgument(PyObject* object, void* shared_checkpoint) {
   if (Py_TYPE(object) != CheckpointObject::type) {
     PyErr_SetString(PyExc_TypeError, "expected a Checkpoint");

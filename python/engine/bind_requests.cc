@@ -209,6 +209,24 @@ class EventMailbox {
   std::vector<std::string> events_;
 };
 
+PyObject* AwaitVersionFunction(PyObject* /*module*/, PyObject* arguments) {
+  Endpoint endpoint;
+  v1::ModelRequest request;
+  uint64_t after = 0;
+  double seconds = 0;
+  if (PyArg_ParseTuple(arguments, "O&O&O&d", EndpointArgument, &endpoint, TextArgument,
+                       request.mutable_name(), NumberArgument, &after, &seconds) == 0) {
+    return nullptr;
+  }
+  request.set_version(after);
+  const std::optional<std::string> model = ResultOf(
+      [=](const std::stop_token& stop) {
+        return AsJson(CoordinatorClient(endpoint).Await(request, absl::Seconds(seconds), stop));
+      },
+      kTimeToStop);
+  return model ? ToPython(*model) : nullptr;
+}
+
 PyObject* WatchLoadFunction(PyObject* /*module*/, PyObject* arguments) {
   Endpoint endpoint;
   std::string json;
@@ -244,6 +262,7 @@ bool AddRequests(PyObject* module) {
                                     MethodOf<InspectFunction>("inspect"),
                                     MethodOf<ReadConfigFunction>("read_config"),
                                     MethodOf<CallFunction>("call"),
+                                    MethodOf<AwaitVersionFunction>("await_version"),
                                     MethodOf<WatchLoadFunction>("watch_load"),
                                     {}};
   return PyModule_AddFunctions(module, functions) == 0;

@@ -54,6 +54,16 @@ absl::StatusOr<Checkpoint> Checkpoint::Read(const std::string& path, v1::LoadSpe
   return result;
 }
 
+Checkpoint Checkpoint::Of(Source source, Manifest manifest, bool allow_overflow) {
+  Checkpoint result;
+  result.spec_.set_checkpoint(source.own_path);
+  result.spec_.set_allow_overflow(allow_overflow);
+  result.source_ = std::move(source);
+  result.scanned_ = std::make_shared<const ScannedCheckpoint>(
+      std::make_shared<const Manifest>(std::move(manifest)), internal::WorkerMessage::Scanned());
+  return result;
+}
+
 std::string Checkpoint::Share() const {
   internal::SharedScan shared;
   *shared.mutable_scanned() = scanned_->message;

@@ -21,7 +21,10 @@ class Checkpoint {
   static absl::StatusOr<Checkpoint> Read(const std::string& path, v1::LoadSpec spec,
                                          bool accept_doubt);
 
-  // The same from what another rank's Share has given, with no read.
+  // One that has no headers, at the source's own path.
+  static Checkpoint Of(Source source, Manifest manifest, bool allow_overflow);
+
+  // As Read, from what another rank's Share has given, with no read.
   static absl::StatusOr<Checkpoint> Receive(const std::string& path, v1::LoadSpec spec,
                                             const std::string& shared);
   std::string Share() const;
@@ -50,6 +53,7 @@ class Checkpoint {
   Job NewJob(internal::LoadRecord::Memory memory, std::optional<uint64_t> staging_bytes) const;
 
  private:
+  Checkpoint() = default;
   Checkpoint(const std::string& path, v1::LoadSpec spec);
 
   const Manifest& manifest() const { return *scanned_->offered.manifest(); }

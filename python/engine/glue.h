@@ -30,6 +30,8 @@
 
 namespace weightlift {
 
+class Checkpoint;
+
 // Sets the built-in exception that fits the code, with the status's message.
 std::nullptr_t RaiseStatus(const absl::Status& status);
 
@@ -48,6 +50,7 @@ inline PyObject* ToPython(uint64_t number) { return PyLong_FromUnsignedLongLong(
 PyObject* ToPython(std::string_view text);
 PyObject* ToPython(std::span<const uint64_t> numbers);
 PyObject* ToPython(HeldBytes bytes);
+PyObject* ToPython(Checkpoint checkpoint);
 
 template <typename Items, typename Convert>
 PyObject* ListOf(const Items& items, Convert convert) {
@@ -191,6 +194,7 @@ bool AddLoading(PyObject* module);
 bool AddStream(PyObject* module);
 bool AddFillJob(PyObject* module);
 bool AddSave(PyObject* module);
+bool AddUpdate(PyObject* module);
 bool AddAttach(PyObject* module);
 bool AddRequests(PyObject* module);
 

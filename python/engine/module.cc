@@ -16,8 +16,8 @@ PyMODINIT_FUNC PyInit__engine() {
                                    "The C++ engine under the weightlift package.", -1};
   PyObject* module = PyModule_Create(&definition);
   for (const auto add : {weightlift::AddBuffer, weightlift::AddLoading, weightlift::AddStream,
-                         weightlift::AddFillJob, weightlift::AddSave, weightlift::AddAttach,
-                         weightlift::AddRequests}) {
+                         weightlift::AddFillJob, weightlift::AddSave, weightlift::AddUpdate,
+                         weightlift::AddAttach, weightlift::AddRequests}) {
     if (module != nullptr && !add(module)) Py_CLEAR(module);
   }
   return module;

@@ -120,6 +120,7 @@ def attach(
     version: int | None = None,
     framework: Framework = "torch",
     timeout: float | None = None,
+    after: int | None = None,
 ) -> Attachment:
     """Maps one device's shards of a model that a worker on this machine keeps resident.
 
@@ -145,6 +146,7 @@ def attach(
         framework: "torch", "numpy" or "jax". JAX copies host memory unless the model was loaded
             with an alignment of 64.
         timeout: The most seconds to wait for the worker.
+        after: In place of `version`: wait for one later than this, and take the newest.
 
     Raises:
         FileNotFoundError: There is no such socket, model, version or device.
@@ -157,20 +159,23 @@ def attach(
     def check() -> None:
         if mode not in ("read", "own"):
             raise ValueError(f"there is no mode {mode!r}; use 'read' or 'own'")
+        if version is not None and after is not None:
+            raise ValueError("give a version or `after`, not both")
         _frameworks.converter(framework)
 
     def pinned() -> int:
         check()
-        return _engine.pinned_version(os.fspath(socket or ""), name or "", version)
+        return _engine.pinned_version(os.fspath(socket or ""), name or "", version, after)
 
     def attach_to(wanted: int | None) -> Attachment:
         model, granted, weights_id, place, global_device, mesh, rows = _engine.attach(
             os.fspath(socket or ""),
             name or "",
-            wanted,
+            wanted if after is None else wanted or None,
             mode == "own",
             "" if device is None else _arguments.device_text(device),
             math.inf if timeout is None else timeout,
+            None if wanted else after,
         )
         axes = (axis.split("=") for axis in mesh.split(",") if axis)
         shards = {

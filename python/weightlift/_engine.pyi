@@ -178,6 +178,55 @@ class Save:
     ) -> Save: ...
     def finish(self) -> str: ...
 
+@final
+class Publisher:
+    """Making one is a step of all ranks, and so is `publish`."""
+
+    def __new__(cls, job: FillJob, ip: str, tls: bool, keep: int, /) -> Publisher: ...
+    def address(self) -> str: ...
+    def publish(
+        self,
+        tensors: Sequence[tuple[str, str, Sequence[int], Sequence[_Held], bool]],
+        config: str,
+        error: str,
+        /,
+    ) -> tuple[int, str]:
+        """The version and its path. A rank's `error` is a ValueError on all."""
+
+    def close(self) -> None: ...
+
+@final
+class Version:
+    def checkpoint(self, allow_overflow: bool, /) -> Checkpoint:
+        """It reads from the publisher's ranks."""
+
+@final
+class Mirror:
+    """Host memory for some slices: each a tensor's index, offsets, a shape and a dtype."""
+
+    def __new__(
+        cls,
+        version: Version,
+        slices: Sequence[tuple[int, Sequence[int], Sequence[int], str]],
+        allow_overflow: bool,
+        /,
+    ) -> Mirror: ...
+    def checkpoint(self) -> Checkpoint:
+        """Its tensors are the slices, named by their numbers. Pairs of F4 values are U8."""
+
+@final
+class Subscriber:
+    def __new__(cls, publisher: str, ip: str, /) -> Subscriber: ...
+    def wait(
+        self, version: int, exactly: bool, seconds: float, last: Version | None, /
+    ) -> tuple[Version, int, int]:
+        """With its number and the id of its layout."""
+
+    def fetch(self, mirror: Mirror, version: int, /) -> str:
+        """The report."""
+
+    def close(self) -> None: ...
+
 def check_host_room(size: int, /) -> None:
     """MemoryError unless that much more host memory can be written to."""
 
@@ -191,11 +240,18 @@ def allocate(device: str, sizes: Sequence[int], alignment: int, /) -> list[Buffe
     """
 
 def attach(
-    socket: str, name: str, version: int | None, own: bool, device: str, seconds: float, /
+    socket: str,
+    name: str,
+    version: int | None,
+    own: bool,
+    device: str,
+    seconds: float,
+    after: int | None = None,
+    /,
 ) -> tuple[str, int, int, str, int, str, list[_Shard]]:
     """Name, version, weights id, device, global device, mesh and shards, which hold the lease."""
 
-def pinned_version(socket: str, name: str, version: int | None, /) -> int:
+def pinned_version(socket: str, name: str, version: int | None, after: int | None = None, /) -> int:
     """The version that the argument or the environment pins, or 0."""
 
 def parse_bytes(text: str, /) -> int: ...
@@ -223,6 +279,9 @@ def read_config(path: str, name: str, /) -> str:
 
 def call(endpoint: _Endpoint, method: str, request: str, /) -> str:
     """Plan, List, Cancel or Unload of v1.Coordinator."""
+
+def await_version(endpoint: _Endpoint, name: str, after: int, seconds: float, /) -> str:
+    """Await of v1.Coordinator."""
 
 def watch_load(endpoint: _Endpoint, request: str, on_event: Callable[[str], object], /) -> None:
     """Load. `on_event` gets each v1.LoadEvent on this thread, and "" when they will start over."""

@@ -7,7 +7,7 @@ import json
 import os
 import socket
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -65,6 +65,8 @@ class Scan:
     scanner: int  # The rank that read the headers.
     scanned_here: bool
     networks: list[_network.View]  # Each rank's, if there are several.
+    # If set, it does this process's fills, from a copy that it has made ahead.
+    filler: Callable[[Sequence[str], Mapping[str, Sequence[Shard]]], dict[str, Any]] | None = None
 
     def refuse_doubt(self) -> None:
         """ValueError if files may be missing, for a caller that cannot prove otherwise."""
@@ -168,6 +170,8 @@ class Session:
         want different names, and a device any number of boxes of one. Nothing may use that memory
         meanwhile. After an error its contents are undefined.
         """
+        if scan.filler is not None:
+            return scan.filler(devices, shards)
         job = self.job
         listed = [
             (index, one.device, one.offsets, one.shape, one.strides, one.dtype, one.address)

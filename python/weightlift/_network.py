@@ -98,3 +98,19 @@ def _interfaces() -> dict[str, str]:
                 ]
                 found[name] = "/".join(socket.inet_ntoa(answer[20:24]) for answer in answers)
     return found
+
+
+def for_strangers(landmark: str | None) -> str:
+    """The IP at which processes that are not known yet are likeliest to reach this one."""
+    view = survey()
+    if os.environ.get(VARIABLE):
+        return choose([view], 0, None)
+    if landmark and (ip := _towards(landmark)):
+        return ip
+    routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
+    by_default = [name for name, destination, *_ in routes if destination == "00000000"]
+    own = {name: ipaddress.ip_interface(text).ip for name, text in view["interfaces"].items()}
+    usable = (
+        own[name] for name in [*by_default, *own] if name in own and not own[name].is_loopback
+    )
+    return str(next(usable, "127.0.0.1"))

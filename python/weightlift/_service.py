@@ -23,6 +23,16 @@ Layout: TypeAlias = "Path | Mapping[str, Any]"
 Mesh: TypeAlias = "str | Mapping[str, int]"
 
 
+class Published:
+    """A Publisher's version, as the path of a load."""
+
+    def __init__(self, path: str, publisher: str) -> None:
+        self._path, self.publisher = path, publisher
+
+    def __fspath__(self) -> str:
+        return self._path
+
+
 def plan(
     path: Path,
     hosts: int = 1,
@@ -220,6 +230,7 @@ class Client:
             "name_is_default": name is None,
             "replace": replace,
             "request_id": uuid.uuid4().hex,
+            "publisher": path.publisher if isinstance(path, Published) else "",
         }
         model: Message = {}
         shards: list[Message] = []
@@ -245,6 +256,12 @@ class Client:
         return _with_warnings(
             {key: model[key] for key in ("name", "version")} | {"warnings": [lost]}
         )
+
+    def wait(self, name: str, after: int = 0, timeout: float | None = None) -> Message:
+        """Returns the model once a version later than `after` is ready, or raises TimeoutError."""
+        seconds = math.inf if timeout is None else timeout
+        model: Message = json.loads(_engine.await_version(self._endpoint, name, after, seconds))
+        return model
 
     def status(self) -> Message:
         """The "workers", and the "models" that are loading or hold memory."""

@@ -291,3 +291,16 @@ def _has_save_hooks(module: Module) -> bool:
 
 def _is_plain(hook: Any) -> bool:
     return str(getattr(getattr(hook, "hook", hook), "__module__", "")).startswith(_PLAIN_HOOKS)
+
+
+def run_post_hooks(module: torch.nn.Module, result: Any, done: set[int]) -> None:
+    """In the order of `load_state_dict`. It is how FSDP2 learns of a parameter's new storage.
+
+    Those of a shared module run once, since it is not loaded again in between.
+    """
+    done.add(id(module))
+    for child in module.children():
+        if id(child) not in done:
+            run_post_hooks(child, result, done)
+    for hook in module._load_state_dict_post_hooks.values():
+        hook(module, result)

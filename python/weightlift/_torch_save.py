@@ -36,7 +36,7 @@ def of_entries(entries: Mapping[str, Entry]) -> _save.Contents:
         try:
             described, memory = _describe(name, entry, meshes)
         except ValueError as error:
-            raise ValueError(f'cannot save "{name}": {error}') from None
+            raise ValueError(f'cannot take the values of "{name}": {error}') from None
         tensors.append(described)
         owners.append(memory)
     if torch.cuda.is_initialized():

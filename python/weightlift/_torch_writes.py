@@ -1,5 +1,6 @@
 """Turns matched tensors into the addresses that the engine writes to."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from weightlift._torch_contents import Contents
 from weightlift._torch_overlaps import Staged
 from weightlift._torch_targets import Match, Target
 from weightlift._torch_tensors import SHORTEST_ROW_BYTES, new_storage, view_key
+
+UNDEFINED = "(the contents of the tensors being loaded are now undefined)"
 
 
 class Pass(NamedTuple):
@@ -113,6 +116,11 @@ class Writes:
         """At least one."""
         return list(self._passes) or [Pass(False, "cpu")]
 
+    @property
+    def temporaries(self) -> int:
+        """How many tensors it holds to copy from, or to compare."""
+        return len(self._temporaries) + len(self._clusters)
+
     def wait_for_streams(self) -> None:
         if torch.cuda.is_initialized():
             # Host memory can be the end of a queued copy from the current device.
@@ -139,7 +147,6 @@ class Writes:
     def finish(self) -> None:
         for memory, temporary in self._temporaries:
             memory.copy_(temporary)
-        self._temporaries.clear()
 
 
 def _like(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
@@ -156,3 +163,17 @@ def _takes_writes(memory: torch.Tensor) -> bool:
         and memory.stride(-1) == 1
         and memory.size(-1) * memory.element_size() >= SHORTEST_ROW_BYTES
     )
+
+
+@contextlib.contextmanager
+def undefined_on_failure(applies: Callable[[BaseException], bool]) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        if UNDEFINED in str(error) or not applies(error):
+            raise
+        if isinstance(error, OSError) and error.strerror:
+            error.strerror = f"{error.strerror} {UNDEFINED}"
+        else:
+            error.args = (f"{str(error) or type(error).__name__} {UNDEFINED}",)
+        raise

@@ -1,4 +1,4 @@
-"""Fills and saves torch modules and state dicts, sharded or not, and presents attached shards."""
+"""Fills, saves and updates torch modules and state dicts, sharded or not."""
 
 import contextlib
 import os
@@ -33,7 +33,9 @@ from weightlift._lazy import load as _lazy_load
 from weightlift._save import Saving
 from weightlift._torch_meta import Init
 from weightlift._torch_targets import Names
-from weightlift._torch_writes import Pass
+from weightlift._torch_writes import UNDEFINED, Pass, undefined_on_failure
+from weightlift._update.publisher import Publisher
+from weightlift._update.subscriber import Subscriber
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -41,11 +43,19 @@ if TYPE_CHECKING:
 
     from weightlift import Attachment
 
-__all__ = ["Loaded", "Saving", "from_pretrained", "load_into", "load_with", "save", "to_dtensors"]
+__all__ = [
+    "Loaded",
+    "Publisher",
+    "Saving",
+    "Subscriber",
+    "from_pretrained",
+    "load_into",
+    "load_with",
+    "save",
+    "to_dtensors",
+]
 
 T = TypeVar("T")
-
-_UNDEFINED = "(the contents of the tensors being loaded are now undefined)"
 
 
 class _Keys(NamedTuple):
@@ -162,7 +172,7 @@ def load_into(
         if conflicts := writes.conflicts():
             raise _torch_targets.refusal(module_or_state_dict, conflicts)
         writing = True
-        with _undefined_on_failure(lambda error: True):
+        with undefined_on_failure(lambda error: True):
             result.reports = run(ahead=False) + compared
             if meta is None:
                 return
@@ -172,7 +182,7 @@ def load_into(
             if nested is not None:
                 nested.finish()
             if isinstance(module_or_state_dict, torch.nn.Module):
-                _run_post_hooks(module_or_state_dict, result, set())
+                _torch_hooks.run_post_hooks(module_or_state_dict, result, set())
                 if strict and (problems := _torch_targets.key_problems(*result)):  # A hook's own.
                     raise _torch_targets.refusal(module_or_state_dict, problems)
 
@@ -186,15 +196,15 @@ def load_into(
         session.connect([introduction for introduction, _ in prepared])
         try:
             # Another rank's error says by itself whether the writing had begun.
-            with _undefined_on_failure(lambda error: writing and not _group.is_reported(error)):
+            with undefined_on_failure(lambda error: writing and not _group.is_reported(error)):
                 _group.share(ranks, load, session.close)
         except BaseException as error:
-            if _UNDEFINED in str(error):
+            if UNDEFINED in str(error):
                 writes.mark_changed()  # A failed load counts as a change too.
             raise
     own_reports = result.reports
     if not all(own for _, own in prepared):
-        with _undefined_on_failure(lambda error: True):
+        with undefined_on_failure(lambda error: True):
             module = module_or_state_dict if meta is None else None
             missing, unexpected, reports = _torch_own_load.load(ranks, scan, module, strict)
         result.missing_keys.extend(missing)
@@ -357,30 +367,3 @@ def to_dtensors(attachment: "Attachment", device_mesh: "DeviceMesh") -> "dict[st
     from weightlift import _torch_attached  # DTensor is slow to import.
 
     return _torch_attached.to_dtensors(attachment, device_mesh)
-
-
-def _run_post_hooks(module: torch.nn.Module, result: Loaded, done: set[int]) -> None:
-    """In the order of `load_state_dict`. It is how FSDP2 learns of a parameter's new storage.
-
-    Those of a shared module run once, since it is not loaded again in between.
-    """
-    done.add(id(module))
-    for child in module.children():
-        if id(child) not in done:
-            _run_post_hooks(child, result, done)
-    for hook in module._load_state_dict_post_hooks.values():
-        hook(module, result)
-
-
-@contextlib.contextmanager
-def _undefined_on_failure(applies: Callable[[BaseException], bool]) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        if _UNDEFINED in str(error) or not applies(error):
-            raise
-        if isinstance(error, OSError) and error.strerror:
-            error.strerror = f"{error.strerror} {_UNDEFINED}"
-        else:
-            error.args = (f"{str(error) or type(error).__name__} {_UNDEFINED}",)
-        raise

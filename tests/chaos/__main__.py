@@ -1,5 +1,5 @@
-"""Runs seeded loads and saves with faults. Each must end with exact bytes or an error that names
-its cause, and leave nothing behind. Prints tables of the outcomes; progress goes to stderr."""
+"""Runs seeded loads, saves and updates with faults. Each must end with exact bytes or an error that
+names its cause, and leave nothing behind. Prints tables of outcomes, and progress on stderr."""
 
 import argparse
 import subprocess
@@ -48,12 +48,15 @@ def main():
     parts = {
         "loads": loads,
         "saves": lambda args: subprocess.call(programs.saves(args.first, args.seeds)),
+        "updates": lambda args: subprocess.call(
+            programs.updates(args.first, args.seeds, args.jobs)
+        ),
     }
     parser = argparse.ArgumentParser(prog="./run chaos", description=__doc__)
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--seeds", type=int, default=200, help="of each (default: %(default)s)")
     parser.add_argument("--first", type=int, default=0, metavar="SEED", help="default: 0")
-    parser.add_argument("--jobs", type=int, default=6, help="loads at once (default: %(default)s)")
+    parser.add_argument("--jobs", type=int, default=6, help="at once (default: %(default)s)")
     args = parser.parse_args()
     if min(args.seeds, args.jobs) < 1 or args.first < 0:
         parser.error("--seeds and --jobs must be at least 1, and --first at least 0")

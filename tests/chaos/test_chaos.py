@@ -7,6 +7,7 @@ import signal
 import grpc
 import pytest
 
+from bench import rig
 from tests.chaos import machines, programs
 from tests.chaos.faults import KINDS, MPIRUN, ONE_SHOT, SERVICE
 from tests.chaos.pool import outcomes
@@ -36,6 +37,13 @@ def test_saves_leave_the_old_checkpoint_or_the_new():
     result = run(programs.saves(0, 12)).succeeded()
     assert ": old after" in result.stderr
     assert ": new after" in result.stderr
+
+
+@pytest.mark.skipif(bool(rig.missing()), reason="it needs network namespaces")
+def test_updates_leave_each_replica_a_whole_version():
+    result = run(programs.updates(0, 5, 5)).succeeded()
+    assert "clear error" in result.stderr
+    assert "newest version" in result.stderr
 
 
 @pytest.mark.parametrize("one_shot", [False, True])

@@ -64,7 +64,7 @@ def test_rehearsal_passes_and_says_what_it_is(kit, tmp_path):
     assert lines[0].startswith("REHEARSAL")
     assert outcomes(tmp_path) == dict.fromkeys([*steps.STEPS, "stand-in log"], "passed")
     assert f"weightlift from {kit}/python" in result.stdout
-    for call in ("load", "stream", "load_into", "attach", "save", "save without waiting"):
+    for call in ("load", "stream", "load_into", "attach", "save", "save without waiting", "update"):
         assert f"{call} on cpu: all 8 tensors are right" in lines
 
     entries = saved(tmp_path)

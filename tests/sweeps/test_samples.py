@@ -35,4 +35,5 @@ def test_published_models():
 
 def test_vllm():
     varied = ["qwen3_moe:ep", "llama:pp", "llama:reload", "llama:path", "llama:draft", "llama:fp8"]
+    varied += ["llama:update", "qwen3_moe:update", "llama:pieces"]
     assert_all_equal("vllm", "llama", "gpt2", *varied, "llama:secondary", "llama:incomplete")

@@ -4,6 +4,8 @@ A case is a model type of transformers. It runs at tp 2, and may be followed by 
 
     :pp, :ep      pipeline parallelism instead, or expert parallelism too
     :reload       reloads into zeroed weights
+    :update       takes two versions from a trainer under FSDP2, by the weight-transfer backend
+    :pieces       the same from a source that declares its own placements
     :path         takes the weights from the option `path`
     :draft        loads as a draft model, on the last of two stages
     :secondary    has its head in a second checkpoint
@@ -21,7 +23,7 @@ from safetensors.torch import save_file
 
 import weightlift
 from bench import vllm_worker
-from tests.sweeps import engines, quantised, tiny_models
+from tests.sweeps import engines, quantised, tiny_models, vllm_updates
 from tests.sweeps.engines import RANKS
 
 PARALLELISM = {
@@ -33,7 +35,8 @@ VARIED = [
     *(f"{name}:pp" for name in ["llama", "gpt2", "gemma2", "qwen3_moe", "mixtral", "gpt_neox"]),
     *(f"{name}:ep" for name in ["qwen3_moe", "mixtral", "qwen2_moe", "olmoe"]),
     *(f"{name}:reload" for name in ["llama", "qwen3"]),
-    *(f"llama:{variation}" for variation in ["path", "draft", "secondary", "incomplete"]),
+    *(f"{name}:update" for name in ["llama", "gpt2", "qwen3_moe", "mixtral"]),
+    *(f"llama:{variation}" for variation in ["pieces", "path", "draft", "secondary", "incomplete"]),
     *(f"{name}:{form}" for name in ["llama", "qwen3_moe"] for form in quantised.FORMATS),
 ]
 
@@ -74,6 +77,8 @@ def load(folder, load_format, variation):
     config = vllm_worker.configure(folder, load_format, **options)
     model_config = copy.copy(config.model_config) if variation == "draft" else config.model_config
     with vllm_worker.loader_of(config) as loader:
+        if variation in ("update", "pieces"):
+            return vllm_updates.updated(folder, config, loader, variation), loader
         if variation == "reload":
             model = vllm_worker.zeroed(loader.load_model(config, model_config))
             loader.reload_model(config, model_config, model)

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import hashlib
 import importlib.util
+import os
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -95,15 +96,19 @@ def check_load_with(checkpoint: Path, device: torch.device) -> None:
     check("load_with, kept", kept, device)
 
 
+def queue_a_delay(device: torch.device) -> None:
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda._sleep(1_000_000_000)
+
+
 def check_save(checkpoint: Path, device: torch.device) -> None:
     """Of a strided tensor too, behind queued writes. Without waiting, the tensors then change."""
     values = weightlift.load(checkpoint, device=str(device))
     for wait in True, False:
         tensors, folder = blanks(device), f"{checkpoint}.saved"
         tensors["matrix.tall"] = tensors["matrix.tall"].t().contiguous().t()
-        if device.type == "cuda":
-            with torch.cuda.device(device):
-                torch.cuda._sleep(1_000_000_000)
+        queue_a_delay(device)
         for name, tensor in tensors.items():
             tensor.copy_(values[name])
         if wait:
@@ -118,6 +123,32 @@ def check_save(checkpoint: Path, device: torch.device) -> None:
             weightlift.load(folder, device=str(device)),
             device,
         )
+
+
+def check_update(checkpoint: Path, device: torch.device) -> None:
+    """Two versions, the second behind queued writes, into tensors that have writes queued too."""
+    values, trainer, replica = (
+        weightlift.load(checkpoint, device=str(device)),
+        blanks(device),
+        blanks(device),
+    )
+    os.environ["WEIGHTLIFT_IFNAME"] = "lo"
+    with (
+        weightlift.torch.Publisher() as publisher,
+        weightlift.torch.Subscriber(publisher.address) as subscriber,
+    ):
+        publisher.publish(trainer)
+        subscriber.update(replica)
+        queue_a_delay(device)
+        for name, tensor in trainer.items():
+            tensor.copy_(values[name])
+        publisher.publish(trainer)
+        subscriber.stage(replica)
+        queue_a_delay(device)
+        for tensor in replica.values():
+            tensor.fill_(1)
+        subscriber.commit()
+    check("update", replica, device)
 
 
 def check_from_pretrained(folder: Path, device: torch.device) -> None:
@@ -184,6 +215,7 @@ def check_calls(task: Task) -> None:
         check_load_into(checkpoint, device)
         check_load_with(checkpoint, device)
         check_save(checkpoint, device)
+        check_update(checkpoint, device)
     names = [str(device) for device in devices]
     replicas = dict(weightlift.stream(checkpoint, device=names, staging_bytes=SMALL_STAGING))
     for index, device in enumerate(devices):

@@ -1,5 +1,6 @@
 #include "transport/grpc/client.h"
 
+#include <algorithm>
 #include <chrono>
 
 #include "absl/strings/str_cat.h"
@@ -73,6 +74,33 @@ absl::StatusOr<v1::Model> CoordinatorClient::Cancel(const std::string& name) con
 
 absl::StatusOr<v1::Model> CoordinatorClient::Unload(const std::string& name) const {
   return Call(endpoint_, &Stub::Unload, Named(name));
+}
+
+absl::StatusOr<v1::Model> CoordinatorClient::Await(const v1::ModelRequest& after,
+                                                   absl::Duration timeout,
+                                                   const std::stop_token& stop) const {
+  const absl::Time end = absl::Now() + timeout;
+  WL_RETURN_IF_ERROR(List().status());
+  for (absl::Time deadline = SteadyNow() + kRestart;; absl::SleepFor(kPause)) {
+    v1::Model model;
+    const std::unique_ptr<grpc::ClientContext> call = NewCall(endpoint_);
+    if (end != absl::InfiniteFuture())
+      call->set_deadline(absl::ToChronoTime(std::max(end, absl::Now() + kPause)));
+    const std::stop_callback cancel(stop, [&] { call->TryCancel(); });
+    const absl::Time began = SteadyNow();
+    const absl::StatusOr<std::shared_ptr<grpc::Channel>> channel = Dial(endpoint_, stop);
+    const absl::Status status =
+        channel.ok() ? FromGrpc(Stub(*channel).Await(call.get(), after, &model)) : channel.status();
+    if (status.ok()) return model;
+    if (absl::IsDeadlineExceeded(status) || absl::Now() > end) {
+      return absl::DeadlineExceededError(absl::StrCat(
+          "no version after ", after.version(), " is ready after ", absl::FormatDuration(timeout)));
+    }
+    if (stop.stop_requested() || !(absl::IsUnavailable(status) || absl::IsCancelled(status)))
+      return status;
+    if (SteadyNow() - began > kRestart / 2) deadline = SteadyNow() + kRestart;  // It was there.
+    if (SteadyNow() > deadline) return Unreachable(endpoint_, status);
+  }
 }
 
 absl::Status CoordinatorClient::Load(const v1::LoadRequest& request, const Observer& observer,

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "transport/grpc/endpoint.h"
 #include "weightlift/v1/coordinator.pb.h"
 
@@ -22,6 +23,10 @@ class CoordinatorClient {
   absl::StatusOr<v1::ListResponse> List() const;
   absl::StatusOr<v1::Model> Cancel(const std::string& name) const;
   absl::StatusOr<v1::Model> Unload(const std::string& name) const;
+
+  // It survives a restart of the coordinator. DEADLINE_EXCEEDED after `timeout`.
+  absl::StatusOr<v1::Model> Await(const v1::ModelRequest& after, absl::Duration timeout,
+                                  const std::stop_token& stop) const;
 
   // The callbacks that follow a load's stream of events.
   struct Observer {

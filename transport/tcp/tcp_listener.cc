@@ -1,27 +1,17 @@
 #include "transport/tcp/tcp_listener.h"
 
-#include <sys/socket.h>
-
 #include <array>
 #include <atomic>
-#include <cerrno>
-#include <deque>
 #include <mutex>
 #include <utility>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "transport/peer_address.h"
 #include "transport/tcp/tcp_wire.h"
-#include "transport/tcp/thread_group.h"
 
 namespace weightlift {
 namespace {
-
-// Callers that have yet to show the token. One more closes the oldest, so none can keep a peer out.
-constexpr size_t kMostStrangers = 128;
-constexpr absl::Duration kPauseWithoutDescriptors = absl::Milliseconds(50);
 
 // What a listener's connections are checked against.
 struct Admission {
@@ -62,8 +52,6 @@ class Mailbox {
     return std::exchange(mail_, {});
   }
 
-  std::atomic<bool> admitted = false;
-
  private:
   const std::shared_ptr<Waker> waker_;
   std::mutex mutex_;
@@ -73,8 +61,12 @@ class Mailbox {
 // The receiver's side of one connection, for its thread.
 class Inbound {
  public:
-  Inbound(const Admission& admission, std::shared_ptr<Mailbox> mailbox, const std::stop_token& stop)
-      : admission_(admission), mailbox_(std::move(mailbox)), stream_(mailbox_->waker(), stop) {}
+  Inbound(const Admission& admission, std::atomic<bool>& admitted, std::shared_ptr<Mailbox> mailbox,
+          const std::stop_token& stop)
+      : admission_(admission),
+        admitted_(admitted),
+        mailbox_(std::move(mailbox)),
+        stream_(mailbox_->waker(), stop) {}
 
   // Returns why the connection has ended, which only the sender reports.
   absl::Status Serve(Descriptor socket) {
@@ -129,7 +121,7 @@ class Inbound {
                       admission_.token)) {
       return Refusal::kWrongToken;
     }
-    mailbox_->admitted = true;
+    admitted_ = true;
     port_ = admission_.ports.Find(hello.id);
     return port_ == nullptr ? std::optional(Refusal::kNoSuchPort) : std::nullopt;
   }
@@ -162,6 +154,7 @@ class Inbound {
   }
 
   const Admission& admission_;
+  std::atomic<bool>& admitted_;
   const std::shared_ptr<Mailbox> mailbox_;
   TcpStream stream_;
   FrameStream frames_{stream_};
@@ -173,80 +166,20 @@ class Inbound {
   std::span<std::byte> missing_;
 };
 
-// The TcpListener: a thread that accepts, and one for each connection.
-class Acceptor final : public TcpListener {
- public:
-  Acceptor(Descriptor socket, Admission admission)
-      : socket_(std::move(socket)), admission_(std::move(admission)) {}
-
-  absl::Status Start() { return accepting_.Start(std::bind_front(&Acceptor::Run, this)).status(); }
-
-  uint16_t port() const override { return PortOf(socket_); }
-
- private:
-  // A connection that may not have shown the token yet.
-  struct Stranger {
-    std::weak_ptr<Mailbox> mailbox;
-    std::stop_source stop;
-  };
-
-  void Run(const std::stop_token& stop) {
-    const std::stop_callback wake(stop, [this] { waker_.Wake(); });
-    while (!stop.stop_requested()) {
-      Descriptor socket(accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-      if (socket.valid()) {
-        Serve(std::move(socket)).IgnoreError();  // The caller finds its connection closed.
-      } else if (errno == EAGAIN) {
-        std::array<pollfd, 2> watched = {{{socket_.get(), POLLIN}, {waker_.fd(), POLLIN}}};
-        poll(watched.data(), watched.size(), -1);
-      } else if (errno != ECONNABORTED) {
-        waker_.Wait(kPauseWithoutDescriptors);
-      }
-    }
-  }
-
-  absl::Status Serve(Descriptor socket) {
-    std::erase_if(strangers_, [](const Stranger& stranger) {
-      const std::shared_ptr<Mailbox> mailbox = stranger.mailbox.lock();
-      return mailbox == nullptr || mailbox->admitted;
-    });
-    if (strangers_.size() >= kMostStrangers) {
-      strangers_.front().stop.request_stop();
-      strangers_.pop_front();
-    }
-    WL_ASSIGN_OR_RETURN(std::shared_ptr<Waker> waker, NewWaker());
-    const auto mailbox = std::make_shared<Mailbox>(std::move(waker));
-    WL_ASSIGN_OR_RETURN(
-        std::stop_source stop, connections_.Start([this, mailbox, socket = std::move(socket)](
-                                                      const std::stop_token& end) mutable {
-          Inbound(admission_, std::move(mailbox), end).Serve(std::move(socket)).IgnoreError();
-        }));
-    strangers_.push_back({mailbox, std::move(stop)});
-    return absl::OkStatus();
-  }
-
-  const Descriptor socket_;
-  const Admission admission_;
-  const Waker waker_;
-  std::deque<Stranger> strangers_;  // Oldest first.
-  ThreadGroup connections_;
-  ThreadGroup accepting_;  // Last: it uses all of the above.
-};
-
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<TcpListener>> TcpListener::Start(const NetworkAddress& address,
-                                                                std::string token, TlsContext tls,
-                                                                const PortTable& ports) {
-  absl::StatusOr<Descriptor> socket = ListenOn(address);
-  if (!socket.ok()) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "cannot listen for peers on ", address.ToString(), ": ", socket.status().message()));
-  }
-  auto acceptor = std::make_unique<Acceptor>(*std::move(socket),
-                                             Admission{std::move(token), std::move(tls), ports});
-  WL_RETURN_IF_ERROR(acceptor->Start());
-  return acceptor;
+absl::StatusOr<std::unique_ptr<Acceptor>> ListenForLinks(const NetworkAddress& address,
+                                                         std::string token, TlsContext tls,
+                                                         const PortTable& ports) {
+  return Acceptor::Start(
+      address, [admission = Admission{std::move(token), std::move(tls), ports}](
+                   Descriptor socket, std::atomic<bool>& admitted, const std::stop_token& stop) {
+        absl::StatusOr<std::shared_ptr<Waker>> waker = NewWaker();
+        if (!waker.ok()) return;
+        Inbound(admission, admitted, std::make_shared<Mailbox>(*std::move(waker)), stop)
+            .Serve(std::move(socket))
+            .IgnoreError();
+      });
 }
 
 }  // namespace weightlift

@@ -199,6 +199,10 @@ uint32_t Attachment::global_device() const { return state_->response.global_devi
 std::string_view Attachment::mesh() const { return state_->response.mesh(); }
 
 absl::StatusOr<std::optional<uint64_t>> PinnedVersion(const AttachOptions& options) {
+  if (options.after.has_value()) {
+    if (!options.version.has_value()) return 0;
+    return absl::InvalidArgumentError("cannot attach: give a version or `after`, not both");
+  }
   const std::string text = EnvironmentVariable("WEIGHTLIFT_VERSION");
   if (options.version || text.empty() || !IsEnvironmentsModel(options)) return options.version;
   uint64_t version = 0;
@@ -220,6 +224,7 @@ absl::StatusOr<Attachment> Attach(const AttachOptions& options) {
   state->request.set_name(Printable(name));
   state->request.set_version(version.value_or(0));
   state->request.set_unpinned(!version.has_value());
+  if (options.after.has_value()) state->request.set_after(*options.after);
   state->request.set_mode(options.mode == AttachMode::kOwn ? v1::AttachRequest::OWN
                                                            : v1::AttachRequest::READ);
   WL_RETURN_IF_ERROR(Annotate(state->Take(choice), "cannot attach to " + Quote(name)));

@@ -44,6 +44,9 @@ struct AttachOptions {
   absl::Duration timeout = absl::InfiniteDuration();
   // Ends that wait, and withdraws the request.
   std::stop_token stop;
+  // In place of `version`: wait until the worker has a version later than this, and take its
+  // newest.
+  std::optional<uint64_t> after;
 };
 
 // A box of the whole tensor, and its place in a shard. In elements.

@@ -97,6 +97,7 @@ void LoadTask::Handle(std::shared_ptr<const Command> command) {
         }
         record_.set_overflowed(command->commit().overflowed());
         resident_model_->Commit(record_);
+        catalog_.NoteCommit();
         break;
       case Command::kDrop:
         phase_ = internal::LoadTaskState::DROPPING;

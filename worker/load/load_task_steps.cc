@@ -103,7 +103,8 @@ absl::Status LoadTask::Scan(const internal::LoadRecord& record) {
   const std::string& path = io_.source.PathFor(record);
   ScanOptions options = ScanOptionsOf(spec);
   options.on_progress = [&] { ++progress_.steps; };
-  auto found = ScanCheckpoint(*io_.source.storage, path, options);
+  auto found =
+      io_.source.scan ? io_.source.scan(path) : ScanCheckpoint(*io_.source.storage, path, options);
   internal::WorkerMessage answer;
   if (absl::IsNotFound(found.status())) {
     *answer.mutable_scanned()->mutable_not_found() = ToError(found.status());

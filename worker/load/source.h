@@ -1,6 +1,7 @@
 // Where a load's tensors come from.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <utility>
@@ -21,6 +22,10 @@ struct Source {
   std::string own_path;
   // Whether the job starts from a manifest that this host has read.
   bool scanned_here = false;
+  // If set, gives the manifest of a checkpoint that has no headers to read.
+  std::function<absl::StatusOr<Scan>(const std::string& path)> scan;
+  // If set, gives the source of a request that names a publisher.
+  std::function<Source(const std::string& publisher)> of_publisher;
 
   const std::string& PathFor(const internal::LoadRecord& record) const;
 };

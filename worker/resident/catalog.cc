@@ -45,6 +45,23 @@ void Catalog::Remove(uint64_t load) {
   resident_models_.erase(load);
 }
 
+void Catalog::NoteCommit() {
+  const std::scoped_lock lock(mutex_);
+  committed_.notify_all();
+}
+
+absl::Status Catalog::AwaitLater(const v1::AttachRequest& request,
+                                 const std::stop_token& stop) const {
+  const auto is_later = [&](const auto& entry) {
+    const ResidentModel& model = *entry.second;
+    return model.name() == request.name() && Answers(model, 0) && model.version() > request.after();
+  };
+  std::unique_lock lock(mutex_);
+  if (committed_.wait(lock, stop, [&] { return std::ranges::any_of(resident_models_, is_later); }))
+    return absl::OkStatus();
+  return absl::CancelledError("the wait for a later version was ended");
+}
+
 std::shared_ptr<ResidentModel> Catalog::Find(uint64_t load) const {
   const std::scoped_lock lock(mutex_);
   const auto found = resident_models_.find(load);
@@ -64,6 +81,7 @@ absl::StatusOr<Grant> Catalog::Attach(const v1::AttachRequest& request, const Pe
   WL_ASSIGN_OR_RETURN(const uint32_t device, DeviceOf(request));
   const Access access = request.mode() == v1::AttachRequest::OWN ? Access::kWrite : Access::kRead;
 
+  if (request.has_after()) WL_RETURN_IF_ERROR(AwaitLater(request, stop));
   ResidentModels dropped;
   while (true) {
     // Oldest first, so that a commit and the drop that follows it cannot hide both versions.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <condition_variable>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -25,6 +26,8 @@ class Catalog {
 
   void Add(uint64_t load, std::shared_ptr<ResidentModel> resident_model);
   void Remove(uint64_t load);
+  // For attaches that wait for a later version.
+  void NoteCommit();
   // Null if that load is not here.
   std::shared_ptr<ResidentModel> Find(uint64_t load) const;
 
@@ -40,6 +43,7 @@ class Catalog {
   using ResidentModels = std::vector<std::shared_ptr<ResidentModel>>;
 
   absl::StatusOr<uint32_t> DeviceOf(const v1::AttachRequest& request) const;
+  absl::Status AwaitLater(const v1::AttachRequest& request, const std::stop_token& stop) const;
   // Oldest first.
   ResidentModels Named(const std::string& name) const;
   absl::Status NotHere(const v1::AttachRequest& request) const;
@@ -49,6 +53,7 @@ class Catalog {
   std::vector<std::string> uuids_;
 
   mutable std::mutex mutex_;
+  mutable std::condition_variable_any committed_;
   std::map<uint64_t, std::shared_ptr<ResidentModel>> resident_models_;
 };
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -150,18 +150,23 @@ class Guard(TorchFunctionMode):  # type: ignore[misc]
         return isinstance(value, Lazy) and value._cell.recorder is self._recorder
 
 
-@contextlib.contextmanager
-def watching(recorder: Recorder) -> Iterator[None]:
+def watching(recorder: Recorder) -> contextlib.AbstractContextManager[None]:
     """Guards this thread, and each one that is started meanwhile until it ends."""
+    return on_each_thread(recorder, Guard)
+
+
+@contextlib.contextmanager
+def on_each_thread(recorder: Recorder, mode: Callable[[Any], Any]) -> Iterator[None]:
+    """As `watching`, with the context manager `mode(recorder)` in a Guard's place."""
     usual = threading.getprofile()
 
     def begin(*_: Any) -> None:
         sys.setprofile(usual)
-        recorder.guarded.keeper = _Keeper(Guard(recorder))
+        recorder.guarded.keeper = _Keeper(mode(recorder))
 
     threading.setprofile(begin)  # Python has no other hook for the start of a thread.
     try:
-        with Guard(recorder) as recorder.guarded.keeper:
+        with mode(recorder) as recorder.guarded.keeper:
             yield
     finally:
         del recorder.guarded.keeper
@@ -171,9 +176,10 @@ def watching(recorder: Recorder) -> Iterator[None]:
 class _Keeper:
     """Leaves a mode as its thread ends. Else torch would drop it after Python has let go."""
 
-    def __init__(self, guard: Guard) -> None:
+    def __init__(self, mode: Any) -> None:
         self._thread = threading.get_ident()
-        self._guard = guard.__enter__()
+        self._guard = mode
+        mode.__enter__()
 
     def __del__(self) -> None:
         if self._thread == threading.get_ident():

@@ -36,7 +36,7 @@ class Weights:
         chosen = [(i, name) for i, name in enumerate(scan.tensors) if not wanted or wanted(name)]
         for done, (_, name) in enumerate(chosen):
             self._check_open()
-            if self._should_stream():
+            if scan.filler is None and self._should_stream():
                 yield from self._stream(scan, chosen[done:])
                 return
             self._offered_bytes += scan.tensors[name].nbytes

@@ -38,7 +38,7 @@ class Reader:
             scan, name, box = put.piece
             self.touched[scan].add(name)
             stored = scan.tensors[name]
-            if not _is_small(stored) or stored.dtype != put.write.delivered:
+            if not is_small(stored) or stored.dtype != put.write.delivered:
                 large.append(put)
                 continue
             if (scan, name) not in self._small:
@@ -74,7 +74,7 @@ class Reader:
     def _read_small(self, scan: Scan, first: str) -> None:
         onwards = itertools.dropwhile(lambda item: item[0] != first, scan.tensors.items())
         small = (
-            item for item in onwards if _is_small(item[1]) and (scan, item[0]) not in self._small
+            item for item in onwards if is_small(item[1]) and (scan, item[0]) not in self._small
         )
         batch, shards = {}, {}
         for name, stored in itertools.islice(small, _SMALL_AT_ONCE):
@@ -87,6 +87,6 @@ class Reader:
         self._small |= batch
 
 
-def _is_small(stored: _fill.Stored) -> bool:
+def is_small(stored: _fill.Stored) -> bool:
     whole_bytes = _frameworks.bits(stored.dtype) >= 8
     return whole_bytes and 0 < stored.nbytes <= _SMALL_BYTES

@@ -1,0 +1,1 @@
+"""Live updates: a trainer publishes versions of its weights, and running models take them."""
