@@ -29,6 +29,10 @@ _KERNELS = [
 ]
 
 
+def _repack(weight: torch.Tensor, out: torch.Tensor, isa: str) -> None:
+    out.copy_(weight.mT.reshape(out.shape))
+
+
 def start(rank: int, ranks: int, store: str, scratch: str) -> None:
     os.environ["VLLM_CACHE_ROOT"] = scratch
 
@@ -39,6 +43,9 @@ def start(rank: int, ranks: int, store: str, scratch: str) -> None:
     load_general_plugins()
     for name in _KERNELS:
         torch.library.define(f"_C::{name}", "(Tensor(a!) out, Tensor x) -> ()")
+    # This one repacks experts after each load. Any permutation shows whether that has been done.
+    torch.library.define("_C::prepack_moe_weight", "(Tensor weight, Tensor(a!) out, str isa) -> ()")
+    torch.library.impl("_C::prepack_moe_weight", "cpu", _repack)
     with set_current_vllm_config(VllmConfig()):
         distributed.init_distributed_environment(ranks, rank, store, rank, "gloo")
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from vllm import distributed
 from vllm.distributed.weight_transfer import base
+from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.model_executor.model_loader.reload.meta import restore_layer_on_meta
@@ -72,16 +73,27 @@ class Engine(base.WeightTransferEngine):  # type: ignore[misc]
         return self.subscriber
 
     def _reload(self, weights: Weights) -> None:
+        for layer in self.model.modules() if self.device.type == "cpu" else ():
+            # vLLM's CPU backend repacks experts only while they have no kernel, so not on a reload.
+            if isinstance(
+                method := getattr(layer, "quant_method", None), UnquantizedFusedMoEMethod
+            ):
+                method.moe_kernel = None
         reload.start_reload(self.model)
         self.model.load_weights(weights)
         reload.finish_reload(self.model, self.model_config, self.device)
 
     def _rehearse(self, weights: Weights) -> None:
+        untied = dict(self.model.named_parameters())
         with _as_constructed(self.model):
             loaded = self.model.load_weights(weights)
             if loaded is None or self.model_config.quantization is not None:
                 return
-            missing = [name for name, _ in self.model.named_parameters() if name not in loaded]
+            missing = [
+                name
+                for name, _ in self.model.named_parameters()
+                if name not in loaded and name in untied
+            ]
         if problems := _torch_targets.key_problems(missing, []):
             raise _torch_targets.refusal(self.model, problems)
 
