@@ -11,7 +11,9 @@ from bench import report, rig, update_rank
 from bench.rig.ranks import Ranks
 from bench.settings import Settings
 
-LINK_RATE, TRAINERS, REPLICAS, TP, SPARSE = 25e6, 4, 8, 2, 0.03
+# Low, since one machine's cores do the work of twenty.
+LINK_RATE = 12.5e6
+TRAINERS, REPLICAS, TP, SPARSE = 4, 8, 2, 0.03
 Call = Callable[..., Any]
 
 
@@ -47,7 +49,7 @@ class Race:
         """Seconds, the machine's CPU-seconds, and a rank's received bytes over its own."""
         self.train(share)
         before, cpu = self.network.received_bytes(), report.busy_seconds()
-        taking = [replica.start(take) for replica in self.replicas[:replicas]]
+        taking = [replica.start(take, self.step) for replica in self.replicas[:replicas]]
         seconds = span(self.trainer.run(send), *(replica.results() for replica in taking))
         cpu, after = report.busy_seconds() - cpu, self.network.received_bytes()
         self.check(taking, share)
@@ -69,7 +71,7 @@ def on_capped_links(settings: Settings, folder: Path) -> None:
         rig.started(folder, hosts, LINK_RATE, link_rate=LINK_RATE) as network,
         contextlib.ExitStack() as stack,
     ):
-        race = Race(network, stack, REPLICAS, 72, width)
+        race = Race(network, stack, REPLICAS, 48, width)
         race.measure(REPLICAS, 1)
         runs = {"update": [race.measure(1, 1) for _ in range(settings.rounds)]}
         race.measure(REPLICAS, 1)
@@ -96,7 +98,7 @@ def on_capped_links(settings: Settings, folder: Path) -> None:
 
     print(
         f"{TP * race.rank_bytes / 1e6:.0f} MB of BF16, with TLS. Each link, and the store's for "
-        f"reading, is capped at {LINK_RATE / 1e6:.0f} MB/s. From the start of publishing to the "
+        f"reading, is capped at {LINK_RATE / 1e6:g} MB/s. From the start of publishing to the "
         "end of the last commit, for one replica unless it says otherwise. "
         f"Medians of {settings.rounds}, and one run of each peer.\n"
     )

@@ -83,8 +83,8 @@ def publish() -> tuple[float, float]:
     return _timed(lambda: own.publisher.publish(own.state))
 
 
-def update() -> tuple[float, float]:
-    return _timed(lambda: own.subscriber.update(own.state))
+def update(version: int) -> tuple[float, float]:
+    return _timed(lambda: own.subscriber.update(own.state, version))
 
 
 def stage() -> None:
@@ -119,7 +119,7 @@ def gather_and_broadcast() -> tuple[float, float]:
     return _timed(send)
 
 
-def take_broadcast() -> tuple[float, float]:
+def take_broadcast(_version: int) -> tuple[float, float]:
     def take() -> None:
         whole = torch.empty(own.width, own.width, dtype=torch.bfloat16)
         for name, one in own.pieces.items():

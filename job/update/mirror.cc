@@ -108,6 +108,11 @@ bool Mirror::Accept(const internal::UpdateReply::Chunk& sent, std::span<const st
   return true;
 }
 
+bool Mirror::is_followed() {
+  const std::scoped_lock lock(mutex_);
+  return fetches_ <= followed_until_;
+}
+
 internal::UpdateReport Mirror::report() {
   const std::scoped_lock lock(mutex_);
   return report_;
@@ -142,6 +147,7 @@ absl::Status Mirror::Relay(const internal::UpdateRequest::Pull& pull, MessageStr
   std::unique_lock lock(mutex_);
   if (pull.view() != view_ || pull.version() != version_) return NotRelayed();
   const uint64_t fetch = fetches_;
+  if (is_fetching_) followed_until_ = fetch + 1;
   lock.unlock();
   absl::flat_hash_map<uint32_t, const internal::WantedChunk*> unsent;
   for (const internal::WantedChunk& wanted : pull.chunks()) unsent[wanted.index()] = &wanted;

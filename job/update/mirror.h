@@ -44,6 +44,9 @@ class Mirror {
   // Of the fetch so far.
   internal::UpdateReport report();
 
+  // Whether anyone has pulled from it during this fetch or the last.
+  bool is_followed();
+
   // Sends the chunks as they arrive. ABORTED if they will not.
   absl::Status Relay(const internal::UpdateRequest::Pull& pull, MessageStream& stream);
 
@@ -85,6 +88,7 @@ class Mirror {
   std::condition_variable_any arrived_;
   uint64_t fetches_ = 0;
   bool is_fetching_ = false;
+  uint64_t followed_until_ = 0;  // In fetches.
   uint64_t version_ = 0;
   uint64_t whole_version_ = 0;
   std::vector<uint32_t> arrivals_;

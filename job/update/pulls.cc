@@ -18,9 +18,13 @@ constexpr size_t kMostConnections = 8;
 // One connection is as fast as one core encrypts, so a large pull takes several.
 constexpr uint64_t kLeastBytesOfAConnection = 128 * kMiB;
 
+constexpr double kRateOfAQuickConnection = 150e6;
+constexpr absl::Duration kQuickTask = absl::Milliseconds(30);
+
 }  // namespace
 
-Pulls::Pulls(Mirror& mirror, uint64_t version, std::string relay, std::atomic<uint64_t>& received)
+Pulls::Pulls(Mirror& mirror, uint64_t version, std::string relay, uint32_t first_rank,
+             std::atomic<uint64_t>& received)
     : mirror_(mirror), relay_(std::move(relay)), received_(received) {
   const uint64_t lanes = std::clamp<uint64_t>(mirror.plan().chunk_bytes / kLeastBytesOfAConnection,
                                               1, std::min<size_t>(UsableCores(), kMostConnections));
@@ -28,9 +32,8 @@ Pulls::Pulls(Mirror& mirror, uint64_t version, std::string relay, std::atomic<ui
   std::map<std::pair<uint64_t, uint64_t>, Task> tasks;
   for (internal::WantedChunk& wanted : mirror.Missing()) {
     const uint32_t rank = relay_.empty() ? mirror.plan().chunks[wanted.index()].rank : 0;
-    // Each view begins with another rank, so that all of them are busy.
-    Task& task =
-        tasks[{wanted.index() % CeilDiv(lanes, ranks), (rank + mirror.view() % ranks) % ranks}];
+    Task& task = tasks[{(rank + ranks - first_rank % ranks) % ranks,
+                        wanted.index() % CeilDiv(lanes, ranks)}];
     if (task.address.empty()) task.address = relay_.empty() ? mirror.layout().ranks[rank] : relay_;
     *task.request.mutable_pull()->add_chunks() = std::move(wanted);
   }
@@ -42,7 +45,12 @@ Pulls::Pulls(Mirror& mirror, uint64_t version, std::string relay, std::atomic<ui
     waiting_.push_back(std::move(task));
   }
   unfinished_ = waiting_.size();
-  for (size_t i = 0; i < std::min(unfinished_, kMostConnections); ++i) {
+  AddThreadsUpTo(is_sparing_ && relay_.empty() ? 1 : kMostConnections);
+}
+
+void Pulls::AddThreadsUpTo(size_t count) {
+  for (size_t idle = waiting_.size(); idle > 0 && started_ < std::min(count, kMostConnections);
+       --idle, ++started_) {
     error_.Update(threads_.Start(std::bind_front(&Pulls::Work, this)).status());
   }
 }
@@ -53,6 +61,7 @@ void Pulls::Work(const std::stop_token& stop) {
     const Task task = std::move(waiting_.front());
     waiting_.pop_front();
     lock.unlock();
+    const absl::Time began = SteadyNow();
     absl::Status status;
     try {
       status = OfPublisher(Run(task, stop), task.address);
@@ -62,6 +71,7 @@ void Pulls::Work(const std::stop_token& stop) {
     lock.lock();
     error_.Update(status);
     --unfinished_;
+    has_quick_task_ = has_quick_task_ || SteadyNow() - began < kQuickTask;
     ended_.notify_all();
   }
 }
@@ -94,11 +104,17 @@ absl::Status Pulls::Run(const Task& task, const std::stop_token& stop) {
 }
 
 std::optional<absl::Status> Pulls::Await(absl::Duration time, const std::stop_token& stop) {
+  const auto has_ended = [&] { return unfinished_ == 0 || !error_.ok(); };
   std::unique_lock lock(mutex_);
-  if (!ended_.wait_for(lock, stop, absl::ToChronoNanoseconds(time),
-                       [&] { return unfinished_ == 0 || !error_.ok(); }))
-    return std::nullopt;
-  return error_;
+  ended_.wait_for(lock, stop, absl::ToChronoNanoseconds(time), [&] {
+    return has_ended() || (has_quick_task_ && started_ < kMostConnections && !waiting_.empty());
+  });
+  if (has_ended()) return error_;
+  const double rate = static_cast<double>(mirror_.report().bytes() - bytes_before_) /
+                      absl::ToDoubleSeconds(SteadyNow() - began_);
+  AddThreadsUpTo(has_quick_task_ ? kMostConnections
+                                 : 1 + static_cast<size_t>(rate / kRateOfAQuickConnection));
+  return std::nullopt;
 }
 
 }  // namespace weightlift

@@ -107,7 +107,8 @@ void RelayTable::ConsiderTrial(Chain& chain, Member& member, const Rates& rates,
       static_cast<double>(relay->progress.done_bytes()) - static_cast<double>(own.done_bytes());
   const bool is_behind = lead > rates.done * absl::ToDoubleSeconds(kRateWindow);
   const bool lags = !member.has_lagged && is_behind &&
-                    rates.wire < (relay->complete() ? chain.BestRate() : relay->rate) / 2;
+                    rates.wire < (relay->complete() ? chain.BestRate() : relay->rate) /
+                                     (member.relays ? 2 : kClearlyFaster);
   const auto is_due = [](const Member& one) {
     return one.relays && !one.was_tried && !one.complete() && !one.source.empty();
   };

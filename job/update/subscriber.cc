@@ -19,9 +19,9 @@ constexpr int kMostPasses = 3;
 // One fetch. It tells rank 0 how it gets on, and pulls from whomever that names.
 class Fetching {
  public:
-  Fetching(const std::string& publisher, const std::string& own_address, Mirror& mirror,
-           uint64_t version, std::stop_token stop)
-      : publisher_(publisher), mirror_(mirror), stop_(std::move(stop)) {
+  Fetching(const std::string& publisher, const std::string& own_address, uint32_t rank,
+           Mirror& mirror, uint64_t version, std::stop_token stop)
+      : publisher_(publisher), rank_(rank), mirror_(mirror), stop_(std::move(stop)) {
     internal::UpdateRequest::Progress& progress = *request_.mutable_progress();
     progress.set_member(own_address);
     progress.set_view(mirror.view());
@@ -38,7 +38,7 @@ class Fetching {
       if (passes == kMostPasses)
         return absl::DataLossError("the weights keep failing the publisher's hashes");
       WL_RETURN_IF_ERROR(Report());
-      Pulls pulls(mirror_, request_.progress().version(), source_, received_);
+      Pulls pulls(mirror_, request_.progress().version(), source_, rank_, received_);
       WL_ASSIGN_OR_RETURN(const std::optional<absl::Status> ended, Watch(pulls));
       if (!ended.has_value() || IsWhole()) continue;
       if (!pulls.relay().empty()) {
@@ -77,7 +77,7 @@ class Fetching {
   absl::StatusOr<std::optional<absl::Status>> Watch(Pulls& pulls) {
     using Ending = std::optional<absl::Status>;
     uint64_t seen = received_;
-    for (absl::Time heard = SteadyNow(); source_ == pulls.relay();) {
+    for (absl::Time heard = SteadyNow(); source_ == pulls.relay() && !pulls.crowds_followers();) {
       if (Ending ended = pulls.Await(kProgressInterval, stop_)) return ended;
       WL_RETURN_IF_ERROR(Report());
       if (const uint64_t now = received_; std::exchange(seen, now) != now) heard = SteadyNow();
@@ -88,6 +88,7 @@ class Fetching {
   }
 
   const std::string& publisher_;
+  const uint32_t rank_;
   Mirror& mirror_;
   const std::stop_token stop_;
   std::unique_ptr<MessageStream> control_;
@@ -99,11 +100,11 @@ class Fetching {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Subscriber>> Subscriber::Open(std::string publisher,
-                                                             const std::string& ip) {
+                                                             const std::string& ip, uint32_t rank) {
   const std::optional<PeerAddress> peer = PeerAddress::Parse(publisher);
   if (!peer.has_value())
     return absl::InvalidArgumentError("that is not the whole `address` of a Publisher");
-  std::unique_ptr<Subscriber> self(new Subscriber(std::move(publisher)));
+  std::unique_ptr<Subscriber> self(new Subscriber(std::move(publisher), rank));
   const auto serve = [relay = self.get()](MessageStream& stream) {
     AnswerRequests(stream, [&](const internal::UpdateRequest& request) {
       return relay->Relay(request, stream);
@@ -131,7 +132,7 @@ absl::StatusOr<internal::UpdateReport> Subscriber::Fetch(const std::shared_ptr<M
     const std::scoped_lock lock(mutex_);
     mirror_ = mirror;
   }
-  return Fetching(publisher_, address_, *mirror, version, stop).Run();
+  return Fetching(publisher_, address_, rank_, *mirror, version, stop).Run();
 }
 
 }  // namespace weightlift

@@ -16,9 +16,10 @@ namespace weightlift {
 // one thread at a time.
 class Subscriber {
  public:
-  // It listens on `ip`, with TLS if the publisher does, and dials nobody yet.
+  // It listens on `ip`, with TLS if the publisher does, and dials nobody yet. By its `rank` in
+  // its group it begins with another of the publisher's ranks than the rest.
   static absl::StatusOr<std::unique_ptr<Subscriber>> Open(std::string publisher,
-                                                          const std::string& ip);
+                                                          const std::string& ip, uint32_t rank = 0);
 
   const std::string& publisher() const { return publisher_; }
 
@@ -27,11 +28,13 @@ class Subscriber {
                                                uint64_t version, const std::stop_token& stop);
 
  private:
-  explicit Subscriber(std::string publisher) : publisher_(std::move(publisher)) {}
+  Subscriber(std::string publisher, uint32_t rank)
+      : publisher_(std::move(publisher)), rank_(rank) {}
 
   absl::Status Relay(const internal::UpdateRequest& request, MessageStream& stream);
 
   const std::string publisher_;
+  const uint32_t rank_;
   std::string address_;
   std::mutex mutex_;
   std::weak_ptr<Mirror> mirror_;

@@ -78,10 +78,12 @@ PyObject* PublishTensors(PyObject* self, PyObject* arguments) {
 PyObject* NewSubscriber(PyObject* arguments) {
   std::string publisher;
   std::string ip;
-  if (PyArg_ParseTuple(arguments, "O&O&", TextArgument, &publisher, TextArgument, &ip) == 0)
+  uint32_t rank = 0;
+  if (PyArg_ParseTuple(arguments, "O&O&|I", TextArgument, &publisher, TextArgument, &ip, &rank) ==
+      0)
     return nullptr;
   auto subscriber = ResultOf(
-      [=](const std::stop_token&) { return Subscriber::Open(publisher, ip); }, kUntilItStops);
+      [=](const std::stop_token&) { return Subscriber::Open(publisher, ip, rank); }, kUntilItStops);
   return subscriber ? SubscriberObject::New({*std::move(subscriber), kUntilItStops}) : nullptr;
 }
 

@@ -216,7 +216,7 @@ class Mirror:
 
 @final
 class Subscriber:
-    def __new__(cls, publisher: str, ip: str, /) -> Subscriber: ...
+    def __new__(cls, publisher: str, ip: str, rank: int = 0, /) -> Subscriber: ...
     def wait(
         self, version: int, exactly: bool, seconds: float, last: Version | None, /
     ) -> tuple[Version, int, int]:

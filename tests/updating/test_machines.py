@@ -115,9 +115,9 @@ def test_a_slow_relay_is_left_and_does_not_hold_up_the_trainer(machines):
         group.run(update_rank.subscribe, address)
     trainer.run(update_rank.train, 1, 1)
     trainer.run(update_rank.publish)
-    slow.start(update_rank.update)
+    slow.start(update_rank.update, 1)
     eventually(lambda: network.received_bytes()[slow.machines[0]] > 100_000)
-    fast.run(update_rank.update)
+    fast.run(update_rank.update, 1)
     assert fast.run(relayed_share)[0] < 0.5
     for later in range(2, 6):  # More than are kept, but the slow one still gets its own.
         trainer.run(update_rank.train, later, 1)

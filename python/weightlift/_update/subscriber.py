@@ -55,7 +55,8 @@ class Subscriber:
         self.report: dict[str, int] = {}
 
         def listen() -> _engine.Subscriber:
-            return _engine.Subscriber(address, _network.for_strangers(_host_of(address)))
+            ip = _network.for_strangers(_host_of(address))
+            return _engine.Subscriber(address, ip, self._ranks.rank)
 
         self._engine = _group.agree(self._ranks, listen)
 
