@@ -35,7 +35,7 @@ class StreamingCall final : public ApiCall<Events> {
     ok ? WriteNext() : End(Gone());
   }
 
- private:
+ protected:
   void Step(Coordinator& coordinator, absl::Time now) override {
     if (!events_.has_value()) {
       absl::StatusOr<Ticket> ticket = action_(coordinator, now);
@@ -48,6 +48,7 @@ class StreamingCall final : public ApiCall<Events> {
     WriteNext();
   }
 
+ private:
   void WriteNext() {
     event_ = events_->Next();
     if (event_.has_value()) {
@@ -76,7 +77,7 @@ class UnaryCall final : public ApiCall<Unary> {
         action_(std::move(action)),
         conclusion_(std::move(conclusion)) {}
 
- private:
+ protected:
   void Step(Coordinator& coordinator, absl::Time now) override {
     if (ticket_ == nullptr) {
       const absl::StatusOr<Ticket> ticket = action_(coordinator, now);
@@ -90,6 +91,7 @@ class UnaryCall final : public ApiCall<Unary> {
     }
   }
 
+ private:
   void Reply(const absl::Status& status) {
     NoteUnread(reply_.ByteSizeLong());
     End(status);
@@ -108,7 +110,7 @@ class AwaitingCall final : public ApiCall<Unary> {
                v1::Model& reply)
       : ApiCall(context, unread), request_(request), reply_(reply) {}
 
- private:
+ protected:
   void Step(Coordinator& coordinator, absl::Time /*now*/) override {
     if (IsGone()) return End(Gone());
     for (const auto& entry : coordinator.registry().Named(request_.name())) {
@@ -122,6 +124,7 @@ class AwaitingCall final : public ApiCall<Unary> {
     }
   }
 
+ private:
   const v1::ModelRequest& request_;
   v1::Model& reply_;
 };

@@ -102,6 +102,19 @@ absl::StatusOr<Publisher::Words> Publisher::Plan(const Words& held, const std::s
 absl::StatusOr<uint64_t> Publisher::Publish(
     const absl::StatusOr<std::span<const LiveTensor>>& tensors, const std::string& config,
     const std::stop_token& stop) {
+  if (is_out_of_step_)
+    return absl::FailedPreconditionError(
+        "an earlier publish was interrupted; make a new Publisher on all ranks");
+  absl::StatusOr<uint64_t> version = TakeSteps(tensors, config, stop);
+  // Its next word would be taken for the one that it owes, and mix two versions.
+  is_out_of_step_ = !version.ok() && stop.stop_requested() && ranks_.size() != 1;
+  if (is_out_of_step_) session_->Leave(stop);
+  return version;
+}
+
+absl::StatusOr<uint64_t> Publisher::TakeSteps(
+    const absl::StatusOr<std::span<const LiveTensor>>& tensors, const std::string& config,
+    const std::stop_token& stop) {
   LiveStorage live(session_->rank());
   std::string layout;
   const auto plan = [&](const Words& held) { return Plan(held, config, layout); };
@@ -117,7 +130,7 @@ absl::StatusOr<uint64_t> Publisher::Publish(
     directory_.Add(order.version(), order.layout(), std::move(layout), snapshots_.oldest());
     return words;
   };
-  const absl::Status agreed =
+  absl::Status agreed =
       session_->Consult(taken.ok() ? absl::StatusOr<std::string>("") : taken, announce, stop)
           .status();
   if (agreed.ok()) return version_ = order.version();

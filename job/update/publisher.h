@@ -46,6 +46,8 @@ class Publisher {
       : session_(std::move(session)), snapshots_(keep) {}
 
   absl::Status Listen(const Options& options);
+  absl::StatusOr<uint64_t> TakeSteps(const absl::StatusOr<std::span<const LiveTensor>>& tensors,
+                                     const std::string& config, const std::stop_token& stop);
   absl::Status Answer(const internal::UpdateRequest& request, MessageStream& stream);
   // On rank 0: from each rank's HeldTensors to its SnapshotOrder. It fills in `layout`.
   absl::StatusOr<Words> Plan(const Words& held, const std::string& config,
@@ -54,6 +56,7 @@ class Publisher {
   const std::shared_ptr<GroupSession> session_;
   std::string address_;
   uint64_t version_ = 0;
+  bool is_out_of_step_ = false;
   Snapshots snapshots_;
   // On rank 0.
   Words ranks_;

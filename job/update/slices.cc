@@ -35,7 +35,7 @@ bool Fits(const Slice& slice, const StoredTensor& tensor) {
 }
 
 // Cuts a strided array into chunks, which follow each other in row-major order.
-void AddChunks(SlicePlan::Chunk like, uint64_t offset, std::span<const uint64_t> shape,
+void AddChunks(const SlicePlan::Chunk& like, uint64_t offset, std::span<const uint64_t> shape,
                std::span<const uint64_t> strides, SlicePlan& plan) {
   const uint64_t bytes = ElementCount({shape.begin(), shape.end()}) * like.element_bytes;
   const uint64_t length = shape.empty() ? 1 : shape.front();

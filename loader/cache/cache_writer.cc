@@ -82,7 +82,7 @@ absl::StatusOr<std::string> CacheWriter::Commit(const PublishedHash& hash) {
   std::string path =
       absl::StrCat(place_.folder, "/", place_.name.empty() ? hash.Text() : place_.name);
   if (fsync(partial_.get()) != 0) {
-    const absl::Status error = CannotWrite(PartialPath());
+    absl::Status error = CannotWrite(PartialPath());
     Discard();
     return error;
   }

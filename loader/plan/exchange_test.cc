@@ -76,6 +76,7 @@ TEST(ReadAssignments, ReadEachByteOnceInEqualSharesByHostsThatWantIt) {
 // hosts.
 double ShareThatTravels(uint64_t kibibytes) {
   std::vector<TensorSpec> tensors;
+  tensors.reserve(kGiB / (kibibytes * kKiB));
   for (uint64_t i = 0; i < kGiB / (kibibytes * kKiB); ++i)
     tensors.push_back({absl::StrCat(i), {kibibytes, 256}});
   auto manifest = std::make_shared<const Manifest>(ManifestOf(tensors));

@@ -180,7 +180,7 @@ absl::Status FetchFile(FileList& files, size_t index) {
 
 absl::Status FetchFiles(FileList& files) {
   return ParallelFor(files.size(), kRemoteFilesAtOnce, [&](size_t index) {
-    const absl::Status status = FetchFile(files, index);
+    absl::Status status = FetchFile(files, index);
     if (!absl::IsOutOfRange(status)) return status;
     files.Count(-static_cast<int64_t>(files.entry(index).bytes()));
     return FetchFile(files, index);

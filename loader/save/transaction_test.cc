@@ -113,14 +113,17 @@ class TransactionTest : public testing::TestWithParam<std::tuple<bool, Fault, Ol
 };
 
 TEST_P(TransactionTest, LeavesTheOldOrTheNewWhereverItIsCutShort) {
-  const auto [has_links, fault, old, has_config] = GetParam();
+  const bool has_links = std::get<0>(GetParam());
+  const auto fault = std::get<1>(GetParam());
+  const Old old = std::get<2>(GetParam());
+  const bool has_config = std::get<3>(GetParam());
   const auto sound = [&](const std::string& path) {
     return FaultyFolder(path, has_links, fault, 1000);
   };
   for (int at = 0;; ++at) {
     SCOPED_TRACE(at);
     ScratchFolder scratch;
-    const std::string path = scratch.path();
+    const std::string& path = scratch.path();
     scratch.Write("notes.txt", "mine");
     if (old == Old::kOurs) {
       FaultyFolder folder = sound(path);

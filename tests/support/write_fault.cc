@@ -29,7 +29,7 @@ bool Fails(std::string_view path, bool takes_room) {
   const int error = static_cast<int>(std::strtol(rest, &rest, 10));
   if (!path.starts_with(rest + 1)) return false;
   const int64_t number = changes++;
-  if (number < at || (number > at && !(error == ENOSPC && takes_room))) return false;
+  if (number < at || (number > at && (error != ENOSPC || !takes_room))) return false;
   if (error == 0) kill(getpid(), SIGKILL);
   errno = error;
   return true;

@@ -249,6 +249,24 @@ def test_a_function_gets_only_its_slices_and_nothing_changes_until_the_commit(
     assert flags.tolist() == [4, 2]
 
 
+def test_a_thread_that_serves_during_the_rehearsal_keeps_its_writes(publisher, subscriber):
+    cache, asked = torch.zeros(()), threading.Event()
+
+    def serve():
+        asked.wait()
+        (request := threading.Thread(target=cache.add_, args=[1])).start()
+        request.join()
+
+    def load_weights(_):
+        asked.set()
+        server.join()
+
+    (server := threading.Thread(target=serve)).start()
+    publisher.publish(weights())
+    subscriber.stage(load_weights)
+    assert cache == 1
+
+
 def test_a_function_whose_shapes_differ_is_refused_before_any_write(publisher, subscriber):
     target = zeros() | {"b": torch.zeros(2, 512)}
     publisher.publish(weights())

@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 
 import pytest
 import torch
@@ -112,3 +113,24 @@ def fail_on_one_rank():
 
 def test_an_error_on_one_rank_is_raised_on_all_and_changes_nothing(ranks):
     ranks.run(fail_on_one_rank)
+
+
+def interrupt_one_rank():
+    publisher, subscriber = opened()
+    state = {"a": torch.ones(3)}
+    with publisher, subscriber:
+        if dist.get_rank() == 1:
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.5)  # It waits for the others until then.
+            with pytest.raises(KeyboardInterrupt):
+                publisher.publish(state)
+        dist.barrier()
+        with pytest.raises((RuntimeError, ConnectionError), match=r"interrupted|rank 1 has left"):
+            publisher.publish(state)
+        with pytest.raises(TimeoutError):
+            subscriber.update(state, timeout=0)
+        dist.barrier()
+
+
+def test_an_interrupted_publish_mixes_no_versions(ranks):
+    ranks.run(interrupt_one_rank)

@@ -89,7 +89,7 @@ absl::StatusOr<v1::Model> CoordinatorClient::Await(const v1::ModelRequest& after
     const std::stop_callback cancel(stop, [&] { call->TryCancel(); });
     const absl::Time began = SteadyNow();
     const absl::StatusOr<std::shared_ptr<grpc::Channel>> channel = Dial(endpoint_, stop);
-    const absl::Status status =
+    absl::Status status =
         channel.ok() ? FromGrpc(Stub(*channel).Await(call.get(), after, &model)) : channel.status();
     if (status.ok()) return model;
     if (absl::IsDeadlineExceeded(status) || absl::Now() > end) {

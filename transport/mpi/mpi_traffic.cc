@@ -110,7 +110,8 @@ void MpiTraffic::ReceiveInto(std::span<std::byte> room, int from, const Note& no
     mpi_.MPI_Irecv(room.data(), size, mpi_.byte_type, from, note.tag, communicator_,
                    NewRequest([shared, size] {
                      auto& [missing, when_whole] = *shared;
-                     if ((missing -= size) == 0) when_whole();
+                     missing -= size;
+                     if (missing == 0) when_whole();
                    }));
     room = room.subspan(size);
   }

@@ -72,7 +72,7 @@ class Reader final : public ShmSocket, public std::enable_shared_from_this<Reade
     for (const auto [offset, bytes] : std::span(message.pieces).first(message.count)) {
       if (bytes == 0 || offset > bytes_ || bytes > bytes_ - offset)
         return Refuse(Refusal::kNonsense);
-      payload.push_back(memory_->span().subspan(offset, bytes));
+      payload.emplace_back(memory_->span().subspan(offset, bytes));
     }
     if (BytesOf(payload) > port_->options().message_bytes) return Refuse(Refusal::kOversize);
     port_->AwaitSlot([weak = weak_from_this(), message, payload](PortCore::Slot slot) {

@@ -228,7 +228,8 @@ absl::StatusOr<size_t> TcpStream::Write(std::span<const std::byte> bytes) {
     WL_RETURN_IF_ERROR(TlsOutcome(0).status());
     return 0;
   }
-  if ((bytes_under_key_ += sent) >= kMostBytesUnderKey &&
+  bytes_under_key_ += sent;
+  if (bytes_under_key_ >= kMostBytesUnderKey &&
       SSL_key_update(ssl_.get(), SSL_KEY_UPDATE_NOT_REQUESTED) == 1) {
     bytes_under_key_ = 0;
   }

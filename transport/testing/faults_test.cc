@@ -222,8 +222,9 @@ TEST(SocketTransport, SilentCallersKeepNoPeerOut) {
 
 TEST(SocketTransport, ASenderThatGoesInMidMessageLeavesItsSlotFree) {
   Pair pair({.shared_memory = false});
-  std::array<TcpFrame, 3> frames = {
-      {{.kind = TcpFrame::kHello, .id = 7}, {.kind = TcpFrame::kMessage, .bytes = kMiB}}};
+  std::array<TcpFrame, 3> frames = {{{.kind = TcpFrame::kHello, .id = 7},
+                                     {.kind = TcpFrame::kMessage, .bytes = kMiB},
+                                     {.kind = TcpFrame::kPing}}};
   std::memcpy(frames[0].label.data(), pair.peer.token.data(), kSecretLength);
   ASSERT_EQ(send(pair.Call().get(), frames.data(), sizeof(frames), MSG_NOSIGNAL), sizeof(frames));
   pair.ExpectToWork();

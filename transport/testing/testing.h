@@ -79,7 +79,7 @@ class RecordingPort {
     std::vector<std::span<const std::byte>> payload;
     for (uint64_t i = 0; i < count; ++i) {
       const uint64_t begin = bytes * i / count;
-      payload.push_back(
+      payload.emplace_back(
           port_->outbound_memory().subspan(id + begin, bytes * (i + 1) / count - begin));
     }
     link.Send(LabelOf(id, bytes), payload, [=, this](absl::Status end) {

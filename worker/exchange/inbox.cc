@@ -247,7 +247,8 @@ void Inbox::CountPut(std::span<const BlockCopy> block_copies) {
   options_.progress.bytes += bytes;
   ++options_.progress.steps;
   const std::scoped_lock lock(mutex_);
-  if ((put_bytes_ += bytes) >= total_bytes_) ended_.notify_all();
+  put_bytes_ += bytes;
+  if (put_bytes_ >= total_bytes_) ended_.notify_all();
 }
 
 void Inbox::Answer(uint64_t survey) {

@@ -22,7 +22,7 @@ absl::StatusOr<Putter::Result> Putter::Put(std::span<const BlockCopy> block_copi
                                            Fragments payload, const std::optional<Label>& label) {
   const absl::StatusOr<bool> intact = Start(block_copies, payload, label);
   Result result{.intact = intact.value_or(false)};
-  const absl::Status status = intact.ok() ? Drain(result.overflowed) : intact.status();
+  absl::Status status = intact.ok() ? Drain(result.overflowed) : intact.status();
   if (status.ok()) return result;
   std::ranges::fill(queues_, nullptr);
   return status;

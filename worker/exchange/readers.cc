@@ -31,8 +31,6 @@ constexpr Activity kAwaitReadTaskActivity{"wait for work", Cost::kNothing};
 // Costs nothing here: the time counts for the stages of the blocks that hold the slots.
 constexpr Activity kAwaitSlotActivity{"wait for staging", Cost::kNothing};
 
-}  // namespace
-
 // The reads until storage first stood idle for want of staging. Later ones would overstate a store
 // that is shared, since the hosts then no longer read at the same time.
 struct FirstReads {
@@ -50,6 +48,8 @@ struct FirstReads {
   bool starved = false;
   bool ended = false;
 };
+
+}  // namespace
 
 // The state of all reader threads. It is shared, so that a thread left behind in a read keeps it.
 class Readers::Shared : public std::enable_shared_from_this<Shared> {

@@ -119,6 +119,36 @@ class S3Api final : public BucketApi, public S3Client, public std::enable_shared
     return page;
   }
 
+  // With at most one change of region and one of keys.
+  absl::StatusOr<HttpResponse> Call(const BucketKey& where, const HttpRequest& change) override {
+    absl::StatusOr<Held> held = access_.Get();
+    bool moved = false;
+    bool renewed = false;
+    while (held.ok()) {
+      const Held access = *held;
+      const std::string region = RegionOf(*access, where.bucket);
+      absl::StatusOr<HttpResponse> response =
+          Send(NewRequest(*access, where, change.url, region), change);
+      if (!response.ok()) return Annotate(response.status(), where.shown);
+      if (response->status == 200 || response->status == 204) return response;
+      const S3Fault fault(*response);
+      WL_ASSIGN_OR_RETURN(const std::string home, RegionAfter(fault, *access, where));
+      if (!home.empty() && home != region && !std::exchange(moved, true)) {
+        const std::scoped_lock lock(mutex_);
+        regions_[where.bucket] = home;
+        continue;
+      }
+      // A mere denial is worth a look at the files, but not a call to an issuer.
+      if ((fault.blames_keys() || (response->status == 403 && !access->temporary())) &&
+          !std::exchange(renewed, true)) {
+        held = access_.Replace(access);
+        if (!held.ok() || !(*held)->SameAs(*access)) continue;
+      }
+      return Failure(*access, where, *response);
+    }
+    return Annotate(held.status(), where.shown);
+  }
+
   bool AwaitsCredentials() override {
     const Held access = access_.latest();
     return access != nullptr && access->unanswered;
@@ -243,36 +273,6 @@ class S3Api final : public BucketApi, public S3Client, public std::enable_shared
     if (told->status < 300) return Fetch(request);  // The fault has passed.
     response.body = told->body;
     return response;
-  }
-
-  // With at most one change of region and one of keys.
-  absl::StatusOr<HttpResponse> Call(const BucketKey& where, const HttpRequest& change) override {
-    absl::StatusOr<Held> held = access_.Get();
-    bool moved = false;
-    bool renewed = false;
-    while (held.ok()) {
-      const Held access = *held;
-      const std::string region = RegionOf(*access, where.bucket);
-      absl::StatusOr<HttpResponse> response =
-          Send(NewRequest(*access, where, change.url, region), change);
-      if (!response.ok()) return Annotate(response.status(), where.shown);
-      if (response->status == 200 || response->status == 204) return response;
-      const S3Fault fault(*response);
-      WL_ASSIGN_OR_RETURN(const std::string home, RegionAfter(fault, *access, where));
-      if (!home.empty() && home != region && !std::exchange(moved, true)) {
-        const std::scoped_lock lock(mutex_);
-        regions_[where.bucket] = home;
-        continue;
-      }
-      // A mere denial is worth a look at the files, but not a call to an issuer.
-      if ((fault.blames_keys() || (response->status == 403 && !access->temporary())) &&
-          !std::exchange(renewed, true)) {
-        held = access_.Replace(access);
-        if (!held.ok() || !(*held)->SameAs(*access)) continue;
-      }
-      return Failure(*access, where, *response);
-    }
-    return Annotate(held.status(), where.shown);
   }
 
   // Only for Obtain, which one thread runs at a time.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,6 +20,7 @@ from weightlift._lazy.tensor import Lazy
 from weightlift._torch_tensors import local, obstacle
 
 _SET_DATA = torch.Tensor.data.__set__
+_one_at_a_time = threading.RLock()
 
 
 def rehearse(
@@ -31,6 +33,7 @@ def rehearse(
         with (
             registry.register_module_parameter_registration_hook(recorder.keep_the_old),
             registry.register_module_buffer_registration_hook(recorder.keep_the_old),
+            _telling_its_threads(recorder),
             guard.on_each_thread(recorder, _modes),
         ):
             load_weights((name, recorder.stored(scan, name)) for name in scan.tensors)
@@ -45,7 +48,12 @@ class _Rehearsal(Recorder):
     def __init__(self) -> None:
         super().__init__()
         self.copied: dict[str, list[Shard]] = {}
+        self.threads = weakref.WeakSet([threading.current_thread()])
         self._fresh: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def holds_back(self) -> bool:
+        """Whether it applies to this thread. Others may be serving the model meanwhile."""
+        return not self.closed and threading.current_thread() in self.threads
 
     def is_found(self, tensor: Any) -> bool:
         if not torch.is_tensor(tensor) or isinstance(tensor, Lazy):
@@ -53,10 +61,10 @@ class _Rehearsal(Recorder):
         return bool(obstacle(tensor)) or local(tensor).untyped_storage() not in self._fresh
 
     def keep_the_old(self, module: torch.nn.Module, name: str, new: Any) -> Any:
-        return getattr(module, name, new) if hasattr(self.guarded, "keeper") else new
+        return getattr(module, name, new) if self.holds_back() else new
 
     def dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if not (self.closed or hasattr(self.guarded, "keeper")):
+        if not (self.closed or self.holds_back()):
             raise RuntimeError(
                 "an update's weights cannot go to a thread that was started before it"
             )
@@ -116,6 +124,8 @@ class _Operators(TorchDispatchMode):  # type: ignore[misc]
         self._rehearsal = rehearsal
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self._rehearsal.holds_back():
+            return func(*args, **kwargs or {})
         return self._rehearsal.run(func, args, kwargs or {})
 
 
@@ -127,6 +137,8 @@ class _Assignments(TorchFunctionMode):  # type: ignore[misc]
         self._rehearsal = rehearsal
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self._rehearsal.holds_back():
+            return func(*args, **kwargs or {})
         if func == _SET_DATA and self._rehearsal.is_found(args[0]):
             self._rehearsal._note_copy(args[1], args[1])
             return None
@@ -139,5 +151,26 @@ class _Assignments(TorchFunctionMode):  # type: ignore[misc]
 
 @contextlib.contextmanager
 def _modes(rehearsal: _Rehearsal) -> Iterator[None]:
-    with _Assignments(rehearsal), _Operators(rehearsal):
+    with contextlib.ExitStack() as stack:
+        if rehearsal.holds_back():
+            stack.enter_context(_Assignments(rehearsal))
+            stack.enter_context(_Operators(rehearsal))
         yield
+
+
+@contextlib.contextmanager
+def _telling_its_threads(rehearsal: _Rehearsal) -> Iterator[None]:
+    """Python does not record which thread has started another."""
+
+    def start(thread: threading.Thread) -> None:
+        if rehearsal.holds_back():
+            rehearsal.threads.add(thread)
+        usual(thread)
+
+    with _one_at_a_time:
+        usual = threading.Thread.start
+        threading.Thread.start = start  # type: ignore[method-assign, assignment]
+        try:
+            yield
+        finally:
+            threading.Thread.start = usual  # type: ignore[method-assign]

@@ -87,7 +87,7 @@ class Publisher:
             try:
                 with torch.no_grad():
                     contents = collect()
-            except Exception as error:
+            except BaseException as error:
                 with contextlib.suppress(ValueError, ConnectionError):  # Tells the others.
                     self._engine.publish([], "", str(error) or type(error).__name__)
                 raise
