@@ -31,24 +31,6 @@ constexpr Activity kAwaitReadTaskActivity{"wait for work", Cost::kNothing};
 // Costs nothing here: the time counts for the stages of the blocks that hold the slots.
 constexpr Activity kAwaitSlotActivity{"wait for staging", Cost::kNothing};
 
-// The reads until storage first stood idle for want of staging. Later ones would overstate a store
-// that is shared, since the hosts then no longer read at the same time.
-struct FirstReads {
-  void Add(uint64_t read, bool is_last) {
-    if (ended) return;
-    const Clock::time_point now = Clock::now();
-    bytes += read;
-    time += now - std::exchange(since, now);
-    ended = starved && is_last;
-  }
-
-  uint64_t bytes = 0;
-  Clock::duration time{};  // For which any of them was under way.
-  Clock::time_point since;
-  bool starved = false;
-  bool ended = false;
-};
-
 }  // namespace
 
 // The state of all reader threads. It is shared, so that a thread left behind in a read keeps it.
@@ -112,6 +94,24 @@ class Readers::Shared : public std::enable_shared_from_this<Shared> {
   }
 
  private:
+  // The reads until storage first stood idle for want of staging. Later ones would overstate a
+  // store that is shared, since the hosts then no longer read at the same time.
+  struct FirstReads {
+    void Add(uint64_t read, bool is_last) {
+      if (ended) return;
+      const Clock::time_point now = Clock::now();
+      bytes += read;
+      time += now - std::exchange(since, now);
+      ended = starved && is_last;
+    }
+
+    uint64_t bytes = 0;
+    Clock::duration time{};  // For which any of them was under way.
+    Clock::time_point since;
+    bool starved = false;
+    bool ended = false;
+  };
+
   static absl::Status Stopped() { return absl::CancelledError("the exchange has ended"); }
 
   // Reads and passes on one block. The slot is taken before the read task, so that what cannot
