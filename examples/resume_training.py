@@ -61,6 +61,7 @@ def main() -> None:
         if state["step"] % SAVE_EVERY == 0:
             # Training goes on at once. The next save, or the exit, waits for this one.
             weightlift.torch.save(state, args.folder, group, overwrite=True, wait=False)
+    dist.barrier()  # Or gloo may still be letting go of a tensor as Python exits, which aborts.
     dist.destroy_process_group()
 
 

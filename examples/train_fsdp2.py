@@ -48,6 +48,7 @@ def main() -> None:
         optimiser.zero_grad()
         if dist.get_rank() == 0:
             print(f"step {step}: loss {loss.item():.4f}")
+    dist.barrier()  # Or gloo may still be letting go of a tensor as Python exits, which aborts.
     dist.destroy_process_group()
 
 

@@ -29,9 +29,19 @@ double RelayTable::Chain::BestRate() const {
   return best;
 }
 
+// A chain that is still fetching stays, since its relays may have what the publisher has dropped.
 void RelayTable::ForgetBefore(uint64_t version) {
-  std::erase_if(chains_, [&](const auto& one) { return one.first.first < version; });
-  std::erase_if(latest_, [&](const auto& one) { return one.second.first < version; });
+  absl::Time now = absl::InfinitePast();
+  for (const auto& [key, chain] : chains_) {
+    for (const Member& member : chain.members) now = std::max(now, member.heard);
+  }
+  const auto is_fetching = [&](const Member& one) {
+    return !one.complete() && now - one.heard <= kGoneAfter;
+  };
+  std::erase_if(chains_, [&](const auto& one) {
+    return one.first.first < version && std::ranges::none_of(one.second.members, is_fetching);
+  });
+  std::erase_if(latest_, [&](const auto& one) { return !chains_.contains(one.second); });
 }
 
 RelayTable::Member& RelayTable::Join(const Progress& progress, absl::Time now) {

@@ -15,6 +15,7 @@ constexpr absl::Duration kProgressInterval = absl::Milliseconds(125);
 constexpr absl::Duration kSilenceOfARelay = absl::Seconds(2);
 // From the publisher. A chunk that fails its check has no base, so it then comes whole.
 constexpr int kMostPasses = 3;
+constexpr absl::Duration kLongestTrial = absl::Seconds(1);
 
 // One fetch. It tells rank 0 how it gets on, and pulls from whomever that names.
 class Fetching {
@@ -34,17 +35,21 @@ class Fetching {
   ~Fetching() { mirror_.EndFetch(); }
 
   absl::StatusOr<internal::UpdateReport> Run() {
+    absl::Time relayed_at = absl::InfinitePast();
     for (int passes = 0; !IsWhole();) {
       if (passes == kMostPasses)
         return absl::DataLossError("the weights keep failing the publisher's hashes");
       WL_RETURN_IF_ERROR(Report());
       Pulls pulls(mirror_, request_.progress().version(), source_, rank_, received_);
       WL_ASSIGN_OR_RETURN(const std::optional<absl::Status> ended, Watch(pulls));
+      if (!pulls.relay().empty()) relayed_at = SteadyNow();
       if (!ended.has_value() || IsWhole()) continue;
       if (!pulls.relay().empty()) {
         request_.mutable_progress()->set_failed(pulls.relay());
       } else if (ended->ok() || absl::IsDataLoss(*ended)) {
         ++passes;
+      } else if (absl::IsNotFound(*ended) && SteadyNow() - relayed_at < kLongestTrial) {
+        absl::SleepFor(kProgressInterval);  // It may be sent back to a relay that has the version.
       } else {
         return *ended;
       }

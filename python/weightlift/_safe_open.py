@@ -92,7 +92,7 @@ class safe_open:  # noqa: N801
         """The files' `__metadata__`. Where they differ, the first file's value counts."""
         source = self._scan.source
         options = source.reading._asdict()
-        del options["allow_overflow"]
+        del options["allow_overflow"], options["verify"], options["cache"]
         files = _service.inspect(source.path, **options)["files"]
         self._scan.checkpoint.stream(["cpu:0"], None, 1, 0).close()  # Raises if one has changed.
         return {k: v for file in reversed(files) for k, v in file["metadata"].items()} or None

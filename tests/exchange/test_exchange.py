@@ -191,10 +191,13 @@ def test_a_paused_rank_is_named(large_file, gate):
 
 
 def test_long_runs_that_one_host_wants_do_not_travel(tmp_path):
-    experts = [Tensor(f"expert{i}", "F16", (768, 2048)) for i in range(24)]
+    """A smaller checkpoint has blocks that are too small to be worth dividing."""
+    experts = [Tensor(f"expert{i}", "F16", (768, 2048)) for i in range(96)]
     path = write_file(tmp_path / "experts.safetensors", experts)
     report = load(path, *EXCHANGE, "--layout", "fsdp", ranks=4).report()
     assert_shards(report, path, FSDP, {"fsdp": 4})
     assert report["strategy"] == "exchange"
-    assert total(report, "sent_bytes") <= 0.1 * path.stat().st_size
+    # An idle rank may take blocks from one that has not had a core.
+    stolen = int(report["reassigned_blocks"]) * (2 << 20)
+    assert total(report, "sent_bytes") <= 0.1 * path.stat().st_size + stolen
     assert total(report, "storage_bytes") <= 1.02 * path.stat().st_size

@@ -56,7 +56,8 @@ def test_links_that_are_cut_are_made_again(cluster, large_file):
 
     report = load_through(cluster, large_file, cut_twice)
     assert len(cuts) == 2
-    assert report.hosts[1].storage_bytes < 20 * MIB  # Its share is 16.
+    # What it has read, which may be more than its share, was for both others too.
+    assert report.hosts[1].storage_bytes - report.hosts[1].sent_bytes / 2 < 4 * MIB
 
 
 @pytest.mark.parametrize("senders", [[0], [0, 2]], ids=str)

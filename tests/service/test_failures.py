@@ -32,6 +32,8 @@ def test_a_restarted_coordinator_loses_no_resident(cluster, workers, model, tune
     with Client(workers[0], "a", "--version", 2):
         cluster.api.wait_for_clients("a", 1)
         before = eventually(cluster.api.list, lambda listed: len(listed.models) == 2)
+        for listed in before.models:
+            listed.mesh = ""  # None was asked for, and the plan is lost with the report.
         cluster.coordinator.kill()
         assert_exact(attach(workers[1], "a", "--version", 2), model, FSDP, {"fsdp": 2}, devices=[0])
 

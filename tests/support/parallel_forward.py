@@ -192,7 +192,9 @@ def embedding(module, name, ranks):
         assert start == module.num_embeddings
         return total * getattr(module, "embed_scale", 1)
 
-    return Call(forward)
+    call = Call(forward)
+    call.weight = torch.empty(0)  # Llama 4 asks where it is.
+    return call
 
 
 def parallel_logits(model, tokens, devices, pp=1, ep=1, tp=1):
